@@ -1,0 +1,1 @@
+//! Internal to Offramp: reading and checking the configuration.

@@ -1,0 +1,88 @@
+//! The settings that the rules depend on.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A position in [`Rules::levels`]; 0 is the most urgent.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Priority(pub u8);
+
+impl Priority {
+    /// The most levels that a queue may have.
+    pub const LIMIT: usize = 8;
+
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// Which messages must run one after another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    #[default]
+    None,
+    Key,
+    Partition,
+}
+
+/// How often a message may take effect.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Delivery {
+    #[default]
+    AtLeastOnce,
+    AtMostOnce,
+    ExactlyOnce,
+}
+
+/// What becomes of a message that will not be tried again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnFailure {
+    DeadLetter,
+    /// The message, and the later ones of its key, wait for an operator.
+    Hold,
+}
+
+/// When a failed message is tried again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RetryPolicy {
+    /// 0 retries until success.
+    pub max_attempts: u32,
+    pub backoff: Duration,
+    pub max_backoff: Duration,
+    pub on_failure: OnFailure,
+}
+
+/// How a record gets its priority. The first match wins: header, field, topic, default.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    /// Lower-case names, most urgent first; between 1 and [`Priority::LIMIT`] of them.
+    pub levels: Vec<String>,
+    pub default: Priority,
+    pub header: Option<String>,
+    /// A JSON pointer into the value.
+    pub field: Option<String>,
+    /// Header or field values that are not level names, trimmed and in lower case.
+    pub values: BTreeMap<String, Priority>,
+    pub topics: BTreeMap<String, Priority>,
+}
+
+impl Default for Rules {
+    /// The rules of a queue without priorities: every message is "normal".
+    fn default() -> Self {
+        Self {
+            levels: vec!["normal".to_owned()],
+            default: Priority(0),
+            header: None,
+            field: None,
+            values: BTreeMap::new(),
+            topics: BTreeMap::new(),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Internal to Offramp: the only user of rdkafka.

@@ -1,0 +1,1 @@
+//! Internal to Offramp: stored and wire formats.

@@ -1,0 +1,1 @@
+//! Internal to Offramp: signals, health and telemetry of a process.

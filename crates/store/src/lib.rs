@@ -1,0 +1,1 @@
+//! Internal to Offramp: a queue's state in Redis.

@@ -1,0 +1,1 @@
+//! Offramp's committer: the group's offsets and dead letters.

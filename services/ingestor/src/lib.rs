@@ -1,0 +1,1 @@
+//! Offramp's ingestor: stages Kafka batches in Redis.

@@ -1,0 +1,1 @@
+//! Offramp's prioritizer: decides what may run next.

@@ -1,0 +1,1 @@
+//! Handle the messages of an Offramp queue.

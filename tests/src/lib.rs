@@ -1,0 +1,1 @@
+//! Offramp's real processes against real servers.
