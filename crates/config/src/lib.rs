@@ -1,1 +1,78 @@
-//! Internal to Offramp: reading and checking the configuration.
+//! Reads and checks Offramp's configuration. Internal: nothing here is a stable API.
+//!
+//! A file, `OFFRAMP_*` variables and flags are layered (`sources`), held against the one table of
+//! settings (`spec`) and resolved into a [`Config`] with every default filled in. This crate never
+//! contacts a server.
+
+mod error;
+mod file;
+mod handler;
+mod loader;
+mod names;
+mod node;
+mod priority;
+mod properties;
+mod queue;
+mod schema;
+mod secret;
+mod servers;
+mod sources;
+mod spec;
+mod topics;
+mod units;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use error::Error;
+pub use handler::{Exec, Handler, Http, Noop, Param, Pipe, Postgres};
+pub use loader::{DEFAULT_FILE, FlagHandler, FlagQueue, Loader};
+pub use names::check_topic_name;
+pub use queue::{Bounds, Queue, Scale, Start};
+pub use schema::schema;
+pub use secret::Secret;
+pub use servers::{Console, Kafka, Nats, Redis, Scaler, Telemetry, parse_listen};
+pub use topics::Topics;
+pub use units::{format_duration, parse_duration};
+
+/// The commented file that `offramp init` writes.
+pub const TEMPLATE: &str = include_str!("template.toml");
+
+/// Every setting, checked and with its default filled in.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub kafka: Kafka,
+    pub redis: Redis,
+    pub nats: Option<Nats>,
+    pub telemetry: Telemetry,
+    pub console: Console,
+    pub scaler: Option<Scaler>,
+    pub queues: BTreeMap<String, Arc<Queue>>,
+    /// The file that was read, if any.
+    pub path: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads `path`, or else `OFFRAMP_CONFIG`, or else `offramp.toml` if there is one, and lays
+    /// the `OFFRAMP_*__*` variables over it.
+    pub fn load(path: Option<&Path>) -> Result<Self, Error> {
+        Loader { path: path.map(Path::to_owned), ..Loader::default() }.load()
+    }
+
+    /// Reads TOML text alone: no `OFFRAMP_*` variable overrides it.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        Loader::default().resolve(Some(file::File::parse(None, text)?), Vec::new())
+    }
+
+    /// The queue of this name.
+    pub fn queue(&self, name: &str) -> Result<&Arc<Queue>, Error> {
+        self.queues.get(&name.trim().to_lowercase()).ok_or_else(|| {
+            let known: Vec<&str> = self.queues.keys().map(String::as_str).collect();
+            Error::new(format!("no queue is named {name:?}; {}", names::suggest(name, &known)))
+        })
+    }
+}

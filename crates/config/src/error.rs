@@ -1,0 +1,42 @@
+//! The one error of this crate.
+
+use std::fmt;
+
+/// A wrong configuration or call. A process that meets one exits with status 2.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    message: String,
+}
+
+impl Error {
+    /// An error whose message already names the cause and the remedy.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A setting and where its value came from.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub setting: String,
+    /// A file and line, a variable or a flag; `None` for a default.
+    pub origin: Option<String>,
+}
+
+impl Place {
+    pub fn error(&self, problem: impl fmt::Display) -> Error {
+        let setting = self.setting.escape_debug();
+        Error::new(match &self.origin {
+            Some(origin) => format!("{setting}: {problem} ({origin})"),
+            None => format!("{setting}: {problem}"),
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! Finds the file and lays the environment and the command line over it.
+
+use std::path::PathBuf;
+
+use figment::value::Value;
+
+use crate::file::File;
+use crate::names::{loose, queue_name_for};
+use crate::node::Table;
+use crate::secret::escape;
+use crate::sources::Sources;
+use crate::{Config, Console, Error, Kafka, Nats, Redis, Scaler, Telemetry, queue};
+
+/// The file that is read when none is named.
+pub const DEFAULT_FILE: &str = "offramp.toml";
+
+/// What the command line adds to the configuration. Flags beat variables, which beat the file.
+#[derive(Clone, Default)]
+pub struct Loader {
+    /// `--config`. Without it: `OFFRAMP_CONFIG`, or else `offramp.toml` if there is one.
+    pub path: Option<PathBuf>,
+    /// `--brokers`
+    pub brokers: Option<String>,
+    /// `--redis`
+    pub redis: Option<String>,
+    /// The queue of `--topic`, which takes the place of all configured ones.
+    pub queue: Option<FlagQueue>,
+    /// For commands that need only the servers.
+    pub allow_no_queues: bool,
+}
+
+/// One queue described by flags. It is named after `group` if there is one, else after `topic`.
+#[derive(Clone)]
+pub struct FlagQueue {
+    pub topic: String,
+    pub handler: FlagHandler,
+    /// By default `offramp-<topic>`.
+    pub group: Option<String>,
+    pub start: Option<String>,
+    pub concurrency: Option<usize>,
+}
+
+#[derive(Clone)]
+pub enum FlagHandler {
+    /// `--http URL`
+    Http(String),
+    /// `-- CMD…`
+    Exec(Vec<String>),
+    /// For commands that only look at the queue; it resolves to [`crate::Handler::Rust`].
+    Elsewhere,
+}
+
+impl Loader {
+    pub fn load(&self) -> Result<Config, Error> {
+        let from_variable = std::env::var_os("OFFRAMP_CONFIG").map(PathBuf::from);
+        let named = self.path.clone().or(from_variable).filter(|path| !path.as_os_str().is_empty());
+        let file = match named {
+            Some(path) => Some(File::read(&path)?.ok_or_else(|| {
+                Error::new(format!(
+                    "{} does not exist; check --config and OFFRAMP_CONFIG, or write a file with \
+                     `offramp init`",
+                    path.display()
+                ))
+            })?),
+            None => File::read(DEFAULT_FILE.as_ref())?,
+        };
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        self.resolve(file, std::env::vars_os().map(|(k, v)| (text(k), text(v))).collect())
+    }
+
+    pub(crate) fn resolve(
+        &self,
+        file: Option<File>,
+        variables: Vec<(String, String)>,
+    ) -> Result<Config, Error> {
+        let sources = self.layer(file, variables)?;
+        let root = Table::root(&sources)?;
+        let only = self.queue.as_ref().map(FlagQueue::name);
+        let config = Config {
+            kafka: Kafka::read(&root.get("kafka"))?,
+            redis: Redis::read(&root.get("redis"))?,
+            nats: root.get("nats").optional(Nats::read)?,
+            telemetry: Telemetry::read(&root.get("telemetry"))?,
+            console: Console::read(&root.get("console"))?,
+            scaler: root.get("scaler").optional(Scaler::read)?,
+            queues: queue::read_all(&root.get("queues"), only.as_deref())?,
+            path: sources.file.as_ref().and_then(|file| file.path.clone()),
+        };
+        if config.queues.is_empty() && !self.allow_no_queues {
+            return Err(Error::new(match &sources.file {
+                Some(file) => format!(
+                    "{} has no queue; add [queues.NAME] with its topics and handler",
+                    file.name()
+                ),
+                None => format!(
+                    "there is no {DEFAULT_FILE} here; write one with `offramp init`, name one with \
+                     --config, or go without: `offramp run --topic TOPIC -- COMMAND`"
+                ),
+            }));
+        }
+        Ok(config)
+    }
+
+    fn layer(
+        &self,
+        mut file: Option<File>,
+        mut variables: Vec<(String, String)>,
+    ) -> Result<Sources, Error> {
+        if let (Some(file), Some(_)) = (&mut file, &self.queue) {
+            file.values.retain(|key, _| loose(key) != "queues");
+        }
+        let mut sources = Sources::new(file)?;
+        if let Some(queue) = &self.queue {
+            // Variables then find the queue under its own spelling.
+            sources.add(
+                "--topic",
+                &["queues", &queue.name()],
+                figment::value::Dict::new().into(),
+            )?;
+        }
+        variables.sort();
+        for (name, value) in &variables {
+            sources.add_variable(name, value)?;
+        }
+        if let Some(brokers) = &self.brokers {
+            sources.add("--brokers", &["kafka", "brokers"], literal(brokers))?;
+        }
+        if let Some(url) = &self.redis {
+            sources.add("--redis", &["redis", "url"], literal(url))?;
+        }
+        if let Some(queue) = &self.queue {
+            queue.add_to(&mut sources)?;
+        }
+        Ok(sources)
+    }
+}
+
+impl FlagQueue {
+    /// State in Redis is kept by queue, so two groups on one topic must not share a name.
+    fn name(&self) -> String {
+        queue_name_for(self.group.as_ref().unwrap_or(&self.topic).trim())
+    }
+
+    fn add_to(&self, sources: &mut Sources) -> Result<(), Error> {
+        let name = self.name();
+        let mut add = |flag: &str, key: &[&str], value: Value| {
+            sources.add(flag, &[&["queues", name.as_str()], key].concat(), value)
+        };
+        add("--topic", &["topics"], literal(&self.topic))?;
+        match &self.group {
+            Some(group) => add("--group", &["group"], literal(group))?,
+            None => add("--topic", &["group"], literal(&format!("offramp-{}", self.topic.trim())))?,
+        }
+        if let Some(start) = &self.start {
+            add("--start", &["start"], literal(start))?;
+        }
+        if let Some(concurrency) = self.concurrency {
+            add("--concurrency", &["concurrency"], concurrency.to_string().into())?;
+        }
+        match &self.handler {
+            FlagHandler::Http(url) => {
+                add("--http", &["handler", "type"], "http".into())?;
+                add("--http", &["handler", "url"], literal(url))
+            }
+            FlagHandler::Exec(words) => {
+                let words: Vec<Value> = words.iter().map(|word| literal(word)).collect();
+                add("the command after --", &["handler", "type"], "exec".into())?;
+                add("the command after --", &["handler", "command"], words.into())
+            }
+            FlagHandler::Elsewhere => add("--topic", &["handler", "type"], "rust".into()),
+        }
+    }
+}
+
+/// The shell has had its turn: a `${NAME}` that is left, as in `sh -c '…'`, is not for us.
+fn literal(flag: &str) -> Value {
+    escape(flag).into()
+}

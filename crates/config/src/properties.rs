@@ -1,0 +1,70 @@
+//! librdkafka properties that Offramp cannot leave to the user.
+
+use std::collections::BTreeMap;
+
+use crate::node::Node;
+use crate::secret::{Check, Show};
+use crate::{Error, Secret};
+
+pub(crate) fn read(node: &Node) -> Result<BTreeMap<String, Secret>, Error> {
+    let mut properties = BTreeMap::new();
+    for (name, node) in node.entries()? {
+        // librdkafka takes its per-topic properties with this prefix too.
+        let plain = name.strip_prefix("topic.").unwrap_or(&name);
+        if let Some(reason) = refusal(plain) {
+            return Err(node.error(format!("cannot be set: {reason}")));
+        }
+        let value = node.secret(Show::Nothing, check(plain))?;
+        properties.insert(name, value);
+    }
+    Ok(properties)
+}
+
+fn refusal(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "bootstrap.servers" | "metadata.broker.list" => "use kafka.brokers",
+        "group.id" => "each queue has its own; use queues.NAME.group",
+        "group.instance.id" => "replicas with one id would push each other out; remove it",
+        "auto.offset.reset" => "it could skip messages in silence; use queues.NAME.start",
+        "enable.auto.commit"
+        | "auto.commit.enable"
+        | "auto.commit.interval.ms"
+        | "enable.auto.offset.store"
+        | "offset.store.method" => "Offramp itself commits, and only finished messages; remove it",
+        "enable.partition.eof" => "Offramp decides how it finds a partition's end; remove it",
+        "transactional.id" => "Offramp uses no Kafka transactions; see queues.NAME.delivery",
+        "delivery.report.only.error" => "every dead letter must be confirmed; remove it",
+        "sasl.jaas.config" => "it is the Java client's; use sasl.username and sasl.password",
+        "ssl.truststore.location" | "ssl.truststore.password" | "ssl.truststore.type" => {
+            "it is the Java client's; use ssl.ca.location with a PEM file"
+        }
+        _ => return None,
+    })
+}
+
+/// Some properties may be stated, but only with the value that Offramp uses anyway.
+fn check(name: &str) -> Check {
+    match name {
+        "acks" | "request.required.acks" => {
+            |value| only(value, &["all", "-1"], "a dead letter could be lost")
+        }
+        "enable.idempotence" => |value| only(value, &["true"], "a resend could reorder messages"),
+        "isolation.level" => {
+            |value| only(value, &["read_committed"], "messages of aborted transactions would run")
+        }
+        "partitioner" => {
+            |value| only(value, &["murmur2_random"], "keys would not go where Java puts them")
+        }
+        "sasl.mechanism" | "sasl.mechanisms" => |value| Ok(value.trim().to_uppercase()),
+        _ if name.contains("password") || name.contains("secret") => |value| Ok(value.to_owned()),
+        _ => |value| Ok(value.trim().to_owned()),
+    }
+}
+
+fn only(value: &str, allowed: &[&str], harm: &str) -> Result<String, String> {
+    let value = value.trim().to_lowercase();
+    if allowed.contains(&value.as_str()) {
+        return Ok(value);
+    }
+    Err(format!("must be {:?} or left out, or {harm}", allowed[0]))
+}
