@@ -3,6 +3,34 @@
 //! This crate never performs I/O and never reads a clock. Time and randomness arrive as
 //! arguments and decisions leave as values, so every rule can be simulated from a seed.
 
+mod batch;
+mod breaker;
+mod budget;
+mod commit;
+mod cursors;
+mod event;
+mod label;
+mod names;
+mod offsets;
+mod retry;
+mod run;
+mod scheduler;
 mod settings;
+mod time;
 
+pub use batch::{Charge, Entry, Fate, Index, Marks, Note, Reason};
+pub use breaker::{Admission, Breaker, Probe};
+pub use budget::{Budget, Usage};
+pub use commit::{Cause, Commit, Found, Log, Mark, Start, Step, reconcile};
+pub use cursors::{Cursors, Labelling, Pass, Standing};
+pub use event::{Action, Event, Outcome, Report, Staged};
+pub use label::{Label, key_hash};
+pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
+pub use offsets::{Offset, Offsets};
+pub use run::{Lane, Letter, Run, RunHeader, Ticket};
+pub use scheduler::{
+    Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Snapshot,
+    Summary, Totals, Traced, Wait, Whereabouts,
+};
 pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
+pub use time::Timestamp;

@@ -1,0 +1,154 @@
+//! Backing off from a handler that is down, so that an outage does not spend messages' attempts.
+
+use std::time::Duration;
+
+use crate::{Outcome, Timestamp};
+
+/// How many calls must fail in a row before the handler is taken to be down.
+const THRESHOLD: u32 = 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+/// One worker's opinion of its handler.
+#[derive(Debug, Default)]
+pub struct Breaker {
+    failures: u32,
+    successes: u32,
+    /// How often the first probes proved it wrong. Each time doubles its patience, so that a long
+    /// run of bad messages is crossed quickly.
+    false_alarms: u32,
+    outage: Option<Outage>,
+}
+
+#[derive(Debug)]
+struct Outage {
+    since: Timestamp,
+    error: String,
+    probes: u32,
+    next_probe: Timestamp,
+}
+
+/// What a worker may claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Everything,
+    Probe(Probe),
+    NothingUntil(Timestamp),
+}
+
+/// Which one message tests the handler. Not the next in line: it may be one of a run of bad ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Newest,
+    Random,
+}
+
+impl Breaker {
+    pub fn record(&mut self, outcome: &Outcome, attempt: u32, now: Timestamp) {
+        match outcome {
+            // A rejection is an answer too.
+            Outcome::Done | Outcome::Reject { .. } => self.succeed(),
+            // A message that failed before says nothing about the handler.
+            Outcome::Retry { error, .. } if attempt == 1 => self.fail(error, now),
+            Outcome::Busy { error, .. } => self.fail(error, now),
+            _ => {}
+        }
+    }
+
+    pub fn admission(&self, now: Timestamp) -> Admission {
+        match &self.outage {
+            None => Admission::Everything,
+            Some(outage) if now < outage.next_probe => Admission::NothingUntil(outage.next_probe),
+            Some(outage) if outage.probes % 2 == 0 => Admission::Probe(Probe::Newest),
+            Some(_) => Admission::Probe(Probe::Random),
+        }
+    }
+
+    /// Notes that a probe was claimed.
+    pub fn probed(&mut self, now: Timestamp) {
+        if let Some(outage) = &mut self.outage {
+            outage.probes = outage.probes.saturating_add(1);
+            outage.next_probe =
+                now + (FIRST_PAUSE * (1 << outage.probes.min(8))).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// Since when the handler has been down, and its last error.
+    pub fn outage(&self) -> Option<(Timestamp, &str)> {
+        self.outage.as_ref().map(|outage| (outage.since, outage.error.as_str()))
+    }
+
+    fn succeed(&mut self) {
+        if self.outage.take().is_some_and(|outage| outage.probes <= 2) {
+            self.false_alarms = (self.false_alarms + 1).min(6);
+        }
+        self.failures = 0;
+        self.successes = self.successes.saturating_add(1);
+        if self.successes >= THRESHOLD {
+            self.false_alarms = 0;
+        }
+    }
+
+    fn fail(&mut self, error: &str, now: Timestamp) {
+        self.successes = 0;
+        self.failures = self.failures.saturating_add(1);
+        if self.failures >= THRESHOLD << self.false_alarms {
+            let begun = || Outage {
+                since: now,
+                error: String::new(),
+                probes: 0,
+                next_probe: now + FIRST_PAUSE,
+            };
+            error.clone_into(&mut self.outage.get_or_insert_with(begun).error);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fail(breaker: &mut Breaker, times: u32, attempt: u32) {
+        let failure = Outcome::Retry { after: None, error: "HTTP 500".into() };
+        (0..times).for_each(|_| breaker.record(&failure, attempt, Timestamp(0)));
+    }
+
+    #[test]
+    fn only_first_attempts_in_a_row_are_an_outage() {
+        let mut breaker = Breaker::default();
+        fail(&mut breaker, 1000, 2);
+        fail(&mut breaker, 19, 1);
+        breaker.record(&Outcome::Done, 1, Timestamp(0));
+        fail(&mut breaker, 19, 1);
+        assert_eq!(breaker.admission(Timestamp(0)), Admission::Everything);
+        fail(&mut breaker, 1, 1);
+        assert_eq!(breaker.admission(Timestamp(0)), Admission::NothingUntil(Timestamp(100)));
+    }
+
+    #[test]
+    fn a_long_outage_gets_a_probe_every_three_seconds_until_one_succeeds() {
+        let mut breaker = Breaker::default();
+        fail(&mut breaker, 20, 1);
+        let mut probes = 0;
+        for now in (0..300_000).step_by(100).map(Timestamp) {
+            if let Admission::Probe(_) = breaker.admission(now) {
+                breaker.probed(now);
+                probes += 1;
+            }
+        }
+        assert_eq!(probes, 103);
+        breaker.record(&Outcome::Done, 1, Timestamp(300_000));
+        assert_eq!(breaker.admission(Timestamp(300_000)), Admission::Everything);
+    }
+
+    #[test]
+    fn a_false_alarm_doubles_the_patience() {
+        let mut breaker = Breaker::default();
+        fail(&mut breaker, 20, 1);
+        breaker.record(&Outcome::Done, 1, Timestamp(0));
+        fail(&mut breaker, 39, 1);
+        assert_eq!(breaker.outage(), None);
+        fail(&mut breaker, 1, 1);
+        assert_eq!(breaker.outage(), Some((Timestamp(0), "HTTP 500")));
+    }
+}

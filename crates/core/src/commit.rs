@@ -1,0 +1,194 @@
+//! What the committer does about a partition, given what Kafka and Redis each say of it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Offset, Standing, TopicId};
+
+/// Where a group without offsets begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    Earliest,
+    Latest,
+    /// It does not: the queue waits for offsets.
+    Committed,
+}
+
+/// What Offramp writes into a commit's metadata.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    pub queue: String,
+    pub standing: Standing,
+}
+
+/// A group's commit for one partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub offset: Offset,
+    /// Absent if something else than Offramp committed.
+    pub mark: Option<Mark>,
+}
+
+/// A partition as its broker has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Log {
+    pub topic_id: TopicId,
+    pub start: Offset,
+    pub end: Offset,
+}
+
+/// All that is known of a partition. `log` must be read last, so that no cursor is ahead of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Found<'a> {
+    pub stored: Option<&'a Standing>,
+    pub commit: Option<&'a Commit>,
+    pub log: Log,
+}
+
+/// What to do about a partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Kafka has nothing to learn.
+    Rest,
+    Commit(Standing),
+    /// Commit this, and only then open the partition with it.
+    Open(Standing, Cause),
+    /// The commit carries the mark of this other queue.
+    Taken(String),
+    /// There is no commit, and `start` forbids choosing one.
+    NoOffsets,
+}
+
+/// Why a partition is opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The group has never read it.
+    New,
+    /// Another consumer's commit is taken over.
+    Adopted,
+    /// Redis has forgotten it.
+    StateLost,
+    /// Its offset was moved.
+    Sought,
+    /// It is not the log that was being read.
+    Recreated,
+}
+
+pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
+    let Found { stored, commit, log } = found;
+    // A tool that moves an offset may leave the metadata; the mark then no longer matches.
+    let mark = commit.and_then(|commit| {
+        commit.mark.as_ref().filter(|mark| mark.standing.position() == commit.offset)
+    });
+    if let Some(mark) = mark.filter(|mark| mark.queue != queue) {
+        return Step::Taken(mark.queue.clone());
+    }
+    let ours = mark.map(|mark| &mark.standing);
+    let newest = stored.into_iter().chain(ours).map(|standing| standing.generation).max();
+    let anew = |offset, cause| {
+        let generation = newest.map_or(0, |generation| generation + 1);
+        Step::Open(Standing::at(offset, generation, log.topic_id), cause)
+    };
+    let is_void = |standing: &Standing| {
+        standing.topic_id.contradicts(log.topic_id) || standing.furthest() > log.end
+    };
+    let follow = |ours: &Standing, cause| match is_void(ours) {
+        true => anew(log.start, Cause::Recreated),
+        false => Step::Open(ours.clone(), cause),
+    };
+
+    match (stored, commit, ours) {
+        (_, Some(commit), None) if commit.offset > log.end => anew(log.start, Cause::Recreated),
+        (None, Some(commit), None) => anew(commit.offset, Cause::Adopted),
+        (Some(_), Some(commit), None) => anew(commit.offset, Cause::Sought),
+        (None, _, Some(ours)) => follow(ours, Cause::StateLost),
+        (Some(stored), _, Some(ours)) if ours.generation > stored.generation => {
+            follow(ours, Cause::Sought)
+        }
+        (Some(stored), ..) if is_void(stored) => anew(log.start, Cause::Recreated),
+        // Redis came back with an older state than was committed from it.
+        (Some(stored), _, Some(ours))
+            if ours.generation == stored.generation && ours.position() > stored.position() =>
+        {
+            follow(ours, Cause::StateLost)
+        }
+        (Some(stored), _, Some(ours)) if stored == ours => Step::Rest,
+        (Some(stored), ..) => Step::Commit(stored.clone()),
+        (None, None, None) => match start {
+            Start::Earliest => anew(log.start, Cause::New),
+            Start::Latest => anew(log.end, Cause::New),
+            Start::Committed => Step::NoOffsets,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: TopicId = TopicId([1; 16]);
+    const LOG: Log = Log { topic_id: ID, start: 10, end: 100 };
+
+    fn at(offset: Offset, generation: u32) -> Standing {
+        Standing::at(offset, generation, ID)
+    }
+
+    fn ours(offset: Offset, generation: u32) -> Option<Commit> {
+        let mark = Mark { queue: "q".into(), standing: at(offset, generation) };
+        Some(Commit { offset, mark: Some(mark) })
+    }
+
+    fn foreign(offset: Offset) -> Option<Commit> {
+        Some(Commit { offset, mark: None })
+    }
+
+    fn step(stored: Option<Standing>, commit: Option<Commit>) -> Step {
+        let found = Found { stored: stored.as_ref(), commit: commit.as_ref(), log: LOG };
+        reconcile("q", Start::Earliest, found)
+    }
+
+    #[test]
+    fn redis_leads_within_a_generation() {
+        assert_eq!(step(Some(at(50, 1)), ours(50, 1)), Step::Rest);
+        assert_eq!(step(Some(at(50, 1)), ours(20, 1)), Step::Commit(at(50, 1)));
+        assert_eq!(step(Some(at(50, 1)), ours(90, 0)), Step::Commit(at(50, 1)));
+        assert_eq!(step(Some(at(50, 1)), None), Step::Commit(at(50, 1)));
+    }
+
+    #[test]
+    fn kafka_leads_when_redis_has_forgotten() {
+        assert_eq!(step(None, ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
+        assert_eq!(step(Some(at(20, 1)), ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
+        assert_eq!(step(Some(at(70, 1)), ours(50, 2)), Step::Open(at(50, 2), Cause::Sought));
+    }
+
+    #[test]
+    fn a_foreign_commit_is_adopted_or_honoured() {
+        assert_eq!(step(None, foreign(40)), Step::Open(at(40, 0), Cause::Adopted));
+        assert_eq!(step(Some(at(70, 1)), foreign(40)), Step::Open(at(40, 2), Cause::Sought));
+        let moved = ours(70, 1).map(|commit| Commit { offset: 40, ..commit });
+        assert_eq!(step(Some(at(70, 1)), moved), Step::Open(at(40, 2), Cause::Sought));
+    }
+
+    #[test]
+    fn another_log_starts_a_new_generation() {
+        let recreated = Step::Open(at(10, 2), Cause::Recreated);
+        assert_eq!(step(Some(at(101, 1)), None), recreated);
+        assert_eq!(step(Some(Standing::at(50, 1, TopicId([2; 16]))), None), recreated);
+        assert_eq!(step(None, ours(101, 1)), recreated);
+    }
+
+    #[test]
+    fn start_applies_only_without_any_state() {
+        let with = |start| reconcile("q", start, Found { stored: None, commit: None, log: LOG });
+        assert_eq!(with(Start::Earliest), Step::Open(at(10, 0), Cause::New));
+        assert_eq!(with(Start::Latest), Step::Open(at(100, 0), Cause::New));
+        assert_eq!(with(Start::Committed), Step::NoOffsets);
+    }
+
+    #[test]
+    fn another_queues_group_is_left_alone() {
+        let commit = ours(50, 0);
+        let found = Found { stored: None, commit: commit.as_ref(), log: LOG };
+        assert_eq!(reconcile("other", Start::Earliest, found), Step::Taken("q".into()));
+    }
+}

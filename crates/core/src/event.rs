@@ -1,0 +1,129 @@
+//! What the prioritizer is told, through its inbox.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BatchId, Index, MessageRef, Offset, Partition, Run, Standing, Timestamp, Token};
+
+/// An entry of the inbox.
+///
+/// An unfinished message is in exactly one place: with the prioritizer, in a lane, in a claim, or
+/// named by one of these. Redis moves it from one to the next in a single step.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// A partition's cursors moved past these batches, or it was opened.
+    Staged(Staged, Vec<Index>),
+    Reported(Report),
+    /// What a silent worker had claimed and not reported.
+    Revoked(Run),
+    /// A run that the prioritizer took back from its lane.
+    Recalled(Run),
+    Command {
+        partition: Partition,
+        offset: Offset,
+        action: Action,
+    },
+}
+
+/// Where a partition's ingestor stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staged {
+    pub partition: Partition,
+    pub opening: Token,
+    /// What is not staged yet.
+    pub standing: Standing,
+    /// More records of the topic's own priority are on their way.
+    pub more_coming: bool,
+    /// How many of the newly staged records asked for a priority that does not exist.
+    pub unknown_priorities: u64,
+}
+
+/// What an operator wants for one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Retry,
+    DeadLetter,
+}
+
+/// How a claimed message ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Retry {
+        after: Option<Duration>,
+        error: String,
+    },
+    Busy {
+        after: Option<Duration>,
+        error: String,
+    },
+    Reject {
+        error: String,
+    },
+    /// It was not started, or its call was cancelled through no fault of its own.
+    Returned,
+    /// This edition of its batch is not in Redis.
+    Missing {
+        edition: u8,
+    },
+}
+
+/// Outcomes of claimed messages.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    batches: Vec<BatchId>,
+    /// A position in `batches` and a slot. Nearly every outcome is one of these.
+    done: Vec<(u32, u16)>,
+    others: Vec<(MessageRef, Outcome)>,
+    /// The claims were of the dead lane, so "done" means that the dead letter is written.
+    pub letters: bool,
+    /// When each sampled message's call began.
+    pub starts: Vec<(MessageRef, Timestamp)>,
+    /// How many messages were handled, and for how long they kept the handler busy.
+    pub handled: u64,
+    pub busy: Duration,
+}
+
+impl Report {
+    pub fn push(&mut self, message: MessageRef, outcome: Outcome) {
+        if outcome != Outcome::Done {
+            return self.others.push((message, outcome));
+        }
+        let mut recent = self.batches.iter().enumerate().rev().take(64);
+        let known = recent.find_map(|(index, batch)| (*batch == message.batch).then_some(index));
+        let index = known.unwrap_or_else(|| {
+            self.batches.push(message.batch);
+            self.batches.len() - 1
+        });
+        self.done.push((index as u32, message.slot));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.done.is_empty() && self.others.is_empty()
+    }
+
+    /// The messages that are done, in the order in which they finished.
+    pub fn done(&self) -> impl Iterator<Item = MessageRef> {
+        self.done.iter().filter_map(|&(batch, slot)| {
+            Some(MessageRef { batch: *self.batches.get(batch as usize)?, slot })
+        })
+    }
+
+    pub fn others(&self) -> &[(MessageRef, Outcome)] {
+        &self.others
+    }
+}
+
+impl Event {
+    /// The messages that this event brings back to the prioritizer.
+    pub fn messages(&self) -> Vec<MessageRef> {
+        match self {
+            Self::Reported(report) => {
+                report.done().chain(report.others.iter().map(|(message, _)| *message)).collect()
+            }
+            Self::Revoked(run) | Self::Recalled(run) => run.messages().collect(),
+            Self::Staged(..) | Self::Command { .. } => Vec::new(),
+        }
+    }
+}

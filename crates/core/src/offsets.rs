@@ -1,0 +1,98 @@
+//! Sets of offsets, kept as ranges.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// A position in a partition.
+pub type Offset = i64;
+
+/// Sorted ranges that neither overlap nor touch. One that ends at `Offset::MAX` has no end.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Range<Offset>>")]
+pub struct Offsets(Vec<Range<Offset>>);
+
+impl Offsets {
+    /// `start` and everything after it.
+    pub fn from_start(start: Offset) -> Self {
+        std::iter::once(start..Offset::MAX).collect()
+    }
+
+    pub fn ranges(&self) -> &[Range<Offset>] {
+        &self.0
+    }
+
+    pub fn first(&self) -> Option<Offset> {
+        self.0.first().map(|range| range.start)
+    }
+
+    /// Where the last range starts.
+    pub fn last_start(&self) -> Option<Offset> {
+        self.0.last().map(|range| range.start)
+    }
+
+    pub fn contains(&self, offset: Offset) -> bool {
+        let next = self.0.partition_point(|range| range.end <= offset);
+        self.0.get(next).is_some_and(|range| range.start <= offset)
+    }
+
+    /// How many members are below `limit`.
+    pub fn count_below(&self, limit: Offset) -> u64 {
+        let below = self.0.iter().filter(|range| range.start < limit);
+        below.map(|range| range.end.min(limit).abs_diff(range.start)).sum()
+    }
+
+    pub fn remove_below(&mut self, limit: Offset) {
+        self.0.retain(|range| range.end > limit);
+        if let Some(first) = self.0.first_mut() {
+            first.start = first.start.max(limit);
+        }
+    }
+
+    pub fn remove_from(&mut self, limit: Offset) {
+        self.0.retain(|range| range.start < limit);
+        if let Some(last) = self.0.last_mut() {
+            last.end = last.end.min(limit);
+        }
+    }
+
+    /// Every offset that is in one of `sets`.
+    pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
+        sets.into_iter().flat_map(|set| set.0.iter().cloned()).collect()
+    }
+
+    /// Fills the narrowest gaps until at most `limit` ranges are left, so the set only grows.
+    pub fn coarsen(&mut self, limit: usize) {
+        let Some(excess) = self.0.len().checked_sub(limit.max(1)).filter(|&n| n > 0) else {
+            return;
+        };
+        let width = |gap: usize| (self.0[gap + 1].start.abs_diff(self.0[gap].end), gap);
+        let mut gaps: Vec<_> = (0..self.0.len() - 1).map(width).collect();
+        gaps.select_nth_unstable(excess - 1);
+        for &(_, gap) in &gaps[..excess] {
+            self.0[gap].end = self.0[gap + 1].start;
+        }
+        *self = std::mem::take(&mut self.0).into();
+    }
+}
+
+impl From<Vec<Range<Offset>>> for Offsets {
+    fn from(mut ranges: Vec<Range<Offset>>) -> Self {
+        ranges.retain(|range| !range.is_empty());
+        ranges.sort_by_key(|range| range.start);
+        ranges.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+        Self(ranges)
+    }
+}
+
+impl FromIterator<Range<Offset>> for Offsets {
+    fn from_iter<I: IntoIterator<Item = Range<Offset>>>(ranges: I) -> Self {
+        Vec::from_iter(ranges).into()
+    }
+}

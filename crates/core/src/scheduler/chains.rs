@@ -1,0 +1,182 @@
+//! Key order: one chain of a key is out at a time.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::messages::{At, State};
+use super::{Recall, Scheduler};
+use crate::{Fate, Lane, Priority, Timestamp};
+
+/// A source and a key hash.
+pub(super) type ChainId = (u32, u64);
+
+/// A chain ends at a multiple of this many offsets. All keys then cross a partition in step, and
+/// a claim's messages lie in a few neighbouring batches.
+const WINDOW: i64 = 1 << 14;
+const MAX_MESSAGES: usize = 1024;
+const MAX_BYTES: u32 = 1 << 20;
+
+/// The unfinished messages of one key.
+#[derive(Debug, Default)]
+pub(super) struct Chain {
+    /// In the order of their offsets.
+    pub queue: VecDeque<At>,
+    /// How many of them are with the workers.
+    out: u32,
+    /// How many of them have each priority.
+    priorities: [u32; Priority::LIMIT],
+    /// Where those that are out were published.
+    pub published: Option<(Priority, Timestamp)>,
+    touched: bool,
+}
+
+impl Chain {
+    /// Order beats priority, so the key's earlier messages inherit the most urgent one.
+    fn priority(&self) -> Priority {
+        Priority(self.priorities.iter().position(|&count| count > 0).unwrap_or(0) as u8)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Chains {
+    by_id: HashMap<ChainId, Chain>,
+    touched: Vec<ChainId>,
+}
+
+impl Chains {
+    pub fn get(&self, id: ChainId) -> &Chain {
+        &self.by_id[&id]
+    }
+
+    pub fn get_mut(&mut self, id: ChainId) -> &mut Chain {
+        self.by_id.get_mut(&id).expect("an unfinished message has its chain")
+    }
+
+    /// Has the chain looked at before the next decisions.
+    pub fn touch(&mut self, id: ChainId) -> &mut Chain {
+        let chain = self.by_id.entry(id).or_default();
+        if !std::mem::replace(&mut chain.touched, true) {
+            self.touched.push(id);
+        }
+        chain
+    }
+}
+
+impl Scheduler {
+    /// Adds a new message to its chain, if it has one, and says how it would wait there.
+    pub(super) fn join_chain(&mut self, at: At) -> State {
+        let Some(id) = self.chain_of(at) else { return State::Blocked };
+        let (messages, chain) = (&self.messages, self.chains.touch(id));
+        let offset = messages.entry(at).offset;
+        // It is the last, unless look-ahead staged its key before order was asked for.
+        let earlier = |other: &At| messages.entry(*other).offset < offset;
+        let place = match chain.queue.back() {
+            Some(last) if !earlier(last) => chain.queue.partition_point(earlier),
+            _ => chain.queue.len(),
+        };
+        chain.queue.insert(place, at);
+        chain.priorities[messages.priority(at).index()] += 1;
+        match place.checked_sub(1) {
+            Some(before) if messages.state(chain.queue[before]).is_parked() => State::Behind,
+            _ => State::Blocked,
+        }
+    }
+
+    /// Notes that a message was claimed before this scheduler was loaded.
+    pub(super) fn resume_out(&mut self, at: At) {
+        let state = match (self.messages.prospects(at).0, self.chain_of(at)) {
+            (_, Some(id)) => {
+                let chain = self.chains.get_mut(id);
+                chain.out += 1;
+                if chain.out == 1 { State::Out } else { State::Following }
+            }
+            (Fate::Dead(_), None) => State::Dying,
+            (_, None) => State::Out,
+        };
+        self.messages.set(at, state);
+    }
+
+    /// Notes that a message's ticket is used up, and whether that has finished it.
+    pub(super) fn return_to_chain(&mut self, at: At, finished: bool) {
+        let Some(id) = self.chain_of(at) else { return };
+        let chain = self.chains.touch(id);
+        if self.messages.state(at) != State::Dying {
+            chain.out -= 1;
+        }
+        if finished {
+            let place = chain.queue.iter().position(|other| *other == at);
+            chain.queue.remove(place.expect("an unfinished message is in its chain"));
+            chain.priorities[self.messages.priority(at).index()] -= 1;
+        }
+    }
+
+    pub(super) fn advance_chains(&mut self) {
+        for id in std::mem::take(&mut self.chains.touched) {
+            let chain = self.chains.get_mut(id);
+            chain.touched = false;
+            let Some(&head) = chain.queue.front() else {
+                self.chains.by_id.remove(&id);
+                continue;
+            };
+            match self.messages.state(head) {
+                state if chain.out > 0 => {
+                    if state == State::Following {
+                        self.messages.set(head, State::Out);
+                    }
+                    // If nobody has claimed it yet, it comes back and goes to the higher lane.
+                    let priority = chain.priority();
+                    if let Some((lane, turn)) =
+                        chain.published.take_if(|(lane, _)| priority < *lane)
+                    {
+                        self.decisions.recall(Recall { lane: Lane::Work(lane), turn: Some(turn) });
+                    }
+                }
+                State::Parked | State::Held => {
+                    self.turn_followers(id, State::Blocked, State::Behind)
+                }
+                State::Behind => {
+                    self.turn_followers(id, State::Behind, State::Blocked);
+                    self.release(id);
+                }
+                State::Blocked => self.release(id),
+                _ => {}
+            }
+        }
+    }
+
+    /// Changes the state of the messages after the head, as far as they all have the state `from`.
+    fn turn_followers(&mut self, id: ChainId, from: State, to: State) {
+        for &at in self.chains.get(id).queue.iter().skip(1) {
+            if self.messages.state(at) != from {
+                break;
+            }
+            self.messages.set(at, to);
+        }
+    }
+
+    /// Makes the front of a chain ready.
+    fn release(&mut self, id: ChainId) {
+        let chain = self.chains.get_mut(id);
+        let (head, priority) = (chain.queue[0], chain.priority());
+        let window = self.messages.entry(head).offset / WINDOW;
+        let single = self.settings.rate_limited || self.messages.runs_alone(head);
+        // What follows the last message of that priority has no claim to it.
+        let mut urgent = chain.priorities[priority.index()];
+        let mut bytes = 0;
+        for &at in chain.queue.iter().take(if single { 1 } else { MAX_MESSAGES }) {
+            let entry = *self.messages.entry(at);
+            let fits = urgent > 0 && bytes < MAX_BYTES && entry.offset / WINDOW == window;
+            let runnable = self.messages.state(at).is_waiting() && !self.messages.runs_alone(at);
+            if at != head && !(fits && runnable) {
+                break;
+            }
+            urgent -= u32::from(self.messages.priority(at) == priority);
+            bytes += entry.bytes;
+            chain.out += 1;
+            self.messages.set(at, if at == head { State::Out } else { State::Following });
+        }
+        let length = chain.out;
+        self.make_ready(head, Lane::Work(priority), length);
+    }
+}

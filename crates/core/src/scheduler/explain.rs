@@ -1,0 +1,84 @@
+//! Where one message is, and why.
+
+use serde::{Deserialize, Serialize};
+
+use super::Scheduler;
+use super::messages::{At, State};
+use crate::{
+    Fate, MessageRef, Note, Offset, Partition, PayloadId, Reason, Timestamp, TraceContext,
+};
+
+/// All that the prioritizer knows about an unfinished message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub offset: Offset,
+    pub priority: String,
+    pub staged_at: Timestamp,
+    pub whereabouts: Whereabouts,
+    pub history: Note,
+    pub message: MessageRef,
+    /// Where its payload is: the value, the start and the size.
+    pub payload: (PayloadId, u32, u32),
+    pub trace: Option<TraceContext>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Whereabouts {
+    /// Ready or running.
+    Out,
+    /// It waits for this earlier message of its key, which may be parked.
+    Behind {
+        offset: Offset,
+        parked: bool,
+    },
+    /// It waits for its delay to end, or for its next attempt.
+    Due(Timestamp),
+    Held(Reason),
+    /// It waits for its dead letter to be written.
+    Dying(Reason),
+}
+
+impl Scheduler {
+    /// `None` if the message is not staged, or is finished.
+    pub fn explain(&self, partition: &Partition, offset: Offset) -> Option<Explanation> {
+        self.find(partition, offset).map(|at| self.explain_at(at))
+    }
+
+    pub(super) fn find(&self, partition: &Partition, offset: Offset) -> Option<At> {
+        let source = &self.sources[*self.source_of.get(partition)? as usize];
+        // Batches of different priorities overlap, so the nearest need not be the one.
+        source.batches.range(..=(offset, u32::MAX)).rev().find_map(|&(_, handle)| {
+            let batch = self.messages.batch(handle);
+            let position =
+                batch.index.entries.binary_search_by_key(&offset, |entry| entry.offset).ok()?;
+            let at = At { batch: handle, slot: batch.index.entries[position].slot };
+            (batch.states[position] != State::Finished).then_some(at)
+        })
+    }
+
+    pub(super) fn explain_at(&self, at: At) -> Explanation {
+        let (batch, entry) = (self.messages.batch(at.batch), self.messages.entry(at));
+        let head =
+            self.chain_of(at).map(|id| self.chains.get(id).queue[0]).filter(|head| *head != at);
+        let whereabouts = match (self.messages.prospects(at), self.messages.state(at), head) {
+            ((Fate::Dead(reason), _), ..) => Whereabouts::Dying(reason),
+            ((Fate::Held(reason), _), ..) => Whereabouts::Held(reason),
+            ((_, due), State::Parked, _) => Whereabouts::Due(due),
+            (_, State::Out, _) | (.., None) => Whereabouts::Out,
+            (.., Some(head)) => Whereabouts::Behind {
+                offset: self.messages.entry(head).offset,
+                parked: self.messages.state(head).is_parked(),
+            },
+        };
+        Explanation {
+            offset: entry.offset,
+            priority: self.settings.rules.name(batch.priority(entry)).to_owned(),
+            staged_at: batch.index.staged_at,
+            whereabouts,
+            history: self.messages.note(at).cloned().unwrap_or_default(),
+            message: MessageRef { batch: batch.index.id.batch, slot: at.slot },
+            payload: (batch.index.id, batch.starts[batch.position(at.slot)], entry.bytes),
+            trace: batch.index.traces.get(&at.slot).copied(),
+        }
+    }
+}

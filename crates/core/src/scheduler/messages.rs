@@ -1,0 +1,344 @@
+//! The staged messages and their states. Every change of state goes through here, which keeps
+//! the counts true.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::Counts;
+use crate::{
+    BatchId, Charge, Entry, Fate, Index, Marks, MessageRef, Note, Offset, Priority, Rules,
+    Timestamp,
+};
+
+/// A staged message, by the scheduler's own handle of its batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct At {
+    pub batch: u32,
+    pub slot: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// In a lane or a claim.
+    Out,
+    /// Out, in a chain whose earlier messages have not finished.
+    Following,
+    /// Waits its key's turn.
+    Blocked,
+    /// In the dead lane, or claimed from it.
+    Dying,
+    /// Waits for its due time.
+    Parked,
+    /// Waits for an operator.
+    Held,
+    /// Waits behind a parked or held message of its key.
+    Behind,
+    Finished,
+}
+
+impl State {
+    pub fn is_parked(self) -> bool {
+        matches!(self, Self::Parked | Self::Held | Self::Behind)
+    }
+
+    /// Whether a ticket for it exists.
+    pub fn is_out(self) -> bool {
+        matches!(self, Self::Out | Self::Following | Self::Dying)
+    }
+
+    /// Whether only its chain keeps it from running.
+    pub fn is_waiting(self) -> bool {
+        matches!(self, Self::Blocked | Self::Behind)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Batch {
+    pub index: Index,
+    /// For each entry, its state and where its payload starts.
+    pub states: Vec<State>,
+    pub starts: Vec<u32>,
+    pub notes: BTreeMap<u16, Note>,
+    pub source: u32,
+    /// Its place in line: when it was staged, but never before an earlier batch of its partition.
+    pub turn: Timestamp,
+    /// Today's priority for each of the index's levels.
+    priorities: [Priority; Priority::LIMIT],
+    pub payload_bytes: u32,
+    pub stored_bytes: u64,
+    pub unfinished: u32,
+    pub unfinished_bytes: u32,
+    pub parked: u32,
+    pub charge: Charge,
+    pub last_finish: Timestamp,
+    /// Its marks differ from the stored ones.
+    pub marked: bool,
+    /// It is in the list of touched batches.
+    touched: bool,
+    pub has_copy_timer: bool,
+    /// One of its messages has come back since the last decisions.
+    pub returned: bool,
+}
+
+impl Batch {
+    /// A batch whose unfinished messages are all blocked, until they are placed.
+    pub fn new(
+        index: Index,
+        marks: Option<Marks>,
+        source: u32,
+        turn: Timestamp,
+        rules: &Rules,
+        now: Timestamp,
+    ) -> Self {
+        let marks =
+            marks.unwrap_or_else(|| Marks { charge: Charge::fresh(&index), ..Marks::default() });
+        let state = |n: usize| match marks.finished.get(n / 8) {
+            Some(byte) if byte & (1 << (n % 8)) != 0 => State::Finished,
+            _ => State::Blocked,
+        };
+        let level =
+            |n| index.levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
+        let mut batch = Self {
+            states: (0..index.entries.len()).map(state).collect(),
+            starts: Vec::new(),
+            priorities: std::array::from_fn(level),
+            index,
+            notes: marks.notes,
+            source,
+            turn,
+            payload_bytes: 0,
+            stored_bytes: 0,
+            unfinished: 0,
+            unfinished_bytes: 0,
+            parked: 0,
+            charge: marks.charge,
+            last_finish: now,
+            marked: false,
+            touched: false,
+            has_copy_timer: false,
+            returned: false,
+        };
+        batch.measure();
+        batch
+    }
+
+    /// Derives the sizes from the index and the states.
+    pub fn measure(&mut self) {
+        (self.payload_bytes, self.unfinished, self.unfinished_bytes) = (0, 0, 0);
+        self.starts = Vec::with_capacity(self.states.len());
+        for (entry, state) in self.index.entries.iter().zip(&self.states) {
+            self.starts.push(self.payload_bytes);
+            self.payload_bytes += entry.bytes;
+            if *state != State::Finished {
+                self.unfinished += 1;
+                self.unfinished_bytes += entry.bytes;
+            }
+        }
+        self.stored_bytes = self.index.stored_bytes();
+    }
+
+    pub fn first_offset(&self) -> Offset {
+        self.index.entries.first().map_or(0, |entry| entry.offset)
+    }
+
+    pub fn last_offset(&self) -> Offset {
+        self.index.entries.last().map_or(0, |entry| entry.offset)
+    }
+
+    /// The unfinished entries, with their states.
+    pub fn open(&self) -> impl Iterator<Item = (&Entry, State)> {
+        let all = self.index.entries.iter().zip(self.states.iter().copied());
+        all.filter(|(_, state)| *state != State::Finished)
+    }
+
+    pub fn open_slots(&self) -> Vec<u16> {
+        self.open().map(|(entry, _)| entry.slot).collect()
+    }
+
+    /// The invalid messages that have not been given up yet.
+    pub fn unnoted_refusals(&self) -> Vec<(u16, String)> {
+        let is_open = |slot| self.find(slot).is_some_and(|n| self.states[n] != State::Finished);
+        let refusals = self.index.invalid.iter().map(|(slot, why)| (*slot, why.clone()));
+        refusals.filter(|(slot, _)| !self.notes.contains_key(slot) && is_open(*slot)).collect()
+    }
+
+    pub fn marks(&self) -> Marks {
+        let byte = |states: &[State]| {
+            states
+                .iter()
+                .rev()
+                .fold(0, |bits, state| bits << 1 | u8::from(*state == State::Finished))
+        };
+        let finished = self.states.chunks(8).map(byte).collect();
+        Marks { finished, notes: self.notes.clone(), charge: self.charge }
+    }
+
+    /// Where a slot's entry is. In the first edition, that is the slot itself.
+    #[inline]
+    fn find(&self, slot: u16) -> Option<usize> {
+        match self.index.entries.get(usize::from(slot)) {
+            Some(entry) if entry.slot == slot => Some(usize::from(slot)),
+            _ => self.index.entries.binary_search_by_key(&slot, |entry| entry.slot).ok(),
+        }
+    }
+
+    #[inline]
+    pub fn position(&self, slot: u16) -> usize {
+        self.find(slot).expect("an unfinished message has an entry")
+    }
+
+    #[inline]
+    pub fn priority(&self, entry: &Entry) -> Priority {
+        self.priorities[entry.priority.index() % Priority::LIMIT]
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Messages {
+    batches: Vec<Option<Batch>>,
+    vacant: Vec<u32>,
+    handles: HashMap<BatchId, u32>,
+    /// By priority and state.
+    counts: [[u64; State::Finished as usize + 1]; Priority::LIMIT],
+    touched: Vec<u32>,
+}
+
+impl Messages {
+    pub fn insert(&mut self, batch: Batch) -> u32 {
+        for (entry, state) in batch.open() {
+            self.counts[batch.priority(entry).index()][state as usize] += 1;
+        }
+        let handle = self.vacant.pop().unwrap_or_else(|| {
+            self.batches.push(None);
+            self.batches.len() as u32 - 1
+        });
+        self.handles.insert(batch.index.id.batch, handle);
+        self.batches[handle as usize] = Some(batch);
+        self.touch(handle);
+        handle
+    }
+
+    pub fn remove(&mut self, handle: u32) -> Batch {
+        let batch = self.batches[handle as usize].take().expect("a batch is removed once");
+        self.handles.remove(&batch.index.id.batch);
+        self.vacant.push(handle);
+        batch
+    }
+
+    /// The message, if a ticket for it is out. Any other belongs to an earlier opening.
+    #[inline]
+    pub fn find_out(&self, message: MessageRef) -> Option<At> {
+        let at = At { batch: *self.handles.get(&message.batch)?, slot: message.slot };
+        self.state_if_present(at)?.is_out().then_some(at)
+    }
+
+    pub fn contains(&self, handle: u32) -> bool {
+        self.batches[handle as usize].is_some()
+    }
+
+    #[inline]
+    pub fn batch(&self, handle: u32) -> &Batch {
+        self.batches[handle as usize].as_ref().expect("the batch has unfinished messages")
+    }
+
+    #[inline]
+    pub fn batch_mut(&mut self, handle: u32) -> &mut Batch {
+        self.batches[handle as usize].as_mut().expect("the batch has unfinished messages")
+    }
+
+    #[inline]
+    pub fn entry(&self, at: At) -> &Entry {
+        let batch = self.batch(at.batch);
+        &batch.index.entries[batch.position(at.slot)]
+    }
+
+    #[inline]
+    pub fn priority(&self, at: At) -> Priority {
+        self.batch(at.batch).priority(self.entry(at))
+    }
+
+    #[inline]
+    pub fn state(&self, at: At) -> State {
+        let batch = self.batch(at.batch);
+        batch.states[batch.position(at.slot)]
+    }
+
+    #[inline]
+    pub fn state_if_present(&self, at: At) -> Option<State> {
+        let batch = self.batches[at.batch as usize].as_ref()?;
+        Some(batch.states[batch.find(at.slot)?])
+    }
+
+    #[inline]
+    pub fn note(&self, at: At) -> Option<&Note> {
+        self.batch(at.batch).notes.get(&at.slot)
+    }
+
+    pub fn note_mut(&mut self, at: At) -> &mut Note {
+        let due = self.entry(at).due;
+        self.touch(at.batch);
+        let batch = self.batch_mut(at.batch);
+        batch.marked = true;
+        batch.notes.entry(at.slot).or_insert_with(|| Note { due, ..Note::default() })
+    }
+
+    /// Whether the message will be tried, and from when.
+    #[inline]
+    pub fn prospects(&self, at: At) -> (Fate, Timestamp) {
+        self.note(at).map_or_else(|| (Fate::Open, self.entry(at).due), |note| (note.fate, note.due))
+    }
+
+    #[inline]
+    pub fn set(&mut self, at: At, state: State) {
+        self.touch(at.batch);
+        let batch = self.batches[at.batch as usize].as_mut().expect("it was just touched");
+        let position = batch.position(at.slot);
+        let entry = &batch.index.entries[position];
+        let old = std::mem::replace(&mut batch.states[position], state);
+        let counts = &mut self.counts[batch.priority(entry).index()];
+        counts[old as usize] -= 1;
+        counts[state as usize] += 1;
+        batch.parked = batch.parked + u32::from(state.is_parked()) - u32::from(old.is_parked());
+        if state == State::Finished {
+            batch.unfinished -= 1;
+            batch.unfinished_bytes -= entry.bytes;
+            batch.marked = true;
+            if !batch.notes.is_empty() {
+                batch.notes.remove(&at.slot);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn touch(&mut self, handle: u32) {
+        if !std::mem::replace(&mut self.batch_mut(handle).touched, true) {
+            self.touched.push(handle);
+        }
+    }
+
+    /// The batches in which something has changed since the last call.
+    pub fn take_touched(&mut self) -> Vec<u32> {
+        let touched = std::mem::take(&mut self.touched);
+        touched.iter().for_each(|&handle| self.batch_mut(handle).touched = false);
+        touched
+    }
+
+    pub fn batch_count(&self) -> u64 {
+        self.handles.len() as u64
+    }
+
+    pub fn counts(&self, rules: &Rules) -> Vec<Counts> {
+        let of_level = |(name, counts): (&String, &[u64; 8])| {
+            let sum = |states: &[State]| states.iter().map(|state| counts[*state as usize]).sum();
+            Counts {
+                name: name.clone(),
+                out: sum(&[State::Out]),
+                blocked: sum(&[State::Following, State::Blocked]),
+                parked: sum(&[State::Parked, State::Held, State::Behind]),
+                dying: sum(&[State::Dying]),
+            }
+        };
+        rules.levels.iter().zip(&self.counts).map(of_level).collect()
+    }
+}
