@@ -1,1 +1,38 @@
-//! Offramp's real processes against real servers.
+//! The harness that runs Offramp's real processes against real servers. Internal.
+//!
+//! It knows only what users type and see, and imports none of Offramp's crates. Every call blocks,
+//! and panics when it fails. Start at [`Scenario`]:
+//!
+//! ```text
+//! let s = Scenario::new();
+//! s.set("order", "key");
+//! s.produce(0..100);
+//! s.run();
+//! s.await_drained();
+//! s.handler.assert_each_once(0..100);
+//! ```
+
+mod binaries;
+mod call;
+mod config;
+mod handler;
+mod kafka;
+mod process;
+mod proxy;
+mod sandbox;
+mod scenario;
+mod servers;
+mod status;
+pub mod wait;
+
+pub use binaries::{binary, command, repository};
+pub use call::{Call, Gate, Reply};
+pub use config::{Config, QUEUE};
+pub use handler::Handler;
+pub use kafka::{Commit, Group, Kafka, Member, Producer, Record};
+pub use process::{Exit, Output, Process, is_alive};
+pub use proxy::Proxy;
+pub use sandbox::{free_port, scratch_dir, unique};
+pub use scenario::{Builder, SERVICES, Scenario};
+pub use servers::{Nats, Postgres, Redis, Server};
+pub use status::{PartitionStatus, PriorityStatus, Problem, QueueStatus, Status};

@@ -1,0 +1,43 @@
+# Every task of the project. `./run TASK` first installs what the task needs.
+
+set positional-arguments
+
+scripts := "run .ci/run deploy/local/kafka deploy/local/nats deploy/local/postgres deploy/local/redis deploy/local/stack"
+
+[private]
+default:
+    @just --list --unsorted
+
+# Watch a sample workload on an embedded broker; `--duration 10s` ends it
+demo *arguments:
+    cargo build --release --locked --workspace --bin offramp
+    @exec "${CARGO_TARGET_DIR:-target}/release/offramp" demo "$@"
+
+# Test against real servers: `test [--full] [FILTER]`; `--full` adds the slow tests
+test *arguments:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    # The scenarios mostly wait, so more of them than cores can run at once.
+    options=(--test-threads "${RUST_TEST_THREADS:-4}")
+    for argument in "$@"; do
+        if [[ $argument == --full ]]; then options+=(--include-ignored); else options+=("$argument"); fi
+    done
+    deploy/local/kafka fetch
+    cargo build --locked --workspace
+    cargo test --locked --workspace --no-fail-fast -- "${options[@]}"
+
+# Check formatting and run the linters
+lint:
+    cargo fmt --all --check
+    cargo clippy --locked --workspace --all-targets -- -D warnings
+    shellcheck {{ scripts }}
+
+# Run Kafka, Redis, NATS and PostgreSQL on their usual ports, until Ctrl-C
+stack:
+    @exec deploy/local/stack
+
+# Measure Offramp beside a bare consumer: `bench [CASE…]`; `bench --help` lists the cases
+bench *arguments:
+    deploy/local/kafka fetch
+    cargo build --release --locked --workspace
+    @exec "${CARGO_TARGET_DIR:-target}/release/offramp-bench" "$@"

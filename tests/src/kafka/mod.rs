@@ -1,0 +1,227 @@
+//! A real broker, and clients that are independent of Offramp's own.
+
+mod group;
+mod producer;
+mod record;
+
+use std::process::Command;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier,
+    TopicReplication,
+};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+pub use self::group::{Commit, Group, Member};
+pub use self::producer::Producer;
+pub use self::record::Record;
+use crate::servers::script;
+use crate::{Server, free_port, scratch_dir, unique, wait};
+
+/// How long one request may take, within a wait that repeats it.
+const REQUEST: Duration = Duration::from_secs(5);
+
+pub struct Kafka {
+    brokers: String,
+    admin: AdminClient<DefaultClientContext>,
+    server: Option<Server>,
+}
+
+impl Kafka {
+    /// The broker of the whole run: the one that `OFFRAMP_TEST_KAFKA` names, or else a new one.
+    pub fn shared() -> Arc<Self> {
+        static SHARED: LazyLock<Arc<Kafka>> =
+            LazyLock::new(|| Arc::new(Kafka::running().unwrap_or_else(|| Kafka::private(&[]))));
+        SHARED.clone()
+    }
+
+    /// The broker that `OFFRAMP_TEST_KAFKA` names, if it is set.
+    pub fn running() -> Option<Self> {
+        let brokers = std::env::var("OFFRAMP_TEST_KAFKA").ok().filter(|text| !text.is_empty())?;
+        Some(Self::connect(brokers, None))
+    }
+
+    /// A broker to break, with extra server properties such as `["offsets.retention.minutes=1"]`.
+    pub fn private(properties: &[&str]) -> Self {
+        Self::private_with(|command| {
+            command.args(properties);
+        })
+    }
+
+    /// Like [`private`](Self::private), with a say in the call of `deploy/local/kafka serve`.
+    pub fn private_with(adjust: impl FnOnce(&mut Command)) -> Self {
+        let port = free_port();
+        let mut command = script("kafka");
+        command.arg("serve").arg(scratch_dir("kafka"));
+        command.args([port, free_port()].map(|port| port.to_string()));
+        adjust(&mut command);
+        let server = Server::new("kafka", port, command);
+        server.start();
+        Self::connect(server.address(), Some(server))
+    }
+
+    fn connect(brokers: String, server: Option<Server>) -> Self {
+        let kafka = Self { admin: client_config(&brokers).create().unwrap(), brokers, server };
+        kafka.await_ready();
+        kafka
+    }
+
+    /// The first request for a group's offsets also makes the broker create or load their topic.
+    fn await_ready(&self) {
+        self.group("offramp-tests").commit_of("offramp-tests", 0);
+    }
+
+    pub fn brokers(&self) -> &str {
+        &self.brokers
+    }
+
+    /// The server of a private broker, to freeze or kill.
+    pub fn server(&self) -> &Server {
+        self.server.as_ref().expect("only a private broker can be broken")
+    }
+
+    /// Shuts a private broker down cleanly.
+    pub fn stop(&self) {
+        let process = self.server().process();
+        process.terminate();
+        process.wait();
+    }
+
+    /// Starts a private broker again, with its data.
+    pub fn start(&self) {
+        self.server().start();
+        self.await_ready();
+    }
+
+    /// The settings that every client of the harness starts from.
+    pub fn client_config(&self) -> ClientConfig {
+        client_config(&self.brokers)
+    }
+
+    /// One of Kafka's own tools, such as `ConsoleProducer`, pointed at this broker.
+    pub fn tool(&self, class: &str) -> Command {
+        let mut command = script("kafka");
+        command.args(["tool", class, "--bootstrap-server", &self.brokers]);
+        command
+    }
+
+    /// A producer with extra properties, such as `[("compression.type", "zstd")]`.
+    pub fn producer(&self, properties: &[(&str, &str)]) -> Producer {
+        Producer::new(self.client_config(), properties)
+    }
+
+    pub fn group(&self, name: &str) -> Group {
+        Group::new(self.client_config(), name)
+    }
+
+    /// Creates a topic, and waits until every partition is served.
+    pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        topic.config = settings.to_vec();
+        wait::block_on(self.admin.create_topics([&topic], &options())).unwrap().remove(0).unwrap();
+        self.await_partitions(name, partitions);
+    }
+
+    pub fn grow_topic(&self, name: &str, partitions: i32) {
+        let wanted = NewPartitions::new(name, partitions as usize);
+        let reply = wait::block_on(self.admin.create_partitions([&wanted], &options()));
+        reply.unwrap().remove(0).unwrap();
+        self.await_partitions(name, partitions);
+    }
+
+    /// Replaces all of a topic's settings.
+    pub fn configure_topic(&self, name: &str, settings: &[(&str, &str)]) {
+        let mut change = AlterConfig::new(ResourceSpecifier::Topic(name));
+        change.entries = settings.iter().copied().collect();
+        wait::block_on(self.admin.alter_configs([&change], &options())).unwrap().remove(0).unwrap();
+    }
+
+    pub fn topic_setting(&self, name: &str, key: &str) -> Option<String> {
+        let topic = ResourceSpecifier::Topic(name);
+        let reply = wait::block_on(self.admin.describe_configs([&topic], &options()));
+        reply.unwrap().remove(0).unwrap().get(key)?.value.clone()
+    }
+
+    pub fn delete_topic(&self, name: &str) {
+        wait::block_on(self.admin.delete_topics(&[name], &options())).unwrap().remove(0).unwrap();
+        wait::until(&format!("{name} to be gone"), || self.partitions(name) == 0);
+    }
+
+    /// Deletes the records below `offset`, as retention would.
+    pub fn delete_records(&self, topic: &str, partition: i32, offset: i64) {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(topic, partition, Offset::Offset(offset)).unwrap();
+        let reply = wait::block_on(self.admin.delete_records(&list, &options())).unwrap();
+        reply.elements()[0].error().unwrap();
+    }
+
+    /// How many partitions a topic has; 0 if it does not exist.
+    pub fn partitions(&self, topic: &str) -> i32 {
+        let metadata = wait::some(&format!("the metadata of {topic}"), || {
+            self.admin.inner().fetch_metadata(Some(topic), REQUEST).ok()
+        });
+        metadata.topics()[0].partitions().len() as i32
+    }
+
+    /// The end offset of each partition.
+    pub fn ends(&self, topic: &str) -> Vec<i64> {
+        let end = |partition| {
+            wait::some(&format!("the end of {topic}/{partition}"), || {
+                Some(self.admin.inner().fetch_watermarks(topic, partition, REQUEST).ok()?.1)
+            })
+        };
+        (0..self.partitions(topic)).map(end).collect()
+    }
+
+    fn await_partitions(&self, topic: &str, count: i32) {
+        wait::until(&format!("{topic} to be served"), || self.ends(topic).len() == count as usize);
+    }
+
+    /// All of a topic's committed records, by partition and offset; none if it does not exist.
+    pub fn read(&self, topic: &str) -> Vec<Record> {
+        let mut list = TopicPartitionList::new();
+        for partition in 0..self.partitions(topic) {
+            list.add_partition_offset(topic, partition, Offset::Beginning).unwrap();
+        }
+        let mut config = self.client_config();
+        config.set("group.id", unique("reader")).set("enable.partition.eof", "true");
+        let consumer: BaseConsumer = config.set("fetch.wait.max.ms", "10").create().unwrap();
+        consumer.assign(&list).unwrap();
+
+        let mut records = Vec::new();
+        let mut unfinished: Vec<i32> = (0..list.count() as i32).collect();
+        wait::until(&format!("the end of {topic}"), || {
+            while let Some(event) = consumer.poll(Duration::ZERO) {
+                match event {
+                    Ok(message) => records.push(Record::from_message(&message)),
+                    Err(KafkaError::PartitionEOF(done)) => unfinished.retain(|&p| p != done),
+                    Err(error) => eprintln!("reading {topic}: {error}"),
+                }
+            }
+            unfinished.is_empty()
+        });
+        records.sort_by_key(|record| (record.partition, record.offset));
+        records
+    }
+}
+
+fn client_config(brokers: &str) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config
+        .set("bootstrap.servers", brokers)
+        .set("broker.address.family", "v4")
+        .set("reconnect.backoff.max.ms", "500")
+        .set("allow.auto.create.topics", "false")
+        .set("enable.auto.commit", "false");
+    config
+}
+
+fn options() -> AdminOptions {
+    let patience = Some(wait::patience());
+    AdminOptions::new().request_timeout(patience).operation_timeout(patience)
+}

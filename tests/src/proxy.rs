@@ -1,0 +1,101 @@
+//! A TCP proxy that breaks connections on request.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Runtime;
+
+use crate::{free_port, sandbox, wait};
+
+/// Stands between clients and a server on another loopback port.
+pub struct Proxy {
+    port: u16,
+    upstream: u16,
+    faults: Arc<Faults>,
+    server: Mutex<Option<Runtime>>,
+}
+
+#[derive(Default)]
+struct Faults {
+    drops_replies: AtomicBool,
+    dropped: AtomicUsize,
+}
+
+impl Proxy {
+    pub fn to(upstream: u16) -> Self {
+        let proxy =
+            Self { port: free_port(), upstream, faults: Arc::default(), server: Mutex::default() };
+        proxy.restore();
+        proxy
+    }
+
+    /// `127.0.0.1:PORT`
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// Closes every connection, and refuses new ones until [`restore`](Self::restore).
+    pub fn cut(&self) {
+        self.server.lock().unwrap().take();
+    }
+
+    /// Lets requests reach the server, but none of its replies the client.
+    pub fn drop_replies(&self) {
+        self.faults.drops_replies.store(true, Ordering::Relaxed);
+    }
+
+    /// How many reads from the server were dropped so far.
+    pub fn dropped(&self) -> usize {
+        self.faults.dropped.load(Ordering::Relaxed)
+    }
+
+    /// Ends all faults. It closes the old connections, since their streams may have gaps.
+    pub fn restore(&self) {
+        self.cut();
+        self.faults.drops_replies.store(false, Ordering::Relaxed);
+        let runtime = wait::background_runtime();
+        runtime.spawn(accept(sandbox::listen(self.port), self.upstream, self.faults.clone()));
+        *self.server.lock().unwrap() = Some(runtime);
+    }
+}
+
+async fn accept(
+    listener: std::net::TcpListener,
+    upstream: u16,
+    faults: Arc<Faults>,
+) -> io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    loop {
+        let (client, _) = listener.accept().await?;
+        tokio::spawn(relay(client, upstream, faults.clone()));
+    }
+}
+
+async fn relay(mut client: TcpStream, upstream: u16, faults: Arc<Faults>) -> io::Result<()> {
+    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, upstream)).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = server.split();
+    let replies = async {
+        let mut buffer = vec![0; 64 * 1024];
+        loop {
+            let len = from_server.read(&mut buffer).await?;
+            if len == 0 {
+                return Ok(());
+            } else if faults.drops_replies.load(Ordering::Relaxed) {
+                faults.dropped.fetch_add(1, Ordering::Relaxed);
+            } else {
+                to_client.write_all(&buffer[..len]).await?;
+            }
+        }
+    };
+    tokio::select! {
+        result = tokio::io::copy(&mut from_client, &mut to_server) => result.map(drop),
+        result = replies => result,
+    }
+}
