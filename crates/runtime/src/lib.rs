@@ -1,1 +1,61 @@
-//! Internal to Offramp: signals, health and telemetry of a process.
+//! What every Offramp process shares: arguments, logs, signals, health, metrics and traces.
+//! Internal: nothing here is a stable API.
+//!
+//! Services receive a [`Context`] and never touch the process itself; [`main`] and the pieces it is
+//! made of own the signals, the global logger and the exit. This crate knows no server.
+
+mod args;
+mod endpoints;
+mod exporter;
+mod health;
+mod logs;
+mod metrics;
+mod process;
+mod service;
+mod signals;
+mod tasks;
+mod traces;
+
+use std::sync::Arc;
+
+use offramp_config::Config;
+
+pub use args::{LogFormat, ProcessArgs};
+pub use health::{Dependency, Health};
+pub use logs::init_logs;
+pub use metrics::{Counter, Gauge, Histogram, Metrics};
+pub use opentelemetry::KeyValue;
+pub use process::{block_on, install_tls_provider, instance_name, main, start};
+pub use service::Service;
+pub use tasks::Tasks;
+pub use tokio_util::sync::CancellationToken;
+pub use traces::{SpanIds, Tracer, Tracing};
+
+/// What a service is given.
+#[derive(Clone)]
+pub struct Context {
+    pub config: Arc<Config>,
+    /// Cancelled when the service should finish up and return.
+    pub stop: CancellationToken,
+    pub health: Health,
+    pub metrics: Metrics,
+    pub tracing: Tracing,
+}
+
+impl Context {
+    /// A context that changes nothing global, for services inside someone else's program.
+    /// If tracing is set up wrongly, it says so and goes without.
+    pub fn new(config: impl Into<Arc<Config>>, stop: CancellationToken) -> Self {
+        let config = config.into();
+        let tracing = Tracing::new(&config.telemetry).unwrap_or_else(|error| {
+            tracing::warn!("tracing is off: {error}");
+            Tracing::default()
+        });
+        Self { config, stop, health: Health::default(), metrics: Metrics::default(), tracing }
+    }
+
+    /// The same context, stopped by another token.
+    pub fn with_stop(&self, stop: CancellationToken) -> Self {
+        Self { stop, ..self.clone() }
+    }
+}

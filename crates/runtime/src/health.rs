@@ -1,0 +1,128 @@
+//! Which servers this process is waiting for.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tracing::{info, warn};
+
+const REMIND_AFTER: Duration = Duration::from_secs(10);
+/// A server that fails for one user and serves another must not flood the log.
+const RELAPSE_AFTER: Duration = Duration::from_secs(1);
+
+/// The dependencies of a process; `/readyz` names those that are down.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    dependencies: Arc<Mutex<BTreeMap<String, Dependency>>>,
+}
+
+impl Health {
+    /// The dependency of this name, such as "Redis at localhost:6379". All who ask for one name
+    /// share its state, so an outage is logged once however many services meet it.
+    pub fn watch(&self, what: impl Into<String>) -> Dependency {
+        let mut dependencies = lock(&self.dependencies);
+        dependencies.entry(what.into()).or_insert_with_key(|what| Dependency::new(what)).clone()
+    }
+
+    /// A line for each dependency that is down.
+    pub fn problems(&self) -> Vec<String> {
+        lock(&self.dependencies).values().filter_map(Dependency::problem).collect()
+    }
+}
+
+/// Something that a service needs. It counts as up until it fails.
+#[derive(Clone, Debug)]
+pub struct Dependency(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    what: String,
+    down: AtomicBool,
+    outage: Mutex<Outage>,
+}
+
+#[derive(Debug, Default)]
+struct Outage {
+    error: String,
+    last_logged: Option<Instant>,
+    announced: bool,
+}
+
+impl Dependency {
+    pub(crate) fn new(what: &str) -> Self {
+        let (down, outage) = Default::default();
+        Self(Arc::new(Shared { what: what.to_owned(), down, outage }))
+    }
+
+    /// Logs the failure at once, and then at most every 10 s.
+    pub fn failed(&self, error: &dyn Display) {
+        let error = format!("{error:#}");
+        if self.fail_at(&error, Instant::now()) {
+            warn!(parent: None, "waiting for {}: {error}", self.0.what);
+        }
+    }
+
+    /// Cheap enough to call after every success.
+    pub fn ok(&self) {
+        if self.0.down.load(Ordering::Relaxed) && self.recover() {
+            info!(parent: None, "{} is back", self.0.what);
+        }
+    }
+
+    /// Whether to log it.
+    fn fail_at(&self, error: &str, now: Instant) -> bool {
+        let mut outage = lock(&self.0.outage);
+        self.0.down.store(true, Ordering::Relaxed);
+        error.clone_into(&mut outage.error);
+        let quiet = if outage.announced { REMIND_AFTER } else { RELAPSE_AFTER };
+        let due = outage.last_logged.is_none_or(|last| now.duration_since(last) >= quiet);
+        if due {
+            (outage.last_logged, outage.announced) = (Some(now), true);
+        }
+        due
+    }
+
+    /// Whether to log it.
+    fn recover(&self) -> bool {
+        let mut outage = lock(&self.0.outage);
+        self.0.down.store(false, Ordering::Relaxed);
+        std::mem::take(&mut outage.announced)
+    }
+
+    fn problem(&self) -> Option<String> {
+        let outage = lock(&self.0.outage);
+        let down = self.0.down.load(Ordering::Relaxed);
+        down.then(|| format!("waiting for {}: {}", self.0.what, outage.error))
+    }
+}
+
+/// What this crate locks stays whole even if a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_is_logged_once_for_all_its_users_and_then_every_ten_seconds() {
+        let health = Health::default();
+        let (one, other) = (health.watch("Redis"), health.watch("Redis"));
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        assert!(one.fail_at("refused", at(0)));
+        assert!(!other.fail_at("refused", at(0)));
+        assert!(!one.fail_at("refused", at(9)));
+        assert!(other.fail_at("timed out", at(10)));
+        assert_eq!(health.problems(), ["waiting for Redis: timed out"]);
+
+        assert!(one.recover());
+        assert!(health.problems().is_empty());
+        assert!(!one.fail_at("flapping", at(10)));
+        assert!(!one.recover());
+        assert!(one.fail_at("down again", at(12)));
+    }
+}

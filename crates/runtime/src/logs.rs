@@ -1,0 +1,37 @@
+//! Logs on standard error.
+
+use std::io::{self, IsTerminal};
+
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::{EnvFilter, Layer};
+
+use crate::traces::HANDLE_TARGET;
+use crate::{LogFormat, Tracing};
+
+/// Libraries speak only of trouble: the services name what they wait for themselves.
+const USUAL: &str = "warn,offramp=info";
+
+/// Sets up logs for a command that runs no service. The first call in a process wins.
+pub fn init_logs(format: LogFormat) {
+    install(format, &Tracing::default());
+}
+
+pub(crate) fn install(format: LogFormat, tracing: &Tracing) {
+    let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
+    // The span that carries the trace id stays on, whatever else is asked for.
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::WARN.into())
+        .parse_lossy(format!("{},{HANDLE_TARGET}=error", wanted.as_deref().unwrap_or(USUAL)));
+    let colour = io::stderr().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    // Reporting a failed write on the same closed stream would panic.
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_ansi(colour).with_target(false).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    let subscriber =
+        tracing_subscriber::registry().with(lines.with_filter(filter)).with(tracing.layer());
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}

@@ -1,0 +1,157 @@
+//! Prometheus metrics that many services and queues in one process share.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::fmt::{self, Debug};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::{MetricType, TypedMetric};
+use prometheus_client::registry::Registry;
+
+use crate::health::lock;
+
+/// `inc()` and `inc_by(n)`.
+pub type Counter = prometheus_client::metrics::counter::Counter;
+/// `set(value)`.
+pub type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
+
+type Labels = Vec<(String, String)>;
+
+/// Hands out metrics; the same name and labels give the same one. Asking takes a lock, so keep
+/// what you get. Names gain the prefix `offramp_`, and counters the suffix `_total`, if missing.
+#[derive(Clone, Default)]
+pub struct Metrics(Arc<Mutex<Families>>);
+
+#[derive(Default)]
+struct Families {
+    registry: Registry,
+    by_name: HashMap<String, Box<dyn Any + Send>>,
+}
+
+impl Metrics {
+    pub fn counter(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Counter {
+        self.get(name.strip_suffix("_total").unwrap_or(name), help, labels)
+    }
+
+    pub fn gauge(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Gauge {
+        self.get(name, help, labels)
+    }
+
+    pub fn histogram(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Histogram {
+        self.get(name, help, labels)
+    }
+
+    /// Everything, in the OpenMetrics text format.
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &lock(&self.0).registry)
+            .expect("writing to a string cannot fail");
+        text
+    }
+
+    fn get<M>(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> M
+    where
+        M: EncodeMetric + TypedMetric + Clone + Debug + Default + Send + Sync + 'static,
+    {
+        let name = format!("offramp_{}", name.strip_prefix("offramp_").unwrap_or(name));
+        let Families { registry, by_name } = &mut *lock(&self.0);
+        let family = by_name.entry(name).or_insert_with_key(|name| {
+            let family = Family::<Labels, M>::default();
+            registry.register(name, help.trim_end_matches('.'), family.clone());
+            Box::new(family)
+        });
+        let family: &Family<Labels, M> = family.downcast_ref().expect("one kind for each name");
+        // The encoder writes label values as they are.
+        let escape = |v: &str| v.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let mut labels: Labels = labels.iter().map(|&(k, v)| (k.to_owned(), escape(v))).collect();
+        labels.sort();
+        family.get_or_create(&labels).clone()
+    }
+}
+
+/// From a handler that does nothing to a backlog of a day; the encoder reads `MAX` as infinity.
+#[rustfmt::skip]
+const BOUNDS_SECONDS: [f64; 22] = [
+    0.0001, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
+    60.0, 300.0, 900.0, 3600.0, 21_600.0, 86_400.0, f64::MAX,
+];
+
+/// Durations, in seconds. Unlike the library's own, it records a whole batch in one step.
+#[derive(Clone, Debug, Default)]
+pub struct Histogram(Arc<Buckets>);
+
+#[derive(Debug, Default)]
+struct Buckets {
+    counts: [AtomicU64; BOUNDS_SECONDS.len()],
+    sum: Gauge,
+}
+
+impl Histogram {
+    pub fn observe(&self, duration: Duration) {
+        self.observe_n(duration, 1);
+    }
+
+    /// Records `n` equal observations.
+    pub fn observe_n(&self, duration: Duration, n: u64) {
+        let seconds = duration.as_secs_f64();
+        let bucket = BOUNDS_SECONDS.partition_point(|&bound| bound < seconds);
+        self.0.counts[bucket].fetch_add(n, Relaxed);
+        self.0.sum.inc_by(seconds * n as f64);
+    }
+}
+
+impl TypedMetric for Histogram {
+    const TYPE: MetricType = MetricType::Histogram;
+}
+
+impl EncodeMetric for Histogram {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let counts = self.0.counts.iter().map(|count| count.load(Relaxed));
+        let buckets: Vec<(f64, u64)> = BOUNDS_SECONDS.into_iter().zip(counts).collect();
+        let count = buckets.iter().map(|(_, count)| count).sum();
+        encoder.encode_histogram::<NoLabelSet>(self.0.sum.get(), count, &buckets, None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        Self::TYPE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn services_share_a_metric_by_name_and_labels() {
+        let metrics = Metrics::default();
+        metrics.counter("done", "Done", &[("queue", "a"), ("level", "x")]).inc_by(2);
+        metrics.counter("offramp_done_total", "Done", &[("level", "x"), ("queue", "a")]).inc();
+        metrics.gauge("ready", "Ready", &[("queue", "a\"\n")]).set(1.5);
+        let text = metrics.render();
+        assert!(text.contains("offramp_done_total{level=\"x\",queue=\"a\"} 3\n"), "{text}");
+        assert!(text.contains("offramp_ready{queue=\"a\\\"\\n\"} 1.5\n"), "{text}");
+        assert_eq!(text.matches("# TYPE offramp_done ").count(), 1);
+    }
+
+    #[test]
+    fn a_histogram_takes_a_batch_at_once() {
+        let metrics = Metrics::default();
+        let wait = metrics.histogram("wait_seconds", "Wait", &[("queue", "a")]);
+        wait.observe_n(Duration::from_millis(250), 1000);
+        wait.observe(Duration::from_secs(100_000));
+        let text = metrics.render();
+        for line in [
+            "offramp_wait_seconds_sum{queue=\"a\"} 100250.0",
+            "offramp_wait_seconds_count{queue=\"a\"} 1001",
+            "offramp_wait_seconds_bucket{le=\"0.1\",queue=\"a\"} 0",
+            "offramp_wait_seconds_bucket{le=\"0.25\",queue=\"a\"} 1000",
+            "offramp_wait_seconds_bucket{le=\"+Inf\",queue=\"a\"} 1001",
+        ] {
+            assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
+        }
+    }
+}

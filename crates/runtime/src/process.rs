@@ -1,0 +1,142 @@
+//! The life of a process, from its arguments to its exit status.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context as _;
+use clap::{Args, FromArgMatches, ValueEnum};
+use offramp_config::{Config, Queue};
+use tokio::net::TcpListener;
+use tracing::{error, info};
+
+use crate::{CancellationToken, Context, Health, LogFormat, Metrics, ProcessArgs, Service};
+use crate::{Tasks, Tracing, logs, signals};
+
+/// Time beyond `shutdown_timeout` to return cancelled calls and commit.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+/// What [`start`] set up and [`block_on`] winds down.
+static STARTED: OnceLock<(Tracing, LogFormat)> = OnceLock::new();
+
+/// The whole `main` of a service that runs once for each queue.
+pub fn main<F>(service: Service, run: impl Fn(Context, Arc<Queue>) -> F) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>> + Send + 'static,
+{
+    let args = ProcessArgs::parse_for(service);
+    block_on(async {
+        let config = args.loader().load()?;
+        let queues = args.queues(&config)?;
+        let cx = start(&args, config).await?;
+        let mut tasks = Tasks::new(cx.stop.clone());
+        for queue in &queues {
+            tasks.spawn_queue(service, &cx, queue, &run);
+        }
+        tasks.join().await
+    })
+}
+
+impl ProcessArgs {
+    /// Reads the command line of a service's own binary; a wrong call exits with status 2.
+    pub fn parse_for(service: Service) -> Self {
+        let about = service.to_possible_value().and_then(|value| value.get_help().cloned());
+        let command = Self::augment_args(clap::Command::new(service.program()))
+            .version(env!("CARGO_PKG_VERSION"))
+            .about(about.unwrap_or_default())
+            .after_help(format!("The same as: offramp run --only {service}"));
+        Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// Runs a process's work and reports its end: status 2 if the configuration or the call is to
+/// blame, else 1 for a failure.
+pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    install_tls_provider();
+    let result = tokio::runtime::Runtime::new().context("cannot start threads").and_then(|tokio| {
+        let result = tokio.block_on(work);
+        // Dropping it would wait for every blocking call, some of which never return.
+        tokio.shutdown_background();
+        result
+    });
+    let started = STARTED.get();
+    if let Some((tracing, _)) = started {
+        tracing.flush();
+    }
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    match started {
+        Some((_, LogFormat::Json)) => error!("{}", describe(&error)),
+        _ => _ = writeln!(std::io::stderr(), "error: {}", describe(&error)),
+    }
+    ExitCode::from(exit_status(&error))
+}
+
+/// Sets up logs, traces, signals and `--listen`, once in a process, inside [`block_on`].
+///
+/// SIGINT and SIGTERM cancel the context's `stop`. Once that is cancelled, another signal or the
+/// longest `shutdown_timeout` plus 3 s ends the process with status 1.
+pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow::Result<Context> {
+    let config = config.into();
+    let tracing = Tracing::new(&config.telemetry)?;
+    logs::install(args.log_format, &tracing);
+    let _ = STARTED.set((tracing.clone(), args.log_format));
+
+    let stop = CancellationToken::new();
+    let longest = args.queues(&config)?.iter().map(|queue| queue.shutdown_timeout).max();
+    signals::watch(stop.clone(), longest.unwrap_or_default() + LAST_WORDS)
+        .context("cannot watch for signals")?;
+
+    let cx =
+        Context { config, stop, health: Health::default(), metrics: Metrics::default(), tracing };
+    let version = [("version", env!("CARGO_PKG_VERSION"))];
+    cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);
+    if let Some(address) = args.listen {
+        let listener = (TcpListener::bind(address).await)
+            .with_context(|| format!("cannot listen on {address}; choose another --listen"))?;
+        info!("health and metrics on http://{}", listener.local_addr()?);
+        tokio::spawn(axum::serve(listener, cx.health_routes()).into_future());
+    }
+    Ok(cx)
+}
+
+/// Makes ring the provider of rustls, unless the program has chosen one; TLS clients panic
+/// without any.
+pub fn install_tls_provider() {
+    #[allow(deprecated, reason = "the other provider needs CMake and a long build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// `host:pid`, by which operators find this process.
+pub fn instance_name() -> String {
+    format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
+}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    if error.chain().any(|cause| cause.is::<offramp_config::Error>()) { 2 } else { 1 }
+}
+
+/// The chain of causes, without those that their effect already quotes.
+fn describe(error: &anyhow::Error) -> String {
+    let mut text = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_configuration_exits_2_however_deep_it_lies() {
+        let wrong = anyhow::Error::new(offramp_config::Error::new("redis.url: is empty"));
+        let wrong = wrong.context("cannot use redis.url: is empty").context("worker");
+        assert_eq!(exit_status(&wrong), 2);
+        assert_eq!(describe(&wrong), "worker: cannot use redis.url: is empty");
+        assert_eq!(exit_status(&anyhow::anyhow!("broke")), 1);
+    }
+}

@@ -1,0 +1,58 @@
+//! Turns SIGINT and SIGTERM into a graceful stop, and bounds how long that may take.
+
+use std::io;
+use std::time::Duration;
+
+use offramp_config::format_duration;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tracing::{error, info};
+
+use crate::CancellationToken;
+
+/// Wrappers such as `timeout` deliver one signal twice: to the process and to its group.
+const ECHO: Duration = Duration::from_millis(50);
+
+/// A signal cancels `stop`. Once it is cancelled, by whatever, the process ends within `grace`.
+/// This has a thread and a runtime of its own, so that no blocked service can hold it up.
+pub(crate) fn watch(stop: CancellationToken, grace: Duration) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut signals = {
+        let _inside = runtime.enter();
+        Signals(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
+    };
+    let watch = async move {
+        if let Some(name) = stop.run_until_cancelled(signals.next()).await {
+            stop.cancel();
+            let _ = timeout(ECHO, signals.next()).await;
+            info!("stopping on {name}; send it again to exit at once");
+        }
+        tokio::select! {
+            name = signals.next() => error!("exiting at once on {name}"),
+            () = sleep(grace) => error!("not stopped after {}; exiting", format_duration(grace)),
+        }
+        _exit(1)
+    };
+    std::thread::Builder::new()
+        .name("signals".to_owned())
+        .spawn(move || runtime.block_on(watch))?;
+    Ok(())
+}
+
+struct Signals(Signal, Signal);
+
+impl Signals {
+    async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.0.recv() => "SIGINT",
+            _ = self.1.recv() => "SIGTERM",
+        }
+    }
+}
+
+// `std::process::exit` runs OpenSSL's clean-up under the feet of librdkafka's threads.
+// SAFETY: this is the signature in POSIX, and the function has no preconditions.
+#[allow(unsafe_code)]
+unsafe extern "C" {
+    safe fn _exit(status: std::ffi::c_int) -> !;
+}

@@ -1,0 +1,263 @@
+//! Spans. Making one only queues it, and a full queue drops it, so no collector can slow the work.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::time::{Duration, SystemTime};
+
+use offramp_config::{Error, Telemetry};
+use opentelemetry::trace::{
+    Span as _, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
+    Tracer as _, TracerProvider as _,
+};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use tracing::{Dispatch, Level, Span, Subscriber};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::Service;
+use crate::exporter::{Collector, sample_ratio};
+use crate::health::lock;
+
+/// A trace id (16 bytes) and then a span id (8 bytes).
+pub type SpanIds = [u8; 24];
+
+pub(crate) const HANDLE_TARGET: &str = "offramp::handle";
+const FLUSH_WITHIN: Duration = Duration::from_secs(1);
+
+/// The traces of a process. The default is off.
+#[derive(Clone, Default)]
+pub struct Tracing(Option<Arc<Shared>>);
+
+struct Shared {
+    /// One for each service, since a provider has one `service.name`.
+    tracers: Mutex<BTreeMap<Service, (SdkTracerProvider, Tracer)>>,
+    collector: Collector,
+    sample_ratio: f64,
+}
+
+impl Tracing {
+    pub(crate) fn new(telemetry: &Telemetry) -> Result<Self, Error> {
+        let Some(collector) = Collector::new(telemetry)? else { return Ok(Self::default()) };
+        let sample_ratio = sample_ratio(telemetry)?;
+        let shared = Shared { tracers: Mutex::default(), collector, sample_ratio };
+        // Whatever is wrong with the exporter's settings shows now.
+        shared.tracer(Service::Worker)?;
+        Ok(Self(Some(Arc::new(shared))))
+    }
+
+    pub fn tracer(&self, service: Service) -> Tracer {
+        let Some(shared) = &self.0 else { return Tracer::default() };
+        let tracer = shared.tracer(service).unwrap_or_else(|error| {
+            tracing::warn!("the {service} goes without tracing: {error}");
+            Tracer::default()
+        });
+        Tracer { _exporting: self.clone(), ..tracer }
+    }
+
+    /// Sends what is queued, and blocks for a second at most.
+    pub fn flush(&self) {
+        let Some(shared) = &self.0 else { return };
+        let (working, all_done) = mpsc::channel::<()>();
+        for (provider, _) in lock(&shared.tracers).values() {
+            let (provider, working) = (provider.clone(), working.clone());
+            let _ = std::thread::Builder::new().spawn(move || {
+                let _ = provider.force_flush();
+                drop(working);
+            });
+        }
+        drop(working);
+        let _ = all_done.recv_timeout(FLUSH_WITHIN);
+    }
+
+    /// Exports `handle` spans and no others: the rest exist for the logs.
+    pub(crate) fn layer<S>(&self) -> Option<impl Layer<S> + use<S>>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        self.tracer(Service::Worker).active.map(|active| handle_layer(active.sdk.clone()))
+    }
+}
+
+impl Shared {
+    fn tracer(&self, service: Service) -> Result<Tracer, Error> {
+        let mut tracers = lock(&self.tracers);
+        if let Some((_, tracer)) = tracers.get(&service) {
+            return Ok(tracer.clone());
+        }
+        let provider = self.collector.provider(service)?;
+        let tracer = Tracer::new(&provider, self.sample_ratio);
+        tracers.insert(service, (provider, tracer.clone()));
+        Ok(tracer)
+    }
+}
+
+/// Makes the spans of one service. The default makes none.
+#[derive(Clone, Default)]
+pub struct Tracer {
+    active: Option<Arc<Active>>,
+    _exporting: Tracing,
+}
+
+struct Active {
+    sdk: SdkTracer,
+    sample_ratio: f64,
+    /// For a program whose own subscriber exports no spans.
+    fallback: OnceLock<Dispatch>,
+}
+
+impl Tracer {
+    fn new(provider: &SdkTracerProvider, sample_ratio: f64) -> Self {
+        let sdk = provider.tracer("offramp");
+        let active = Active { sdk, sample_ratio, fallback: OnceLock::new() };
+        Self { active: Some(Arc::new(active)), _exporting: Tracing::default() }
+    }
+
+    pub fn enabled(&self) -> bool {
+        self.active.is_some()
+    }
+
+    /// The share to trace of messages that carry no `traceparent`; 0 if tracing is off.
+    pub fn sample_ratio(&self) -> f64 {
+        self.active.as_ref().map_or(0.0, |active| active.sample_ratio)
+    }
+
+    /// Makes a span after the fact; without a parent it starts a trace. If tracing is off it
+    /// gives the parent back (or zeros), so that later spans still find their trace.
+    pub fn record(
+        &self,
+        name: &'static str,
+        parent: Option<SpanIds>,
+        start: SystemTime,
+        end: SystemTime,
+        attributes: impl IntoIterator<Item = KeyValue>,
+        error: Option<&str>,
+    ) -> SpanIds {
+        let Some(active) = &self.active else { return parent.unwrap_or_default() };
+        let mut span = (active.sdk.span_builder(name))
+            .with_start_time(start)
+            .with_attributes(attributes)
+            .start_with_context(&active.sdk, &parent.map_or_else(Context::new, remote));
+        if let Some(error) = error {
+            span.set_status(Status::error(error.to_owned()));
+        }
+        let ids = ids_of(span.span_context());
+        // The two times may come from two machines' clocks.
+        span.end_with_timestamp(end.max(start));
+        ids
+    }
+
+    /// The span of one attempt, which ends when it is dropped, and its ids for the handler's
+    /// `traceparent`. Logs inside it carry the trace id, even if tracing is off here.
+    pub fn handle_span(
+        &self,
+        parent: SpanIds,
+        attributes: impl IntoIterator<Item = KeyValue>,
+    ) -> (Span, SpanIds) {
+        let context = remote(parent);
+        let trace_id = context.span().span_context().trace_id();
+        // At this level the span shows beside warnings too, however quiet the log.
+        let open = || tracing::error_span!(target: HANDLE_TARGET, "handle", %trace_id, otel.kind = "consumer");
+        let mut span = open();
+        if span.set_parent(context.clone()).is_err() {
+            let Some(active) = &self.active else { return (span, parent) };
+            let fallback = active.fallback.get_or_init(|| {
+                Dispatch::new(tracing_subscriber::registry().with(handle_layer(active.sdk.clone())))
+            });
+            span = tracing::dispatcher::with_default(fallback, open);
+            let _ = span.set_parent(context);
+        }
+        for KeyValue { key, value, .. } in attributes {
+            span.set_attribute(key, value);
+        }
+        let ids = ids_of(span.context().span().span_context());
+        (span, ids)
+    }
+
+    /// Marks the span of [`Self::handle_span`] as failed.
+    pub fn fail(span: &Span, error: &str) {
+        span.set_status(Status::error(error.to_owned()));
+    }
+}
+
+fn handle_layer<S: Subscriber + for<'a> LookupSpan<'a>>(sdk: SdkTracer) -> impl Layer<S> {
+    (tracing_opentelemetry::layer().with_tracer(sdk))
+        .with_location(false)
+        .with_threads(false)
+        .with_target(false)
+        .with_tracked_inactivity(false)
+        .with_filter(Targets::new().with_target(HANDLE_TARGET, Level::ERROR))
+}
+
+fn remote(ids: SpanIds) -> Context {
+    let trace = TraceId::from_bytes(std::array::from_fn(|i| ids[i]));
+    let span = SpanId::from_bytes(std::array::from_fn(|i| ids[16 + i]));
+    let parent = SpanContext::new(trace, span, TraceFlags::SAMPLED, true, TraceState::NONE);
+    Context::new().with_remote_span_context(parent)
+}
+
+fn ids_of(span: &SpanContext) -> SpanIds {
+    let mut ids = [0; 24];
+    ids[..16].copy_from_slice(&span.trace_id().to_bytes());
+    ids[16..].copy_from_slice(&span.span_id().to_bytes());
+    ids
+}
+
+#[cfg(test)]
+mod tests {
+    use opentelemetry_sdk::error::OTelSdkResult;
+    use opentelemetry_sdk::trace::{SpanData, SpanExporter};
+
+    use super::*;
+
+    #[derive(Clone, Debug, Default)]
+    struct Kept(Arc<Mutex<Vec<SpanData>>>);
+
+    impl SpanExporter for Kept {
+        async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+            lock(&self.0).extend(batch);
+            Ok(())
+        }
+    }
+
+    /// `stage` under a producer's span and a failed `handle` under that, as they were exported.
+    fn check_one_trace(subscriber: impl FnOnce(SdkTracer) -> Dispatch) {
+        let kept = Kept::default();
+        let provider = SdkTracerProvider::builder().with_simple_exporter(kept.clone()).build();
+        let tracer = Tracer::new(&provider, 1.0);
+        let _default = tracing::dispatcher::set_default(&subscriber(provider.tracer("offramp")));
+
+        let start = SystemTime::UNIX_EPOCH + Duration::from_secs(1);
+        let end = start + Duration::from_secs(1);
+        let stage = tracer.record("stage", Some([7; 24]), start, end, [], None);
+        let (span, handle) = tracer.handle_span(stage, [KeyValue::new("attempt", 1)]);
+        Tracer::fail(&span, "HTTP 500");
+        drop(span);
+
+        let spans = lock(&kept.0);
+        let [first, second] = &spans[..] else { panic!("expected two spans: {spans:?}") };
+        assert_eq!((&*first.name, first.start_time, first.end_time), ("stage", start, end));
+        assert_eq!(first.parent_span_id.to_bytes(), [7; 8]);
+        assert_eq!((&*second.name, ids_of(&second.span_context)), ("handle", handle));
+        assert_eq!(handle[..16], [7; 16]);
+        assert_eq!(second.parent_span_id.to_bytes(), stage[16..]);
+        assert_eq!(second.status, Status::error("HTTP 500"));
+        assert!(second.attributes.contains(&KeyValue::new("attempt", 1)));
+    }
+
+    #[test]
+    fn spans_continue_their_parents_trace_with_or_without_our_subscriber() {
+        check_one_trace(|sdk| tracing_subscriber::registry().with(handle_layer(sdk)).into());
+        check_one_trace(|_| tracing_subscriber::registry().into());
+    }
+
+    #[test]
+    fn with_tracing_off_the_parent_is_passed_on() {
+        let (tracer, now) = (Tracer::default(), SystemTime::now());
+        assert_eq!(tracer.record("wait", Some([7; 24]), now, now, [], None), [7; 24]);
+        assert_eq!(tracer.handle_span([7; 24], []).1, [7; 24]);
+    }
+}
