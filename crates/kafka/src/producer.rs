@@ -1,0 +1,304 @@
+//! Writes records byte for byte, and reports for each whether the broker has it.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use offramp_config::Kafka;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{DeliveryResult, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientConfig, ClientContext, Message, bindings};
+use tokio::sync::oneshot;
+
+use crate::Error;
+use crate::client::{Complaints, client_config, creation_error, set_default};
+
+/// The largest record that is sent at all. A topic's own limit is usually far lower, 1 MiB.
+pub const RECORD_LIMIT_BYTES: usize = 64 << 20;
+
+/// A record to write. `None` is null, which Kafka keeps apart from empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outgoing<'a> {
+    pub topic: &'a str,
+    /// `None` places a key where Java's client would, and a null key anywhere.
+    pub partition: Option<i32>,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    /// Names and values, in order; names may repeat and need not be UTF-8.
+    pub headers: &'a [(&'a [u8], Option<&'a [u8]>)],
+}
+
+/// Where the broker put a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Written {
+    pub partition: i32,
+    pub offset: i64,
+}
+
+/// An idempotent producer that waits for all replicas. A record that is not confirmed within
+/// 30 s (`message.timeout.ms`) fails.
+pub struct Producer {
+    config: ClientConfig,
+    reports: Reports,
+    client: Mutex<ThreadedProducer<Reports>>,
+}
+
+impl Producer {
+    /// Contacts no broker yet.
+    pub fn new(kafka: &Kafka) -> Result<Self, Error> {
+        let mut config = client_config(kafka)?;
+        config.set("enable.idempotence", "true").set("partitioner", "murmur2_random");
+        // The topic's limit should decide: a dead letter is larger than its original.
+        set_default(&mut config, "message.max.bytes", RECORD_LIMIT_BYTES + (64 << 10));
+        set_default(&mut config, "queue.buffering.max.kbytes", 2 * (RECORD_LIMIT_BYTES >> 10));
+        set_default(&mut config, "topic.metadata.propagation.max.ms", 5000);
+        if config.get("delivery.timeout.ms").is_none() {
+            set_default(&mut config, "message.timeout.ms", 30_000);
+        }
+        let reports =
+            Reports { brokers: kafka.brokers.expose()?.into(), complaints: Arc::default() };
+        let client = config.create_with_context(reports.clone()).map_err(creation_error)?;
+        Ok(Self { config, reports, client: Mutex::new(client) })
+    }
+
+    /// Writes one record and waits for the broker's word.
+    pub async fn send(&self, record: Outgoing<'_>) -> Result<Written, Error> {
+        self.enqueue(record).await?.await
+    }
+
+    /// Queues a record, waiting only for room. Those of one partition keep their order.
+    pub async fn enqueue(&self, record: Outgoing<'_>) -> Result<Confirmation, Error> {
+        loop {
+            match self.try_enqueue(record) {
+                Ok(confirmation) => return Ok(confirmation),
+                Err(Code::QueueFull) => tokio::time::sleep(Duration::from_millis(5)).await,
+                Err(code) => {
+                    if code == Code::Fatal {
+                        self.start_over()?;
+                    }
+                    let partition = record.partition.unwrap_or(-1);
+                    return Err(self.reports.error(code, record.topic, partition, record.bytes()));
+                }
+            }
+        }
+    }
+
+    /// Finds out sooner than a send would that no broker answers, or that the login fails.
+    pub async fn reach(&self, topic: &str, within: Duration) -> Result<(), Error> {
+        let (client, topic) = (self.client(), topic.to_owned());
+        let ask = move || client.client().fetch_metadata(Some(&topic), within).is_ok();
+        match tokio::task::spawn_blocking(ask).await {
+            Ok(true) => Ok(()),
+            _ => Err(self.reports.complaints.explain_silence(&self.reports.brokers)),
+        }
+    }
+
+    fn try_enqueue(&self, record: Outgoing<'_>) -> Result<Confirmation, Code> {
+        let (report, confirmation) = oneshot::channel();
+        let pending = Box::new(Pending { report, bytes: record.bytes() });
+        let base = BaseRecord {
+            partition: record.partition,
+            key: record.key,
+            payload: record.value,
+            headers: (!record.headers.is_empty()).then(|| raw_headers(record.headers)),
+            ..BaseRecord::with_opaque_to(record.topic, pending)
+        };
+        self.client().send(base).map_err(|(error, _)| code(&error))?;
+        Ok(Confirmation(confirmation))
+    }
+
+    /// After a fatal error, such as a broker that lost its log, a client refuses every record.
+    fn start_over(&self) -> Result<(), Error> {
+        let fresh =
+            self.config.create_with_context(self.reports.clone()).map_err(creation_error)?;
+        *self.client.lock().unwrap_or_else(PoisonError::into_inner) = fresh;
+        Ok(())
+    }
+
+    fn client(&self) -> ThreadedProducer<Reports> {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+impl Outgoing<'_> {
+    /// The size of the key, value and headers.
+    pub fn bytes(&self) -> usize {
+        let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let headers: usize = self.headers.iter().map(|(name, v)| name.len() + size(*v)).sum();
+        size(self.key) + size(self.value) + headers
+    }
+}
+
+/// The broker's word on one record. Dropping this does not take the record back.
+#[derive(Debug)]
+pub struct Confirmation(oneshot::Receiver<Result<Written, Error>>);
+
+impl Future for Confirmation {
+    type Output = Result<Written, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Poll::Ready(ready!(Pin::new(&mut self.0).poll(cx)).unwrap_or_else(|_| {
+            let (what, reason) = ("a write".to_owned(), "the producer was closed".to_owned());
+            Err(Error::Other { what, reason })
+        }))
+    }
+}
+
+/// rdkafka's own way takes only UTF-8 names, but a dead letter keeps whatever its original had.
+#[allow(unsafe_code)]
+fn raw_headers(headers: &[(&[u8], Option<&[u8]>)]) -> OwnedHeaders {
+    let owned = OwnedHeaders::new_with_capacity(headers.len());
+    let list = std::ptr::from_ref(owned.as_borrowed()).cast_mut().cast();
+    for (name, value) in headers {
+        let (value, size) = value.map_or((std::ptr::null(), 0), |v| (v.as_ptr(), v.len()));
+        // SAFETY: `as_borrowed` is the address of librdkafka's list, which `owned` keeps alive and
+        // nobody else can see. The call copies exactly the given sizes from both live slices.
+        unsafe {
+            let (name, name_size) = (name.as_ptr().cast(), name.len() as isize);
+            bindings::rd_kafka_header_add(list, name, name_size, value.cast(), size as isize);
+        }
+    }
+    owned
+}
+
+fn code(error: &KafkaError) -> Code {
+    error.rdkafka_error_code().unwrap_or(Code::InvalidArgument)
+}
+
+struct Pending {
+    report: oneshot::Sender<Result<Written, Error>>,
+    bytes: usize,
+}
+
+#[derive(Clone)]
+struct Reports {
+    brokers: Arc<str>,
+    complaints: Arc<Complaints>,
+}
+
+impl Reports {
+    fn error(&self, code: Code, topic: &str, partition: i32, bytes: usize) -> Error {
+        let (what, topic) = (format!("a write to topic {topic}"), topic.to_owned());
+        match code {
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => {
+                Error::TooLarge { topic, bytes }
+            }
+            Code::UnknownTopic | Code::UnknownTopicOrPartition => Error::UnknownTopic { topic },
+            Code::UnknownPartition => Error::UnknownPartition { topic, partition },
+            Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
+                Error::Denied { what, reason: code.to_string() }
+            }
+            Code::MessageTimedOut | Code::BrokerTransportFailure | Code::RequestTimedOut => {
+                self.complaints.explain_silence(&self.brokers)
+            }
+            Code::InvalidRecord => {
+                Error::Other { what, reason: format!("{code}; a compacted topic needs a key") }
+            }
+            _ => Error::Other { what, reason: code.to_string() },
+        }
+    }
+}
+
+impl ClientContext for Reports {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.complaints.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.complaints.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = Box<Pending>;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, pending: Box<Pending>) {
+        let _ = pending.report.send(match result {
+            Ok(record) => {
+                self.complaints.forget();
+                Ok(Written { partition: record.partition(), offset: record.offset() })
+            }
+            Err((error, record)) => {
+                Err(self.error(code(error), record.topic(), record.partition(), pending.bytes))
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::consumer::{BaseConsumer, Consumer};
+    use rdkafka::message::Headers;
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::producer::DefaultProducerContext;
+    use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+    use rdkafka::{Offset, TopicPartitionList};
+
+    use super::*;
+
+    fn broker() -> (MockCluster<'static, DefaultProducerContext>, Producer) {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("t", 100, 1).unwrap();
+        let config = offramp_config::Config::parse(&format!(
+            "kafka.brokers = '{}'\n[queues.q]\ntopics = ['t']\nhandler.type = 'noop'",
+            cluster.bootstrap_servers()
+        ));
+        (cluster, Producer::new(&config.unwrap().kafka).unwrap())
+    }
+
+    const PLAIN: Outgoing =
+        Outgoing { topic: "t", partition: Some(0), key: None, value: None, headers: &[] };
+
+    #[tokio::test]
+    async fn null_stays_apart_from_empty_and_header_names_may_be_any_bytes() {
+        let (cluster, producer) = broker();
+        let headers: [(&[u8], Option<&[u8]>); 3] =
+            [(b"a", None), (b"a", Some(b"")), (b"\xff", Some(b"x"))];
+        producer.send(PLAIN).await.unwrap();
+        let empty = Outgoing { key: Some(b""), value: Some(b""), headers: &headers, ..PLAIN };
+        assert_eq!(producer.send(empty).await.unwrap(), Written { partition: 0, offset: 1 });
+
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", cluster.bootstrap_servers()).set("group.id", "g");
+        let consumer: BaseConsumer = config.create().unwrap();
+        let mut start = TopicPartitionList::new();
+        start.add_partition_offset("t", 0, Offset::Beginning).unwrap();
+        consumer.assign(&start).unwrap();
+        let next = || consumer.poll(Duration::from_secs(30)).unwrap().unwrap();
+        let (null, empty) = (next(), next());
+        assert_eq!((null.key(), null.payload()), (None, None));
+        assert_eq!((empty.key(), empty.payload()), (Some(&b""[..]), Some(&b""[..])));
+        let read = empty.headers().unwrap();
+        assert_eq!((read.count(), read.get(0).value, read.get(1).value), (3, None, Some(&b""[..])));
+    }
+
+    #[tokio::test]
+    async fn keys_go_where_java_puts_them() {
+        let (_cluster, producer) = broker();
+        // Java's murmur2 gives -973932308 and 479470107; it drops the sign bit, then divides.
+        for (key, partition) in [("21", 40), ("abc", 7)] {
+            let record = Outgoing { partition: None, key: Some(key.as_bytes()), ..PLAIN };
+            assert_eq!(producer.send(record).await.unwrap().partition, partition);
+        }
+    }
+
+    #[tokio::test]
+    async fn refusals_are_told_apart_and_spoil_nothing_after_them() {
+        use RDKafkaRespErr::*;
+        let (cluster, producer) = broker();
+        let refused_with = async |error| {
+            cluster.request_errors(RDKafkaApiKey::Produce, &[error]);
+            producer.send(PLAIN).await.unwrap_err()
+        };
+        let error = refused_with(RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE).await;
+        assert!(matches!(error, Error::TooLarge { .. }), "{error}");
+        let error = refused_with(RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED).await;
+        assert!(matches!(error, Error::Denied { .. }), "{error}");
+        let error = producer.send(Outgoing { partition: Some(100), ..PLAIN }).await.unwrap_err();
+        assert!(matches!(error, Error::UnknownPartition { partition: 100, .. }), "{error}");
+        producer.send(PLAIN).await.unwrap();
+    }
+}

@@ -1,0 +1,24 @@
+//! `offramp completions`
+
+use clap_complete::Shell;
+
+use crate::output;
+
+/// Print completions for a shell
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  source <(offramp completions bash)
+  offramp completions zsh > \"${fpath[1]}/_offramp\"
+  offramp completions fish > ~/.config/fish/completions/offramp.fish")]
+pub struct Args {
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
+
+pub fn run(args: &Args, mut command: clap::Command) -> anyhow::Result<()> {
+    // The generator panics if a write fails, so it does not get the pipe itself.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut command, "offramp", &mut script);
+    output::line(String::from_utf8_lossy(&script).trim_end())
+}
