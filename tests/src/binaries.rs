@@ -20,18 +20,14 @@ pub fn binary(name: &str) -> PathBuf {
     // Checked once, so that editing a file does not fail the rest of a run.
     static CHECKED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
-    let path = path_of(name);
+    let caller = env::current_exe().unwrap();
+    let path = caller.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().join(name);
     let mut checked = CHECKED.lock().unwrap_or_else(PoisonError::into_inner);
     if !checked.contains(&path) {
         assert_fresh(&path);
         checked.insert(path.clone());
     }
     path
-}
-
-pub(crate) fn path_of(name: &str) -> PathBuf {
-    let caller = env::current_exe().unwrap();
-    caller.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().join(name)
 }
 
 /// A command that none of the developer's own settings reach.

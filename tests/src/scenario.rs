@@ -23,6 +23,7 @@ pub struct Scenario {
     // First, so that they are killed before the servers and log no errors about those.
     processes: Mutex<Vec<Process>>,
     producer: LazyLock<Producer, Box<dyn FnOnce() -> Producer + Send>>,
+    offramp: PathBuf,
     partitions: i32,
     pub topic: String,
     pub group: Group,
@@ -38,7 +39,9 @@ pub struct Builder<'a> {
     partitions: i32,
     topic_settings: &'a [(&'a str, &'a str)],
     redis_arguments: &'a [&'a str],
-    kafka: Option<Kafka>,
+    kafka: Option<Arc<Kafka>>,
+    topic: Option<&'a str>,
+    offramp: Option<PathBuf>,
 }
 
 impl<'a> Builder<'a> {
@@ -56,14 +59,25 @@ impl<'a> Builder<'a> {
     }
 
     /// A [`Kafka::private`] instead of the shared broker.
-    pub fn kafka(self, kafka: Kafka) -> Self {
-        Self { kafka: Some(kafka), ..self }
+    pub fn kafka(self, kafka: impl Into<Arc<Kafka>>) -> Self {
+        Self { kafka: Some(kafka.into()), ..self }
+    }
+
+    /// A topic that is already there, instead of a new one.
+    pub fn topic(self, topic: &'a str) -> Self {
+        Self { topic: Some(topic), ..self }
+    }
+
+    /// Another build of `offramp` than the one beside the caller.
+    pub fn offramp(self, offramp: PathBuf) -> Self {
+        Self { offramp: Some(offramp), ..self }
     }
 
     pub fn build(self) -> Scenario {
-        let kafka = self.kafka.map_or_else(Kafka::shared, Arc::new);
-        let topic = unique("topic");
-        if self.partitions > 0 {
+        let offramp = self.offramp.unwrap_or_else(|| binary("offramp"));
+        let kafka = self.kafka.unwrap_or_else(Kafka::shared);
+        let topic = self.topic.map_or_else(|| unique("topic"), str::to_owned);
+        if self.topic.is_none() && self.partitions > 0 {
             kafka.create_topic(&topic, self.partitions, self.topic_settings);
         }
         let redis = Redis::new(self.redis_arguments);
@@ -72,6 +86,7 @@ impl<'a> Builder<'a> {
         let scenario = Scenario {
             processes: Mutex::default(),
             producer: LazyLock::new(Box::new(move || broker.producer(&[]))),
+            offramp,
             partitions: self.partitions.max(1),
             topic,
             group: kafka.group(&unique("group")),
@@ -99,7 +114,14 @@ impl Scenario {
     }
 
     pub fn builder<'a>() -> Builder<'a> {
-        Builder { partitions: 1, topic_settings: &[], redis_arguments: &[], kafka: None }
+        Builder {
+            partitions: 1,
+            topic_settings: &[],
+            redis_arguments: &[],
+            kafka: None,
+            topic: None,
+            offramp: None,
+        }
     }
 
     /// Changes a setting of the queue, such as `retry.max_attempts`, for processes that start later.
@@ -209,7 +231,8 @@ impl Scenario {
 
     /// One of Offramp's programs, set to run beside the configuration file.
     pub fn command(&self, program: &str) -> Command {
-        let mut command = command(binary(program));
+        let path = if program == "offramp" { self.offramp.clone() } else { binary(program) };
+        let mut command = command(path);
         command.current_dir(&self.dir);
         command
     }
@@ -370,7 +393,7 @@ impl Scenario {
     /// The status at the moment of a failure. It must not panic, since it runs during a panic.
     fn status_for_report(&self) -> Option<String> {
         let mut status = command("timeout");
-        status.arg("10").arg(crate::binaries::path_of("offramp")).args(["status", "--json"]);
+        status.arg("10").arg(&self.offramp).args(["status", "--json"]);
         let output = status.current_dir(&self.dir).output().ok()?;
         // On one line.
         let json = serde_json::from_slice::<Value>(&output.stdout).map(|json| json.to_string());

@@ -1,0 +1,134 @@
+//! What Offramp is compared with. Each runs as a process of its own, as Offramp does.
+
+use std::hint::black_box;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::serve::ListenerExt;
+use clap::Subcommand;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::topics::{MESSAGE_BYTES, PARTITIONS};
+
+#[derive(Subcommand)]
+pub enum Bare {
+    /// Polls so many messages from the start of a topic
+    #[command(hide = true)]
+    Consume { brokers: String, topic: String, count: u64 },
+    /// Polls stamped messages, and prints the age of each in seconds
+    #[command(hide = true)]
+    Follow { brokers: String, topic: String, count: u64 },
+    /// Sleeps so many times, spread over tasks
+    #[command(hide = true)]
+    Sleep { tasks: usize, milliseconds: u64, count: i64 },
+    /// Posts so many messages, spread over tasks
+    #[command(hide = true)]
+    Post { url: String, tasks: usize, count: i64 },
+    /// Answers 200 to everything
+    #[command(hide = true)]
+    Serve { port: u16 },
+}
+
+impl Bare {
+    pub fn run(self) {
+        let runtime = || tokio::runtime::Runtime::new().unwrap();
+        match self {
+            Self::Consume { brokers, topic, count } => {
+                consume(&brokers, &topic, count, |message| {
+                    black_box(message.payload());
+                })
+            }
+            Self::Follow { brokers, topic, count } => {
+                let mut ages = Vec::new();
+                consume(&brokers, &topic, count, |message| {
+                    ages.push(age_of_stamp(message.payload().unwrap(), SystemTime::now()));
+                });
+                ages.iter().for_each(|age| println!("{age}"));
+            }
+            Self::Sleep { tasks, milliseconds, count } => {
+                let sleep = move || tokio::time::sleep(Duration::from_millis(milliseconds));
+                runtime().block_on(repeat(tasks, count, sleep));
+            }
+            Self::Post { url, tasks, count } => runtime().block_on(post(&url, tasks, count)),
+            Self::Serve { port } => runtime().block_on(serve(port)),
+        }
+    }
+}
+
+/// A value that says when it was made.
+pub fn stamp() -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    format!("{:<MESSAGE_BYTES$}", now.as_micros())
+}
+
+/// How many seconds before `now` a [`stamp`] was made.
+pub fn age_of_stamp(value: &[u8], now: SystemTime) -> f64 {
+    let micros = str::from_utf8(value).unwrap().trim_end().parse().unwrap();
+    let made = SystemTime::UNIX_EPOCH + Duration::from_micros(micros);
+    now.duration_since(made).expect("the clock was not set back").as_secs_f64()
+}
+
+fn consume(brokers: &str, topic: &str, count: u64, mut handle: impl FnMut(&BorrowedMessage<'_>)) {
+    let consumer: BaseConsumer = ClientConfig::new()
+        .set("bootstrap.servers", brokers)
+        .set("group.id", "bare")
+        .set("enable.auto.commit", "false")
+        // By default a full prefetch queue stops fetching for a second, which would flatter Offramp.
+        .set("fetch.queue.backoff.ms", "1")
+        .create()
+        .unwrap();
+    let mut partitions = TopicPartitionList::new();
+    for partition in 0..PARTITIONS {
+        partitions.add_partition_offset(topic, partition, Offset::Offset(0)).unwrap();
+    }
+    consumer.assign(&partitions).unwrap();
+    for _ in 0..count {
+        let message = consumer.poll(Duration::from_secs(60)).expect("a message within a minute");
+        handle(&message.unwrap());
+    }
+    // Closing waits for the last fetch, and is no part of reading.
+    std::mem::forget(consumer);
+}
+
+async fn repeat<F>(tasks: usize, count: i64, job: impl Fn() -> F + Clone + Send + 'static)
+where
+    F: Future<Output = ()> + Send,
+{
+    let left = Arc::new(AtomicI64::new(count));
+    let mut running = JoinSet::new();
+    for _ in 0..tasks {
+        let (left, job) = (left.clone(), job.clone());
+        running.spawn(async move {
+            while left.fetch_sub(1, Ordering::Relaxed) > 0 {
+                job().await;
+            }
+        });
+    }
+    running.join_all().await;
+}
+
+async fn post(url: &str, tasks: usize, count: i64) {
+    #[allow(deprecated, reason = "the same provider as Offramp's")]
+    rustls::crypto::ring::default_provider().install_default().unwrap();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let url = reqwest::Url::parse(url).unwrap();
+    let send = move || {
+        let response = client.post(url.clone()).body(&[b'x'; MESSAGE_BYTES][..]).send();
+        async { drop(response.await.unwrap().error_for_status().unwrap()) }
+    };
+    repeat(tasks, count, send).await;
+}
+
+async fn serve(port: u16) {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.unwrap();
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    axum::serve(listener, Router::new().fallback(async |_: Bytes| ())).await.unwrap();
+}

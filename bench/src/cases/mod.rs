@@ -1,0 +1,69 @@
+//! What is measured, and the target of each case.
+
+mod footprint;
+mod latency;
+mod pacing;
+mod throughput;
+
+use clap::ValueEnum;
+
+use crate::bench::Bench;
+use crate::report::Row;
+use crate::topics::Mix;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Case {
+    /// The `noop` handler beside a bare poll loop
+    Noop,
+    /// The same with one message in 1,000 urgent
+    RareUrgent,
+    /// The same with three priorities in equal thirds
+    Thirds,
+    /// The same in key order
+    KeyOrder,
+    /// One message in 1,000 fails and waits for an hour
+    Stragglers,
+    /// A 10 ms handler, 1,000 at once, beside bare sleeping tasks
+    Slow,
+    /// The same in key order
+    SlowKeyOrder,
+    /// The `http` handler beside a bare reqwest loop
+    Http,
+    /// Urgent messages behind the backlog
+    Urgent,
+    /// From produce to the handler, at 1,000 a second
+    Latency,
+    /// One limit shared by three workers
+    RateLimit,
+    /// Redis and each process, with a backlog ten times `max_staged`
+    Memory,
+    /// The CPU of ten idle queues
+    Idle,
+}
+
+impl Case {
+    pub fn measure(self, bench: &Bench) -> Vec<Row> {
+        use throughput::{noop, slow};
+        let priorities = [("priority.header", "priority")];
+        let key_order = [("order", "key")];
+        match self {
+            Self::Noop => noop(bench, "`noop`", Mix::Last, &[], 0.7),
+            Self::RareUrgent => {
+                noop(bench, "`noop`, 1 in 1,000 urgent", Mix::OneInAThousand, &priorities, 0.5)
+            }
+            Self::Thirds => noop(bench, "`noop`, three priorities", Mix::Thirds, &priorities, 0.3),
+            Self::KeyOrder => noop(bench, "`noop`, key order", Mix::Last, &key_order, 0.35),
+            Self::Stragglers => throughput::stragglers(bench),
+            Self::Slow => slow(bench, "10 ms handler, 1,000 at once", &[], 0.95),
+            Self::SlowKeyOrder => {
+                slow(bench, "10 ms handler, 1,000 at once, key order", &key_order, 0.85)
+            }
+            Self::Http => throughput::http(bench),
+            Self::Urgent => latency::urgent(bench),
+            Self::Latency => latency::steady(bench),
+            Self::RateLimit => pacing::rate_limit(bench),
+            Self::Memory => footprint::memory(bench),
+            Self::Idle => footprint::idle(bench),
+        }
+    }
+}
