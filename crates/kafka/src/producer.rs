@@ -55,6 +55,8 @@ impl Producer {
         set_default(&mut config, "message.max.bytes", RECORD_LIMIT_BYTES + (64 << 10));
         set_default(&mut config, "queue.buffering.max.kbytes", 2 * (RECORD_LIMIT_BYTES >> 10));
         set_default(&mut config, "topic.metadata.propagation.max.ms", 5000);
+        // A denied topic stays denied until the next refresh, also once its ACL is mended.
+        set_default(&mut config, "topic.metadata.refresh.interval.ms", 5000);
         if config.get("delivery.timeout.ms").is_none() {
             set_default(&mut config, "message.timeout.ms", 30_000);
         }
@@ -295,10 +297,17 @@ mod tests {
         };
         let error = refused_with(RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE).await;
         assert!(matches!(error, Error::TooLarge { .. }), "{error}");
-        let error = refused_with(RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED).await;
-        assert!(matches!(error, Error::Denied { .. }), "{error}");
         let error = producer.send(Outgoing { partition: Some(100), ..PLAIN }).await.unwrap_err();
         assert!(matches!(error, Error::UnknownPartition { partition: 100, .. }), "{error}");
         producer.send(PLAIN).await.unwrap();
+
+        let error = refused_with(RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED).await;
+        assert!(matches!(error, Error::Denied { .. }), "{error}");
+        let allowed_again = async {
+            while producer.send(PLAIN).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), allowed_again).await.unwrap();
     }
 }
