@@ -35,19 +35,23 @@ impl Budget {
         };
         let share = max_staged / rules.priorities().filter(pays).count() as u64;
         let bytes = |usage: &Usage| u64::try_from(usage.bytes).unwrap_or(0);
-        let parked: u64 = usage.iter().filter(|usage| usage.parked).map(bytes).sum();
-        let overflow = parked.saturating_sub(max_parked);
         let mut budget = Self { share, used: [0; Priority::LIMIT], held: HashMap::default() };
+        let mut parked = [0; Priority::LIMIT];
         for usage in usage {
-            // What does not fit in `max_parked` is charged to those who parked it.
-            let charged = match usage.parked {
-                true if overflow == 0 => continue,
-                true => {
-                    (u128::from(bytes(usage)) * u128::from(overflow) / u128::from(parked)) as u64
-                }
-                false => bytes(usage),
-            };
-            budget.spend(&usage.partition, rules.level(&usage.level), charged);
+            match usage.parked {
+                true => parked[rules.level(&usage.level).index()] += bytes(usage),
+                false => budget.spend(&usage.partition, rules.level(&usage.level), bytes(usage)),
+            }
+        }
+        let mut overflow = budget.share_out_overflow(&parked, max_parked);
+        for usage in usage.iter().filter(|usage| usage.parked) {
+            let account = rules.level(&usage.level);
+            // Taken from what remains, so that rounding loses nothing.
+            let (overflow, parked) = (&mut overflow[account.index()], &mut parked[account.index()]);
+            let charged = part(*overflow, bytes(usage), *parked);
+            *overflow -= charged;
+            *parked -= bytes(usage);
+            budget.spend(&usage.partition, account, charged);
         }
         budget
     }
@@ -85,6 +89,27 @@ impl Budget {
         }
     }
 
+    /// What does not fit in `max_parked` is charged to those who parked it, in proportion. What
+    /// that would put past an account's share falls to the other accounts that park, least urgent
+    /// first, or they could go on parking at the expense of one that has already stopped.
+    fn share_out_overflow(
+        &self,
+        parked: &[u64; Priority::LIMIT],
+        max_parked: u64,
+    ) -> [u64; Priority::LIMIT] {
+        let total: u64 = parked.iter().sum();
+        let overflow = total.saturating_sub(max_parked);
+        let most = |account: usize| parked[account].min(self.free(Priority(account as u8)));
+        let mut charged = std::array::from_fn(|n| part(overflow, parked[n], total).min(most(n)));
+        let mut rest = overflow - charged.iter().sum::<u64>();
+        for (account, charged) in charged.iter_mut().enumerate().rev() {
+            let more = rest.min(most(account) - *charged);
+            *charged += more;
+            rest -= more;
+        }
+        charged
+    }
+
     fn free(&self, account: Priority) -> u64 {
         self.share.saturating_sub(self.used[account.index()])
     }
@@ -92,4 +117,9 @@ impl Budget {
     fn holding(&self, partition: &Partition, account: Priority) -> u64 {
         self.held.get(partition).map_or(0, |held| held[account.index()])
     }
+}
+
+/// `amount` × `some` ÷ `all`, rounded down.
+fn part(amount: u64, some: u64, all: u64) -> u64 {
+    (u128::from(amount) * u128::from(some) / u128::from(all.max(1))) as u64
 }

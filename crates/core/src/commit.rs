@@ -36,7 +36,8 @@ pub struct Log {
     pub end: Offset,
 }
 
-/// All that is known of a partition. `log` must be read last, so that no cursor is ahead of it.
+/// All that is known of a partition. Read `commit`, then `stored`, then `log`: each follows the
+/// next, and one that was read too late would look as if Redis or the log had gone back.
 #[derive(Clone, Copy, Debug)]
 pub struct Found<'a> {
     pub stored: Option<&'a Standing>,

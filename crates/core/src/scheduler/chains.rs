@@ -28,6 +28,8 @@ pub(super) struct Chain {
     priorities: [u32; Priority::LIMIT],
     /// Where those that are out were published.
     pub published: Option<(Priority, Timestamp)>,
+    /// Its head was parked, and no message has been left blocked behind it.
+    resting: bool,
     touched: bool,
 }
 
@@ -78,6 +80,7 @@ impl Scheduler {
         chain.queue.insert(place, at);
         chain.priorities[messages.priority(at).index()] += 1;
         match place.checked_sub(1) {
+            _ if chain.resting => State::Behind,
             Some(before) if messages.state(chain.queue[before]).is_parked() => State::Behind,
             _ => State::Blocked,
         }
@@ -132,11 +135,9 @@ impl Scheduler {
                         self.decisions.recall(Recall { lane: Lane::Work(lane), turn: Some(turn) });
                     }
                 }
-                State::Parked | State::Held => {
-                    self.turn_followers(id, State::Blocked, State::Behind)
-                }
+                State::Parked | State::Held => self.rest(id),
                 State::Behind => {
-                    self.turn_followers(id, State::Behind, State::Blocked);
+                    self.wake(id);
                     self.release(id);
                 }
                 State::Blocked => self.release(id),
@@ -145,19 +146,34 @@ impl Scheduler {
         }
     }
 
-    /// Changes the state of the messages after the head, as far as they all have the state `from`.
-    fn turn_followers(&mut self, id: ChainId, from: State, to: State) {
-        for &at in self.chains.get(id).queue.iter().skip(1) {
-            if self.messages.state(at) != from {
-                break;
+    /// Parks all that waits behind a parked head. It looks once, since a held key may be long.
+    fn rest(&mut self, id: ChainId) {
+        let chain = self.chains.get_mut(id);
+        if std::mem::replace(&mut chain.resting, true) {
+            return;
+        }
+        for &at in &chain.queue {
+            if self.messages.state(at) == State::Blocked {
+                self.messages.set(at, State::Behind);
             }
-            self.messages.set(at, to);
+        }
+    }
+
+    /// Undoes [`Self::rest`], as far as the next message that is parked for its own sake.
+    fn wake(&mut self, id: ChainId) {
+        for &at in &self.chains.get(id).queue {
+            match self.messages.state(at) {
+                State::Parked | State::Held => break,
+                State::Behind => self.messages.set(at, State::Blocked),
+                _ => {}
+            }
         }
     }
 
     /// Makes the front of a chain ready.
     fn release(&mut self, id: ChainId) {
         let chain = self.chains.get_mut(id);
+        chain.resting = false;
         let (head, priority) = (chain.queue[0], chain.priority());
         let window = self.messages.entry(head).offset / WINDOW;
         let single = self.settings.rate_limited || self.messages.runs_alone(head);

@@ -109,7 +109,8 @@ impl Summary {
 impl Decisions {
     /// Whether storing these would change nothing but, perhaps, the summary.
     pub fn is_empty(&self) -> bool {
-        self.recalls.is_empty()
+        !self.lost
+            && self.recalls.is_empty()
             && self.freed.is_empty()
             && self.marks.is_empty()
             && self.runs.is_empty()

@@ -76,7 +76,7 @@ pub(super) struct Batch {
     pub marked: bool,
     /// It is in the list of touched batches.
     touched: bool,
-    pub has_copy_timer: bool,
+    pub copy_timer: Option<Timestamp>,
     /// One of its messages has come back since the last decisions.
     pub returned: bool,
 }
@@ -116,7 +116,7 @@ impl Batch {
             last_finish: now,
             marked: false,
             touched: false,
-            has_copy_timer: false,
+            copy_timer: None,
             returned: false,
         };
         batch.measure();

@@ -69,6 +69,8 @@ pub struct Scheduler {
     /// The sources whose progress is to be written, and when at the earliest.
     progressed: BTreeSet<u32>,
     next_progress: Timestamp,
+    /// The time of the last decisions.
+    decided_at: Timestamp,
     /// The sources that hold lower priorities back, and until when.
     coming: HashMap<u32, Timestamp>,
     totals: Totals,
@@ -99,12 +101,14 @@ impl Scheduler {
             ready: Vec::new(),
             progressed: BTreeSet::new(),
             next_progress: now,
+            decided_at: now,
             coming: HashMap::default(),
             totals: snapshot.summary.totals,
             decisions: Decisions::default(),
         };
         for staged in snapshot.partitions {
-            scheduler.stage(staged, Vec::new(), now);
+            // Its unknown priorities are counted when the inbox announces them, and only then.
+            scheduler.stage(Staged { unknown_priorities: 0, ..staged }, Vec::new(), now);
         }
         let mut out: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
         let mut announced = HashSet::default();
@@ -142,6 +146,7 @@ impl Scheduler {
 
     /// Everything that must be stored, in one step with dropping the events that led to it.
     pub fn take_decisions(&mut self, now: Timestamp) -> Decisions {
+        self.follow_clock(now);
         self.fire_timers(now);
         self.advance_chains();
         self.keep_batches(now);
@@ -262,6 +267,15 @@ impl Scheduler {
         if let Some(chain) = chain {
             self.chains.touch(chain);
         }
+    }
+
+    /// A clock that was set back must not suspend commits, or keep lanes closed, for that long.
+    fn follow_clock(&mut self, now: Timestamp) {
+        if now < std::mem::replace(&mut self.decided_at, now) {
+            self.next_progress = now;
+        }
+        let latest = now + self.settings.lease;
+        self.coming.values_mut().for_each(|until| *until = latest.min(*until));
     }
 
     fn fire_timers(&mut self, now: Timestamp) {

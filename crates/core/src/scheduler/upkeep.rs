@@ -20,12 +20,15 @@ const NOTE_OVERHEAD: usize = 32;
 
 impl Scheduler {
     pub(super) fn keep_batches(&mut self, now: Timestamp) {
-        while let Some(&Reverse((_, handle))) =
+        while let Some(&Reverse((time, handle))) =
             self.copy_timers.peek().filter(|next| next.0.0 <= now)
         {
             self.copy_timers.pop();
-            if self.messages.contains(handle) {
-                self.messages.batch_mut(handle).has_copy_timer = false;
+            // The handle may have passed to another batch since.
+            if self.messages.contains(handle)
+                && self.messages.batch(handle).copy_timer == Some(time)
+            {
+                self.messages.batch_mut(handle).copy_timer = None;
                 self.messages.touch(handle);
             }
         }
@@ -54,7 +57,9 @@ impl Scheduler {
     }
 
     fn look_again(&mut self, handle: u32, time: Timestamp) {
-        if !std::mem::replace(&mut self.messages.batch_mut(handle).has_copy_timer, true) {
+        let timer = &mut self.messages.batch_mut(handle).copy_timer;
+        if timer.is_none() {
+            *timer = Some(time);
             self.copy_timers.push(Reverse((time, handle)));
         }
     }

@@ -1,0 +1,113 @@
+//! A model of the loop around the scheduler.
+
+use offramp_core::{Decisions, Scheduler, Settings, Snapshot, Token};
+
+use crate::redis::Write;
+use crate::world::{Env, LEASE_STEPS, Process};
+
+pub struct Prioritizer {
+    name: u64,
+    settings: Settings,
+    token: Token,
+    /// The number of the last event that the scheduler was given.
+    handled: u64,
+    phase: Phase,
+}
+
+enum Phase {
+    Standby,
+    /// This many parts of the snapshot are read.
+    Loading(u8, Box<Snapshot>),
+    Loaded(Box<Scheduler>),
+    /// With the decisions that await an answer, and the token that they lead to.
+    Active(Box<Scheduler>, Option<(Box<Decisions>, Token)>),
+}
+
+impl Prioritizer {
+    pub fn new(env: &mut Env) -> Self {
+        let (name, settings) = (env.rng.u64(..), env.settings.clone());
+        Self { name, settings, token: Token(0), handled: 0, phase: Phase::Standby }
+    }
+
+    fn load(&mut self, env: &mut Env, part: u8, mut snapshot: Box<Snapshot>) -> Phase {
+        let redis = &env.redis;
+        match part {
+            0 => snapshot.summary = redis.summary.clone(),
+            1 => {
+                snapshot.partitions =
+                    redis.partitions.values().map(|of| of.staged.clone()).collect()
+            }
+            2 => {
+                let present = redis.batches.values().filter(|batch| !batch.evicted);
+                snapshot.batches = present.map(|of| (of.index.clone(), of.marks.clone())).collect();
+            }
+            3 => snapshot.claimed = redis.claimed().collect(),
+            _ => {
+                snapshot.inbox = redis.inbox.iter().map(|(_, event)| event.clone()).collect();
+                self.handled = redis.version;
+                let (settings, seed) = (self.settings.clone(), env.rng.u64(..));
+                let scheduler = Box::new(Scheduler::load(settings, *snapshot, seed, env.now));
+                // More events may be handled before the first decisions.
+                return match env.rng.bool() {
+                    true => self.think(env, scheduler, true),
+                    false => Phase::Loaded(scheduler),
+                };
+            }
+        }
+        Phase::Loading(part + 1, snapshot)
+    }
+
+    /// Sleeps unless there is an event or the deadline has come, so a forgotten deadline stalls.
+    fn think(&mut self, env: &mut Env, mut scheduler: Box<Scheduler>, mut awake: bool) -> Phase {
+        let handled = self.handled;
+        let unread = env.redis.inbox.iter().filter(|(number, _)| *number > handled);
+        for (number, event) in unread.take(env.rng.usize(1..20)) {
+            scheduler.handle(event.clone(), env.now);
+            (self.handled, awake) = (*number, true);
+        }
+        awake |= scheduler.next_deadline().is_some_and(|deadline| deadline <= env.now);
+        let decisions =
+            awake.then(|| (Box::new(scheduler.take_decisions(env.now)), Token(env.rng.u64(1..))));
+        Phase::Active(scheduler, decisions)
+    }
+}
+
+impl Process for Prioritizer {
+    fn step(&mut self, env: &mut Env) {
+        let leads = env.leader.0 == self.name || env.step > env.leader.1 + LEASE_STEPS;
+        if leads {
+            env.leader = (self.name, env.step);
+        }
+        self.phase = match std::mem::replace(&mut self.phase, Phase::Standby) {
+            Phase::Standby if leads => {
+                self.token = Token(env.rng.u64(1..));
+                env.redis.take_over(self.token);
+                Phase::Loading(0, Box::default())
+            }
+            Phase::Standby => Phase::Standby,
+            Phase::Loading(part, snapshot) => self.load(env, part, snapshot),
+            Phase::Loaded(scheduler) => self.think(env, scheduler, true),
+            // It checks its token now and then, so a zombie may handle its successor's events.
+            Phase::Active(_, None) if env.redis.token != self.token && env.rng.u8(..4) == 0 => {
+                Phase::Standby
+            }
+            Phase::Active(scheduler, None) => self.think(env, scheduler, false),
+            Phase::Active(scheduler, Some((decisions, next))) => {
+                let (tokens, order) = ((self.token, next), self.settings.order);
+                let write = env.redis.decide(tokens, &decisions, order, self.handled);
+                if write == Write::Applied {
+                    env.promises.decided(&decisions, &env.kafka, &env.redis);
+                }
+                if env.loses_reply() {
+                    Phase::Active(scheduler, Some((decisions, next)))
+                } else if write == Write::Refused {
+                    env.promises.seen.insert("a zombie prioritizer was refused");
+                    Phase::Standby
+                } else {
+                    self.token = next;
+                    Phase::Active(scheduler, None)
+                }
+            }
+        };
+    }
+}

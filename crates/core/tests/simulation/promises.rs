@@ -1,0 +1,237 @@
+//! The promises, checked against a record of what really happened.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    Charge, Decisions, Event, Labelling, Lane, MessageRef, Offset, Order, Outcome, Partition,
+    Report, Run, Standing, Timestamp,
+};
+
+use crate::kafka::Kafka;
+use crate::redis::{Redis, Staging};
+use crate::settings::{MAX_PARKED, MAX_STAGED};
+
+#[derive(Default)]
+pub struct Promises {
+    /// Every labelling that the queue has had, by its hash.
+    pub labellings: BTreeMap<u64, Labelling>,
+    /// The records whose acknowledgement or dead letter Redis has never accepted.
+    pub unfinished: BTreeMap<Partition, BTreeSet<Offset>>,
+    /// An operator asked for these to be tried now.
+    pub hurried: BTreeSet<(Partition, Offset)>,
+    /// Redis has lost something, or an offset was moved, so partitions may be opened again.
+    pub disturbed: bool,
+    /// The latest that the clock has shown, and how far it has moved forwards in all.
+    pub latest: Timestamp,
+    pub elapsed_ms: u64,
+    /// Which rare cases have come up.
+    pub seen: BTreeSet<&'static str>,
+    sources: BTreeMap<MessageRef, (Partition, Life)>,
+    lives: BTreeMap<Life, Staged>,
+    largest_batch: u64,
+}
+
+/// An opening and an offset: a record runs again only in another opening.
+type Life = (u64, Offset);
+
+struct Staged {
+    acknowledged: bool,
+    /// It was staged without look-ahead, as `order` needs.
+    united: bool,
+    /// In terms of `elapsed_ms`.
+    not_before_ms: u64,
+}
+
+impl Promises {
+    pub fn source(&self, message: MessageRef) -> (&Partition, Offset) {
+        let (partition, (_, offset)) = &self.sources[&message];
+        (partition, *offset)
+    }
+
+    pub fn opened(&mut self, again: bool) {
+        if again {
+            assert!(self.disturbed, "a partition was opened again although nothing was lost");
+            self.seen.insert("a partition was opened again");
+        }
+    }
+
+    pub fn staged(&mut self, staging: &Staging) {
+        for index in staging.batches.iter().map(|batch| &batch.index) {
+            self.largest_batch = self.largest_batch.max(index.stored_bytes());
+            let united = self.labellings[&index.labelling].united;
+            for entry in &index.entries {
+                let life = (index.opening.0, entry.offset);
+                let staged = Staged { acknowledged: false, united, not_before_ms: 0 };
+                assert!(self.lives.insert(life, staged).is_none(), "{entry:?} was staged twice");
+                let message = MessageRef { batch: index.id.batch, slot: entry.slot };
+                self.sources.insert(message, (index.partition.clone(), life));
+            }
+        }
+    }
+
+    pub fn reported(&mut self, report: &Report) {
+        for message in report.done() {
+            let (partition, life) = &self.sources[&message];
+            self.lives.get_mut(life).expect("it was staged").acknowledged = true;
+            self.unfinished.entry(partition.clone()).or_default().remove(&life.1);
+            self.seen.extend(report.letters.then_some("a dead letter was written"));
+        }
+        for (message, outcome) in report.others() {
+            if let Outcome::Retry { after: Some(wait), .. }
+            | Outcome::Busy { after: Some(wait), .. } = outcome
+            {
+                let staged = self.lives.get_mut(&self.sources[message].1).expect("it was staged");
+                staged.not_before_ms = self.elapsed_ms + wait.as_millis() as u64;
+            }
+        }
+    }
+
+    /// Checked when Redis hands it out: what a zombie does with an older claim is out of reach.
+    pub fn claimed(&mut self, run: &Run, order: Order, kafka: &Kafka) {
+        let records = &kafka[&run.header.partition].records;
+        if run.header.alone {
+            assert_eq!(run.tickets.len(), 1, "a suspect has company");
+            self.seen.insert("a message ran alone");
+        }
+        let mut chain = Vec::new();
+        for ticket in &run.tickets {
+            let message = run.message(ticket);
+            let (partition, life @ (opening, offset)) = self.sources[&message].clone();
+            let (staged, record) = (&self.lives[&life], &records[&offset]);
+            assert!(
+                !staged.acknowledged,
+                "{partition}@{offset} runs again after its acknowledgement"
+            );
+            if run.header.lane == Lane::Dead {
+                let has_letter = run.header.letters.iter().any(|letter| letter.message == message);
+                assert!(has_letter, "{partition}@{offset} is in the dead lane without a letter");
+                continue;
+            }
+            if !self.hurried.contains(&(partition.clone(), offset)) {
+                let is_due = record.due <= self.latest && staged.not_before_ms <= self.elapsed_ms;
+                assert!(is_due, "{partition}@{offset} runs early");
+                assert!(!record.invalid, "{partition}@{offset} runs although it is invalid");
+            }
+            if ticket.follows {
+                self.seen.insert("a chain was claimed");
+            } else {
+                chain.clear();
+            }
+            if staged.united
+                && (order == Order::Partition || order == Order::Key && record.key != 0)
+            {
+                let is_open = |earlier: &Offset| match self.lives.get(&(opening, *earlier)) {
+                    Some(staged) => !staged.acknowledged,
+                    None => self.unfinished[&partition].contains(earlier),
+                };
+                let of_key = records
+                    .range(..offset)
+                    .filter(|(_, earlier)| order == Order::Partition || earlier.key == record.key);
+                let open: Vec<_> = of_key.map(|(earlier, _)| *earlier).filter(is_open).collect();
+                assert_eq!(open, chain, "{partition}@{offset} overtakes a message of its key");
+            }
+            chain.push(offset);
+        }
+    }
+
+    /// Whatever a commit or a partition's progress says is left includes all that is.
+    pub fn covers(&self, standing: &Standing, partition: &Partition, kafka: &Kafka) {
+        for &offset in &self.unfinished[partition] {
+            let is_left = self.is_left(standing, partition, offset, kafka);
+            assert!(is_left, "{standing:?} passes the unfinished {partition}@{offset}");
+        }
+    }
+
+    pub fn decided(&mut self, decisions: &Decisions, kafka: &Kafka, redis: &Redis) {
+        if decisions.lost {
+            assert!(self.disturbed, "the queue restarts although no batch is lost");
+            self.seen.insert("a lost batch was noticed");
+            return;
+        }
+        for progress in &decisions.progress {
+            self.covers(&progress.standing, &progress.partition, kafka);
+        }
+        let mut announced = BTreeSet::new();
+        for (_, event) in &redis.inbox {
+            match event {
+                Event::Staged(_, batches) => announced.extend(batches.iter().map(|of| of.id.batch)),
+                Event::Recalled(_) => self.seen.extend(["a run was recalled"]),
+                _ => {}
+            }
+        }
+        let known = || redis.batches.values().filter(|of| !announced.contains(&of.index.id.batch));
+        let stored = (known().count(), known().flat_map(|batch| batch.unfinished()).count());
+        let summary = &redis.summary;
+        assert_eq!(
+            (summary.batches as usize, summary.unfinished() as usize),
+            stored,
+            "the summary is wrong"
+        );
+        self.seen.extend(decisions.copies.first().map(|_| "a batch was copied"));
+    }
+
+    /// What must hold after every write to Redis.
+    pub fn check(&self, kafka: &Kafka, redis: &Redis) {
+        self.nothing_is_lost(kafka, redis);
+        self.budgets_hold(kafka, redis);
+        let in_lanes = redis.lanes.iter().flat_map(|(run, _)| run.messages());
+        let in_inbox = redis.inbox.iter().flat_map(|(_, event)| event.messages());
+        let mut out = BTreeSet::new();
+        for message in in_lanes.chain(redis.claimed()).chain(in_inbox) {
+            assert!(out.insert(message), "{:?} is in two places", self.source(message));
+        }
+    }
+
+    fn nothing_is_lost(&self, kafka: &Kafka, redis: &Redis) {
+        for (partition, opened) in &redis.partitions {
+            let current =
+                redis.batches.values().filter(|of| of.index.opening == opened.cursors.opening);
+            let stored: BTreeSet<_> =
+                current.flat_map(|of| of.unfinished()).map(|entry| entry.offset).collect();
+            let unstaged = &opened.staged.standing;
+            for &offset in self.unfinished[partition].range(..unstaged.furthest()) {
+                let is_kept =
+                    stored.contains(&offset) || self.is_left(unstaged, partition, offset, kafka);
+                assert!(is_kept, "{partition}@{offset} is lost");
+            }
+        }
+    }
+
+    fn budgets_hold(&self, kafka: &Kafka, redis: &Redis) {
+        let (mut charged, mut stored) = (BTreeMap::new(), 0);
+        for batch in redis.batches.values() {
+            let (index, bytes) = (&batch.index, batch.index.stored_bytes());
+            let charge =
+                batch.marks.as_ref().map_or(Charge { parked: false, bytes }, |of| of.charge);
+            assert!(charge.bytes >= bytes, "{} is charged less than it takes", index.id);
+            assert_eq!(index.payload_bytes(), batch.payload.len() as u64);
+            let account = (index.partition.clone(), index.account.clone(), charge.parked);
+            *charged.entry(account).or_default() += charge.bytes as i64;
+            stored += bytes;
+        }
+        assert_eq!(redis.usage, charged, "usage is not what is stored");
+        // Each account may be overshot by a batch of each partition. Other rules have other
+        // accounts, which may fill before the old ones have drained.
+        let allowance = |labelling: &Labelling| {
+            MAX_STAGED + (labelling.rules.levels.len() * kafka.len()) as u64 * self.largest_batch
+        };
+        let limit = MAX_PARKED + self.labellings.values().map(allowance).sum::<u64>();
+        assert!(stored <= limit, "{stored} bytes are stored, and the budgets allow {limit}");
+    }
+
+    fn is_left(
+        &self,
+        standing: &Standing,
+        partition: &Partition,
+        offset: Offset,
+        kafka: &Kafka,
+    ) -> bool {
+        if let [all] = &standing.left[..] {
+            return all.contains(offset);
+        }
+        let rules = &self.labellings[&standing.labelling].rules;
+        let label =
+            kafka[partition].records[&offset].label(rules, rules.of_topic(&partition.topic));
+        standing.left[label.priority.index()].contains(offset)
+    }
+}
