@@ -32,7 +32,7 @@ impl Tasks {
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
         // At this level the span shows beside warnings too, however quiet the log.
-        let span = error_span!("service", name = %service, queue = %queue.name);
+        let span = error_span!("task", %service, queue = %queue.name);
         let task = run(cx.clone(), Arc::clone(queue)).instrument(span);
         self.spawn(format!("{service} of queue {}", queue.name), task);
     }
