@@ -1,7 +1,7 @@
 //! Packing what is ready into runs.
 
 use super::Scheduler;
-use super::messages::At;
+use super::messages::{At, State};
 use crate::{Fate, Lane, Letter, MessageRef, Offset, Order, Run, RunHeader, Ticket, Timestamp};
 
 /// A run is closed once it has this many tickets, or their payloads this many bytes.
@@ -34,6 +34,9 @@ impl Scheduler {
 
     pub(super) fn publish(&mut self) {
         let mut ready = std::mem::take(&mut self.ready);
+        // A deposed prioritizer may hear of the end of what its successor published. Its decisions
+        // will be refused, but it must live to learn that.
+        ready.retain(|ready| self.messages.state_if_present(ready.at).is_some_and(State::is_out));
         ready.sort();
         let mut rest = ready.as_slice();
         while let Some(first) = rest.first() {
