@@ -112,7 +112,8 @@ fn fail_to_bury(s: &Scenario, first: Record) -> Problem {
 }
 
 fn mend_and_bury(s: &Scenario) {
-    s.kafka.configure_topic(&s.dead_letter_topic(), &[]);
+    let settings = [("max.message.bytes", "1000000"), ("cleanup.policy", "delete")];
+    s.kafka.configure_topic(&s.dead_letter_topic(), &settings);
     s.await_drained();
     assert_eq!(s.dead_letters().iter().map(Record::number).collect::<Vec<_>>(), [1, 0]);
     s.handler.assert_each_once(0..50);

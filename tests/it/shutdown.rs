@@ -54,7 +54,7 @@ fn stopping_everything_mid_stream_repeats_nothing() {
 fn stopping_everything_with_the_broker_down_repeats_nothing() {
     let s = Scenario::builder().partitions(2).kafka(Kafka::private(&[])).build();
     let processes = start_a_stream(&s);
-    s.kafka.server().kill();
+    s.kafka.stop();
     stop_in_time(&processes);
     s.kafka.start();
     s.run_until_drained();

@@ -132,6 +132,8 @@ impl Scenario {
 
     /// Makes the handler a shell script, run in [`dir`](Self::dir).
     pub fn exec(&self, script: &str) -> &Self {
+        // The shell's own `${NAME}` is not for Offramp to fill in.
+        let script = script.replace("${", "$${");
         self.set("handler", json!({ "type": "exec", "command": ["sh", "-c", script] }))
     }
 

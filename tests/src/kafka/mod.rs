@@ -85,7 +85,7 @@ impl Kafka {
         self.server.as_ref().expect("only a private broker can be broken")
     }
 
-    /// Shuts a private broker down cleanly.
+    /// Shuts a private broker down cleanly. After a `kill`, the next start takes 10 s longer.
     pub fn stop(&self) {
         let process = self.server().process();
         process.terminate();
