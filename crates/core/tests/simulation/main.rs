@@ -1,5 +1,6 @@
 //! A whole queue, simulated from a seed: the real rules between models of Kafka, Redis and the
-//! services, under crashes, zombies, lost replies, clock steps and changes of settings.
+//! services, under crashes, zombies, lost replies, clock steps, losses of Redis's data and
+//! changes of settings.
 //!
 //! `OFFRAMP_SIM_RUNS=5000` runs more seeds, and `OFFRAMP_SIM_SEED=17` replays one.
 

@@ -9,8 +9,10 @@ pub struct Prioritizer {
     name: u64,
     settings: Settings,
     token: Token,
-    /// The number of the last event that the scheduler was given.
-    handled: u64,
+    /// The number of the last event that the scheduler was given since its last stored decisions.
+    handled: Option<u64>,
+    /// How many failovers there had been when it began to load.
+    failovers: u32,
     phase: Phase,
 }
 
@@ -26,7 +28,7 @@ enum Phase {
 impl Prioritizer {
     pub fn new(env: &mut Env) -> Self {
         let (name, settings) = (env.rng.u64(..), env.settings.clone());
-        Self { name, settings, token: Token(0), handled: 0, phase: Phase::Standby }
+        Self { name, settings, token: Token(0), handled: None, failovers: 0, phase: Phase::Standby }
     }
 
     fn load(&mut self, env: &mut Env, part: u8, mut snapshot: Box<Snapshot>) -> Phase {
@@ -44,7 +46,7 @@ impl Prioritizer {
             3 => snapshot.claimed = redis.claimed().collect(),
             _ => {
                 snapshot.inbox = redis.inbox.iter().map(|(_, event)| event.clone()).collect();
-                self.handled = redis.version;
+                self.handled = redis.inbox.back().map(|(number, _)| *number);
                 let (settings, seed) = (self.settings.clone(), env.rng.u64(..));
                 let scheduler = Box::new(Scheduler::load(settings, *snapshot, seed, env.now));
                 // More events may be handled before the first decisions.
@@ -60,10 +62,10 @@ impl Prioritizer {
     /// Sleeps unless there is an event or the deadline has come, so a forgotten deadline stalls.
     fn think(&mut self, env: &mut Env, mut scheduler: Box<Scheduler>, mut awake: bool) -> Phase {
         let handled = self.handled;
-        let unread = env.redis.inbox.iter().filter(|(number, _)| *number > handled);
+        let unread = env.redis.inbox.iter().filter(|(number, _)| Some(*number) > handled);
         for (number, event) in unread.take(env.rng.usize(1..20)) {
             scheduler.handle(event.clone(), env.now);
-            (self.handled, awake) = (*number, true);
+            (self.handled, awake) = (Some(*number), true);
         }
         awake |= scheduler.next_deadline().is_some_and(|deadline| deadline <= env.now);
         let decisions =
@@ -82,9 +84,12 @@ impl Process for Prioritizer {
             Phase::Standby if leads => {
                 self.token = Token(env.rng.u64(1..));
                 env.redis.take_over(self.token);
+                self.failovers = env.failovers;
                 Phase::Loading(0, Box::default())
             }
             Phase::Standby => Phase::Standby,
+            // The connection broke, and a snapshot must come from one server.
+            Phase::Loading(..) if self.failovers != env.failovers => Phase::Standby,
             Phase::Loading(part, snapshot) => self.load(env, part, snapshot),
             Phase::Loaded(scheduler) => self.think(env, scheduler, true),
             // It checks its token now and then, so a zombie may handle its successor's events.
@@ -104,7 +109,7 @@ impl Process for Prioritizer {
                     env.promises.seen.insert("a zombie prioritizer was refused");
                     Phase::Standby
                 } else {
-                    self.token = next;
+                    (self.token, self.handled) = (next, None);
                     Phase::Active(scheduler, None)
                 }
             }

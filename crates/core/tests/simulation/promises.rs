@@ -27,14 +27,18 @@ pub struct Promises {
     /// Which rare cases have come up.
     pub seen: BTreeSet<&'static str>,
     sources: BTreeMap<MessageRef, (Partition, Life)>,
-    lives: BTreeMap<Life, Staged>,
+    /// What Redis has accepted, so a failover takes this back too.
+    pub lives: Lives,
     largest_batch: u64,
 }
 
 /// An opening and an offset: a record runs again only in another opening.
 type Life = (u64, Offset);
 
-struct Staged {
+pub type Lives = BTreeMap<Life, Staged>;
+
+#[derive(Clone)]
+pub struct Staged {
     acknowledged: bool,
     /// It was staged without look-ahead, as `order` needs.
     united: bool,

@@ -7,7 +7,7 @@ use offramp_core::{
     Partition, PayloadId, Progress, Report, Run, Staged, Standing, Summary, Token, Usage,
 };
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Redis {
     pub partitions: BTreeMap<Partition, Opened>,
     pub batches: BTreeMap<(BatchId, u8), Batch>,
@@ -22,7 +22,7 @@ pub struct Redis {
     pub version: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Opened {
     pub cursors: Cursors,
     pub token: Token,
@@ -39,7 +39,7 @@ pub struct Batch {
     pub evicted: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Session {
     calls: u64,
     reply: Vec<Run>,
@@ -90,6 +90,11 @@ pub enum Write {
 impl Redis {
     pub fn flush(&mut self) {
         *self = Self { version: self.version + 1, ..Self::default() };
+    }
+
+    /// Goes back to what a replica had.
+    pub fn fail_over(&mut self, replica: Self) {
+        *self = Self { version: self.version + 1, ..replica };
     }
 
     pub fn tell(&mut self, event: Event) {
@@ -143,10 +148,14 @@ impl Redis {
         (from, to): (Token, Token),
         decisions: &Decisions,
         order: Order,
-        handled: u64,
+        handled: Option<u64>,
     ) -> Write {
         if self.token != from {
             return if self.token == to { Write::AlreadyThere } else { Write::Refused };
+        }
+        // A failover may undo events and leave the token as it was.
+        if handled.is_some_and(|last| self.inbox.iter().all(|(number, _)| *number != last)) {
+            return Write::Refused;
         }
         if decisions.lost {
             self.flush();
@@ -189,7 +198,7 @@ impl Redis {
                 progress.clone();
         }
         self.summary = decisions.summary.clone();
-        self.inbox.retain(|(number, _)| *number > handled);
+        self.inbox.retain(|(number, _)| Some(*number) > handled);
         Write::Applied
     }
 

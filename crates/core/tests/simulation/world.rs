@@ -7,7 +7,7 @@ use crate::committer::Committer;
 use crate::ingestor::Ingestor;
 use crate::kafka::{Kafka, Log};
 use crate::prioritizer::Prioritizer;
-use crate::promises::Promises;
+use crate::promises::{Lives, Promises};
 use crate::redis::Redis;
 use crate::settings;
 use crate::worker::Worker;
@@ -34,6 +34,7 @@ pub struct Env {
     pub settings: Settings,
     /// Which prioritizer has the lease, and the step at which it was renewed.
     pub leader: (u64, u64),
+    pub failovers: u32,
     /// Nothing goes wrong any more.
     pub calm: bool,
 }
@@ -62,6 +63,8 @@ pub struct World {
     changes_settings: bool,
     steps_clock: bool,
     crash_odds: u32,
+    /// What a lagging replica of Redis has, while a failover is near.
+    standby: Option<(Redis, Lives)>,
     checked: u64,
 }
 
@@ -127,6 +130,7 @@ impl World {
             promises: Promises::default(),
             settings: settings::random(&mut rng),
             leader: (0, 0),
+            failovers: 0,
             calm: false,
             rng,
         };
@@ -147,6 +151,7 @@ impl World {
             changes_settings: env.rng.bool(),
             steps_clock: env.rng.bool(),
             crash_odds: [40, 150, 600][env.rng.usize(..3)],
+            standby: None,
             checked: 0,
             env,
         }
@@ -252,13 +257,18 @@ impl World {
             let millis = env.rng.u64(..20_000);
             if env.rng.bool() { env.pass_time(millis) } else { env.now.0 -= millis }
         }
+        if let Some((redis, lives)) = self.standby.take_if(|_| env.one_in(30)) {
+            env.redis.fail_over(redis);
+            env.promises.lives = lives;
+            env.failovers += 1;
+        }
         if !(self.loses_data && env.one_in(800)) {
             return;
         }
         env.promises.disturbed = true;
         let partition = env.any_partition();
         let commit = &mut env.kafka.get_mut(&partition).expect("it was just chosen").commit;
-        match env.rng.u8(..6) {
+        match env.rng.u8(..9) {
             0 | 1 => env.redis.flush(),
             2 | 3 => {
                 if let Some(batch) = env.rng.choice(env.redis.batches.values_mut()) {
@@ -272,7 +282,8 @@ impl World {
                     mark: None,
                 });
             }
-            _ => *commit = None,
+            5 => *commit = None,
+            _ => self.standby = Some((env.redis.clone(), env.promises.lives.clone())),
         }
     }
 

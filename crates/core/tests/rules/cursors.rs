@@ -1,0 +1,110 @@
+//! Whatever the readers do, and however the rules change, each record is staged once.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{Cursors, Label, Labelling, Offset, Priority, Rules, Standing, Token, TopicId};
+use proptest::collection::{btree_map, vec};
+use proptest::prelude::*;
+
+pub const TOPIC: &str = "t";
+pub const END: Offset = 90;
+const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+
+/// The priority header of each record. Absent offsets are markers, or compacted.
+pub type Log = BTreeMap<Offset, &'static str>;
+
+pub fn logs() -> impl Strategy<Value = Log> {
+    btree_map(0..END, prop::sample::select(&NAMES[..]), 0..80)
+}
+
+pub fn labellings() -> impl Strategy<Value = Labelling> {
+    let parts = (Just(NAMES).prop_shuffle(), 1..=4u8, any::<u8>(), prop::bool::weighted(0.3));
+    parts.prop_map(|(names, count, default, united)| {
+        let levels = names[..count.into()].iter().map(|name| name.to_string()).collect();
+        Labelling {
+            rules: Rules { levels, default: Priority(default % count), ..Rules::default() },
+            united,
+        }
+    })
+}
+
+/// One stretch of reading: which reader, how far, and a bit for each account that has room.
+#[derive(Clone, Copy, Debug)]
+pub struct Read(usize, Offset, u8);
+
+pub fn reads() -> impl Strategy<Value = Read> {
+    (0..8usize, 1..25i64, any::<u8>()).prop_map(|(reader, length, room)| Read(reader, length, room))
+}
+
+/// The records that a read stages, with their labels and labellings.
+pub fn read(cursors: &mut Cursors, log: &Log, how: Read) -> Vec<(Offset, Label, Labelling)> {
+    let Read(reader, length, bits) = how;
+    let room = |account: Priority| bits & (1 << account.0) != 0;
+    let readers = cursors.readers(TOPIC, room).into_iter().flatten();
+    let starts: Vec<_> = readers.filter(|&start| start < END).collect();
+    let Some(&start) = starts.get(reader % starts.len().max(1)) else { return Vec::new() };
+    let (pass, end) = (cursors.begin(TOPIC, start, room), END.min(start + length));
+    let mut staged = Vec::new();
+    for (&offset, name) in log.range(start..end) {
+        let label = |rules: &Rules, topic| rules.label(Some(name.as_bytes()), None, topic);
+        let admitted = cursors.admit(&pass, offset, label);
+        staged.extend(admitted.map(|(label, labelling, _)| (offset, label, labelling.clone())));
+    }
+    cursors.advance(pass, end);
+    staged
+}
+
+/// Reads with room everywhere, where `readers` says, and every read must get somewhere.
+pub fn read_the_rest(cursors: &mut Cursors, log: &Log) -> Vec<(Offset, Label, Labelling)> {
+    let mut staged = Vec::new();
+    while cursors.unread(END) > 0 {
+        let before = cursors.clone();
+        staged.extend(read(cursors, log, Read(0, 7, u8::MAX)));
+        assert_ne!(*cursors, before, "the readers stall");
+    }
+    staged
+}
+
+pub fn fresh(labelling: &Labelling) -> Cursors {
+    Cursors::open(&Standing::at(0, 0, TopicId::default()), labelling, Token(1))
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn every_record_is_staged_once_and_united_ones_after_all_before_them(
+        log in logs(),
+        first in labellings(),
+        steps in vec((reads(), prop::option::weighted(0.2, labellings())), 0..30),
+    ) {
+        let (mut cursors, mut staged) = (fresh(&first), Vec::new());
+        for (how, change) in steps {
+            change.iter().for_each(|labelling| cursors.relabel(labelling));
+            staged.extend(read(&mut cursors, &log, how));
+            assert!(cursors.unread(END) > 0 || staged.len() == log.len());
+        }
+        staged.extend(read_the_rest(&mut cursors, &log));
+        let mut left = log;
+        for (offset, _, labelling) in staged {
+            assert!(!labelling.united || left.keys().next() == Some(&offset), "{offset} overtakes");
+            assert!(left.remove(&offset).is_some(), "{offset} is staged twice");
+        }
+        assert_eq!(left, Log::new());
+    }
+
+    #[test]
+    fn look_ahead_finds_the_urgent_records_while_the_rest_have_no_room(
+        log in logs(),
+        labelling in labellings(),
+    ) {
+        let labelling = Labelling { united: false, ..labelling };
+        let (mut cursors, rules) = (fresh(&labelling), &labelling.rules);
+        let staged = (0..END).flat_map(|_| read(&mut cursors, &log, Read(0, 1, 1)));
+        let found: Vec<_> = staged.map(|(offset, ..)| offset).collect();
+        let urgent = log.iter().filter(|(_, name)| rules.level(name) == Priority(0));
+        assert_eq!(found, urgent.map(|(offset, _)| *offset).collect::<Vec<_>>());
+        let rest = (log.len() - found.len()) as u64;
+        assert_eq!(cursors.unread(END), rest.max(u64::from(rules.levels.len() > 1)));
+    }
+}

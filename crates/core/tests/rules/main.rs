@@ -1,0 +1,16 @@
+//! The rules one by one: properties from a fixed seed, and examples of scheduling.
+
+mod budget;
+mod cursors;
+mod offsets;
+mod position;
+mod queue;
+mod reconcile;
+mod scheduling;
+mod upkeep;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

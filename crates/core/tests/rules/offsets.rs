@@ -1,0 +1,59 @@
+//! `Offsets` behaves as a plain set would.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use offramp_core::{Offset, Offsets};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+fn ranges() -> impl Strategy<Value = Vec<Range<Offset>>> {
+    vec((0..100i64, -2..8i64).prop_map(|(start, length)| start..start + length), 0..20)
+}
+
+fn plain(ranges: &[Range<Offset>]) -> BTreeSet<Offset> {
+    ranges.iter().cloned().flatten().collect()
+}
+
+#[track_caller]
+fn assert_same(set: &Offsets, expected: &BTreeSet<Offset>) {
+    assert!(set.ranges().iter().all(|range| !range.is_empty()));
+    assert!(set.ranges().is_sorted_by(|one, next| one.end < next.start));
+    assert_eq!(&(-1..120).filter(|&n| set.contains(n)).collect::<BTreeSet<_>>(), expected);
+    assert_eq!(set.first(), expected.first().copied());
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_union_holds_the_members_of_both(one in ranges(), other in ranges()) {
+        let expected = &plain(&one) | &plain(&other);
+        assert_same(&Offsets::union([&one.into(), &other.into()]), &expected);
+    }
+
+    #[test]
+    fn a_limit_splits_a_set(ranges in ranges(), limit in 0..110i64) {
+        let mut lower = plain(&ranges);
+        let upper = lower.split_off(&limit);
+        let (mut below, mut from) = (Offsets::from(ranges.clone()), Offsets::from(ranges));
+        assert_eq!(below.count_below(limit), lower.len() as u64);
+        below.remove_from(limit);
+        from.remove_below(limit);
+        assert_same(&below, &lower);
+        assert_same(&from, &upper);
+    }
+
+    #[test]
+    fn coarsening_fills_only_the_narrowest_gaps(ranges in ranges(), limit in 0..8usize) {
+        let fine = Offsets::from(ranges);
+        let mut coarse = fine.clone();
+        coarse.coarsen(limit);
+        assert_eq!(coarse.ranges().len(), fine.ranges().len().min(limit.max(1)));
+        assert!(plain(coarse.ranges()).is_superset(&plain(fine.ranges())));
+        let mut gaps: Vec<_> = fine.ranges().windows(2).map(|of| of[1].start - of[0].end).collect();
+        gaps.sort_unstable();
+        let filled: i64 = gaps[..fine.ranges().len() - coarse.ranges().len()].iter().sum();
+        assert_eq!(coarse.count_below(200), fine.count_below(200) + filled as u64);
+    }
+}

@@ -1,0 +1,81 @@
+//! No commit passes an unfinished message, and whoever starts from it finds them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{Cursors, Entry, Index, Offset, Order, Outcome, Token};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::cursors::{END, fresh, labellings, logs, read, read_the_rest, reads};
+use crate::queue::{Queue, message, settings};
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn reopening_from_any_progress_stages_every_unfinished_message(
+        log in logs(),
+        first in labellings(),
+        steps in vec((reads(), prop::option::weighted(0.1, labellings()), any::<u128>()), 1..12),
+        room in prop::option::of(1..5usize),
+        other in prop::option::of(labellings()),
+    ) {
+        let mut queue = Queue::new(settings(Order::None));
+        let (mut cursors, mut labelling) = (fresh(&first), first);
+        let mut unfinished: BTreeSet<Offset> = log.keys().copied().collect();
+        let (mut running, mut position, mut last) = (Vec::new(), 0, None);
+        for (how, change, finishing) in steps {
+            labelling = change.unwrap_or(labelling);
+            cursors.relabel(&labelling);
+            let mut batches = BTreeMap::<_, Index>::new();
+            for (offset, label, labelling) in read(&mut cursors, &log, how) {
+                let (hash, cursor) = (labelling.hash(), (!labelling.united).then_some(label.priority));
+                let index = batches.entry((hash, cursor)).or_insert_with(|| {
+                    Index { labelling: hash, levels: labelling.rules.levels, ..queue.index(&[]) }
+                });
+                let slot = index.entries.len() as u16;
+                index.entries.push(Entry { slot, priority: label.priority, ..message(offset) });
+                running.push(offset);
+            }
+            queue.announce(cursors.standing(), batches.into_values().collect());
+            last = queue.decide().progress.pop().or(last);
+            for offset in running.extract_if(.., |offset| finishing >> *offset & 1 == 1) {
+                queue.report(offset, Outcome::Done);
+                unfinished.remove(&offset);
+            }
+            // Long enough for stragglers to be copied.
+            last = queue.wait(1_000).progress.pop().or(last);
+            let now = last.as_ref().expect("staging is progress").standing.position();
+            assert!(position <= now && now <= unfinished.first().copied().unwrap_or(END));
+            position = now;
+        }
+
+        let mut standing = last.expect("there was a step").standing;
+        room.into_iter().for_each(|room| standing.left.iter_mut().for_each(|left| left.coarsen(room)));
+        assert_eq!(standing.position(), position);
+        let mut reopened = Cursors::open(&standing, &other.unwrap_or(labelling), Token(2));
+        let staged = read_the_rest(&mut reopened, &log);
+        let again: BTreeSet<_> = staged.iter().map(|(offset, ..)| *offset).collect();
+        assert_eq!(again.len(), staged.len());
+        assert!(again.is_superset(&unfinished), "{:?} are skipped", &unfinished - &again);
+    }
+}
+
+#[test]
+fn what_finished_above_a_straggler_is_not_left() {
+    let mut queue = Queue::new(settings(Order::None));
+    queue.stage(&[0, 1, 2, 3, 4].map(message));
+    [0, 2, 4].into_iter().for_each(|offset| queue.report(offset, Outcome::Done));
+    let progress = queue.wait(1_000).progress.remove(0);
+    assert_eq!(progress.standing.left[0].ranges(), [1..2, 3..4, 5..Offset::MAX]);
+    assert_eq!(progress.holder.map(|holder| holder.offset), Some(1));
+}
+
+#[test]
+fn a_clock_that_is_set_back_does_not_suspend_progress() {
+    let mut queue = Queue::new(settings(Order::None));
+    queue.stage(&[message(0)]);
+    queue.now.0 -= 3_600_000;
+    queue.report(0, Outcome::Done);
+    assert_eq!(queue.decide().progress[0].standing.position(), 1);
+}

@@ -1,0 +1,166 @@
+//! What runs next, by example.
+
+use std::time::Duration;
+
+use offramp_core::{
+    Action, Entry, Event, Lane, Order, Outcome, Reason, Recall, Scheduler, Settings, Snapshot,
+    Staged,
+};
+
+use crate::cursors::TOPIC;
+use crate::queue::{HIGH, NORMAL, Queue, message, settings, staged};
+
+const URGENT: Lane = Lane::Work(HIGH);
+const USUAL: Lane = Lane::Work(NORMAL);
+
+fn reject() -> Outcome {
+    Outcome::Reject { error: "no such user".into() }
+}
+
+fn busy() -> Outcome {
+    Outcome::Busy { after: Some(Duration::from_millis(50)), error: "HTTP 503".into() }
+}
+
+#[test]
+fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
+    let mut queue = Queue::new(settings(Order::Key));
+    let run = queue.stage(&[message(0), Entry { key: 2, ..message(1) }]).runs.remove(0);
+    let decisions = queue.stage(&[Entry { priority: HIGH, ..message(2) }, message(3)]);
+    assert_eq!(queue.runs(&decisions), []);
+    assert_eq!(decisions.recalls, [Recall { lane: USUAL, turn: Some(run.header.turn) }]);
+    queue.handle(Event::Recalled(run));
+    let decisions = queue.decide();
+    assert_eq!(queue.runs(&decisions), [(URGENT, vec![0, 2]), (USUAL, vec![1])]);
+}
+
+#[test]
+fn a_delay_ends_on_time_and_spends_no_attempt() {
+    let mut queue = Queue::new(settings(Order::None));
+    let due = queue.now + Duration::from_secs(60);
+    assert_eq!(queue.stage(&[Entry { due, ..message(0) }]).runs, []);
+    assert_eq!(queue.scheduler.next_deadline(), Some(due));
+    assert_eq!(queue.wait(59_999).runs, []);
+    assert_eq!(queue.wait(1).runs[0].tickets[0].attempt, 1);
+}
+
+#[test]
+fn busy_spends_an_attempt_only_while_others_succeed() {
+    let mut queue = Queue::new(settings(Order::None));
+    queue.stage(&[0, 1].map(message));
+    for _ in 0..10 {
+        queue.report(0, busy());
+        assert_eq!(queue.wait(50).runs, []);
+        assert_eq!(queue.wait(1).runs[0].tickets[0].attempt, 1);
+    }
+    queue.report(1, Outcome::Done);
+    queue.report(0, busy());
+    assert_eq!(queue.wait(51).runs[0].tickets[0].attempt, 2);
+}
+
+#[test]
+fn a_message_that_kills_workers_dies_alone() {
+    let mut queue = Queue::new(settings(Order::None));
+    let mut runs = queue.stage(&[0, 1].map(message)).runs;
+    for _ in 0..2 {
+        assert!(runs.len() == 1 && !runs[0].header.alone);
+        queue.handle(Event::Revoked(runs.remove(0)));
+        runs = queue.decide().runs;
+    }
+    assert_eq!((runs[1].header.alone, runs[1].tickets[0].attempt), (true, 1));
+    queue.report(1, Outcome::Done);
+    for attempt in 1..=3 {
+        assert_eq!((runs[0].header.alone, runs[0].tickets[0].attempt), (true, attempt));
+        queue.handle(Event::Revoked(runs.remove(0)));
+        runs = queue.wait(2_000).runs;
+    }
+    let letter = &runs[0].header.letters[0];
+    assert_eq!(
+        (runs[0].header.lane, letter.reason, letter.attempts),
+        (Lane::Dead, Reason::Crashed, 3)
+    );
+}
+
+#[test]
+fn a_held_key_waits_for_an_operator() {
+    let mut queue = Queue::new(settings(Order::Key));
+    queue.stage(&[0, 1].map(message));
+    let hold = |queue: &mut Queue| {
+        queue.report(0, reject());
+        queue.report(1, Outcome::Returned);
+        let decisions = queue.wait(86_400_000);
+        assert_eq!((decisions.runs.len(), decisions.progress[0].held), (0, 1));
+    };
+    hold(&mut queue);
+    let decisions = queue.command(0, Action::Retry);
+    assert_eq!(queue.runs(&decisions), [(USUAL, vec![0, 1])]);
+    hold(&mut queue);
+    let decisions = queue.command(0, Action::DeadLetter);
+    assert_eq!(queue.runs(&decisions), [(Lane::Dead, vec![0])]);
+    assert_eq!(decisions.runs[0].header.letters[0].error, "no such user");
+    queue.report(0, Outcome::Done);
+    let decisions = queue.decide();
+    assert_eq!(queue.runs(&decisions), [(USUAL, vec![1])]);
+}
+
+#[test]
+fn giving_up_a_ready_message_takes_it_from_its_lane() {
+    let mut queue = Queue::new(settings(Order::None));
+    let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
+    assert!(
+        queue.command(1, Action::DeadLetter).recalls.contains(&Recall { lane: USUAL, turn: None })
+    );
+    queue.handle(Event::Recalled(run));
+    let decisions = queue.decide();
+    assert_eq!(queue.runs(&decisions), [(USUAL, vec![0]), (Lane::Dead, vec![1])]);
+}
+
+#[test]
+fn everything_behind_a_held_message_is_parked() {
+    let mut queue = Queue::new(settings(Order::Key));
+    queue.stage(&[message(0)]);
+    queue.stage(&[1, 2, 3].map(message));
+    queue.command(2, Action::DeadLetter);
+    queue.report(0, reject());
+    queue.decide();
+    let counts = queue.stage(&[message(4)]).summary.priorities.remove(NORMAL.index());
+    assert_eq!((counts.parked, counts.dying, counts.blocked), (4, 1, 0));
+}
+
+#[test]
+fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
+    let mut mapped = settings(Order::None);
+    mapped.rules.topics.insert(TOPIC.into(), HIGH);
+    let gate = |queue: &mut Queue, more_coming| {
+        queue.handle(Event::Staged(Staged { more_coming, ..staged(0) }, Vec::new()));
+        queue.decide().summary.gate
+    };
+    assert_eq!(gate(&mut Queue::new(Settings { weighted: true, ..mapped.clone() }), true), None);
+    let mut queue = Queue::new(mapped);
+    assert_eq!(
+        [true, false, true].map(|more| gate(&mut queue, more)),
+        [Some(HIGH), None, Some(HIGH)]
+    );
+    queue.now.0 -= 3_600_000;
+    assert_eq!(queue.decide().summary.gate, Some(HIGH));
+    assert_eq!(queue.wait(10_000).summary.gate, None);
+}
+
+#[test]
+fn a_takeover_counts_nothing_twice() {
+    let staged = Staged { unknown_priorities: 5, ..staged(0) };
+    let inbox = vec![Event::Staged(staged.clone(), Vec::new())];
+    let snapshot = Snapshot { partitions: vec![staged], inbox, ..Snapshot::default() };
+    let now = Default::default();
+    let summary =
+        Scheduler::load(settings(Order::None), snapshot, 1, now).take_decisions(now).summary;
+    assert_eq!(summary.totals.unknown_priorities, 5);
+}
+
+#[test]
+fn a_deposed_prioritizer_survives_the_outcomes_of_its_successor() {
+    let mut queue = Queue::new(settings(Order::None));
+    let index = queue.index(&[message(0)]);
+    queue.announce(staged(1).standing, vec![index]);
+    queue.report(0, Outcome::Done);
+    assert_eq!(queue.decide().runs, []);
+}
