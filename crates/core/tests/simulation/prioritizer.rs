@@ -9,8 +9,8 @@ pub struct Prioritizer {
     name: u64,
     settings: Settings,
     token: Token,
-    /// The number of the last event that the scheduler was given since its last stored decisions.
-    handled: Option<u64>,
+    /// The numbers of the events that the scheduler was given since its last stored decisions.
+    handled: Vec<u64>,
     /// How many failovers there had been when it began to load.
     failovers: u32,
     phase: Phase,
@@ -28,7 +28,14 @@ enum Phase {
 impl Prioritizer {
     pub fn new(env: &mut Env) -> Self {
         let (name, settings) = (env.rng.u64(..), env.settings.clone());
-        Self { name, settings, token: Token(0), handled: None, failovers: 0, phase: Phase::Standby }
+        Self {
+            name,
+            settings,
+            token: Token(0),
+            handled: Vec::new(),
+            failovers: 0,
+            phase: Phase::Standby,
+        }
     }
 
     fn load(&mut self, env: &mut Env, part: u8, mut snapshot: Box<Snapshot>) -> Phase {
@@ -46,7 +53,7 @@ impl Prioritizer {
             3 => snapshot.claimed = redis.claimed().collect(),
             _ => {
                 snapshot.inbox = redis.inbox.iter().map(|(_, event)| event.clone()).collect();
-                self.handled = redis.inbox.back().map(|(number, _)| *number);
+                self.handled = redis.inbox.iter().map(|(number, _)| *number).collect();
                 let (settings, seed) = (self.settings.clone(), env.rng.u64(..));
                 let scheduler = Box::new(Scheduler::load(settings, *snapshot, seed, env.now));
                 // More events may be handled before the first decisions.
@@ -61,11 +68,12 @@ impl Prioritizer {
 
     /// Sleeps unless there is an event or the deadline has come, so a forgotten deadline stalls.
     fn think(&mut self, env: &mut Env, mut scheduler: Box<Scheduler>, mut awake: bool) -> Phase {
-        let handled = self.handled;
+        let handled = self.handled.last().copied();
         let unread = env.redis.inbox.iter().filter(|(number, _)| Some(*number) > handled);
         for (number, event) in unread.take(env.rng.usize(1..20)) {
             scheduler.handle(event.clone(), env.now);
-            (self.handled, awake) = (Some(*number), true);
+            self.handled.push(*number);
+            awake = true;
         }
         awake |= scheduler.next_deadline().is_some_and(|deadline| deadline <= env.now);
         let decisions =
@@ -99,7 +107,7 @@ impl Process for Prioritizer {
             Phase::Active(scheduler, None) => self.think(env, scheduler, false),
             Phase::Active(scheduler, Some((decisions, next))) => {
                 let (tokens, order) = ((self.token, next), self.settings.order);
-                let write = env.redis.decide(tokens, &decisions, order, self.handled);
+                let write = env.redis.decide(tokens, &decisions, order, &self.handled);
                 if write == Write::Applied {
                     env.promises.decided(&decisions, &env.kafka, &env.redis);
                 }
@@ -109,7 +117,7 @@ impl Process for Prioritizer {
                     env.promises.seen.insert("a zombie prioritizer was refused");
                     Phase::Standby
                 } else {
-                    (self.token, self.handled) = (next, None);
+                    (self.token, self.handled) = (next, Vec::new());
                     Phase::Active(scheduler, None)
                 }
             }

@@ -142,19 +142,19 @@ impl Redis {
         self.token = token;
     }
 
-    /// Applies decisions, and drops the events up to number `handled`.
+    /// Applies decisions, and drops the `handled` events.
     pub fn decide(
         &mut self,
         (from, to): (Token, Token),
         decisions: &Decisions,
         order: Order,
-        handled: Option<u64>,
+        handled: &[u64],
     ) -> Write {
         if self.token != from {
             return if self.token == to { Write::AlreadyThere } else { Write::Refused };
         }
         // A failover may undo events and leave the token as it was.
-        if handled.is_some_and(|last| self.inbox.iter().all(|(number, _)| *number != last)) {
+        if !self.inbox.iter().map(|(number, _)| number).take(handled.len()).eq(handled) {
             return Write::Refused;
         }
         if decisions.lost {
@@ -198,7 +198,7 @@ impl Redis {
                 progress.clone();
         }
         self.summary = decisions.summary.clone();
-        self.inbox.retain(|(number, _)| Some(*number) > handled);
+        self.inbox.drain(..handled.len());
         Write::Applied
     }
 
