@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, RetryPolicy, Rules};
+use offramp_core::{Delivery, OnFailure, Order, RetryPolicy, Rules, Start};
 
 use crate::names::{QUEUE_NAME_LIMIT, check_topic_name, is_queue_name, topic_name_for};
 use crate::node::{Node, Table};
@@ -45,13 +45,24 @@ pub struct Queue {
     pub scale: Scale,
 }
 
-/// Where a group with no offsets starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    Earliest,
-    Latest,
-    /// Nowhere: the group must have offsets.
-    Committed,
+impl Queue {
+    /// How its records are shared out among cursors.
+    pub fn labelling(&self) -> offramp_core::Labelling {
+        offramp_core::Labelling::new(self.rules.clone(), self.order, self.delivery)
+    }
+}
+
+impl From<&Queue> for offramp_core::Settings {
+    fn from(queue: &Queue) -> Self {
+        Self {
+            rules: queue.rules.clone(),
+            order: queue.order,
+            retry: queue.retry,
+            lease: queue.lease,
+            weighted: queue.weights.is_some(),
+            rate_limited: queue.rate_limit.is_some(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

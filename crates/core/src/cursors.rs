@@ -34,7 +34,7 @@ impl Labelling {
     }
 
     /// The level whose share of `max_staged` pays for what a cursor stages.
-    fn account(&self, cursor: usize, topic: &str) -> &str {
+    pub fn account(&self, cursor: usize, topic: &str) -> &str {
         let priority =
             if self.united { self.rules.of_topic(topic) } else { Priority(cursor as u8) };
         self.rules.name(priority)
@@ -243,6 +243,20 @@ impl Cursors {
         let furthest = self.furthest();
         let behind = self.passed_over.max(u64::from(self.slowest() < furthest));
         behind + u64::try_from(end - furthest).unwrap_or(0)
+    }
+
+    /// Whether cursors that were read from Redis are as the methods above leave them.
+    pub fn is_sound(&self) -> bool {
+        let is_sound = |era: &Era| {
+            let rules = &era.labelling.rules;
+            let mut used =
+                rules.values.values().chain(rules.topics.values()).chain([&rules.default]);
+            rules.levels.len() <= Priority::LIMIT
+                && used.all(|priority| priority.index() < rules.levels.len())
+                && era.cursors.len() == era.labelling.cursor_count()
+                && era.cursors.iter().any(|cursor| cursor.first().is_some_and(|first| first >= 0))
+        };
+        !self.eras.is_empty() && self.eras.iter().all(is_sound)
     }
 
     fn current(&self) -> &Era {

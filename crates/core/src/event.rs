@@ -69,6 +69,18 @@ pub enum Outcome {
     },
 }
 
+impl Outcome {
+    /// What the handler said, if it failed.
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Retry { error, .. } | Self::Busy { error, .. } | Self::Reject { error } => {
+                Some(error)
+            }
+            Self::Done | Self::Returned | Self::Missing { .. } => None,
+        }
+    }
+}
+
 /// Outcomes of claimed messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {

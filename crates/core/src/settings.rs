@@ -30,6 +30,17 @@ pub enum Order {
     Partition,
 }
 
+impl Order {
+    /// As in the configuration.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Key => "key",
+            Self::Partition => "partition",
+        }
+    }
+}
+
 /// How often a message may take effect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -38,6 +49,17 @@ pub enum Delivery {
     AtLeastOnce,
     AtMostOnce,
     ExactlyOnce,
+}
+
+impl Delivery {
+    /// As in the configuration.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AtLeastOnce => "at-least-once",
+            Self::AtMostOnce => "at-most-once",
+            Self::ExactlyOnce => "exactly-once",
+        }
+    }
 }
 
 /// What becomes of a message that will not be tried again.

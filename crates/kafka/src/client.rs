@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use offramp_config::Kafka;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaConfRes;
 use rdkafka::{ClientConfig, ClientContext};
@@ -92,6 +93,8 @@ impl ClientContext for Complaints {
         }
     }
 }
+
+impl ConsumerContext for Complaints {}
 
 #[cfg(test)]
 mod tests {

@@ -29,6 +29,13 @@ pub enum Error {
     )]
     TooLarge { topic: String, bytes: usize },
 
+    /// Kafka takes a commit from outside a group only while the group is empty.
+    #[error("group {group} has members; stop them, or give the queue another group")]
+    GroupInUse { group: String },
+
+    #[error("the broker allows less commit metadata than Offramp wrote")]
+    MetadataTooLarge,
+
     #[error("Kafka failed {what}: {reason}")]
     Other { what: String, reason: String },
 }

@@ -1,8 +1,24 @@
 //! Offramp's view of Kafka, and the only user of rdkafka. Internal: nothing here is a stable API.
+//!
+//! It knows topics, offsets and records, and never what Offramp does with them.
 
+mod admin;
+mod catalog;
 mod client;
 mod error;
+mod groups;
+mod logs;
+mod membership;
+mod mock;
 mod producer;
+mod reader;
 
+pub use admin::Cluster;
+pub use catalog::Catalog;
 pub use error::Error;
+pub use groups::GroupOffset;
+pub use logs::Bound;
+pub use membership::Membership;
+pub use mock::MockBroker;
 pub use producer::{Confirmation, Outgoing, Producer, RECORD_LIMIT_BYTES, Written};
+pub use reader::{Fetched, Item, Reader};

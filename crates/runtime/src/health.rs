@@ -64,6 +64,11 @@ impl Dependency {
         }
     }
 
+    /// Notes how a call went, and gives its value if it has one.
+    pub fn observe<T>(&self, result: Result<T, impl Display>) -> Option<T> {
+        result.inspect(|_| self.ok()).inspect_err(|error| self.failed(error)).ok()
+    }
+
     /// Cheap enough to call after every success.
     pub fn ok(&self) {
         if self.0.down.load(Ordering::Relaxed) && self.recover() {

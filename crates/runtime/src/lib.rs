@@ -13,6 +13,7 @@ mod metrics;
 mod process;
 mod service;
 mod signals;
+mod spans;
 mod tasks;
 mod traces;
 
@@ -27,6 +28,7 @@ pub use metrics::{Counter, Gauge, Histogram, Metrics};
 pub use opentelemetry::KeyValue;
 pub use process::{block_on, install_tls_provider, instance_name, main, start};
 pub use service::Service;
+pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use tasks::Tasks;
 pub use tokio_util::sync::CancellationToken;
 pub use traces::{SpanIds, Tracer, Tracing};

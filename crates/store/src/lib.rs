@@ -1,1 +1,93 @@
-//! Internal to Offramp: a queue's state in Redis.
+//! A queue's state in Redis. Internal: nothing here is a stable API.
+//!
+//! Each method is one atomic step, in `lua/`, or a plain read. Scripts only compare, move and
+//! store; this crate never decides what runs. Every write is safe to repeat after an error.
+
+mod clock;
+mod commits;
+mod connection;
+mod deciding;
+mod error;
+mod inbox;
+mod keys;
+mod overview;
+mod payloads;
+mod presence;
+mod script;
+mod session;
+mod staging;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::{Queue, Redis};
+use offramp_core::{Timestamp, Token};
+
+use crate::clock::Clock;
+pub use crate::commits::Opening;
+use crate::connection::Connection;
+pub use crate::deciding::{Step, TakeOver};
+pub use crate::error::Error;
+pub use crate::inbox::InboxId;
+use crate::keys::Keys;
+pub use crate::overview::{Memory, Overview, Vitals};
+pub use crate::payloads::Span;
+pub use crate::presence::Presence;
+pub use crate::session::{Answer, Claim, ClaimId, Exchange, Left, Mode, Reply, Session, Want};
+pub use crate::staging::{Room, Stage, StageReply};
+
+/// One queue in Redis. Clones share their connections, which are made when first needed.
+#[derive(Clone, Debug)]
+pub struct Store(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    connection: Connection,
+    /// A blocking read would stall everything else on its connection.
+    blocking: Connection,
+    keys: Keys,
+    clock: Clock,
+    lease: Duration,
+}
+
+impl Store {
+    pub fn new(redis: &Redis, queue: &Queue) -> Result<Self, offramp_config::Error> {
+        Ok(Self(Arc::new(Shared {
+            connection: Connection::new(redis)?,
+            blocking: Connection::new(redis)?,
+            keys: Keys::new(&redis.prefix, &queue.name),
+            clock: Clock::default(),
+            lease: queue.lease,
+        })))
+    }
+
+    /// "Redis at …", without secrets.
+    pub fn name(&self) -> &str {
+        self.0.connection.name()
+    }
+
+    /// Redis's time, as of its last reply and the time since. It may lag, and never leads.
+    pub fn now(&self) -> Timestamp {
+        self.0.clock.now()
+    }
+
+    /// How often a process must be heard from for its lease to be safe.
+    pub fn heartbeat(&self) -> Duration {
+        (self.0.lease / 4).min(Duration::from_secs(1))
+    }
+
+    fn keys(&self) -> &Keys {
+        &self.0.keys
+    }
+
+    fn lease_millis(&self) -> u64 {
+        u64::try_from(self.0.lease.as_millis()).unwrap_or(u64::MAX)
+    }
+}
+
+/// A token that nobody else will pick.
+pub fn new_token() -> Token {
+    // `fastrand` seeds itself from the time and the thread, which two containers may share.
+    use std::hash::{BuildHasher, RandomState};
+    Token(RandomState::new().hash_one(0_u8))
+}

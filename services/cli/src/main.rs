@@ -1,15 +1,24 @@
 //! The `offramp` command.
 
 mod completions;
+mod drained;
+mod fleet;
 mod init;
 mod lines;
+mod message;
 mod output;
 mod produce;
+mod run;
 mod schema;
+mod status;
+mod target;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Run a Kafka topic as a work queue
 #[derive(Parser)]
@@ -21,8 +30,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
     Init(init::Args),
+    Status(status::Args),
     Produce(produce::Args),
+    Message(message::Args),
     Schema(schema::Args),
     Completions(completions::Args),
 }
@@ -31,8 +43,11 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     offramp_runtime::block_on(async {
         match cli.command {
+            Command::Run(args) => run::run(args).await,
             Command::Init(args) => init::run(&args),
+            Command::Status(args) => status::run(args).await,
             Command::Produce(args) => produce::run(args).await,
+            Command::Message(args) => message::run(args).await,
             Command::Schema(args) => schema::run(&args),
             Command::Completions(args) => completions::run(&args, Cli::command()),
         }

@@ -18,3 +18,12 @@ pub fn line(text: impl Display) -> anyhow::Result<()> {
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
+
+/// Text from a record or a handler, with nothing left in it that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let is_hidden =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .map(|c| if is_hidden(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}

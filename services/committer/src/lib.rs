@@ -1,1 +1,84 @@
-//! Offramp's committer: the group's offsets and dead letters.
+//! The committer keeps the group's offsets and writes dead letters.
+//! Internal: nothing here is a stable API.
+//!
+//! It is the only reader and writer of the group's offsets, and opens each partition for the
+//! ingestors. It never decides that a message is finished.
+
+mod letters;
+mod notices;
+mod round;
+mod traces;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_kafka::Cluster;
+use offramp_runtime::{Context, Dependency, Service, instance_name};
+use offramp_store::{Presence, Store};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::letters::Letters;
+use crate::round::Rounds;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// How long the last commit may take. If it fails, Redis still knows what is finished.
+const LAST_ROUND: Duration = Duration::from_millis(1500);
+
+/// What the committer's two loops share.
+struct Committer {
+    cx: Context,
+    queue: Arc<Queue>,
+    store: Store,
+    cluster: Cluster,
+    presence: Presence,
+    redis: Dependency,
+    kafka: Dependency,
+}
+
+/// Commits or stands by until it is stopped, and then commits once more.
+pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
+    let store = Store::new(&cx.config.redis, &queue)?;
+    let cluster = Cluster::new(&cx.config.kafka)?;
+    let committer = Committer {
+        presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
+        redis: cx.health.watch(store.name()),
+        kafka: cx.health.watch(cluster.name()),
+        cx,
+        queue,
+        store,
+        cluster,
+    };
+    tokio::join!(committer.commit(), Letters::new(&committer).run());
+    committer.presence.leave().await;
+    Ok(())
+}
+
+impl Committer {
+    async fn commit(&self) {
+        let mut rounds = Rounds::new(self);
+        // A round that is cut short is no worse than a crash, and the last one mends it.
+        self.cx
+            .stop
+            .run_until_cancelled(async {
+                loop {
+                    self.lead().await;
+                    rounds.run().await;
+                    sleep(INTERVAL).await;
+                }
+            })
+            .await;
+        if self.presence.leads() && timeout(LAST_ROUND, rounds.run()).await.is_err() {
+            warn!("stopping without a last commit; the next committer will make it");
+        }
+    }
+
+    /// Waits for the lease, and names Redis if that is what it is waiting for.
+    async fn lead(&self) {
+        while timeout(INTERVAL, self.presence.lead()).await.is_err() {
+            self.presence.report(round::PROBLEMS, Vec::new());
+            self.redis.observe(self.store.vitals().await);
+        }
+    }
+}

@@ -1,1 +1,197 @@
-//! Offramp's prioritizer: decides what may run next.
+//! The prioritizer decides what may run next. Internal: nothing here is a stable API.
+//!
+//! It is a thin loop around [`Scheduler`]. It never reads a payload and never talks to Kafka.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_core::{Scheduler, Settings, Summary, Timestamp, Token, Wait};
+use offramp_protocol::{Code, Problem};
+use offramp_runtime::{
+    Context, Dependency, KeyValue, Service, Tracer, instance_name, message_attributes,
+};
+use offramp_store::{Error, InboxId, Presence, Store, new_token};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{info, warn};
+
+const LAST_STEP: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// Leads the queue or stands by, until it is stopped.
+pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
+    let store = Store::new(&cx.config.redis, &queue)?;
+    let prioritizer = Prioritizer {
+        presence: Presence::contend(&store, &queue, Service::Prioritizer.name(), instance_name()),
+        redis: cx.health.watch(store.name()),
+        tracer: cx.tracing.tracer(Service::Prioritizer),
+        cx,
+        queue,
+        store,
+    };
+    let overdue = async {
+        prioritizer.cx.stop.cancelled().await;
+        sleep(LAST_STEP).await;
+    };
+    tokio::select! {
+        () = prioritizer.run() => {}
+        () = overdue => warn!("stopping before the last step; the next prioritizer will take it"),
+    }
+    prioritizer.presence.leave().await;
+    Ok(())
+}
+
+struct Prioritizer {
+    cx: Context,
+    queue: Arc<Queue>,
+    store: Store,
+    presence: Presence,
+    redis: Dependency,
+    tracer: Tracer,
+}
+
+/// Why a term has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum End {
+    /// Another holds the lease, or this one is stopping.
+    Yield,
+    /// Redis is not as this prioritizer left it.
+    Reload,
+}
+
+/// The time between a take-over and the loss of its token.
+struct Term {
+    scheduler: Scheduler,
+    token: Token,
+    /// The last event that is handled and not yet dropped.
+    handled: Option<InboxId>,
+    summary: Option<Summary>,
+    /// A batch was found to be gone.
+    lost: bool,
+}
+
+impl Prioritizer {
+    async fn run(&self) {
+        let mut restart = false;
+        while !self.cx.stop.is_cancelled() {
+            let pause = match self.redis.observe(self.lead(&mut restart).await) {
+                Some(End::Reload) => continue,
+                Some(End::Yield) => self.store.heartbeat(),
+                // It loads everything again, which is right whatever Redis has kept.
+                None => RETRY_PAUSE,
+            };
+            self.cx.stop.run_until_cancelled(sleep(pause)).await;
+        }
+    }
+
+    async fn lead(&self, restart: &mut bool) -> Result<End, Error> {
+        let Some(mut term) = self.take_over(restart).await? else { return Ok(End::Yield) };
+        let end = self.serve(&mut term).await;
+        *restart = term.lost;
+        end
+    }
+
+    async fn take_over(&self, restart: &mut bool) -> Result<Option<Term>, Error> {
+        let (store, queue) = (&self.store, &self.queue);
+        let Some(taken) = store.take_over(&self.presence, queue, *restart).await? else {
+            return Ok(None);
+        };
+        *restart = false;
+        if taken.state_lost {
+            let message = "part of the queue was deleted or evicted from Redis, so it restarts from Kafka's commit";
+            let remedy = "nothing is lost, but recent work may repeat; set Redis's maxmemory-policy to noeviction";
+            warn!("{message}");
+            store.notify(&Problem::new(Code::StateLost, store.now(), message, remedy)).await?;
+        }
+        let (snapshot, handled) = store.snapshot().await?;
+        info!(batches = snapshot.batches.len(), "leading");
+        let settings = Settings::from(&**queue);
+        let scheduler = Scheduler::load(settings, snapshot, new_token().0, store.now());
+        Ok(Some(Term { scheduler, token: taken.token, handled, summary: None, lost: false }))
+    }
+
+    async fn serve(&self, term: &mut Term) -> Result<End, Error> {
+        let (store, stop) = (&self.store, &self.cx.stop);
+        let mut next_tend = Instant::now();
+        // A blocking read cannot be called off, so one is kept across timers.
+        let mut reading = pin!(store.await_events(store.heartbeat()));
+        while self.decide(term).await? {
+            self.redis.ok();
+            let deadline = term.scheduler.next_deadline().unwrap_or(Timestamp(u64::MAX));
+            let wake =
+                next_tend.min(Instant::now() + deadline.since(store.now()).min(store.heartbeat()));
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return self.wind_down(term).await,
+                page = &mut reading => {
+                    self.handle(term, page?);
+                    reading.set(store.await_events(store.heartbeat()));
+                }
+                () = sleep_until(wake) => {}
+            }
+            if Instant::now() >= next_tend {
+                match store.tend(term.token).await? {
+                    None => break,
+                    Some(0) => {}
+                    Some(claims) => warn!(claims, "a worker has gone silent; its messages return"),
+                }
+                next_tend = Instant::now() + store.heartbeat();
+            }
+        }
+        Ok(End::Reload)
+    }
+
+    /// Takes in the last outcomes, so that the last commit covers them.
+    async fn wind_down(&self, term: &mut Term) -> Result<End, Error> {
+        self.handle(term, self.store.await_events(Duration::ZERO).await?);
+        term.scheduler.hurry_progress();
+        self.decide(term).await?;
+        Ok(End::Yield)
+    }
+
+    fn handle(&self, term: &mut Term, (events, last): (Vec<offramp_core::Event>, Option<InboxId>)) {
+        let now = self.store.now();
+        events.into_iter().for_each(|event| term.scheduler.handle(event, now));
+        term.handled = last;
+    }
+
+    /// Stores what there is to store. False if the term is over.
+    async fn decide(&self, term: &mut Term) -> Result<bool, Error> {
+        let decisions = term.scheduler.take_decisions(self.store.now());
+        if decisions.lost {
+            // What looks like a loss may be another prioritizer's doing.
+            term.lost = self.store.tend(term.token).await?.is_some();
+            return Ok(false);
+        }
+        if decisions.is_empty()
+            && term.handled.is_none()
+            && term.summary.as_ref() == Some(&decisions.summary)
+        {
+            return Ok(true);
+        }
+        let step = self.store.step(term.token, term.handled.take().as_ref(), &decisions);
+        if !self.store.decide(&step).await? {
+            return Ok(false);
+        }
+        (term.token, term.summary) = (step.next, Some(decisions.summary));
+        decisions.waits.iter().for_each(|wait| self.trace(wait));
+        Ok(true)
+    }
+
+    fn trace(&self, Wait { began, until, attempt, priority }: &Wait) {
+        let mut attributes =
+            message_attributes("wait", &self.queue.group, &began.partition, began.offset);
+        attributes.push(KeyValue::new("offramp.attempt", i64::from(*attempt)));
+        attributes
+            .push(KeyValue::new("offramp.priority", self.queue.rules.name(*priority).to_owned()));
+        self.tracer.record(
+            "wait",
+            Some(began.context),
+            began.at.into(),
+            (*until).into(),
+            attributes,
+            None,
+        );
+    }
+}

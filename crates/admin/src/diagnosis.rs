@@ -1,0 +1,276 @@
+//! What holds a queue back: what its services report, and what its figures show.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_core::{Budget, Explanation, MessageRef, Progress, Run, Timestamp, Whereabouts};
+use offramp_protocol::status::QueueStatus;
+use offramp_protocol::{Code, Problem};
+use offramp_store::Overview;
+
+use crate::{KafkaView, count, describe, kafka_problem, missing_topics, roughly};
+
+/// How many partitions are named for one kind of problem.
+const SHOWN: usize = 10;
+/// Lower priorities always wait a little; after this long it is worth saying.
+const STARVING: Duration = Duration::from_secs(10);
+
+/// The worst first.
+pub(crate) fn diagnose(
+    queue: &Queue,
+    redis: &Overview,
+    kafka: &Result<KafkaView, offramp_kafka::Error>,
+    status: &QueueStatus,
+) -> Vec<Problem> {
+    let mut found = Diagnosis { queue, redis, status, problems: Vec::new() };
+    found.problems.extend(redis.processes.iter().flat_map(|process| &process.problems).cloned());
+    found.problems.extend(redis.notices.iter().cloned());
+    match kafka {
+        Ok(kafka) => found.problems.extend(missing_topics(queue, &kafka.catalog, redis.now)),
+        Err(error) => found.problems.push(kafka_problem(Code::KafkaDown, error, redis.now)),
+    }
+    found.services();
+    found.settings();
+    found.messages();
+    found.budgets();
+    found.pace();
+    let mut problems = found.problems;
+    problems.sort_by(|a, b| {
+        (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))
+    });
+    // Every worker reports the same outage; every missing service is a problem of its own.
+    problems.dedup_by(|a, b| {
+        a.subject() == b.subject() && (a.code == Code::HandlerDown || a.remedy == b.remedy)
+    });
+    problems
+}
+
+struct Diagnosis<'a> {
+    queue: &'a Queue,
+    redis: &'a Overview,
+    status: &'a QueueStatus,
+    problems: Vec<Problem>,
+}
+
+impl Diagnosis<'_> {
+    fn add(&mut self, code: Code, message: String, remedy: impl Into<String>) {
+        self.problems.push(Problem::new(code, self.redis.now, message, remedy));
+    }
+
+    /// Since when the oldest ready message has waited.
+    fn oldest_ready(&self) -> Timestamp {
+        self.redis.vitals.heads.iter().map(|head| head.ready_at).min().unwrap_or(self.redis.now)
+    }
+
+    fn services(&mut self) {
+        let start = |service| {
+            format!("start one: offramp run --only {service} --queue {}", self.queue.name)
+        };
+        let needed = [
+            ("ingestor", "nothing new is read from Kafka"),
+            ("prioritizer", "nothing new is handed out, and nothing is retried"),
+            ("committer", "no offset is committed and no dead letter is written"),
+        ];
+        for (service, effect) in needed {
+            if !self.redis.processes.iter().any(|process| process.service == service) {
+                let message = format!("no {service} is running, so {effect}");
+                self.problems.push(Problem::new(
+                    Code::ServiceMissing,
+                    self.redis.now,
+                    message,
+                    start(service),
+                ));
+            }
+        }
+        let waiting = self.status.ready + self.status.running + self.status.unread.unwrap_or(0);
+        if self.status.workers == 0 && waiting > 0 {
+            let message = format!("no worker is running, with {} waiting", count(waiting));
+            let remedy = match self.queue.handler {
+                offramp_config::Handler::Rust => {
+                    "start the program that handles this queue".to_owned()
+                }
+                _ => start("worker"),
+            };
+            self.problems.push(Problem::new(Code::NoWorkers, self.oldest_ready(), message, remedy));
+        }
+    }
+
+    fn settings(&mut self) {
+        let mut values = BTreeMap::<_, BTreeSet<_>>::new();
+        for (name, value) in self.redis.processes.iter().flat_map(|process| &process.settings) {
+            values.entry(name).or_default().insert(format!("{value:?}"));
+        }
+        for (name, values) in values.into_iter().filter(|(_, values)| values.len() > 1) {
+            let message = format!(
+                "the processes disagree on {name}: {}",
+                Vec::from_iter(values).join(" and ")
+            );
+            self.add(
+                Code::SettingsDiffer,
+                message,
+                format!("restart those that have the old {name}"),
+            );
+        }
+        if let Some(policy) = &self.redis.memory.evicting {
+            let message = format!(
+                "Redis's maxmemory-policy is {policy}, so it may evict staged work, which then repeats"
+            );
+            self.add(Code::RedisEvicting, message, "set maxmemory-policy to noeviction");
+        }
+    }
+
+    fn messages(&mut self) {
+        let claimed: HashSet<MessageRef> =
+            self.redis.claims.iter().flat_map(Run::messages).collect();
+        let mut progress: Vec<&Progress> = self.redis.progress.iter().collect();
+        progress.sort_by_key(|progress| &progress.partition);
+        let (queue, now) = (self.queue, self.redis.now);
+        let problem = |code, progress: &Progress, message: &Explanation, preface: String| {
+            let address = format!("{} {}/{}", queue.name, progress.partition, message.offset);
+            let remedy = match message.whereabouts {
+                Whereabouts::Held(_) => format!(
+                    "offramp message retry {address}, or offramp message dead-letter {address}"
+                ),
+                Whereabouts::Due(_) => format!(
+                    "wait, or offramp message retry {address}, or offramp message dead-letter {address}"
+                ),
+                _ => format!("only the commit waits for it; see offramp message show {address}"),
+            };
+            let since = if message.history.error.is_empty() {
+                message.staged_at
+            } else {
+                message.history.failed_at
+            };
+            let words = preface + &describe(message, claimed.contains(&message.message), now);
+            Problem::new(code, since, words, remedy).at(&progress.partition, message.offset)
+        };
+        let held = progress.iter().filter_map(|progress| {
+            let preface = if progress.held > 1 {
+                format!("the first of {} ", count(progress.held))
+            } else {
+                String::new()
+            };
+            Some(problem(Code::KeyHeld, progress, progress.first_held.as_ref()?, preface))
+        });
+        self.problems.extend(held.take(SHOWN));
+        let holders = progress.iter().filter_map(|progress| {
+            let holder = progress.holder.as_ref()?;
+            // The oldest message always holds the commit. That is news once the rest has moved on.
+            let is_overtaken = progress.newest_finished > holder.offset;
+            let is_news = match holder.whereabouts {
+                Whereabouts::Out => {
+                    is_overtaken && self.is_lingering(holder, claimed.contains(&holder.message))
+                }
+                Whereabouts::Due(_) => is_overtaken || !holder.history.error.is_empty(),
+                Whereabouts::Held(_) => true,
+                Whereabouts::Dying(_) => now.since(holder.history.failed_at) >= queue.lease,
+                Whereabouts::Behind { .. } => false,
+            };
+            is_news.then(|| problem(Code::CommitHeld, progress, holder, String::new()))
+        });
+        let holders: Vec<_> = holders.take(SHOWN).collect();
+        self.problems.extend(holders);
+    }
+
+    /// Whether a message has been out for long, and is running or is kept back by its priority.
+    fn is_lingering(&self, holder: &Explanation, is_claimed: bool) -> bool {
+        let since = holder.staged_at.max(holder.history.due);
+        self.redis.now.since(since) >= self.queue.lease
+            && (is_claimed || self.status.priorities.len() > 1)
+    }
+
+    fn budgets(&mut self) {
+        let (queue, status) = (self.queue, self.status);
+        let size = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+        if status.parked_bytes > queue.max_parked {
+            let parked = self.redis.usage.iter().filter(|usage| usage.parked);
+            let message = format!(
+                "{} parked messages take {}, more than max_parked; the excess counts against their partitions, which then stop",
+                count(status.parked),
+                size(status.parked_bytes)
+            );
+            let remedy =
+                format!("raise queues.{}.max_parked, or mend whatever parks them", queue.name);
+            let problem = Problem::new(Code::ParkedFull, self.redis.now, message, remedy);
+            self.problems.extend(
+                parked
+                    .max_by_key(|usage| usage.bytes)
+                    .map(|most| problem.in_partition(&most.partition)),
+            );
+        }
+        let budget =
+            Budget::new(&self.redis.usage, &queue.labelling(), queue.max_staged, queue.max_parked);
+        if let Some(unread @ 1..) = status.unread
+            && queue.rules.priorities().any(|account| budget.is_full(account))
+        {
+            let message = format!(
+                "max_staged is in use ({}), so {} wait in Kafka",
+                size(status.staged_bytes),
+                count(unread)
+            );
+            self.add(
+                Code::StagingFull,
+                message,
+                "they are staged as room is made; more workers make it sooner",
+            );
+        }
+    }
+
+    fn pace(&mut self) {
+        let (queue, vitals, status) = (self.queue, &self.redis.vitals, self.status);
+        if vitals.paused {
+            self.add(
+                Code::Paused,
+                "the queue is paused".to_owned(),
+                format!("offramp resume {}", queue.name),
+            );
+        }
+        if let Some(rate) = queue.rate_limit
+            && status.ready > 0
+            && vitals.next_start + Duration::from_millis(100) >= self.redis.now
+        {
+            let wait =
+                Duration::try_from_secs_f64(status.ready as f64 / rate).unwrap_or(Duration::MAX);
+            let message = format!(
+                "{} are ready, which takes {} at the rate limit",
+                count(status.ready),
+                roughly(wait)
+            );
+            let remedy =
+                format!("raise queues.{}.rate_limit, if the handler can take more", queue.name);
+            self.problems.push(Problem::new(
+                Code::RateLimited,
+                self.oldest_ready(),
+                message,
+                remedy,
+            ));
+        }
+        let mut ahead = 0;
+        for (number, level) in status
+            .priorities
+            .iter()
+            .enumerate()
+            .filter(|_| queue.weights.is_none() && status.workers > 0)
+        {
+            let waited = Duration::from_secs_f64(level.oldest_ready_age_seconds.unwrap_or(0.0));
+            let gate = vitals.summary.gate.filter(|gate| gate.index() < number);
+            if waited >= STARVING.min(queue.lease) && (ahead > 0 || gate.is_some()) {
+                let more = if gate.is_some() { ", and more that are still unread" } else { "" };
+                let message = format!(
+                    "{} {} messages have waited {} behind {} more urgent ones{more}",
+                    count(level.ready),
+                    level.name,
+                    roughly(waited),
+                    count(ahead)
+                );
+                let remedy = format!(
+                    "add workers, or give each priority a share with queues.{}.priority.weights",
+                    queue.name
+                );
+                return self.add(Code::Starved, message, remedy);
+            }
+            ahead += level.ready;
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Kafka's failures as problems, in the same words whoever meets them.
+
+use offramp_config::Queue;
+use offramp_core::Timestamp;
+use offramp_kafka::{Catalog, Error};
+use offramp_protocol::{Code, Problem};
+
+/// Kafka's errors end with their remedy, after a semicolon.
+pub fn kafka_problem(code: Code, error: &Error, now: Timestamp) -> Problem {
+    let text = error.to_string();
+    let (message, remedy) = text.rsplit_once("; ").unwrap_or((&text, "see the broker's log"));
+    Problem::new(code, now, message, remedy)
+}
+
+pub fn missing_topics(queue: &Queue, catalog: &Catalog, now: Timestamp) -> Vec<Problem> {
+    if catalog.partitions.is_empty() && catalog.unusable.is_empty() {
+        let remedy = format!("create one, or correct queues.{}.topics", queue.name);
+        return vec![Problem::new(
+            Code::TopicMissing,
+            now,
+            format!("no topic matches {}", queue.topics),
+            remedy,
+        )];
+    }
+    let problem = |(topic, error): (&String, _)| {
+        kafka_problem(Code::TopicMissing, error, now).in_topic(topic)
+    };
+    catalog.unusable.iter().map(problem).collect()
+}

@@ -1,0 +1,60 @@
+//! What operators see of a queue, and do to it. Internal: nothing here is a stable API.
+//!
+//! It works from Redis and Kafka alone, with or without any service running, and serves the
+//! command line and the console alike. It never prints.
+
+mod diagnosis;
+mod kafka_problems;
+mod message;
+mod status;
+mod words;
+
+use std::sync::Arc;
+
+use offramp_config::{Config, Queue};
+use offramp_kafka::Cluster;
+use offramp_store::Store;
+
+pub use crate::kafka_problems::{kafka_problem, missing_topics};
+pub use crate::message::{Located, MessageAddress};
+pub use crate::status::{KafkaView, Survey};
+pub use crate::words::{count, describe, roughly};
+
+/// One queue, from outside.
+#[derive(Clone)]
+pub struct Admin {
+    pub queue: Arc<Queue>,
+    pub store: Store,
+    pub cluster: Cluster,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use {server}: {error}; check redis.url and that it is running")]
+    Redis { server: String, error: offramp_store::Error },
+    #[error(transparent)]
+    Kafka(#[from] offramp_kafka::Error),
+    /// The request makes no sense as the queue stands.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Admin {
+    /// Contacts no server yet. Queues may share a `cluster`.
+    pub fn new(
+        config: &Config,
+        queue: &Arc<Queue>,
+        cluster: &Cluster,
+    ) -> Result<Self, offramp_config::Error> {
+        Ok(Self {
+            queue: queue.clone(),
+            store: Store::new(&config.redis, queue)?,
+            cluster: cluster.clone(),
+        })
+    }
+
+    /// Names the server in an error from Redis.
+    fn redis<T>(&self, result: Result<T, offramp_store::Error>) -> Result<T, Error> {
+        result.map_err(|error| Error::Redis { server: self.store.name().to_owned(), error })
+    }
+}

@@ -1,0 +1,158 @@
+//! A queue's figures.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{Counts, Lane, Offset, Partition, Priority, Start};
+use offramp_kafka::{Bound, Catalog};
+use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
+use offramp_store::Overview;
+
+use crate::diagnosis::diagnose;
+use crate::{Admin, Error};
+
+/// What Kafka says of a queue.
+#[derive(Clone, Debug)]
+pub struct KafkaView {
+    pub catalog: Catalog,
+    pub committed: BTreeMap<Partition, Offset>,
+    pub starts: BTreeMap<Partition, Offset>,
+    /// Where each log ends for a reader of committed records.
+    pub ends: BTreeMap<Partition, Offset>,
+}
+
+/// All that was read to make a status.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub redis: Overview,
+    pub kafka: Result<KafkaView, offramp_kafka::Error>,
+    pub status: QueueStatus,
+}
+
+impl Admin {
+    /// Fails only without Redis. Without Kafka, what only Kafka knows is unknown.
+    pub async fn survey(&self) -> Result<Survey, Error> {
+        let kafka = self.kafka_view().await;
+        let redis = self.redis(self.store.overview().await)?;
+        let mut status = self.figures(&redis, kafka.as_ref().ok());
+        status.problems = diagnose(&self.queue, &redis, &kafka, &status);
+        Ok(Survey { redis, kafka, status })
+    }
+
+    pub async fn kafka_view(&self) -> Result<KafkaView, offramp_kafka::Error> {
+        let (cluster, catalog) = (&self.cluster, self.cluster.sources(&self.queue).await?);
+        let partitions = catalog.list();
+        let (committed, starts, ends) = tokio::try_join!(
+            cluster.committed(&self.queue.group, &partitions),
+            cluster.offsets(&partitions, Bound::Start),
+            cluster.offsets(&partitions, Bound::StableEnd),
+        )?;
+        let committed =
+            committed.into_iter().map(|(partition, commit)| (partition, commit.offset)).collect();
+        Ok(KafkaView { catalog, committed, starts, ends })
+    }
+
+    /// How many records of a partition are in Kafka and not staged, if its leader has answered.
+    pub fn unread(
+        &self,
+        partition: &Partition,
+        redis: &Overview,
+        kafka: &KafkaView,
+    ) -> Option<u64> {
+        let (start, end) = (*kafka.starts.get(partition)?, *kafka.ends.get(partition)?);
+        let id = *kafka.catalog.partitions.get(partition)?;
+        let kept = u64::try_from(end - start).unwrap_or(0);
+        let from = match (redis.cursors.get(partition), kafka.committed.get(partition)) {
+            (Some(cursors), _) if !cursors.topic_id.contradicts(id) => {
+                return Some(cursors.unread(end).min(kept));
+            }
+            (None, Some(&committed)) => committed,
+            (None, None) if self.queue.start != Start::Earliest && redis.cursors.is_empty() => end,
+            _ => start,
+        };
+        Some(u64::try_from(end - from).unwrap_or(0).min(kept))
+    }
+
+    fn figures(&self, redis: &Overview, kafka: Option<&KafkaView>) -> QueueStatus {
+        let totals = redis.vitals.summary.totals;
+        let priorities = self.priorities(redis);
+        let sum = |figure: fn(&PriorityStatus) -> u64| priorities.iter().map(figure).sum();
+        let bytes = |parked| {
+            let usage = redis.usage.iter().filter(|usage| usage.parked == parked);
+            usage.map(|usage| u64::try_from(usage.bytes).unwrap_or(0)).sum()
+        };
+        let partitions = kafka.map_or_else(
+            || Vec::from_iter(redis.cursors.keys().cloned()),
+            |kafka| kafka.catalog.list(),
+        );
+        let partition = |partition: &Partition| PartitionStatus {
+            topic: partition.topic.to_string(),
+            partition: partition.number,
+            committed: kafka.and_then(|kafka| kafka.committed.get(partition).copied()),
+            end: kafka.and_then(|kafka| kafka.ends.get(partition).copied()),
+        };
+        let services = redis.processes.iter().map(|process| ServiceStatus {
+            service: process.service.clone(),
+            name: process.name.clone(),
+            active: process.active,
+        });
+        QueueStatus {
+            name: self.queue.name.clone(),
+            paused: redis.vitals.paused,
+            unread: kafka.and_then(|kafka| {
+                partitions.iter().map(|partition| self.unread(partition, redis, kafka)).sum()
+            }),
+            ready: sum(|of| of.ready),
+            running: sum(|of| of.running),
+            blocked: sum(|of| of.blocked),
+            parked: sum(|of| of.parked),
+            done_total: totals.done,
+            dead_total: totals.dead,
+            failed_total: totals.failed,
+            unknown_priority_total: totals.unknown_priorities,
+            workers: redis.processes.iter().filter(|process| process.service == "worker").count()
+                as u64,
+            staged_bytes: bytes(false),
+            parked_bytes: bytes(true),
+            problems: Vec::new(),
+            partitions: partitions.iter().map(partition).collect(),
+            services: services.collect(),
+            priorities,
+        }
+    }
+
+    fn priorities(&self, redis: &Overview) -> Vec<PriorityStatus> {
+        let mut claimed = [0; Priority::LIMIT];
+        let work = redis.claims.iter().filter(|run| run.header.lane != Lane::Dead);
+        for ticket in work.flat_map(|run| &run.tickets).filter(|ticket| !ticket.follows) {
+            claimed[ticket.priority.index() % Priority::LIMIT] += 1;
+        }
+        let mut counts = redis.vitals.summary.priorities.clone();
+        if counts.is_empty() {
+            counts.extend(
+                self.queue
+                    .rules
+                    .levels
+                    .iter()
+                    .map(|name| Counts { name: name.clone(), ..Counts::default() }),
+            );
+        }
+        let status = |(number, (counts, claimed)): (usize, (Counts, u64))| {
+            let head = redis
+                .vitals
+                .heads
+                .iter()
+                .find(|head| head.lane == Lane::Work(Priority(number as u8)));
+            let running = claimed.min(counts.out);
+            PriorityStatus {
+                name: counts.name,
+                ready: counts.out - running,
+                running,
+                blocked: counts.blocked,
+                parked: counts.parked + counts.dying,
+                oldest_ready_age_seconds: head
+                    .map(|head| redis.now.since(head.ready_at).as_secs_f64()),
+            }
+        };
+        counts.into_iter().zip(claimed).enumerate().map(status).collect()
+    }
+}

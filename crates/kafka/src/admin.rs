@@ -1,0 +1,211 @@
+//! Requests through librdkafka's admin interface.
+//!
+//! rdkafka's safe calls will not do: they give no topic ids, cannot time a commit out, fail a whole
+//! call for one partition, and panic on metadata that is not UTF-8.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char};
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Kafka;
+use offramp_core::Partition;
+use rdkafka::bindings as sys;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
+
+use crate::Error;
+use crate::client::{Complaints, client_config, creation_error};
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// A Kafka cluster, to ask about topics and groups. Clones share their connections.
+#[derive(Clone)]
+pub struct Cluster(Arc<Admin>);
+
+pub(crate) struct Admin {
+    /// It has no group and reads nothing.
+    pub client: BaseConsumer<Complaints>,
+    brokers: String,
+}
+
+impl Cluster {
+    /// Contacts no broker yet.
+    pub fn new(kafka: &Kafka) -> Result<Self, Error> {
+        let mut config = client_config(kafka)?;
+        config.set("allow.auto.create.topics", "false");
+        let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
+        Ok(Self(Arc::new(Admin { client, brokers: kafka.brokers.to_string() })))
+    }
+
+    /// "Kafka at …".
+    pub fn name(&self) -> String {
+        format!("Kafka at {}", self.0.brokers)
+    }
+
+    /// Runs blocking requests off the async threads.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        requests: impl FnOnce(&Admin) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let admin = self.0.clone();
+        match tokio::task::spawn_blocking(move || requests(&admin)).await {
+            Ok(result) => result,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => Err(Error::Other { what: "a request".into(), reason: "stopping".into() }),
+        }
+    }
+}
+
+/// A librdkafka object, with the function that frees it.
+pub(crate) struct Owned<T>(pub *mut T, unsafe extern "C" fn(*mut T));
+
+impl<T> Owned<T> {
+    /// # Safety
+    /// `free` must be the destructor of `object`, which nothing else may free.
+    pub unsafe fn new(object: *mut T, free: unsafe extern "C" fn(*mut T)) -> Self {
+        Self(object, free)
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: promised to `new`.
+            unsafe { self.1(self.0) }
+        }
+    }
+}
+
+impl Admin {
+    pub const TIMEOUT: Duration = TIMEOUT;
+
+    /// Starts a request with `send`, and waits for its result event.
+    pub fn request(
+        &self,
+        what: &str,
+        send: impl FnOnce(
+            *mut sys::rd_kafka_t,
+            *mut sys::rd_kafka_AdminOptions_t,
+            *mut sys::rd_kafka_queue_t,
+        ),
+    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
+        let (client, millis) = (self.client.client().native_ptr(), TIMEOUT.as_millis() as i32);
+        // SAFETY: the client outlives the queue, the options and the event, each freed once.
+        let (event, code, reason) = unsafe {
+            let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
+            let options = sys::rd_kafka_AdminOptions_new(
+                client,
+                sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY,
+            );
+            let options = Owned::new(options, sys::rd_kafka_AdminOptions_destroy);
+            sys::rd_kafka_AdminOptions_set_request_timeout(
+                options.0,
+                millis,
+                std::ptr::null_mut(),
+                0,
+            );
+            send(client, options.0, queue.0);
+            let event = sys::rd_kafka_queue_poll(queue.0, millis + 500);
+            if event.is_null() {
+                return Err(self.error(what, RDKafkaErrorCode::OperationTimedOut, ""));
+            }
+            let event = Owned::new(event, sys::rd_kafka_event_destroy);
+            let code = RDKafkaErrorCode::from(sys::rd_kafka_event_error(event.0));
+            let reason = text(sys::rd_kafka_event_error_string(event.0));
+            (event, code, reason)
+        };
+        if code != RDKafkaErrorCode::NoError {
+            return Err(self.error(what, code, &reason));
+        }
+        self.hear_complaints();
+        self.client.context().forget();
+        Ok(event)
+    }
+
+    pub fn error(&self, what: &str, code: RDKafkaErrorCode, reason: &str) -> Error {
+        use RDKafkaErrorCode as Code;
+        let reason = if reason.is_empty() { code.to_string() } else { reason.to_owned() };
+        match code {
+            Code::OperationTimedOut | Code::BrokerTransportFailure | Code::AllBrokersDown => {
+                self.hear_complaints();
+                self.client.context().explain_silence(&self.brokers)
+            }
+            Code::TopicAuthorizationFailed
+            | Code::GroupAuthorizationFailed
+            | Code::ClusterAuthorizationFailed => Error::Denied { what: what.to_owned(), reason },
+            Code::OffsetMetadataTooLarge => Error::MetadataTooLarge,
+            _ => Error::Other { what: what.to_owned(), reason },
+        }
+    }
+
+    /// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
+    fn hear_complaints(&self) {
+        // SAFETY: the handle is ours, and is freed before the client.
+        let queue = unsafe {
+            Owned::new(
+                sys::rd_kafka_queue_get_main(self.client.client().native_ptr()),
+                sys::rd_kafka_queue_destroy,
+            )
+        };
+        // SAFETY: as above.
+        for _ in 0..unsafe { sys::rd_kafka_queue_length(queue.0) } {
+            let _ = self.client.poll(Duration::ZERO);
+        }
+    }
+}
+
+/// A list of partitions, each filled in by `fill`.
+pub(crate) fn partition_list<'a, T>(
+    partitions: impl IntoIterator<Item = (&'a Partition, T)>,
+    mut fill: impl FnMut(&mut sys::rd_kafka_topic_partition_t, T),
+) -> Owned<sys::rd_kafka_topic_partition_list_t> {
+    // SAFETY: the list copies each name, and an element is valid until the next is added.
+    unsafe {
+        let list = Owned::new(
+            sys::rd_kafka_topic_partition_list_new(8),
+            sys::rd_kafka_topic_partition_list_destroy,
+        );
+        for (partition, value) in partitions {
+            let topic = c_string(&partition.topic);
+            fill(
+                &mut *sys::rd_kafka_topic_partition_list_add(
+                    list.0,
+                    topic.as_ptr(),
+                    partition.number,
+                ),
+                value,
+            );
+        }
+        list
+    }
+}
+
+/// Names are checked by the configuration or come from Kafka, so none holds a NUL.
+pub(crate) fn c_string(name: &str) -> CString {
+    CString::new(name).unwrap_or_default()
+}
+
+/// # Safety
+/// `string` must be null or a C string.
+pub(crate) unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: promised by the caller.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+/// # Safety
+/// `first` must be null, or point to `count` values that live for `'a`.
+pub(crate) unsafe fn slice<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    // SAFETY: promised by the caller.
+    if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
+}
+
+/// # Safety
+/// `error` must be null or a live error.
+pub(crate) unsafe fn code_of(error: *const sys::rd_kafka_error_t) -> RDKafkaErrorCode {
+    // SAFETY: promised by the caller; librdkafka takes null for "no error".
+    unsafe { sys::rd_kafka_error_code(error) }.into()
+}

@@ -1,0 +1,176 @@
+//! Which topics and partitions exist.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use offramp_config::{Queue, Topics};
+use offramp_core::{Partition, TopicId};
+use rdkafka::bindings as sys;
+use rdkafka::consumer::Consumer;
+use rdkafka::error::RDKafkaErrorCode;
+
+use crate::admin::{Admin, Owned, c_string, code_of, slice, text};
+use crate::{Cluster, Error, RECORD_LIMIT_BYTES};
+
+/// The partitions of some topics.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    pub partitions: BTreeMap<Partition, TopicId>,
+    /// The topics that were named and cannot be used, and why.
+    pub unusable: BTreeMap<String, Error>,
+}
+
+impl Catalog {
+    pub fn topics(&self) -> BTreeSet<String> {
+        self.partitions.keys().map(|partition| partition.topic.to_string()).collect()
+    }
+
+    pub fn list(&self) -> Vec<Partition> {
+        self.partitions.keys().cloned().collect()
+    }
+}
+
+impl Cluster {
+    /// The partitions that a queue reads.
+    pub async fn sources(&self, queue: &Arc<Queue>) -> Result<Catalog, Error> {
+        let queue = queue.clone();
+        self.ask(move |admin| {
+            let mut catalog = admin.describe(&admin.resolve(&queue.topics)?)?;
+            let existing = catalog.topics();
+            catalog
+                .partitions
+                .retain(|partition, _| queue.topics.includes(&partition.topic, partition.number));
+            for topic in existing.difference(&catalog.topics()) {
+                let partition = (0..1 << 20).find(|&number| queue.topics.includes(topic, number));
+                let error = partition
+                    .map(|partition| Error::UnknownPartition { topic: topic.clone(), partition });
+                catalog.unusable.extend(error.map(|error| (topic.clone(), error)));
+            }
+            Ok(catalog)
+        })
+        .await
+    }
+
+    /// The partitions of one topic; an error if it cannot be used.
+    pub async fn topic(&self, name: &str) -> Result<Catalog, Error> {
+        let names = BTreeSet::from([name.to_owned()]);
+        let mut catalog = self.ask(move |admin| admin.describe(&names)).await?;
+        catalog.unusable.pop_first().map_or(Ok(catalog), |(_, error)| Err(error))
+    }
+
+    /// Creates a topic if it is missing: one that keeps its records for good, and takes any that
+    /// Offramp can write.
+    pub async fn ensure_archive(&self, name: &str) -> Result<(), Error> {
+        match self.topic(name).await {
+            Err(Error::UnknownTopic { topic }) => self.ask(move |admin| admin.create(&topic)).await,
+            other => other.map(drop),
+        }
+    }
+}
+
+impl Admin {
+    fn resolve(&self, topics: &Topics) -> Result<BTreeSet<String>, Error> {
+        let mut names: BTreeSet<_> = topics.names().iter().cloned().collect();
+        if topics.has_patterns() {
+            let all = self.client.fetch_metadata(None, Self::TIMEOUT).map_err(|error| {
+                let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
+                self.error("listing the topics", code, "")
+            })?;
+            let all = all.topics().iter().map(|topic| topic.name());
+            names.extend(all.filter(|name| topics.matches(name)).map(str::to_owned));
+        }
+        Ok(names)
+    }
+
+    fn describe(&self, names: &BTreeSet<String>) -> Result<Catalog, Error> {
+        let mut catalog = Catalog::default();
+        if names.is_empty() {
+            return Ok(catalog);
+        }
+        let names: Vec<_> = names.iter().map(|name| c_string(name)).collect();
+        let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+        // SAFETY: the request copies the names, and the descriptions live as long as the event.
+        unsafe {
+            let topics =
+                sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+            let topics = Owned::new(topics, sys::rd_kafka_TopicCollection_destroy);
+            let event = self.request("describing the topics", |client, options, queue| {
+                sys::rd_kafka_DescribeTopics(client, topics.0, options, queue);
+            })?;
+            let mut count = 0;
+            let result = sys::rd_kafka_event_DescribeTopics_result(event.0);
+            let first = sys::rd_kafka_DescribeTopics_result_topics(result, &raw mut count);
+            for &description in slice(first, count) {
+                let topic = text(sys::rd_kafka_TopicDescription_name(description));
+                let error = match code_of(sys::rd_kafka_TopicDescription_error(description)) {
+                    RDKafkaErrorCode::NoError => None,
+                    RDKafkaErrorCode::UnknownTopicOrPartition => {
+                        Some(Error::UnknownTopic { topic: topic.clone() })
+                    }
+                    code => Some(self.error(&format!("describing topic {topic}"), code, "")),
+                };
+                if let Some(error) = error {
+                    catalog.unusable.insert(topic, error);
+                    continue;
+                }
+                let uuid = sys::rd_kafka_TopicDescription_topic_id(description);
+                let high = sys::rd_kafka_Uuid_most_significant_bits(uuid) as u64;
+                let low = sys::rd_kafka_Uuid_least_significant_bits(uuid) as u64;
+                let id = TopicId((u128::from(high) << 64 | u128::from(low)).to_be_bytes());
+                sys::rd_kafka_TopicDescription_partitions(description, &raw mut count);
+                let topic: Arc<str> = topic.into();
+                catalog
+                    .partitions
+                    .extend((0..count).map(|n| (Partition::new(topic.clone(), n as i32), id)));
+            }
+        }
+        Ok(catalog)
+    }
+
+    fn create(&self, topic: &str) -> Result<(), Error> {
+        let what = format!("creating topic {topic}");
+        let limit = RECORD_LIMIT_BYTES.to_string();
+        let settings = [
+            ("retention.ms", "-1"),
+            ("retention.bytes", "-1"),
+            ("cleanup.policy", "delete"),
+            ("max.message.bytes", &limit),
+        ];
+        // SAFETY: the request copies the new topic, and the results live as long as the event.
+        unsafe {
+            // -1 leaves the partitions and replicas to the broker.
+            let new = sys::rd_kafka_NewTopic_new(
+                c_string(topic).as_ptr(),
+                -1,
+                -1,
+                std::ptr::null_mut(),
+                0,
+            );
+            let mut new = Owned::new(new, sys::rd_kafka_NewTopic_destroy);
+            for (name, value) in settings {
+                sys::rd_kafka_NewTopic_set_config(
+                    new.0,
+                    c_string(name).as_ptr(),
+                    c_string(value).as_ptr(),
+                );
+            }
+            let event = self.request(&what, |client, options, queue| {
+                sys::rd_kafka_CreateTopics(client, &raw mut new.0, 1, options, queue);
+            })?;
+            let mut count = 0;
+            let result = sys::rd_kafka_event_CreateTopics_result(event.0);
+            let first = sys::rd_kafka_CreateTopics_result_topics(result, &raw mut count);
+            slice(first, count).iter().try_for_each(|&result| {
+                match sys::rd_kafka_topic_result_error(result).into() {
+                    RDKafkaErrorCode::NoError | RDKafkaErrorCode::TopicAlreadyExists => Ok(()),
+                    code => Err(self.error(
+                        &what,
+                        code,
+                        &text(sys::rd_kafka_topic_result_error_string(result)),
+                    )),
+                }
+            })
+        }
+    }
+}

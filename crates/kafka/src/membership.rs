@@ -1,0 +1,150 @@
+//! Membership of the group that only shares partitions out among the ingestors.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::{Kafka, Queue};
+use offramp_core::Partition;
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use tokio::sync::{Notify, watch};
+use tracing::debug;
+
+use crate::Error;
+use crate::client::{client_config, creation_error, set_default};
+
+/// The least that brokers accept by default, and the most.
+const SESSION: (Duration, Duration) = (Duration::from_secs(6), Duration::from_secs(30 * 60));
+
+/// A member that reads and commits nothing, so that no wait for room can make it leave.
+pub struct Membership {
+    consumer: BaseConsumer<Assignments>,
+    event: Arc<Notify>,
+    group: String,
+    topics: BTreeSet<String>,
+}
+
+struct Assignments(watch::Sender<BTreeSet<Partition>>);
+
+impl Membership {
+    pub fn new(kafka: &Kafka, queue: &Queue) -> Result<Self, Error> {
+        let mut config = client_config(kafka)?;
+        config.set("group.id", &queue.ingest_group).set("enable.auto.commit", "false");
+        config.set("allow.auto.create.topics", "false").set("auto.offset.reset", "latest");
+        // Under the newer protocol the broker decides these, and setting them is an error.
+        if config.get("group.protocol") != Some("consumer") {
+            set_default(&mut config, "partition.assignment.strategy", "cooperative-sticky");
+            set_default(
+                &mut config,
+                "session.timeout.ms",
+                queue.lease.clamp(SESSION.0, SESSION.1).as_millis(),
+            );
+            set_default(&mut config, "heartbeat.interval.ms", 1000);
+        }
+        let assignments = Assignments(watch::Sender::new(BTreeSet::new()));
+        let mut consumer: BaseConsumer<_> =
+            config.create_with_context(assignments).map_err(creation_error)?;
+        let event = Arc::new(Notify::new());
+        let notify = event.clone();
+        consumer.set_nonempty_callback(move || notify.notify_one());
+        Ok(Self { consumer, event, group: queue.ingest_group.clone(), topics: BTreeSet::new() })
+    }
+
+    /// The partitions that are this member's.
+    pub fn assignment(&self) -> watch::Receiver<BTreeSet<Partition>> {
+        self.consumer.context().0.subscribe()
+    }
+
+    /// Asks for a share of these topics from now on.
+    pub fn subscribe(&mut self, topics: BTreeSet<String>) -> Result<(), Error> {
+        if topics.is_empty() {
+            self.consumer.unsubscribe();
+        } else if topics != self.topics {
+            let names: Vec<_> = topics.iter().map(String::as_str).collect();
+            self.consumer.subscribe(&names).map_err(|error| self.failure(&error))?;
+        }
+        self.topics = topics;
+        Ok(())
+    }
+
+    /// Has the group's leader learn at once that a topic has gained partitions.
+    pub fn refresh(&self, topic: &str) {
+        // The answer is not needed here; librdkafka takes it in when it comes.
+        let _ = self.consumer.fetch_metadata(Some(topic), Duration::from_millis(1));
+    }
+
+    /// Takes part in rebalances, until the group refuses this member.
+    pub async fn serve(&self) -> Error {
+        loop {
+            // A poll serves one event and does not say whether more wait.
+            for _ in 0..16 {
+                if let Some(Err(error)) = self.consumer.poll(Duration::ZERO)
+                    && is_refusal(&error)
+                {
+                    return self.failure(&error);
+                }
+            }
+            let _ = tokio::time::timeout(Duration::from_secs(1), self.event.notified()).await;
+        }
+    }
+
+    /// Leaves the group, so that the others need not wait for the session to time out.
+    pub async fn leave(self, within: Duration) {
+        let _ = tokio::time::timeout(within, tokio::task::spawn_blocking(|| drop(self))).await;
+    }
+
+    fn failure(&self, error: &KafkaError) -> Error {
+        let (what, reason) = (format!("joining group {}", self.group), error.to_string());
+        match error.rdkafka_error_code() {
+            Some(RDKafkaErrorCode::GroupAuthorizationFailed) => Error::Denied { what, reason },
+            _ => Error::Other { what, reason },
+        }
+    }
+}
+
+/// Lost connections and topics are left to those who can say more about them.
+fn is_refusal(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode as Code;
+    let refusals = [
+        Code::GroupAuthorizationFailed,
+        Code::InvalidSessionTimeout,
+        Code::InconsistentGroupProtocol,
+        Code::GroupMaxSizeReached,
+        Code::Fatal,
+    ];
+    matches!(error, KafkaError::MessageConsumptionFatal(_))
+        || error.rdkafka_error_code().is_some_and(|code| refusals.contains(&code))
+}
+
+impl ClientContext for Assignments {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        debug!(target: "librdkafka", "{facility}: {message}");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        debug!(target: "librdkafka", "{error}: {reason}");
+    }
+}
+
+impl ConsumerContext for Assignments {
+    fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let (Rebalance::Assign(list) | Rebalance::Revoke(list)) = rebalance else { return };
+        let changed = list
+            .elements()
+            .into_iter()
+            .map(|element| Partition::new(element.topic(), element.partition()));
+        if let Rebalance::Assign(_) = rebalance {
+            // If this fails, what it fetches is only thrown away.
+            let _ = consumer.pause(list);
+            self.0.send_modify(|assignment| assignment.extend(changed));
+        } else {
+            let changed: BTreeSet<_> = changed.collect();
+            self.0.send_modify(|assignment| {
+                assignment.retain(|partition| !changed.contains(partition))
+            });
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The message id, which handlers use as an idempotency key.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use offramp_core::{Offset, Partition, TopicId};
+
+/// What the ids of one group's messages from one partition start with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IdPrefix(String);
+
+impl IdPrefix {
+    pub fn new(group: &str, partition: &Partition, topic_id: TopicId) -> Self {
+        // The name tells topics apart on brokers that give them no id.
+        let (topic, number) = (partition.topic.as_bytes(), partition.number.to_le_bytes());
+        let source = [&topic_id.0[..], &number, topic, b"/", group.as_bytes()].concat();
+        let hash = xxhash_rust::xxh3::xxh3_128(&source).to_le_bytes();
+        // A leading letter, so that no command takes an id for an option.
+        Self(format!("m{}", BASE64_URL_SAFE_NO_PAD.encode(&hash[..12])))
+    }
+
+    pub fn id(&self, offset: Offset, timestamp: i64) -> String {
+        format!("{}_{offset}_{timestamp}", self.0)
+    }
+}

@@ -1,0 +1,22 @@
+//! What a running service says about itself.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Problem;
+
+/// One copy of one service, for one queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub service: String,
+    /// Its host and process id.
+    pub name: String,
+    /// It holds the service's lease, or the service needs none.
+    pub active: bool,
+    /// The settings that all processes of a queue should agree on.
+    pub settings: BTreeMap<String, String>,
+    /// What is in its way now. These end with the process.
+    pub problems: Vec<Problem>,
+}

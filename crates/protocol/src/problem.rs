@@ -1,0 +1,128 @@
+//! Whatever holds a queue back, in words, with its remedy.
+
+use std::fmt;
+
+use offramp_core::{Offset, Partition, Timestamp};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub code: Code,
+    pub severity: Severity,
+    pub since: jiff::Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<Offset>,
+    pub message: String,
+    pub remedy: String,
+}
+
+/// Sorts the worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// Work has stopped, or was lost, and someone must act.
+    Error,
+    /// Some work is held back.
+    Warning,
+    /// The queue is doing what it was told to.
+    Info,
+}
+
+/// The kind of a problem. Causes sort before their symptoms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    RedisDown,
+    KafkaDown,
+    GroupInUse,
+    TopicMissing,
+    NoOffsets,
+    CommitFailing,
+    ReadFailing,
+    ServiceMissing,
+    NoWorkers,
+    HandlerDown,
+    DeadLetterFailing,
+    RetentionLoss,
+    KeyHeld,
+    ParkedFull,
+    RedisFull,
+    RedisEvicting,
+    SettingsDiffer,
+    TopicRecreated,
+    StateLost,
+    CommitHeld,
+    Paused,
+    RateLimited,
+    Starved,
+    StagingFull,
+    /// Reported by a newer Offramp.
+    #[serde(other)]
+    Other,
+}
+
+impl Code {
+    fn severity(self) -> Severity {
+        match self {
+            code if code <= Self::KeyHeld => Severity::Error,
+            Self::Paused | Self::RateLimited | Self::Starved | Self::StagingFull => Severity::Info,
+            _ => Severity::Warning,
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Problem {
+    pub fn new(
+        code: Code,
+        since: Timestamp,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            code,
+            severity: code.severity(),
+            since: instant(since),
+            topic: None,
+            partition: None,
+            offset: None,
+            message: message.into(),
+            remedy: remedy.into(),
+        }
+    }
+
+    #[must_use]
+    pub fn in_topic(self, topic: &str) -> Self {
+        Self { topic: Some(topic.to_owned()), ..self }
+    }
+
+    #[must_use]
+    pub fn in_partition(self, partition: &Partition) -> Self {
+        Self { partition: Some(partition.number), ..self.in_topic(&partition.topic) }
+    }
+
+    #[must_use]
+    pub fn at(self, partition: &Partition, offset: Offset) -> Self {
+        Self { offset: Some(offset), ..self.in_partition(partition) }
+    }
+
+    /// Problems with the same subject are one problem, whatever their words.
+    pub fn subject(&self) -> (Code, Option<&str>, Option<i32>) {
+        (self.code, self.topic.as_deref(), self.partition)
+    }
+}
+
+/// A time in the form that is shown as RFC 3339.
+pub fn instant(time: Timestamp) -> jiff::Timestamp {
+    let millis = i64::try_from(time.0).unwrap_or(i64::MAX);
+    jiff::Timestamp::from_millisecond(millis).unwrap_or(jiff::Timestamp::MAX)
+}

@@ -1,0 +1,135 @@
+//! One message's payload. A batch's value is these, back to back; the index has their sizes.
+//!
+//! ```text
+//! version u8 | flags u8 | offset i64 | timestamp i64 | key size u32 | headers size u32
+//! | trace context, if sampled | key | headers | value
+//! header: name size u32 | value size u32, all ones if null | name | value
+//! ```
+
+use offramp_core::{Offset, TraceContext};
+
+use crate::Error;
+use crate::stored::{VERSION, body};
+
+const WHAT: &str = "message";
+const HAS_KEY: u8 = 1;
+const HAS_VALUE: u8 = 2;
+const SAMPLED: u8 = 4;
+const NULL: u32 = u32::MAX;
+
+/// A record header's name and value. Neither need be text.
+pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
+
+/// A Kafka record, borrowed from a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    pub offset: Offset,
+    /// Milliseconds since 1970; -1 if the producer gave none.
+    pub timestamp: i64,
+    /// Its `stage` span, if it is sampled.
+    pub trace: Option<&'a TraceContext>,
+    pub key: Option<&'a [u8]>,
+    pub headers: Headers<'a>,
+    pub value: Option<&'a [u8]>,
+}
+
+/// A record's headers, in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Headers<'a>(&'a [u8]);
+
+/// Packs headers, and keeps its buffer from one record to the next.
+#[derive(Debug, Default)]
+pub struct RecordWriter(Vec<u8>);
+
+impl RecordWriter {
+    pub fn headers<'a>(&mut self, headers: impl Iterator<Item = Header<'a>>) -> Headers<'_> {
+        self.0.clear();
+        for (name, value) in headers {
+            self.0.extend((name.len() as u32).to_le_bytes());
+            self.0.extend(value.map_or(NULL, |value| value.len() as u32).to_le_bytes());
+            self.0.extend_from_slice(name);
+            self.0.extend_from_slice(value.unwrap_or_default());
+        }
+        Headers(&self.0)
+    }
+}
+
+impl<'a> Record<'a> {
+    /// Appends the record to a batch's value, and gives its size there.
+    #[inline]
+    pub fn write(&self, batch: &mut Vec<u8>) -> u32 {
+        let start = batch.len();
+        let key = self.key.unwrap_or_default();
+        let mut fixed = [VERSION; 26];
+        fixed[1] = u8::from(self.key.is_some()) * HAS_KEY
+            + u8::from(self.value.is_some()) * HAS_VALUE
+            + u8::from(self.trace.is_some()) * SAMPLED;
+        fixed[2..10].copy_from_slice(&self.offset.to_le_bytes());
+        fixed[10..18].copy_from_slice(&self.timestamp.to_le_bytes());
+        fixed[18..22].copy_from_slice(&(key.len() as u32).to_le_bytes());
+        fixed[22..].copy_from_slice(&(self.headers.0.len() as u32).to_le_bytes());
+        batch.extend_from_slice(&fixed);
+        if let Some(trace) = self.trace {
+            batch.extend_from_slice(trace);
+        }
+        batch.extend_from_slice(key);
+        batch.extend_from_slice(self.headers.0);
+        batch.extend_from_slice(self.value.unwrap_or_default());
+        (batch.len() - start) as u32
+    }
+
+    #[inline]
+    pub fn read(bytes: &'a [u8]) -> Result<Self, Error> {
+        Self::parse(body(bytes, WHAT)?).ok_or(Error::Damaged { what: WHAT })
+    }
+
+    #[inline]
+    fn parse(mut rest: &'a [u8]) -> Option<Self> {
+        let [flags] = *fixed(&mut rest)?;
+        let offset = i64::from_le_bytes(*fixed(&mut rest)?);
+        let timestamp = i64::from_le_bytes(*fixed(&mut rest)?);
+        let (key_size, headers_size) = (size(&mut rest)?, size(&mut rest)?);
+        let trace = if flags & SAMPLED == 0 { None } else { Some(fixed(&mut rest)?) };
+        let key = Some(rest.split_off(..key_size as usize)?).filter(|_| flags & HAS_KEY != 0);
+        let headers = Headers(rest.split_off(..headers_size as usize)?);
+        let mut unread = headers;
+        while !unread.0.is_empty() {
+            unread.next()?;
+        }
+        let value = (flags & HAS_VALUE != 0).then_some(rest);
+        Some(Self { offset, timestamp, trace, key, headers, value })
+    }
+}
+
+impl<'a> Headers<'a> {
+    /// The value of the last header of this name, whatever its letter case.
+    #[inline]
+    pub fn get(self, name: &str) -> Option<&'a [u8]> {
+        self.filter(|(other, _)| other.eq_ignore_ascii_case(name.as_bytes())).last()?.1
+    }
+}
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = Header<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Header<'a>> {
+        let (name_size, value_size) = (size(&mut self.0)?, size(&mut self.0)?);
+        let name = self.0.split_off(..name_size as usize)?;
+        let value =
+            if value_size == NULL { None } else { Some(self.0.split_off(..value_size as usize)?) };
+        Some((name, value))
+    }
+}
+
+#[inline]
+fn fixed<'a, const N: usize>(bytes: &mut &'a [u8]) -> Option<&'a [u8; N]> {
+    let (first, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(first)
+}
+
+#[inline]
+fn size(bytes: &mut &[u8]) -> Option<u32> {
+    fixed(bytes).map(|size| u32::from_le_bytes(*size))
+}

@@ -1,0 +1,62 @@
+//! The JSON of `offramp status`. A figure that could not be measured is null, never zero.
+
+use offramp_core::Offset;
+use serde::{Deserialize, Serialize};
+
+use crate::Problem;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub queues: Vec<QueueStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct QueueStatus {
+    pub name: String,
+    pub paused: bool,
+    /// In Kafka and not staged.
+    pub unread: Option<u64>,
+    pub ready: u64,
+    /// Claimed by a worker.
+    pub running: u64,
+    pub blocked: u64,
+    /// Includes messages that wait for their dead letter to be written.
+    pub parked: u64,
+    pub done_total: u64,
+    pub dead_total: u64,
+    pub failed_total: u64,
+    pub unknown_priority_total: u64,
+    pub workers: u64,
+    pub staged_bytes: u64,
+    pub parked_bytes: u64,
+    pub priorities: Vec<PriorityStatus>,
+    pub problems: Vec<Problem>,
+    pub partitions: Vec<PartitionStatus>,
+    pub services: Vec<ServiceStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PriorityStatus {
+    pub name: String,
+    pub ready: u64,
+    pub running: u64,
+    pub blocked: u64,
+    pub parked: u64,
+    pub oldest_ready_age_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionStatus {
+    pub topic: String,
+    pub partition: i32,
+    pub committed: Option<Offset>,
+    pub end: Option<Offset>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub service: String,
+    pub name: String,
+    /// False while it stands by for the lease.
+    pub active: bool,
+}

@@ -1,0 +1,187 @@
+//! Every format gives back what went in, and refuses damage without a panic.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use offramp_core::*;
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::*;
+
+fn index() -> impl Strategy<Value = Index> {
+    let entry = (1..1_i64 << 40, 1..4_u16, 1..1_u32 << 20, any::<u64>(), any::<u64>(), 0..2_u8);
+    (vec(entry, 1..40), any::<u64>()).prop_map(|(steps, id)| {
+        let mut last = (-1, 0);
+        let entry = |(offset, slot, bytes, key, due, priority)| {
+            last = (last.0 + offset, last.1 + slot);
+            let (due, priority) = (Timestamp(due), Priority(priority));
+            Entry { offset: last.0, key, due, bytes, slot: last.1 - 1, priority }
+        };
+        Index {
+            id: PayloadId { batch: BatchId(id), edition: 1 },
+            partition: Partition::new("t", 3),
+            opening: Token(id),
+            labelling: id,
+            levels: vec!["high".into(), "low".into()],
+            account: "low".into(),
+            staged_at: Timestamp(5),
+            entries: steps.into_iter().map(entry).collect(),
+            invalid: BTreeMap::from([(0, "why".into())]),
+            traces: BTreeMap::from([(1, [7; 24])]),
+        }
+    })
+}
+
+fn run() -> impl Strategy<Value = Run> {
+    let ticket =
+        (0..1_u32 << 31, 1..1_u32 << 31, any::<u16>(), 1..=Ticket::MAX_ATTEMPT, any::<bool>());
+    (vec(ticket, 1..40), index()).prop_map(|(tickets, index)| Run {
+        header: RunHeader {
+            lane: Lane::Work(Priority(1)),
+            turn: index.staged_at,
+            first_offset: 9,
+            ready_at: index.staged_at,
+            partition: index.partition,
+            topic_id: TopicId([9; 16]),
+            levels: index.levels,
+            ordered: true,
+            alone: false,
+            payloads: vec![index.id],
+            letters: Vec::new(),
+        },
+        tickets: Vec::from_iter(tickets.into_iter().map(
+            |(start, bytes, slot, attempt, follows)| Ticket {
+                payload: 0,
+                start,
+                bytes,
+                slot,
+                attempt,
+                priority: Priority(1),
+                follows,
+            },
+        )),
+    })
+}
+
+fn standing() -> impl Strategy<Value = Standing> {
+    let left = (vec((0..1_i64 << 40, 1..1_i64 << 20), 0..700), 0..1_i64 << 41).prop_map(
+        |(ranges, tail)| {
+            ranges
+                .into_iter()
+                .map(|(start, size)| start..start + size)
+                .chain(Some(tail..i64::MAX))
+                .collect()
+        },
+    );
+    (vec(left, 1..4), any::<u64>()).prop_map(|(left, labelling)| Standing {
+        generation: 2,
+        topic_id: TopicId([1; 16]),
+        labelling,
+        left,
+    })
+}
+
+/// Where to overwrite which byte, and where to cut.
+type Damage = (Vec<(prop::sample::Index, u8)>, prop::sample::Index);
+
+fn damaged(mut bytes: Vec<u8>, (changes, cut): &Damage) -> [Vec<u8>; 2] {
+    for (at, byte) in changes.iter().take(3) {
+        *at.get_mut(&mut bytes) = *byte;
+    }
+    [bytes[..cut.index(bytes.len())].to_vec(), bytes]
+}
+
+/// Damage gives an error, or a value that is sound enough to be stored and read again.
+fn check<T: Stored + PartialEq + Debug>(value: &T, damage: &Damage) {
+    assert_eq!(T::decode(&value.encode()).as_ref(), Ok(value));
+    for survivor in damaged(value.encode(), damage).iter().filter_map(|bytes| T::decode(bytes).ok())
+    {
+        assert_eq!(T::decode(&survivor.encode()), Ok(survivor));
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn indexes_and_runs_survive(index in index(), run in run(), damage in any::<Damage>()) {
+        check(&index, &damage);
+        check(&run, &damage);
+        let whole = index.encode();
+        prop_assert!(Index::decode(&whole[..damage.1.index(whole.len())]).is_err());
+    }
+
+    #[test]
+    fn damaged_cursors_are_refused_or_usable(standing in standing(), damage in any::<Damage>()) {
+        let labelling = Labelling::new(Rules::default(), Order::None, Delivery::AtLeastOnce);
+        let cursors = Cursors::open(&standing, &labelling, Token(1));
+        check(&cursors, &damage);
+        for survivor in damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok()) {
+            prop_assert!(survivor.next_by_account("t").iter().any(Option::is_some));
+        }
+    }
+
+    #[test]
+    fn records_keep_null_and_empty_apart(
+        key in option::of(vec(any::<u8>(), 0..4)),
+        value in option::of(vec(any::<u8>(), 0..4)),
+        headers in vec((vec(any::<u8>(), 0..4), option::of(vec(any::<u8>(), 0..4))), 0..4),
+        trace in option::of(any::<[u8; 24]>()),
+        damage in any::<Damage>(),
+    ) {
+        let given: Vec<Header> = headers.iter().map(|(name, value)| (&name[..], value.as_deref())).collect();
+        let mut writer = RecordWriter::default();
+        let headers = writer.headers(given.iter().copied());
+        let (key, value) = (key.as_deref(), value.as_deref());
+        let record = Record { offset: 7, timestamp: -1, trace: trace.as_ref(), key, headers, value };
+        let mut batch = Vec::new();
+        prop_assert_eq!(record.write(&mut batch) as usize, batch.len());
+        prop_assert_eq!(Record::read(&batch), Ok(record));
+        prop_assert_eq!(Vec::from_iter(record.headers), given);
+        for bytes in damaged(batch, &damage) {
+            prop_assert!(Record::read(&bytes).is_err() || bytes.len() >= 26);
+        }
+    }
+
+    #[test]
+    fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in standing(), damage in any::<Damage>()) {
+        let mut fitted = whole.clone();
+        fit_mark("q", &mut fitted, MARK_LIMIT);
+        let text = encode_mark("q", &fitted);
+        prop_assert!(text.len() <= MARK_LIMIT);
+        prop_assert_eq!(fitted.position(), whole.position());
+        for (whole, fitted) in whole.left.iter().zip(&fitted.left) {
+            prop_assert_eq!(&Offsets::union([whole, fitted]), fitted);
+        }
+        prop_assert_eq!(decode_mark(text.as_bytes()), Ok(Some(Mark { queue: "q".into(), standing: fitted })));
+        for bytes in damaged(text.into_bytes(), &damage) {
+            if let Ok(Some(mark)) = decode_mark(&bytes) {
+                prop_assert!(mark.standing.position() >= 0);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name() {
+    let error = Index::decode(&[9, 0]).unwrap_err().to_string();
+    assert!(error.starts_with("a stored batch index has format version 9"), "{error}");
+}
+
+#[test]
+fn ids_differ_by_group_topic_and_partition() {
+    let id = |group, topic, number, topic_id| {
+        IdPrefix::new(group, &Partition::new(topic, number), TopicId([topic_id; 16])).id(7, 1)
+    };
+    let ids = [
+        id("g", "t", 0, 1),
+        id("h", "t", 0, 1),
+        id("g", "u", 0, 1),
+        id("g", "t", 1, 1),
+        id("g", "t", 0, 2),
+    ];
+    assert_eq!(std::collections::BTreeSet::from(ids).len(), 5);
+}

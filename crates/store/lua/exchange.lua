@@ -1,0 +1,86 @@
+-- Report outcomes, renew the session's lease and claim more. A repeated call writes nothing and
+-- gives the same claims. Claim n of a call is named "<session>:<call number>:<n>".
+--
+-- ARGV   session, call number (from 1), lease in ms, report or "",
+--        count, then for each touched claim: its id, its reported tickets' bits or "" if all are;
+--        "work" | "alone" | "probe" | "dead", chains, messages, bytes, where to probe
+-- Reply  time, "refused" (nothing written) | "empty" | "more" | "suspect" | "limited",
+--        microseconds until the first attempt may start, nanoseconds between attempts, the claims
+local HORIZON = 20000
+local session, sequence, lease, report = arg(), number(), number(), arg()
+local prefix = 'c' .. session .. ':' .. digits(sequence) .. ':'
+
+local stored = call('HGET', SESSIONS, session)
+local last = stored and struct.unpack('<dd', stored) or 0
+if sequence == last then
+  for n = 1, MAX_CLAIMS do
+    claims[n] = call('HGET', CLAIMS, prefix .. n) or nil
+    if not claims[n] then
+      break
+    end
+  end
+  return { micros, 'more', 0, 0, claims }
+end
+-- The session was revoked, or Redis has lost some of its calls.
+if sequence ~= last + 1 then
+  return { micros, 'refused', 0, 0, claims }
+end
+
+if report ~= '' then
+  tell('report', report)
+end
+for _ = 1, number() do
+  local id, reported = arg(), arg()
+  if reported == '' then
+    call('HDEL', CLAIMS, 'c' .. id, 'r' .. id)
+  else
+    call('HSET', CLAIMS, 'r' .. id, reported)
+  end
+end
+call('HSET', SESSIONS, session, struct.pack('<dd', sequence, now + lease))
+
+local mode = arg()
+wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
+local gate, paused, interval, next_start, weights =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights'))
+local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
+interval = tonumber(interval) or 0
+if mode == 'dead' then
+  from_lane, to_lane, list, paused, interval, weights = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, ''
+end
+if paused then
+  return { micros, 'empty', 0, 0, claims }
+end
+
+-- A rate limit is a row of start times. Only those within the horizon are given out, so that an
+-- urgent message gets the next one, and none is saved up for a burst.
+local start, limited = micros, false
+if interval > 0 then
+  start = math.max(micros, tonumber(next_start) or 0)
+  local permits = math.max(0, math.floor((micros + HORIZON - start) / interval) + 1)
+  limited = permits == 0
+  wanted.chains, wanted.messages = math.min(wanted.chains, permits), 0
+end
+
+local chains = wanted.chains
+if mode == 'probe' and is_hungry() then
+  take_probe(to_lane, number())
+  wanted.chains = chains - #claims
+elseif weights and weights ~= '' then
+  take_by_weight(cjson.decode(weights))
+else
+  take(from_lane, to_lane, wanted.chains, wanted.messages)
+end
+for n, claim in ipairs(claims) do
+  call('HSET', CLAIMS, prefix .. n, claim)
+end
+if interval > 0 and #claims > 0 then
+  call('HSET', STATE, 'next_start', start + (chains - wanted.chains) * interval)
+end
+
+local left = 'empty'
+if first_run(from_lane, to_lane) then
+  wake(list)
+  left = limited and 'limited' or suspect and 'suspect' or 'more'
+end
+return { micros, left, start - micros, interval * 1000, claims }

@@ -1,0 +1,30 @@
+-- Open partitions at the standing that was just committed to Kafka. Safe to repeat. A partition
+-- whose generation is not the expected one is left alone: another committer has been here.
+--
+-- ARGV   count, then for each: partition, expected generation or "", generation, opening,
+--        cursors, progress, staging event
+-- Reply  time, how many were opened
+if not intact() then
+  wipe()
+end
+
+local opened = 0
+for _ = 1, number() do
+  local name, expected, generation, opening = arg(), arg(), arg(), arg()
+  local cursors, progress, event = arg(), arg(), arg()
+  local found, found_opening = unpack(call('HMGET', CURSORS, 'g' .. name, 'o' .. name))
+  if found_opening ~= opening and (found or '') == expected then
+    call('HSET', CURSORS, 'g' .. name, generation, 'o' .. name, opening, 't' .. name, opening,
+      'c' .. name, cursors, 'e' .. name, event)
+    call('HSET', PROGRESS, name, progress)
+    tell('staged', event)
+    if found then
+      -- What was staged is void. The prioritizer loses its token, loads anew and drops it.
+      call('HDEL', STATE, 'token')
+      clear_lanes()
+    end
+    opened = opened + 1
+  end
+end
+call('XADD', ROOM, 'MAXLEN', 1, '*', '', '')
+return { micros, opened }

@@ -1,0 +1,46 @@
+#!lua flags=allow-oom
+-- Stands before every script. A full Redis must still drain, so none is refused for memory; only
+-- the SET of a new batch is. Every script gets these keys, and any others after them.
+local STATE, CURSORS, PROGRESS, INDEXES, MARKS, USAGE, SESSIONS, CLAIMS, RUNS, LANES, INBOX,
+  WAKE_WORKERS, WAKE_COMMITTER, ROOM, TRASH = unpack(KEYS, 1, 15)
+local call = redis.call
+
+-- A run's score is its lane's number times this, plus its turn.
+local LANE = 2 ^ 44
+local DEAD_LANE = 8
+
+local last_key, last_arg = 15, 0
+
+local function key()
+  last_key = last_key + 1
+  return KEYS[last_key]
+end
+
+local function arg()
+  last_arg = last_arg + 1
+  return ARGV[last_arg]
+end
+
+local function number()
+  return tonumber(arg())
+end
+
+-- Lua would write a large number with an exponent.
+local function digits(value)
+  return string.format('%d', value)
+end
+
+local time = call('TIME')
+local micros = time[1] * 1000000 + time[2]
+local now = math.floor(micros / 1000)
+
+local function tell(...)
+  call('XADD', INBOX, 'NOMKSTREAM', '*', ...)
+end
+
+-- Wakes one process that is blocked on the list. It wakes the next if it leaves work behind.
+local function wake(list)
+  if call('LLEN', list) == 0 then
+    call('RPUSH', list, 1)
+  end
+end

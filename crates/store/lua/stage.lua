@@ -1,0 +1,40 @@
+-- Take in batches whose payloads were just SET with an expiry, move the cursors past them and tell
+-- the prioritizer. Safe to repeat. With no cursors given, it only checks a partition's token.
+--
+-- KEYS   each batch's payload
+-- ARGV   count, then for each partition: name, token, next token, cursors or "", staging event,
+--        count, then for each batch: payload id, index, usage field, stored bytes
+-- Reply  time, for each partition 1 (stored) | 0 (reload, nothing written), usage, last id of room
+local results = {}
+for partition = 1, number() do
+  local name, token, next_token, cursors, event = arg(), arg(), arg(), arg(), arg()
+  local batches, complete = {}, true
+  for i = 1, number() do
+    batches[i] = { key = key(), id = arg(), index = arg(), field = arg(), bytes = arg() }
+    complete = complete and call('EXISTS', batches[i].key) == 1
+  end
+  local found = call('HGET', CURSORS, 't' .. name)
+  local store = found == token and complete and cursors ~= ''
+  if store then
+    local fields = { 'staged', event }
+    for _, batch in ipairs(batches) do
+      call('PERSIST', batch.key)
+      call('HSET', INDEXES, batch.id, batch.index)
+      call('HINCRBY', USAGE, batch.field, batch.bytes)
+      table.insert(fields, 'index')
+      table.insert(fields, batch.index)
+    end
+    call('HSET', CURSORS, 't' .. name, next_token, 'c' .. name, cursors, 'e' .. name, event)
+    tell(unpack(fields))
+  else
+    -- A resend sets the payloads of batches that may have been finished and freed since.
+    for _, batch in ipairs(batches) do
+      if call('HEXISTS', INDEXES, batch.id) == 0 then
+        call('DEL', batch.key)
+      end
+    end
+  end
+  results[partition] = (store or found == next_token) and 1 or 0
+end
+local room = call('XREVRANGE', ROOM, '+', '-', 'COUNT', 1)[1]
+return { micros, results, call('HGETALL', USAGE), room and room[1] or '0' }

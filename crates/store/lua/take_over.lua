@@ -1,0 +1,19 @@
+-- Become the queue's prioritizer: fence the last one and clear the lanes. Safe to repeat.
+--
+-- KEYS   the prioritizer's lease
+-- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
+--        microseconds between attempts or 0, weights or ""
+-- Reply  time, 1 (taken) | 0 (another holds the lease, nothing written), 1 if state was lost
+local lease_key = key()
+local id, lease, token, restart, interval, weights = arg(), number(), arg(), number(), arg(), arg()
+if not hold(lease_key, id, lease) then
+  return { micros, 0, 0 }
+end
+local lost = 0
+if restart == 1 or not intact() then
+  lost = (call('HLEN', CURSORS) > 1 or call('HLEN', PROGRESS) > 1) and 1 or 0
+  wipe()
+end
+clear_lanes()
+call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights)
+return { micros, 1, lost }

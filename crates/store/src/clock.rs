@@ -1,0 +1,29 @@
+//! Redis's clock, followed from the times that scripts return.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use offramp_core::Timestamp;
+
+/// What Redis's clock showed, and when we heard.
+#[derive(Debug)]
+pub(crate) struct Clock(Mutex<(Duration, Instant)>);
+
+impl Default for Clock {
+    fn default() -> Self {
+        let local = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(Mutex::new((local, Instant::now())))
+    }
+}
+
+impl Clock {
+    pub fn set(&self, micros: u64) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
+            (Duration::from_micros(micros), Instant::now());
+    }
+
+    pub fn now(&self) -> Timestamp {
+        let (shown, heard) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Timestamp((shown + heard.elapsed()).as_millis() as u64)
+    }
+}

@@ -1,0 +1,89 @@
+//! The committer's calls.
+
+use std::time::Duration;
+
+use offramp_core::{Cursors, Partition, Progress, Staged, Timestamp, Traced};
+use offramp_protocol::{Problem, Stored, instant};
+use redis::Value;
+
+use crate::script::{CHECKED, OPEN};
+use crate::{Error, Store};
+
+/// How long `status` goes on showing something that happened once.
+const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A partition to open.
+#[derive(Debug)]
+pub struct Opening {
+    pub partition: Partition,
+    /// The generation that Redis had when this was decided, if it knew the partition.
+    pub replaces: Option<u32>,
+    pub cursors: Cursors,
+}
+
+impl Store {
+    /// The progress of every open partition.
+    pub async fn progress(&self) -> Result<Vec<Progress>, Error> {
+        let all = self.scan(self.keys().progress()).await?;
+        Ok(all.values().map(|progress| Progress::decode(progress)).collect::<Result<_, _>>()?)
+    }
+
+    /// Opens partitions, and says how many. Whatever was staged of them before is dropped.
+    pub async fn open(&self, openings: &[Opening]) -> Result<usize, Error> {
+        let mut call = OPEN.call();
+        call.arg(openings.len());
+        for Opening { partition, replaces, cursors } in openings {
+            let (opening, standing) = (cursors.opening, cursors.standing());
+            call.arg(partition.to_string())
+                .arg(replaces.map(|old| old.to_string()).unwrap_or_default());
+            call.arg(cursors.generation).arg(opening.to_string()).bytes(cursors.encode());
+            call.bytes(Progress::opened(partition.clone(), standing.clone()).encode());
+            let partition = partition.clone();
+            call.bytes(
+                Staged { partition, opening, standing, more_coming: true, unknown_priorities: 0 }
+                    .encode(),
+            );
+        }
+        let (opened,) = self.run(&call).await?;
+        Ok(opened)
+    }
+
+    /// Notes that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
+    pub async fn mark_checked(&self, began: Timestamp) -> Result<(), Error> {
+        self.run::<Value>(CHECKED.call().arg(began.0)).await.map(drop)
+    }
+
+    /// Takes the sampled messages that have finished since the last call.
+    pub async fn take_traces(&self) -> Result<Vec<Traced>, Error> {
+        let traces: Option<Vec<Vec<u8>>> = self
+            .0
+            .connection
+            .query(redis::cmd("LPOP").arg(self.keys().traces()).arg(10_000))
+            .await?;
+        Ok(traces
+            .iter()
+            .flatten()
+            .map(|traced| Traced::decode(traced))
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// Keeps something that happened once in `status` for a day.
+    pub async fn notify(&self, notice: &Problem) -> Result<(), Error> {
+        let (code, topic, partition) = notice.subject();
+        let field = format!("{code} {}/{}", topic.unwrap_or_default(), partition.unwrap_or(-1));
+        let (key, mut commands) = (self.keys().notices(), redis::pipe());
+        commands.cmd("HSET").arg(&key).arg(field).arg(notice.encode());
+        commands.cmd("EXPIRE").arg(&key).arg(NOTICE_LIFE.as_secs());
+        self.0.connection.query_all::<Value>(&commands).await.map(drop)
+    }
+
+    pub(crate) async fn notices(&self) -> Result<Vec<Problem>, Error> {
+        let all = self.scan(self.keys().notices()).await?;
+        let mut notices =
+            all.values().map(|notice| Problem::decode(notice)).collect::<Result<Vec<_>, _>>()?;
+        let oldest =
+            instant(Timestamp(self.now().0.saturating_sub(NOTICE_LIFE.as_millis() as u64)));
+        notices.retain(|notice| notice.since > oldest);
+        Ok(notices)
+    }
+}

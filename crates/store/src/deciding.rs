@@ -1,0 +1,194 @@
+//! The prioritizer's calls.
+
+use std::collections::{BTreeMap, HashMap};
+
+use offramp_config::Queue;
+use offramp_core::{Decisions, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token};
+use offramp_protocol::Stored;
+use redis::Value;
+
+use crate::inbox::PAGE;
+use crate::keys::usage_field;
+use crate::script::{Call, DECIDE, TAKE_OVER, TEND};
+use crate::{Error, InboxId, Presence, Store, new_token};
+
+/// A lane's scores span this many milliseconds, as in `lua/prelude.lua`.
+const LANE: u64 = 1 << 44;
+
+/// A prioritizer's hold on the queue.
+#[derive(Debug)]
+pub struct TakeOver {
+    pub token: Token,
+    /// Part of the state was gone, so all of it was dropped.
+    pub state_lost: bool,
+}
+
+/// Decisions, ready to be sent as often as it takes.
+pub struct Step {
+    call: Call,
+    pub next: Token,
+}
+
+impl Store {
+    /// Fences the last prioritizer and clears the lanes. `None` if another holds the lease.
+    /// With `restart`, all state is dropped, and the committer opens the queue from Kafka's commit.
+    pub async fn take_over(
+        &self,
+        presence: &Presence,
+        queue: &Queue,
+        restart: bool,
+    ) -> Result<Option<TakeOver>, Error> {
+        let token = new_token();
+        let weights = queue.weights.as_ref().map(|weights| format!("{weights:?}"));
+        let mut call = TAKE_OVER.call();
+        call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
+        call.arg(token.to_string()).arg(restart);
+        call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate)).arg(weights.unwrap_or_default());
+        let (taken, state_lost): (bool, bool) = self.run(&call).await?;
+        if taken {
+            self.empty_trash().await?;
+        }
+        Ok(taken.then_some(TakeOver { token, state_lost }))
+    }
+
+    /// Reads the whole queue, and the id of the last event in it. Unless the caller has just taken
+    /// over, the parts may disagree about messages that moved meanwhile.
+    pub async fn snapshot(&self) -> Result<(Snapshot, Option<InboxId>), Error> {
+        let mut snapshot =
+            Snapshot { summary: self.vitals().await?.summary, ..Snapshot::default() };
+        for (field, event) in self.scan(self.keys().cursors()).await? {
+            if field.starts_with('e') {
+                snapshot
+                    .partitions
+                    .push(Staged { unknown_priorities: 0, ..Staged::decode(&event)? });
+            }
+        }
+        let indexes = self.scan(self.keys().indexes()).await?;
+        let marks = self.scan(self.keys().marks()).await?;
+        for (id, index) in indexes {
+            let marks = marks.get(&id).map(|marks| Marks::decode(marks)).transpose()?;
+            snapshot.batches.push((Index::decode(&index)?, marks));
+        }
+        snapshot.claimed = self.claims().await?.iter().flat_map(Run::messages).collect();
+        let mut last: Option<InboxId> = None;
+        loop {
+            let (events, id) = self.read_inbox(last.as_ref().map_or("0", |id| &id.0), None).await?;
+            let more = events.len() == PAGE;
+            snapshot.inbox.extend(events);
+            last = id.or(last);
+            if !more {
+                return Ok((snapshot, last));
+            }
+        }
+    }
+
+    /// Packs decisions that were computed under `token` from the events up to `last_event`.
+    pub fn step(&self, token: Token, last_event: Option<&InboxId>, decisions: &Decisions) -> Step {
+        let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
+        call.key(keys.traces()).arg(token.to_string()).arg(next.to_string());
+        call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
+        call.arg(decisions.summary.gate.map_or_else(String::new, |gate| gate.0.to_string()));
+
+        call.arg(decisions.copies.len());
+        for copying in &decisions.copies {
+            call.key(keys.payload(copying.from)).key(keys.payload(copying.index.id));
+            call.arg(copying.index.id.to_string())
+                .bytes(copying.index.encode())
+                .arg(copying.ranges.len());
+            for range in &copying.ranges {
+                call.arg(range.start).arg(range.end - 1);
+            }
+        }
+        call.arg(decisions.freed.len());
+        for id in &decisions.freed {
+            call.key(keys.payload(id)).arg(id.to_string());
+        }
+        call.arg(decisions.marks.len());
+        for (id, marks) in &decisions.marks {
+            call.arg(id.to_string()).bytes(marks.encode());
+        }
+        call.arg(decisions.runs.len());
+        for (n, run) in decisions.runs.iter().enumerate() {
+            // Runs of one score are ordered by their ids.
+            let unique = next.0.wrapping_add(n as u64);
+            let id = [run.header.first_offset.to_be_bytes(), unique.to_be_bytes()].concat();
+            call.arg(score(run.header.lane, run.header.turn)).bytes(id).bytes(run.encode());
+        }
+        call.arg(decisions.recalls.len());
+        for recall in &decisions.recalls {
+            call.arg(score(recall.lane, recall.turn.unwrap_or(Timestamp(0))));
+            call.arg(score(recall.lane, recall.turn.unwrap_or(Timestamp(u64::MAX))));
+        }
+        let mut usage = BTreeMap::<_, i64>::new();
+        for change in &decisions.usage {
+            *usage.entry((&change.partition, &change.level, change.parked)).or_default() +=
+                change.bytes;
+        }
+        call.arg(usage.len());
+        for ((partition, level, parked), bytes) in usage {
+            call.arg(usage_field(partition, level, parked)).arg(bytes);
+        }
+        call.arg(decisions.progress.len());
+        for progress in &decisions.progress {
+            call.arg(progress.partition.to_string()).bytes(progress.encode());
+        }
+        call.arg(decisions.finished_traces.len());
+        for traced in &decisions.finished_traces {
+            call.bytes(traced.encode());
+        }
+        Step { call, next }
+    }
+
+    /// Whether the step was stored. If not, the prioritizer must take over again.
+    pub async fn decide(&self, step: &Step) -> Result<bool, Error> {
+        let (stored,) = self.run(&step.call).await?;
+        Ok(stored)
+    }
+
+    /// Revokes the claims of silent workers and says how many; `None` if the token is not current.
+    pub async fn tend(&self, token: Token) -> Result<Option<u64>, Error> {
+        let mut call = TEND.call();
+        call.arg(token.to_string()).arg(self.lease_millis());
+        let (current, revoked): (bool, u64) = self.run(&call).await?;
+        Ok(current.then_some(revoked))
+    }
+
+    /// A whole hash, read in steps that are short for Redis.
+    pub(crate) async fn scan(&self, key: String) -> Result<HashMap<String, Vec<u8>>, Error> {
+        let (mut all, mut cursor) = (HashMap::new(), 0_u64);
+        loop {
+            let mut command = redis::cmd("HSCAN");
+            command.arg(&key).arg(cursor).arg("COUNT").arg(512);
+            let (next, fields): (u64, Vec<(String, Vec<u8>)>) =
+                self.0.connection.query(&command).await?;
+            all.extend(fields.into_iter().filter(|(field, _)| !field.is_empty()));
+            if next == 0 {
+                return Ok(all);
+            }
+            cursor = next;
+        }
+    }
+
+    async fn empty_trash(&self) -> Result<(), Error> {
+        let (connection, trash) = (&self.0.connection, self.keys().trash());
+        loop {
+            let ids: Vec<String> =
+                connection.query(redis::cmd("SRANDMEMBER").arg(&trash).arg(512)).await?;
+            if ids.is_empty() {
+                return Ok(());
+            }
+            let payloads: Vec<_> = ids.iter().map(|id| self.keys().payload(id)).collect();
+            let mut commands = redis::pipe();
+            commands.cmd("UNLINK").arg(payloads).cmd("SREM").arg(&trash).arg(ids);
+            connection.query_all::<Value>(&commands).await?;
+        }
+    }
+}
+
+fn score(lane: Lane, turn: Timestamp) -> u64 {
+    let number = match lane {
+        Lane::Work(priority) => u64::from(priority.0),
+        Lane::Dead => offramp_core::Priority::LIMIT as u64,
+    };
+    number * LANE + turn.0.min(LANE - 1)
+}

@@ -1,0 +1,128 @@
+//! Reading how a queue stands, for those who only look.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{Cursors, Partition, Progress, Run, RunHeader, Summary, Timestamp, Usage};
+use offramp_protocol::{Problem, Process, Stored};
+
+use crate::keys::read_usage;
+use crate::script::LOOK;
+use crate::{Error, Store};
+
+/// The few figures that are cheap to read, all of one moment.
+#[derive(Clone, Debug)]
+pub struct Vitals {
+    pub summary: Summary,
+    pub paused: bool,
+    /// The next start that a rate limit has not given out.
+    pub next_start: Timestamp,
+    /// When the committer last compared Redis with Kafka.
+    pub checked: Timestamp,
+    /// How many events the prioritizer has yet to handle.
+    pub inbox: u64,
+    /// The first run of each lane that has one.
+    pub heads: Vec<RunHeader>,
+}
+
+/// Everything but the batches.
+#[derive(Clone, Debug)]
+pub struct Overview {
+    pub now: Timestamp,
+    pub cursors: BTreeMap<Partition, Cursors>,
+    pub vitals: Vitals,
+    pub progress: Vec<Progress>,
+    pub usage: Vec<Usage>,
+    /// What each claim has yet to report.
+    pub claims: Vec<Run>,
+    pub processes: Vec<Process>,
+    pub notices: Vec<Problem>,
+    pub memory: Memory,
+}
+
+/// What `INFO` says of Redis. Managed services may leave any of it out.
+#[derive(Clone, Debug, Default)]
+pub struct Memory {
+    pub version: Option<String>,
+    pub used: Option<u64>,
+    pub limit: Option<u64>,
+    /// Its `maxmemory-policy`, if that may evict Offramp's keys.
+    pub evicting: Option<String>,
+}
+
+/// The summary, whether paused, the next start and the last check.
+type State = (Option<Vec<u8>>, Option<String>, Option<f64>, Option<u64>);
+
+impl Store {
+    pub async fn vitals(&self) -> Result<Vitals, Error> {
+        let ((summary, paused, next_start, checked), inbox, heads): (State, u64, Vec<Vec<u8>>) =
+            self.run(&LOOK.call()).await?;
+        let header = |run: &Vec<u8>| Run::decode(run).map(|run| run.header);
+        Ok(Vitals {
+            summary: summary.as_deref().map(Summary::decode).transpose()?.unwrap_or_default(),
+            paused: paused.is_some(),
+            next_start: Timestamp((next_start.unwrap_or(0.0) / 1000.0) as u64),
+            checked: Timestamp(checked.unwrap_or(0)),
+            inbox,
+            heads: heads.iter().map(header).collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub async fn overview(&self) -> Result<Overview, Error> {
+        // Cursors first: a message that is staged meanwhile then counts twice rather than never.
+        let cursors = self.all_cursors().await?;
+        let vitals = self.vitals().await?;
+        let usage = self.0.connection.query(redis::cmd("HGETALL").arg(self.keys().usage())).await?;
+        Ok(Overview {
+            now: self.now(),
+            cursors,
+            vitals,
+            claims: self.claims().await?,
+            progress: self.progress().await?,
+            usage: read_usage(usage),
+            processes: self.processes().await?,
+            notices: self.notices().await?,
+            memory: self.memory().await.unwrap_or_default(),
+        })
+    }
+
+    /// The cursors of every open partition.
+    pub async fn all_cursors(&self) -> Result<BTreeMap<Partition, Cursors>, Error> {
+        let fields = self.scan(self.keys().cursors()).await?;
+        let cursors = fields.iter().filter_map(|(field, cursors)| {
+            let partition = Partition::parse(field.strip_prefix('c')?)?;
+            Some(Cursors::decode(cursors).map(|cursors| (partition, cursors)))
+        });
+        Ok(cursors.collect::<Result<_, _>>()?)
+    }
+
+    /// The processes that were heard from within their lease.
+    pub async fn processes(&self) -> Result<Vec<Process>, Error> {
+        let mut alive = Vec::new();
+        for record in self.scan(self.keys().processes()).await?.values() {
+            let (expiry, process) =
+                record.split_first_chunk().ok_or(Error::damaged("process record"))?;
+            if f64::from_le_bytes(*expiry) >= self.now().0 as f64 {
+                alive.push(Process::decode(process)?);
+            }
+        }
+        alive.sort_by(|a, b| (&a.service, &a.name).cmp(&(&b.service, &b.name)));
+        Ok(alive)
+    }
+
+    /// Uses `INFO`, since managed services deny `CONFIG`.
+    pub async fn memory(&self) -> Result<Memory, Error> {
+        let info: String =
+            self.0.connection.query(redis::cmd("INFO").arg("server").arg("memory")).await?;
+        let field =
+            |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        let bytes = |name| field(name).and_then(|bytes| bytes.parse::<u64>().ok());
+        Ok(Memory {
+            version: field("redis_version").map(str::to_owned),
+            used: bytes("used_memory"),
+            limit: bytes("maxmemory").filter(|&limit| limit > 0),
+            evicting: field("maxmemory_policy")
+                .filter(|p| p.starts_with("allkeys"))
+                .map(str::to_owned),
+        })
+    }
+}

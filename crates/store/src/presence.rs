@@ -1,0 +1,156 @@
+//! Each service's heartbeat: that it is alive, what is in its way, and its role's lease.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_protocol::{Code, Problem, Process, Stored};
+use tokio::sync::watch;
+use tokio::time::{self, Instant};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::script::ATTEND;
+use crate::{Error, Store, new_token};
+
+/// How long a process that is stopping tries to hand its role back.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// One copy of a service, known to Redis for as long as this lives.
+#[derive(Debug)]
+pub struct Presence {
+    shared: Arc<Shared>,
+    stop: CancellationToken,
+    beating: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    store: Store,
+    id: String,
+    /// Only one copy of the service may be active.
+    exclusive: bool,
+    process: watch::Sender<Process>,
+    /// Until when the lease is surely ours.
+    held_until: watch::Sender<Option<Instant>>,
+}
+
+impl Presence {
+    /// For a service of which any number of copies work at once.
+    pub fn serve(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
+        Self::start(store, queue, service, name, false)
+    }
+
+    /// For a service of which one copy is active, while the others stand by.
+    pub fn contend(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
+        Self::start(store, queue, service, name, true)
+    }
+
+    fn start(store: &Store, queue: &Queue, service: &str, name: String, exclusive: bool) -> Self {
+        let (service, settings) = (service.to_owned(), shared_settings(queue));
+        let process = Process { service, name, active: !exclusive, settings, problems: Vec::new() };
+        let shared = Arc::new(Shared {
+            store: store.clone(),
+            id: new_token().to_string(),
+            exclusive,
+            process: watch::Sender::new(process),
+            held_until: watch::Sender::new(None),
+        });
+        let stop = CancellationToken::new();
+        let beating = AbortOnDropHandle::new(tokio::spawn(shared.clone().beat(stop.clone())));
+        Self { shared, stop, beating }
+    }
+
+    /// Whether it holds its role's lease at this moment.
+    pub fn leads(&self) -> bool {
+        is_ahead(&self.shared.held_until.borrow())
+    }
+
+    /// Waits until it holds its role's lease.
+    pub async fn lead(&self) {
+        // The sender lives as long as `self`.
+        let _ = self.shared.held_until.subscribe().wait_for(is_ahead).await;
+    }
+
+    /// Replaces this process's problems of the given kinds. One that goes on keeps its start.
+    pub fn report(&self, kinds: &[Code], mut problems: Vec<Problem>) {
+        self.shared.process.send_if_modified(|process| {
+            problems
+                .extend(process.problems.iter().filter(|old| !kinds.contains(&old.code)).cloned());
+            problems.sort_by_key(|problem| problem.code);
+            for problem in &mut problems {
+                let old = process.problems.iter().find(|old| old.subject() == problem.subject());
+                problem.since = old.map_or(problem.since, |old| old.since);
+            }
+            let subjects = problems.iter().map(Problem::subject);
+            let news = !subjects.eq(process.problems.iter().map(Problem::subject));
+            // New words can wait for the next beat.
+            process.problems = problems;
+            news
+        });
+    }
+
+    /// Hands the role back, so that the next copy need not wait for the lease to end.
+    pub async fn leave(self) {
+        self.stop.cancel();
+        let _ = time::timeout(FAREWELL, self.beating).await;
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.shared.id
+    }
+
+    pub(crate) fn lease_key(&self) -> String {
+        self.shared.lease_key()
+    }
+}
+
+fn is_ahead(until: &Option<Instant>) -> bool {
+    until.is_some_and(|until| until > Instant::now())
+}
+
+impl Shared {
+    async fn beat(self: Arc<Self>, stop: CancellationToken) {
+        let mut changes = self.process.subscribe();
+        while !stop.is_cancelled() {
+            let sent = Instant::now();
+            changes.mark_unchanged();
+            // The service's own calls fail too, and name the server.
+            if let Ok(holds) = self.attend(if self.exclusive { "lead" } else { "serve" }).await {
+                self.held_until.send_replace(holds.then_some(sent + self.store.0.lease));
+                let active = holds || !self.exclusive;
+                self.process.send_if_modified(|process| {
+                    std::mem::replace(&mut process.active, active) != active
+                });
+            }
+            stop.run_until_cancelled(time::timeout(self.store.heartbeat(), changes.changed()))
+                .await;
+        }
+        let _ = self.attend("leave").await;
+    }
+
+    async fn attend(&self, mode: &str) -> Result<bool, Error> {
+        let mut call = ATTEND.call();
+        call.key(self.store.keys().processes()).key(self.lease_key());
+        call.arg(&self.id).arg(self.store.lease_millis()).arg(mode);
+        call.bytes(self.process.borrow().encode());
+        let (holds,) = self.store.run(&call).await?;
+        Ok(holds)
+    }
+
+    fn lease_key(&self) -> String {
+        self.store.keys().lease(&self.process.borrow().service)
+    }
+}
+
+/// The settings on which the processes of a queue must agree for its promises to hold.
+fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
+    let settings = [
+        ("group", queue.group.clone()),
+        ("order", queue.order.name().to_owned()),
+        ("delivery", queue.delivery.name().to_owned()),
+        ("priority.levels", queue.rules.levels.join(", ")),
+    ];
+    settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}

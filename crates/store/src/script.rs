@@ -1,0 +1,112 @@
+//! Calling the scripts of `lua/`.
+
+use std::sync::LazyLock;
+
+use redis::{Cmd, FromRedisValue, Pipeline, ToRedisArgs, Value};
+
+use crate::connection::convert;
+use crate::{Error, Store};
+
+pub(crate) struct Script {
+    source: &'static str,
+    hash: String,
+}
+
+macro_rules! scripts {
+    ($($name:ident: $($file:literal)+,)*) => {$(
+        pub(crate) static $name: LazyLock<Script> = LazyLock::new(|| {
+            let source = concat!(include_str!("../lua/prelude.lua"), $(include_str!(concat!("../lua/", $file))),+);
+            Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
+        });
+    )*};
+}
+
+scripts! {
+    ATTEND: "health.lua" "attend.lua",
+    OPEN: "health.lua" "open.lua",
+    STAGE: "stage.lua",
+    TAKE_OVER: "health.lua" "take_over.lua",
+    DECIDE: "health.lua" "decide.lua",
+    TEND: "health.lua" "tend.lua",
+    EXCHANGE: "lanes.lua" "exchange.lua",
+    LOOK: "look.lua",
+    CHECKED: "checked.lua",
+}
+
+/// The keys and arguments of one call, beyond the common keys.
+pub(crate) struct Call {
+    script: &'static Script,
+    keys: Vec<String>,
+    args: Vec<Vec<u8>>,
+}
+
+impl Script {
+    pub fn call(&'static self) -> Call {
+        Call { script: self, keys: Vec::new(), args: Vec::new() }
+    }
+}
+
+impl Call {
+    pub fn key(&mut self, key: String) -> &mut Self {
+        self.keys.push(key);
+        self
+    }
+
+    pub fn arg(&mut self, arg: impl ToRedisArgs) -> &mut Self {
+        arg.write_redis_args(&mut self.args);
+        self
+    }
+
+    /// An argument that need not be copied.
+    pub fn bytes(&mut self, arg: Vec<u8>) -> &mut Self {
+        self.args.push(arg);
+        self
+    }
+
+    fn command(&self, common: &[String], name: &str, script: &str) -> Cmd {
+        let size: usize = self.args.iter().map(Vec::len).sum();
+        let mut command = Cmd::with_capacity(24 + self.keys.len() + self.args.len(), size + 1024);
+        command
+            .arg(name)
+            .arg(script)
+            .arg(common.len() + self.keys.len())
+            .arg(common)
+            .arg(&self.keys);
+        for arg in &self.args {
+            command.arg(arg.as_slice());
+        }
+        command
+    }
+}
+
+impl Store {
+    /// Runs a script, and gives the tuple that follows the time in its reply.
+    pub(crate) async fn run<T: FromRedisValue>(&self, call: &Call) -> Result<T, Error> {
+        self.run_after(redis::pipe(), call).await
+    }
+
+    /// The same, in one round trip with the commands before it.
+    pub(crate) async fn run_after<T: FromRedisValue>(
+        &self,
+        mut before: Pipeline,
+        call: &Call,
+    ) -> Result<T, Error> {
+        let (connection, common) = (&self.0.connection, &self.keys().common);
+        before.add_command(call.command(common, "EVALSHA", &call.script.hash));
+        let reply = match connection.query_all(&before).await {
+            Ok(Value::Array(mut replies)) => replies.pop(),
+            // Unlike SCRIPT LOAD, EVAL needs no other node of a cluster.
+            Err(Error::Redis(error)) if error.code() == Some("NOSCRIPT") => {
+                Some(connection.query(&call.command(common, "EVAL", call.script.source)).await?)
+            }
+            other => Some(other?),
+        };
+        match reply {
+            Some(Value::Array(mut reply)) if !reply.is_empty() => {
+                self.0.clock.set(convert(reply.remove(0))?);
+                convert(Value::Array(reply))
+            }
+            _ => Err(Error::damaged("reply")),
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The calls of whoever claims runs: a worker, or the committer for dead letters.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use offramp_core::{Outcome, Probe, Report, Run, Token};
+use offramp_protocol::Stored;
+use redis::Value;
+
+use crate::script::{Call, EXCHANGE};
+use crate::{Error, Store, new_token};
+
+/// One lease, the claims held under it, and the outcomes that Redis has yet to hear.
+///
+/// Its calls are numbered. Redis therefore knows a resend, and refuses the session if it has
+/// revoked it or has lost any of its calls.
+#[derive(Debug)]
+pub struct Session {
+    id: Token,
+    calls: u64,
+    letters: bool,
+    claims: HashMap<ClaimId, Unreported>,
+    report: Report,
+}
+
+/// A session's name, a call's number and a place in its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ClaimId(Token, u64, usize);
+
+#[derive(Debug)]
+pub struct Claim {
+    pub id: ClaimId,
+    pub run: Run,
+}
+
+#[derive(Debug)]
+struct Unreported {
+    /// A bit for each ticket that has an outcome.
+    reported: Vec<u8>,
+    left: usize,
+    changed: bool,
+}
+
+/// How much to claim: at least both counts, if the lanes have that much and the bytes allow.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Want {
+    pub mode: Mode,
+    pub chains: usize,
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Work,
+    /// The worker is quiet enough for a message that must run alone.
+    Alone,
+    Probe(Probe),
+}
+
+/// A call, ready to be sent as often as it takes.
+pub struct Exchange(Call);
+
+#[derive(Debug)]
+pub struct Answer {
+    pub claims: Vec<Claim>,
+    pub left: Left,
+    /// Under a rate limit, the wait for the first start and the time between starts.
+    pub pace: Option<(Duration, Duration)>,
+}
+
+/// What the lanes still hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Left {
+    Nothing,
+    More,
+    /// The next message must run alone.
+    Suspect,
+    /// The rate limit gives out no start yet.
+    Limited,
+}
+
+impl Session {
+    /// A session on the work lanes.
+    pub fn for_work() -> Self {
+        Self::new(false)
+    }
+
+    /// A session on the dead lane.
+    pub fn for_letters() -> Self {
+        Self::new(true)
+    }
+
+    fn new(letters: bool) -> Self {
+        Self {
+            id: new_token(),
+            calls: 0,
+            letters,
+            claims: HashMap::new(),
+            report: Report::default(),
+        }
+    }
+
+    /// Notes the outcomes of a claim's tickets, by position. False if the claim is not this
+    /// session's: it was refused, and someone else will run its messages.
+    pub fn settle(
+        &mut self,
+        claim: &Claim,
+        outcomes: impl IntoIterator<Item = (usize, Outcome)>,
+    ) -> bool {
+        let Some(open) = self.claims.get_mut(&claim.id) else { return false };
+        for (ticket, outcome) in outcomes {
+            let (byte, bit) = (&mut open.reported[ticket / 8], 1 << (ticket % 8));
+            assert!(*byte & bit == 0, "a ticket has one outcome");
+            *byte |= bit;
+            open.left -= 1;
+            open.changed = true;
+            self.report.push(claim.run.message(&claim.run.tickets[ticket]), outcome);
+        }
+        true
+    }
+
+    /// The report that the next call will carry.
+    pub fn report(&mut self) -> &mut Report {
+        &mut self.report
+    }
+
+    /// Whether Redis counts any message as claimed by this session, as of the last call.
+    pub fn has_claims(&self) -> bool {
+        !self.claims.is_empty()
+    }
+
+    /// Packs the next call. It must be answered before another is packed.
+    pub fn exchange(&mut self, store: &Store, want: Want) -> Exchange {
+        self.calls += 1;
+        let mut report = std::mem::take(&mut self.report);
+        report.letters = self.letters;
+        let mut call = EXCHANGE.call();
+        call.arg(self.id.to_string()).arg(self.calls).arg(store.lease_millis());
+        call.bytes(if report.is_empty() { Vec::new() } else { report.encode() });
+        call.arg(self.claims.values().filter(|open| open.changed).count());
+        self.claims.retain(|ClaimId(session, number, n), open| {
+            if std::mem::take(&mut open.changed) {
+                call.arg(format!("{session}:{number}:{n}"));
+                call.arg(if open.left == 0 { &[][..] } else { &open.reported });
+            }
+            open.left > 0
+        });
+        let (mode, probe) = match want.mode {
+            _ if self.letters => ("dead", 0.0),
+            Mode::Work => ("work", 0.0),
+            Mode::Alone => ("alone", 0.0),
+            Mode::Probe(Probe::Newest) => ("probe", 1.0),
+            Mode::Probe(Probe::Random) => ("probe", fastrand::f64()),
+        };
+        call.arg(mode).arg(want.chains).arg(want.messages).arg(want.bytes).arg(probe);
+        Exchange(call)
+    }
+
+    /// Takes in Redis's answer. `None` if the session was refused: it then starts again under a
+    /// new name, and whatever it had claimed is no longer its own.
+    pub fn hear(&mut self, reply: Reply) -> Option<Answer> {
+        let Some(left) = reply.left else {
+            *self = Self::new(self.letters);
+            return None;
+        };
+        let claim = |(n, run): (usize, Run)| {
+            let (id, left) = (ClaimId(self.id, self.calls, n + 1), run.tickets.len());
+            self.claims.insert(
+                id,
+                Unreported { reported: vec![0; left.div_ceil(8)], left, changed: false },
+            );
+            Claim { id, run }
+        };
+        let claims = reply.runs.into_iter().enumerate().map(claim).collect();
+        Some(Answer { claims, left, pace: reply.pace })
+    }
+}
+
+/// What Redis said to an [`Exchange`], for [`Session::hear`].
+#[derive(Debug)]
+pub struct Reply {
+    runs: Vec<Run>,
+    left: Option<Left>,
+    pace: Option<(Duration, Duration)>,
+}
+
+impl Store {
+    /// Reports outcomes, renews the lease and claims more.
+    pub async fn exchange(&self, exchange: &Exchange) -> Result<Reply, Error> {
+        let (left, wait_micros, interval_nanos, runs): (String, u64, u64, Vec<Vec<u8>>) =
+            self.run(&exchange.0).await?;
+        let left = match left.as_str() {
+            "empty" => Some(Left::Nothing),
+            "more" => Some(Left::More),
+            "suspect" => Some(Left::Suspect),
+            "limited" => Some(Left::Limited),
+            _ => None,
+        };
+        let runs = runs.iter().map(|run| Run::decode(run)).collect::<Result<_, _>>()?;
+        let pace = (Duration::from_micros(wait_micros), Duration::from_nanos(interval_nanos));
+        Ok(Reply { runs, left, pace: (interval_nanos > 0).then_some(pace) })
+    }
+
+    /// Waits until the work lanes may have something, or for `limit`. Whoever is woken must call
+    /// [`Self::exchange`], which wakes the next.
+    pub async fn await_work(&self, limit: Duration) -> Result<(), Error> {
+        self.await_wake(self.keys().wake_workers(), limit).await
+    }
+
+    /// The same for the dead lane.
+    pub async fn await_letters(&self, limit: Duration) -> Result<(), Error> {
+        self.await_wake(self.keys().wake_committer(), limit).await
+    }
+
+    async fn await_wake(&self, list: String, limit: Duration) -> Result<(), Error> {
+        let seconds = limit.as_secs_f64().max(0.001);
+        self.0.blocking.query::<Value>(redis::cmd("BLPOP").arg(list).arg(seconds)).await.map(drop)
+    }
+
+    /// What every claim has yet to report, at one moment.
+    pub(crate) async fn claims(&self) -> Result<Vec<Run>, Error> {
+        let fields: HashMap<String, Vec<u8>> =
+            self.0.connection.query(redis::cmd("HGETALL").arg(self.keys().claims())).await?;
+        let read = |(id, run): (&str, &Vec<u8>)| {
+            let reported = fields.get(&format!("r{id}")).map_or(&[][..], Vec::as_slice);
+            Ok(unreported(Run::decode(run)?, reported))
+        };
+        fields
+            .iter()
+            .filter_map(|(field, run)| Some((field.strip_prefix('c')?, run)))
+            .map(read)
+            .collect()
+    }
+}
+
+/// The claim without its reported tickets. The first that is left of a chain now heads it.
+pub(crate) fn unreported(mut run: Run, reported: &[u8]) -> Run {
+    let (mut position, mut has_head) = (0, false);
+    run.tickets.retain_mut(|ticket| {
+        let keep = reported.get(position / 8).is_none_or(|byte| byte & (1 << (position % 8)) == 0);
+        position += 1;
+        ticket.follows &= has_head;
+        has_head = keep || ticket.follows;
+        keep
+    });
+    run
+}

@@ -1,0 +1,99 @@
+//! The ingestor's calls.
+
+use std::time::Duration;
+
+use offramp_core::{Cursors, Index, Partition, Staged, Token, Usage};
+use offramp_protocol::Stored;
+use redis::Value;
+
+use crate::keys::{read_usage, usage_field};
+use crate::script::STAGE;
+use crate::{Error, Store};
+
+/// How long a payload outlives an ingestor that died between setting it and the script.
+const ORPHAN_SECONDS: u32 = 60;
+
+/// One partition's part of a call.
+#[derive(Debug)]
+pub struct Stage {
+    pub partition: Partition,
+    /// The token that its cursors were computed from, and the one that they get.
+    pub token: Token,
+    pub next: Token,
+    /// `None` only checks the token, which must then be `next` too.
+    pub moved: Option<(Cursors, Staged)>,
+    pub batches: Vec<(Index, Vec<u8>)>,
+}
+
+#[derive(Debug)]
+pub struct StageReply {
+    /// For each partition, whether it was stored. If not, its cursors must be read again.
+    pub stored: Vec<bool>,
+    pub usage: Vec<Usage>,
+    pub room: Room,
+}
+
+/// The last time that room was made, or a partition opened, as far as the caller knows.
+#[derive(Clone, Debug)]
+pub struct Room(String);
+
+impl Store {
+    /// The cursors and token of each partition that the committer has opened.
+    pub async fn cursors(
+        &self,
+        partitions: &[Partition],
+    ) -> Result<Vec<Option<(Cursors, Token)>>, Error> {
+        let mut command = redis::cmd("HMGET");
+        command.arg(self.keys().cursors());
+        for partition in partitions {
+            command.arg(format!("c{partition}")).arg(format!("t{partition}"));
+        }
+        let found: Vec<(Option<Vec<u8>>, Option<String>)> =
+            self.0.connection.query(&command).await?;
+        let read = |(cursors, token): (Vec<u8>, String)| {
+            let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
+            Ok((Cursors::decode(&cursors)?, Token(token)))
+        };
+        found.into_iter().map(|(cursors, token)| cursors.zip(token).map(read).transpose()).collect()
+    }
+
+    /// Stores batches, moves cursors and tells the prioritizer, atomically for each partition.
+    pub async fn stage(&self, stages: &[Stage]) -> Result<StageReply, Error> {
+        let (mut payloads, mut call) = (redis::pipe(), STAGE.call());
+        call.arg(stages.len());
+        for stage in stages {
+            call.arg(stage.partition.to_string())
+                .arg(stage.token.to_string())
+                .arg(stage.next.to_string());
+            let moved =
+                stage.moved.as_ref().map(|(cursors, staged)| (cursors.encode(), staged.encode()));
+            let (cursors, event) = moved.unwrap_or_default();
+            call.bytes(cursors).bytes(event).arg(stage.batches.len());
+            for (index, payload) in &stage.batches {
+                let key = self.keys().payload(index.id);
+                let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);
+                // NX: a resend must not put an expiry on what the first try has stored for good.
+                set.arg("SET")
+                    .arg(&key)
+                    .arg(payload.as_slice())
+                    .arg("NX")
+                    .arg("EX")
+                    .arg(ORPHAN_SECONDS);
+                payloads.add_command(set);
+                call.key(key).arg(index.id.to_string()).bytes(index.encode());
+                call.arg(usage_field(&stage.partition, &index.account, false))
+                    .arg(index.stored_bytes());
+            }
+        }
+        let (stored, usage, room) = self.run_after(payloads, &call).await?;
+        Ok(StageReply { stored, usage: read_usage(usage), room: Room(room) })
+    }
+
+    /// Waits until room is made or a partition is opened, or for `limit`.
+    pub async fn await_room(&self, since: &Room, limit: Duration) -> Result<(), Error> {
+        let mut command = redis::cmd("XREAD");
+        command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);
+        command.arg("STREAMS").arg(self.keys().room()).arg(&since.0);
+        self.0.blocking.query::<Value>(&command).await.map(drop)
+    }
+}

@@ -1,0 +1,178 @@
+//! `offramp run --until-drained`: showing progress, and knowing when all is done.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use offramp_admin::{Admin, count, roughly};
+use offramp_config::Queue;
+use offramp_core::{Offset, Partition, Totals};
+use offramp_kafka::{Bound, Cluster};
+use offramp_runtime::Context;
+use tokio::time::{Instant, sleep};
+
+use crate::output;
+
+const POLL: Duration = Duration::from_millis(20);
+const ENDS_REFRESH: Duration = Duration::from_secs(1);
+/// How often progress is written where there is no terminal for a bar.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+/// How long another process's committer gets for the last commit.
+const CONFIRMATION: Duration = Duration::from_millis(2500);
+
+pub struct Drain {
+    queues: Vec<Watched>,
+    began: Instant,
+}
+
+struct Watched {
+    admin: Admin,
+    began: Instant,
+    /// Where the logs end, if all are known, and when that was asked.
+    ends: Option<(BTreeMap<Partition, Offset>, Instant)>,
+    /// The totals at the first look, and at the last.
+    totals: Option<(Totals, Totals)>,
+    left: u64,
+    parked: u64,
+}
+
+impl Drain {
+    pub fn new(cx: &Context, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
+        let cluster = Cluster::new(&cx.config.kafka)?;
+        let watch = |queue| {
+            let admin = Admin::new(&cx.config, queue, &cluster)?;
+            anyhow::Ok(Watched {
+                admin,
+                began: Instant::now(),
+                ends: None,
+                totals: None,
+                left: 0,
+                parked: 0,
+            })
+        };
+        Ok(Self {
+            queues: queues.iter().map(watch).collect::<Result<_, _>>()?,
+            began: Instant::now(),
+        })
+    }
+
+    /// Returns when no queue has anything unread or unfinished.
+    pub async fn watch(&mut self) {
+        let style =
+            ProgressStyle::with_template("{bar:30} {human_pos}/{human_len}  {per_sec:0}  {msg}");
+        let bar = ProgressBar::no_length().with_style(style.expect("the template is fixed"));
+        let bar = bar.with_finish(indicatif::ProgressFinish::AndClear);
+        let mut next_line = self.began + LINE_INTERVAL;
+        loop {
+            let mut drained = true;
+            for queue in &mut self.queues {
+                // The services name a server that is down.
+                drained &= queue.look().await.unwrap_or(false);
+            }
+            if drained {
+                return;
+            }
+            let (finished, left, parked) =
+                (self.sum(Watched::finished), self.sum(|q| q.left), self.sum(|q| q.parked));
+            let remark =
+                if parked > 0 { format!("{} parked", count(parked)) } else { String::new() };
+            if bar.is_hidden() && Instant::now() >= next_line {
+                output::note(
+                    format!("{} finished, {} left  {remark}", count(finished), count(left))
+                        .trim_end(),
+                );
+                next_line += LINE_INTERVAL;
+            }
+            bar.set_length(finished + left);
+            bar.set_position(finished);
+            bar.set_message(remark);
+            sleep(POLL).await;
+        }
+    }
+
+    /// Checks that Kafka has the last commit, once the services have stopped, and sums up.
+    pub async fn confirm(&self) -> anyhow::Result<()> {
+        let deadline = Instant::now() + CONFIRMATION;
+        for Watched { admin, ends, .. } in &self.queues {
+            let Some((ends, _)) = ends else { continue };
+            let partitions: Vec<_> = ends.keys().cloned().collect();
+            loop {
+                let commits = admin.cluster.committed(&admin.queue.group, &partitions).await?;
+                let is_behind = |(partition, end): &(&Partition, &Offset)| {
+                    commits.get(partition).is_none_or(|commit| commit.offset < **end)
+                };
+                let Some((partition, _)) = ends.iter().find(is_behind) else { break };
+                anyhow::ensure!(
+                    Instant::now() < deadline,
+                    "{partition} is finished but not committed; offramp status says why"
+                );
+                sleep(POLL).await;
+            }
+        }
+        let dead = self.sum(|queue| {
+            queue.totals.map_or(0, |(first, last)| last.dead.saturating_sub(first.dead))
+        });
+        let (done, took) = (self.sum(Watched::finished) - dead, roughly(self.began.elapsed()));
+        output::note(format_args!(
+            "drained in {took}: {} done, {} dead letters; all committed",
+            count(done),
+            count(dead)
+        ));
+        Ok(())
+    }
+
+    fn sum(&self, figure: impl Fn(&Watched) -> u64) -> u64 {
+        self.queues.iter().map(figure).sum()
+    }
+}
+
+impl Watched {
+    /// Whether the queue is drained; `None` if that cannot be told now.
+    async fn look(&mut self) -> Option<bool> {
+        let store = &self.admin.store;
+        // In this order, a message that moves on meanwhile is seen twice rather than never.
+        let cursors = store.all_cursors().await.ok()?;
+        let vitals = store.vitals().await.ok()?;
+        let (totals, unfinished) = (vitals.summary.totals, vitals.summary.unfinished());
+        self.totals = Some((self.totals.map_or(totals, |(first, _)| first), totals));
+        self.parked = vitals.summary.priorities.iter().map(|level| level.parked).sum();
+        let unread = |ends: &BTreeMap<Partition, Offset>| -> Option<u64> {
+            ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()
+        };
+        let is_idle = unfinished == 0 && vitals.inbox == 0;
+        let is_current = |(ends, asked): &(_, Instant)| {
+            asked.elapsed() < ENDS_REFRESH && !(is_idle && unread(ends) == Some(0))
+        };
+        if !self.ends.as_ref().is_some_and(is_current) {
+            self.ends = Some((self.ends().await?, Instant::now()));
+        }
+        self.left = unread(&self.ends.as_ref()?.0)? + unfinished;
+        // Until the committer has looked, the cursors may be about to move.
+        let is_checked = store.now().since(vitals.checked) <= self.began.elapsed() + POLL;
+        Some(self.left == 0 && is_idle && is_checked)
+    }
+
+    async fn ends(&self) -> Option<BTreeMap<Partition, Offset>> {
+        let Admin { cluster, queue, .. } = &self.admin;
+        let catalog = cluster.sources(queue).await.ok();
+        let partitions =
+            catalog.filter(|catalog| catalog.unusable.is_empty()).map(|catalog| catalog.list());
+        let Some(partitions) = partitions else {
+            sleep(ENDS_REFRESH).await;
+            return None;
+        };
+        cluster
+            .offsets(&partitions, Bound::StableEnd)
+            .await
+            .ok()
+            .filter(|ends| ends.len() == partitions.len())
+    }
+
+    fn finished(&self) -> u64 {
+        let of = |first: Totals, last: Totals| {
+            last.done.saturating_sub(first.done) + last.dead.saturating_sub(first.dead)
+        };
+        self.totals.map_or(0, |(first, last)| of(first, last))
+    }
+}

@@ -1,0 +1,85 @@
+//! `offramp message`.
+
+use offramp_admin::{Located, MessageAddress};
+use offramp_core::Action;
+use offramp_protocol::{Record, instant};
+
+use crate::output;
+use crate::target::Target;
+
+/// How much of a key, header or value is shown.
+const SHOWN_BYTES: usize = 2048;
+
+/// Look at one message, run it now, or give up on it
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  offramp message show emails emails/0/42")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Say where a message is, and why
+    Show(Which),
+    /// Run a delayed, failed or held message now
+    Retry(Which),
+    /// Give up on a message, which releases its key
+    DeadLetter(Which),
+}
+
+#[derive(clap::Args)]
+struct Which {
+    queue: String,
+    #[arg(value_name = "TOPIC/PARTITION/OFFSET")]
+    address: MessageAddress,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (Which { queue, address }, action) = match args.verb {
+        Verb::Show(which) => (which, None),
+        Verb::Retry(which) => (which, Some(Action::Retry)),
+        Verb::DeadLetter(which) => (which, Some(Action::DeadLetter)),
+    };
+    let admin = args.target.queue(&queue)?;
+    let Some(action) = action else { return show(&address, &admin.locate(&address).await?) };
+    let when =
+        if admin.act_on(&address, action).await? { "now" } else { "once a prioritizer runs" };
+    match action {
+        Action::Retry => output::line(format_args!("{address} is tried again {when}")),
+        Action::DeadLetter => {
+            output::line(format_args!("{address} goes to {} {when}", admin.queue.dead_letter))
+        }
+    }
+}
+
+fn show(address: &MessageAddress, located: &Located) -> anyhow::Result<()> {
+    output::line(format_args!("{address}: {}", output::printable(&located.words)))?;
+    let row = |name: &str, value: &dyn std::fmt::Display| {
+        output::line(format_args!("  {name:<9} {value}"))
+    };
+    if let Some(message) = &located.staged {
+        row("priority", &message.priority)?;
+        row("attempts", &message.history.attempts)?;
+        row("staged", &instant(message.staged_at))?;
+    }
+    if let Some(record) = located.payload.as_deref().and_then(|payload| Record::read(payload).ok())
+    {
+        row("key", &excerpt(record.key))?;
+        for (name, value) in record.headers {
+            row("header", &format_args!("{}: {}", excerpt(Some(name)), excerpt(value)))?;
+        }
+        row("value", &excerpt(record.value))?;
+    }
+    Ok(())
+}
+
+fn excerpt(bytes: Option<&[u8]>) -> String {
+    let Some(bytes) = bytes else { return "(null)".to_owned() };
+    let (shown, rest) = bytes.split_at(bytes.len().min(SHOWN_BYTES));
+    let text =
+        str::from_utf8(shown).map_or_else(|_| shown.escape_ascii().to_string(), output::printable);
+    if rest.is_empty() { text } else { format!("{text}… and {} more bytes", rest.len()) }
+}

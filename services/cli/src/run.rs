@@ -1,0 +1,84 @@
+//! `offramp run`.
+
+use offramp_config::{FlagHandler, FlagQueue, Loader};
+use offramp_runtime::{ProcessArgs, Service};
+
+use crate::drained::Drain;
+use crate::fleet::Fleet;
+use crate::target::Servers;
+
+/// Run every service for every queue, or one queue without a file
+#[derive(clap::Args)]
+#[command(
+    group = clap::ArgGroup::new("handler").requires("topic"),
+    after_help = "Examples:
+  offramp run                                      everything in offramp.toml
+  offramp run --only worker --queue emails         one service of one queue
+  offramp run --topic emails --http http://localhost:8000/send
+  offramp run --topic images --until-drained -- ./resize.sh"
+)]
+pub struct Args {
+    #[command(flatten)]
+    process: ProcessArgs,
+    /// Only these services, comma-separated
+    #[arg(long, value_delimiter = ',', value_name = "SERVICES", ignore_case = true)]
+    only: Vec<Service>,
+    /// Show progress, and commit and exit once nothing is unread or unfinished
+    #[arg(long)]
+    until_drained: bool,
+    #[command(flatten)]
+    servers: Servers,
+    /// Run this topic as one queue, in place of those in the file
+    #[arg(long, requires = "handler", help_heading = "Without a file")]
+    topic: Option<String>,
+    /// POST each message to this URL
+    #[arg(long, group = "handler", value_name = "URL", help_heading = "Without a file")]
+    http: Option<String>,
+    /// The consumer group [default: offramp-TOPIC]
+    #[arg(long, requires = "topic", help_heading = "Without a file")]
+    group: Option<String>,
+    /// Where a group with no offsets starts: earliest, latest or committed [default: earliest]
+    #[arg(long, requires = "topic", help_heading = "Without a file")]
+    start: Option<String>,
+    /// Calls at once [default: 32 for --http, the number of CPUs for a command]
+    #[arg(long, requires = "topic", value_name = "N", help_heading = "Without a file")]
+    concurrency: Option<usize>,
+    /// Run this command for each message, with the value on its standard input
+    #[arg(last = true, group = "handler", value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let Args {
+        process,
+        only,
+        until_drained,
+        servers,
+        topic,
+        http,
+        group,
+        start,
+        concurrency,
+        command,
+    } = args;
+    let handler = http.map_or(FlagHandler::Exec(command), FlagHandler::Http);
+    let queue = topic.map(|topic| FlagQueue { topic, handler, group, start, concurrency });
+    let config =
+        Loader { brokers: servers.brokers, redis: servers.redis, queue, ..process.loader() }
+            .load()?;
+    let queues = process.queues(&config)?;
+    let cx = offramp_runtime::start(&process, config).await?;
+    let fleet = Fleet::start(&cx, &queues, &only)?;
+    if !until_drained {
+        return fleet.join().await;
+    }
+    let mut drain = Drain::new(&cx, &queues)?;
+    let watching = async {
+        let drained = cx.stop.run_until_cancelled(drain.watch()).await.is_some();
+        cx.stop.cancel();
+        drained
+    };
+    let (drained, ended) = tokio::join!(watching, fleet.join());
+    ended?;
+    if drained { drain.confirm().await } else { Ok(()) }
+}

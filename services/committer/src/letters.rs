@@ -1,0 +1,211 @@
+//! Dead letters. A message is finished only when the broker has confirmed its letter.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use offramp_core::{MessageRef, Outcome, Run, Ticket};
+use offramp_kafka::{Error, Outgoing, Producer};
+use offramp_protocol::{Code, IdPrefix, Problem, Record, letter};
+use offramp_store::{Answer, Claim, Left, Session, Span, Want};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, warn};
+
+use crate::Committer;
+
+const WANT: Want =
+    Want { mode: offramp_store::Mode::Work, chains: 512, messages: 0, bytes: 8 << 20 };
+/// How long a letter that could not be written waits for its next try.
+const PAUSE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// How long letters that are on their way may hold up the end of the process.
+const LAST_WRITE: Duration = Duration::from_secs(1);
+const SHOWN: usize = 10;
+
+pub(crate) struct Letters<'a> {
+    committer: &'a Committer,
+    session: Session,
+    /// Made, with the topic, when the first letter needs it.
+    producer: Option<Producer>,
+    failing: BTreeMap<MessageRef, (Problem, Instant)>,
+}
+
+/// How one letter went: `None` if its payload is not in Redis.
+type Written = Option<Result<(), (Error, i64)>>;
+
+impl<'a> Letters<'a> {
+    pub fn new(committer: &'a Committer) -> Self {
+        Self {
+            committer,
+            session: Session::for_letters(),
+            producer: None,
+            failing: BTreeMap::new(),
+        }
+    }
+
+    pub async fn run(mut self) {
+        let Committer { cx, store, presence, redis, .. } = self.committer;
+        let mut work = pin!(async {
+            while cx.stop.run_until_cancelled(presence.lead()).await.is_some() {
+                let Some(answer) = self.exchange(WANT).await else { continue };
+                self.report();
+                if !answer.claims.is_empty() {
+                    self.deliver(&answer.claims).await;
+                } else if answer.left == Left::Nothing {
+                    let woken =
+                        cx.stop.run_until_cancelled(store.await_letters(store.heartbeat())).await;
+                    woken.map(|woken| redis.observe(woken));
+                }
+            }
+            if self.session.has_claims() {
+                self.exchange(Want::default()).await;
+            }
+        });
+        if cx.stop.run_until_cancelled(&mut work).await.is_none() {
+            let _ = timeout(LAST_WRITE, work).await;
+        }
+    }
+
+    /// `None` if Redis has refused the session.
+    async fn exchange(&mut self, want: Want) -> Option<Answer> {
+        let Committer { store, redis, .. } = self.committer;
+        let call = self.session.exchange(store, want);
+        loop {
+            match redis.observe(store.exchange(&call).await) {
+                Some(reply) => return self.session.hear(reply),
+                None => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    async fn deliver(&mut self, claims: &[Claim]) {
+        let (committer, producer) = (self.committer, self.producer.take());
+        let mut writing = pin!(write_all(committer, producer, claims));
+        // The broker may take longer than the lease.
+        let written = loop {
+            match timeout(committer.store.heartbeat(), &mut writing).await {
+                Ok((producer, written)) => {
+                    self.producer = producer;
+                    break written;
+                }
+                Err(_) => drop(self.exchange(Want::default()).await),
+            }
+        };
+        let mut written = written.into_iter();
+        for claim in claims {
+            let judge = |(ticket, written)| self.judge(&claim.run, ticket, written);
+            let outcomes: Vec<_> = claim.run.tickets.iter().zip(&mut written).map(judge).collect();
+            self.session.settle(claim, outcomes.into_iter().enumerate());
+        }
+    }
+
+    fn judge(&mut self, run: &Run, ticket: &Ticket, written: Written) -> Outcome {
+        let Committer { queue, store, .. } = self.committer;
+        let (message, partition) = (run.message(ticket), &run.header.partition);
+        let known = self.failing.remove(&message).is_some();
+        match written {
+            None => Outcome::Missing { edition: run.payload(ticket).edition },
+            Some(Ok(())) => Outcome::Done,
+            Some(Err((error, offset))) => {
+                let mut problem =
+                    offramp_admin::kafka_problem(Code::DeadLetterFailing, &error, store.now());
+                problem.message = format!(
+                    "the dead letter of {partition}/{offset} cannot be written to {}: {}",
+                    queue.dead_letter, problem.message
+                );
+                if self.failing.len() < SHOWN {
+                    if !known {
+                        warn!("{}; {}", problem.message, problem.remedy);
+                    }
+                    self.failing.insert(message, (problem.at(partition, offset), Instant::now()));
+                }
+                Outcome::Busy { after: Some(PAUSE), error: error.to_string() }
+            }
+        }
+    }
+
+    fn report(&mut self) {
+        // One that has not come back was dealt with by an operator.
+        self.failing.retain(|_, (_, failed)| failed.elapsed() < 2 * PAUSE);
+        let problems = self.failing.values().map(|(problem, _)| problem.clone()).collect();
+        self.committer.presence.report(&[Code::DeadLetterFailing], problems);
+    }
+}
+
+/// Writes the letter of every ticket. The producer comes back only if the topic is in order.
+async fn write_all(
+    committer: &Committer,
+    producer: Option<Producer>,
+    claims: &[Claim],
+) -> (Option<Producer>, Vec<Written>) {
+    let Committer { cx, queue, store, cluster, redis, .. } = committer;
+    let tickets: Vec<_> = claims
+        .iter()
+        .flat_map(|claim| claim.run.tickets.iter().map(|ticket| (&claim.run, ticket)))
+        .collect();
+    let span = |(run, ticket): &(&Run, &Ticket)| Span {
+        payload: run.payload(ticket),
+        range: ticket.start..ticket.start + ticket.bytes,
+    };
+    let spans: Vec<_> = tickets.iter().map(span).collect();
+    let payloads = loop {
+        match redis.observe(store.read(&spans).await) {
+            Some(payloads) => break payloads,
+            None => sleep(RETRY_PAUSE).await,
+        }
+    };
+    let producer = match producer {
+        Some(producer) => Ok(producer),
+        None => cluster
+            .ensure_archive(&queue.dead_letter)
+            .await
+            .and_then(|()| Producer::new(&cx.config.kafka)),
+    };
+    let write_one =
+        |n: usize| write(committer, &producer, tickets[n].0, tickets[n].1, &payloads[n]);
+    let mut written = join_all((0..tickets.len()).map(write_one)).await;
+    // The broker refuses a whole batch for one record that is too large.
+    for (n, written) in written.iter_mut().enumerate().filter(|_| tickets.len() > 1) {
+        if let Some(Err((Error::TooLarge { .. }, _))) = written {
+            *written = write_one(n).await;
+        }
+    }
+    let is_sound = |written: &Written| {
+        matches!(written, None | Some(Ok(()) | Err((Error::TooLarge { .. }, _))))
+    };
+    (producer.ok().filter(|_| written.iter().all(is_sound)), written)
+}
+
+async fn write(
+    committer: &Committer,
+    producer: &Result<Producer, Error>,
+    run: &Run,
+    ticket: &Ticket,
+    payload: &Bytes,
+) -> Written {
+    let (queue, header) = (&committer.queue, &run.header);
+    let record = Record::read(payload).ok()?;
+    let about = header.letters.iter().find(|letter| letter.message == run.message(ticket))?;
+    let id = IdPrefix::new(&queue.group, &header.partition, header.topic_id)
+        .id(record.offset, record.timestamp);
+    let added = letter::headers(id, &queue.name, &header.partition, &record, about);
+    let headers: Vec<_> = record
+        .headers
+        .chain(added.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))))
+        .collect();
+    let outgoing = Outgoing {
+        topic: &queue.dead_letter,
+        partition: None,
+        key: record.key,
+        value: record.value,
+        headers: &headers,
+    };
+    let sent = match producer {
+        Ok(producer) => producer.send(outgoing).await.map(drop),
+        Err(error) => Err(error.clone()),
+    };
+    debug!(written = sent.is_ok(), "dead letter of {}/{}", header.partition, record.offset);
+    Some(sent.map_err(|error| (error, record.offset)))
+}

@@ -1,0 +1,94 @@
+//! What the committer says about what it finds.
+
+use offramp_admin::kafka_problem;
+use offramp_config::Queue;
+use offramp_core::{Cause, Offset, Partition, Timestamp};
+use offramp_kafka::Error;
+use offramp_protocol::{Code, Problem};
+use tracing::{info, warn};
+
+pub(crate) fn kafka_failure(queue: &Queue, error: &Error, now: Timestamp) -> Problem {
+    match error {
+        Error::GroupInUse { .. } => group_in_use(queue, &[], now),
+        Error::Unreachable { .. } => kafka_problem(Code::KafkaDown, error, now),
+        _ => kafka_problem(Code::CommitFailing, error, now),
+    }
+}
+
+pub(crate) fn group_in_use(queue: &Queue, members: &[String], now: Timestamp) -> Problem {
+    let who = match members {
+        [] => String::new(),
+        [one] => format!(" ({one})"),
+        [one, others @ ..] => format!(" ({one} and {} more)", others.len()),
+    };
+    let message = format!(
+        "group {} still has members{who}, so everything would be handled twice",
+        queue.group
+    );
+    Problem::new(
+        Code::GroupInUse,
+        now,
+        message,
+        "stop those consumers; the queue then goes on from their offsets",
+    )
+}
+
+pub(crate) fn group_taken(queue: &Queue, other: &str, now: Timestamp) -> Problem {
+    let message = format!(
+        "group {} belongs to the queue {other}, so everything would be handled twice",
+        queue.group
+    );
+    let remedy = format!(
+        "set queues.{}.group to another; or, if {other} is gone, reset the group's offsets to where they are",
+        queue.name
+    );
+    Problem::new(Code::GroupInUse, now, message, remedy)
+}
+
+pub(crate) fn no_offsets(queue: &Queue, now: Timestamp) -> Problem {
+    let message = format!("group {} has no offsets, and start is \"committed\"", queue.group);
+    let remedy = format!(
+        "check queues.{0}.group, or set queues.{0}.start to \"earliest\" or \"latest\"",
+        queue.name
+    );
+    Problem::new(Code::NoOffsets, now, message, remedy)
+}
+
+/// Logs why partitions were opened, and gives what `status` should go on showing.
+pub(crate) fn opened(causes: &[(Partition, Cause, Offset)], now: Timestamp) -> Vec<Problem> {
+    let mut notices = Vec::new();
+    for (partition, cause, offset) in causes {
+        let notice = match cause {
+            Cause::New | Cause::Adopted | Cause::Sought => {
+                let why = match cause {
+                    Cause::New => "as the group has no offset",
+                    Cause::Adopted => "the group's offset",
+                    _ => "where its offset was moved",
+                };
+                info!("opened {partition} at {offset}, {why}");
+                continue;
+            }
+            Cause::StateLost => Problem::new(
+                Code::StateLost,
+                now,
+                "Redis had lost the queue's state, so it restarted from Kafka's commit",
+                "nothing is lost, but the last seconds of work may have run twice; find out why Redis was emptied",
+            ),
+            Cause::Recreated => Problem::new(
+                Code::TopicRecreated,
+                now,
+                format!(
+                    "topic {} was re-created or truncated, so it is read again from its start",
+                    partition.topic
+                ),
+                "whatever was unfinished in the old log is gone with it",
+            )
+            .in_topic(&partition.topic),
+        };
+        if !notices.contains(&notice) {
+            warn!("{}", notice.message);
+            notices.push(notice);
+        }
+    }
+    notices
+}

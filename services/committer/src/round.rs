@@ -1,0 +1,287 @@
+//! One round: compare Kafka with Redis, commit, and open what needs opening.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use offramp_core::{
+    Cause, Commit, Cursors, Found, Log, Offset, Partition, Standing, Start, Step, reconcile,
+};
+use offramp_kafka::{Bound, Catalog, GroupOffset};
+use offramp_protocol::{Code, MARK_LIMIT, Problem, decode_mark, encode_mark, fit_mark};
+use offramp_store::{Opening, new_token};
+use tokio::time::Instant;
+use tracing::warn;
+
+use crate::traces::Traces;
+use crate::{Committer, notices};
+
+/// The kinds of problem that a round finds.
+pub(crate) const PROBLEMS: &[Code] =
+    &[Code::KafkaDown, Code::GroupInUse, Code::TopicMissing, Code::NoOffsets, Code::CommitFailing];
+/// Kafka expires offsets that are not committed again, by default after a week.
+const RECOMMIT: Duration = Duration::from_secs(600);
+/// Matching a pattern lists every topic of the cluster.
+const PATTERN_REFRESH: Duration = Duration::from_secs(5);
+
+pub(crate) struct Rounds<'a> {
+    committer: &'a Committer,
+    catalog: Option<(Catalog, Instant)>,
+    /// Where each partition starts if it has no offsets, as decided when it was first seen.
+    starts: Option<HashMap<Partition, Start>>,
+    mark_limit: usize,
+    next_recommit: Instant,
+    problems: Vec<Problem>,
+    traces: Traces,
+}
+
+/// Why a round was cut short.
+enum Halt {
+    Kafka(offramp_kafka::Error),
+    Redis(offramp_store::Error),
+    Problem(Box<Problem>),
+}
+
+impl From<offramp_kafka::Error> for Halt {
+    fn from(error: offramp_kafka::Error) -> Self {
+        Self::Kafka(error)
+    }
+}
+
+impl From<offramp_store::Error> for Halt {
+    fn from(error: offramp_store::Error) -> Self {
+        Self::Redis(error)
+    }
+}
+
+impl From<Problem> for Halt {
+    fn from(problem: Problem) -> Self {
+        Self::Problem(Box::new(problem))
+    }
+}
+
+/// What the group and Redis say of each partition.
+struct Sides {
+    commits: BTreeMap<Partition, Commit>,
+    stored: BTreeMap<Partition, Standing>,
+}
+
+impl<'a> Rounds<'a> {
+    pub fn new(committer: &'a Committer) -> Self {
+        Self {
+            committer,
+            catalog: None,
+            starts: None,
+            mark_limit: MARK_LIMIT,
+            next_recommit: Instant::now(),
+            problems: Vec::new(),
+            traces: Traces::new(&committer.cx),
+        }
+    }
+
+    pub async fn run(&mut self) {
+        let Committer { store, queue, presence, redis, kafka, .. } = self.committer;
+        let (began, known) = (store.now(), std::mem::take(&mut self.problems));
+        match self.round().await {
+            Ok(()) => {}
+            Err(Halt::Redis(error)) => return redis.failed(&error),
+            Err(Halt::Problem(problem)) => self.problems.push(*problem),
+            Err(Halt::Kafka(error)) => {
+                if let offramp_kafka::Error::Unreachable { .. }
+                | offramp_kafka::Error::Denied { .. } = error
+                {
+                    kafka.failed(&error);
+                }
+                self.problems.push(notices::kafka_failure(queue, &error, began));
+            }
+        }
+        let is_new =
+            |problem: &&Problem| !known.iter().any(|old| old.subject() == problem.subject());
+        for problem in
+            self.problems.iter().filter(is_new).filter(|problem| problem.code != Code::KafkaDown)
+        {
+            warn!("{}; {}", problem.message, problem.remedy);
+        }
+        presence.report(PROBLEMS, self.problems.clone());
+        redis.observe(store.mark_checked(began).await);
+    }
+
+    async fn round(&mut self) -> Result<(), Halt> {
+        let Committer { store, queue, cluster, kafka, .. } = self.committer;
+        let began = Instant::now();
+        let catalog = self.catalog().await?;
+        let partitions = catalog.list();
+        self.problems.extend(offramp_admin::missing_topics(queue, &catalog, store.now()));
+        let sides = self.read_sides(&partitions).await?;
+        let ends = cluster.offsets(&partitions, Bound::End).await?;
+        kafka.ok();
+        self.choose_starts(&partitions, &sides);
+
+        let mut steps = self.steps(&catalog, &sides, &ends, None);
+        if let Some(Step::Taken(other)) = steps.values().find(|step| matches!(step, Step::Taken(_)))
+        {
+            return Err(notices::group_taken(queue, other, store.now()).into());
+        }
+        if steps.values().any(|step| matches!(step, Step::Open(..))) {
+            // Where the broker cannot say, the commit before opening finds any members too.
+            let members = cluster.members(&queue.group).await.unwrap_or_default();
+            if !members.is_empty() {
+                return Err(notices::group_in_use(queue, &members, store.now()).into());
+            }
+            let starts = cluster.offsets(&partitions, Bound::Start).await?;
+            // A consumer that has only just left has committed since, and a committer that was
+            // frozen may have been overtaken by another.
+            let again = self.read_sides(&partitions).await?;
+            steps = self.steps(&catalog, &sides, &ends, Some(&starts));
+            steps.retain(|partition, _| {
+                again.commits.get(partition) == sides.commits.get(partition)
+            });
+        }
+        if steps.values().any(|step| *step == Step::NoOffsets) {
+            self.problems.push(notices::no_offsets(queue, store.now()));
+        }
+        if !self.committer.presence.leads() {
+            return Ok(());
+        }
+        let recommit = began >= self.next_recommit;
+        self.act(steps, &sides, recommit).await?;
+        if recommit {
+            self.next_recommit = began + RECOMMIT;
+        }
+        Ok(())
+    }
+
+    async fn catalog(&mut self) -> Result<Catalog, Halt> {
+        let Committer { queue, cluster, .. } = self.committer;
+        match &self.catalog {
+            Some((catalog, read))
+                if queue.topics.has_patterns() && read.elapsed() < PATTERN_REFRESH =>
+            {
+                Ok(catalog.clone())
+            }
+            _ => Ok(self.catalog.insert((cluster.sources(queue).await?, Instant::now())).0.clone()),
+        }
+    }
+
+    /// Kafka first: a commit is never ahead of the progress that is read after it.
+    async fn read_sides(&self, partitions: &[Partition]) -> Result<Sides, Halt> {
+        let Committer { store, queue, cluster, .. } = self.committer;
+        let mut commits = BTreeMap::new();
+        for (partition, GroupOffset { offset, metadata }) in
+            cluster.committed(&queue.group, partitions).await?
+        {
+            let mark = match decode_mark(&metadata) {
+                Err(error @ offramp_protocol::Error::Newer { .. }) => {
+                    return Err(Problem::new(
+                        Code::CommitFailing,
+                        store.now(),
+                        error.to_string(),
+                        "upgrade the committer",
+                    )
+                    .into());
+                }
+                // Without a readable mark the offset still holds.
+                mark => mark.ok().flatten(),
+            };
+            commits.insert(partition, Commit { offset, mark });
+        }
+        let mut stored = BTreeMap::new();
+        for mut progress in store.progress().await? {
+            fit_mark(&queue.name, &mut progress.standing, self.mark_limit);
+            stored.insert(progress.partition, progress.standing);
+        }
+        Ok(Sides { commits, stored })
+    }
+
+    /// `start` is for the partitions that a new group finds. What appears later is read whole.
+    fn choose_starts(&mut self, partitions: &[Partition], sides: &Sides) {
+        let configured = self.committer.queue.start;
+        let has_run =
+            !sides.stored.is_empty() || sides.commits.values().any(|commit| commit.mark.is_some());
+        let refuses = configured == Start::Committed && sides.commits.is_empty() && !has_run;
+        let start = if refuses || (self.starts.is_none() && !has_run) {
+            configured
+        } else {
+            Start::Earliest
+        };
+        let starts = self.starts.get_or_insert_default();
+        starts.retain(|_, start| *start != Start::Committed);
+        for partition in partitions {
+            starts.entry(partition.clone()).or_insert(start);
+        }
+    }
+
+    /// Only opening needs to know where the logs start.
+    fn steps(
+        &self,
+        catalog: &Catalog,
+        sides: &Sides,
+        ends: &BTreeMap<Partition, Offset>,
+        log_starts: Option<&BTreeMap<Partition, Offset>>,
+    ) -> BTreeMap<Partition, Step> {
+        let step = |(partition, &topic_id): (&Partition, _)| {
+            let start = log_starts.map_or(Some(&0), |starts| starts.get(partition))?;
+            let log = Log { topic_id, start: *start, end: *ends.get(partition)? };
+            let found = Found {
+                stored: sides.stored.get(partition),
+                commit: sides.commits.get(partition),
+                log,
+            };
+            let start = *self.starts.as_ref()?.get(partition)?;
+            Some((partition.clone(), reconcile(&self.committer.queue.name, start, found)))
+        };
+        catalog.partitions.iter().filter_map(step).collect()
+    }
+
+    async fn act(
+        &mut self,
+        steps: BTreeMap<Partition, Step>,
+        sides: &Sides,
+        recommit: bool,
+    ) -> Result<(), Halt> {
+        let Committer { store, queue, cluster, .. } = self.committer;
+        let commit = |(partition, step): (&Partition, &Step)| {
+            let standing = match step {
+                Step::Commit(standing) | Step::Open(standing, _) => standing,
+                Step::Rest if recommit => sides.stored.get(partition)?,
+                _ => return None,
+            };
+            let metadata = encode_mark(&queue.name, standing).into_bytes();
+            Some((partition.clone(), GroupOffset { offset: standing.position(), metadata }))
+        };
+        let failed =
+            cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
+
+        let (mut openings, mut causes, mut positions) =
+            (Vec::new(), Vec::<(_, Cause, _)>::new(), BTreeMap::new());
+        for (partition, step) in
+            steps.into_iter().filter(|(partition, _)| !failed.contains_key(partition))
+        {
+            let stored = sides.stored.get(&partition);
+            if let Step::Open(standing, cause) = step {
+                let cursors = Cursors::open(&standing, &queue.labelling(), new_token());
+                causes.push((partition.clone(), cause, standing.position()));
+                openings.push(Opening {
+                    partition,
+                    replaces: stored.map(|stored| stored.generation),
+                    cursors,
+                });
+            } else if let Some(stored) = stored {
+                positions.insert(partition, stored.position());
+            }
+        }
+        if !openings.is_empty() && store.open(&openings).await? > 0 {
+            for notice in notices::opened(&causes, store.now()) {
+                store.notify(&notice).await?;
+            }
+        }
+        self.traces.commit(store, &queue.group, &positions).await?;
+        match failed.into_values().next() {
+            Some(offramp_kafka::Error::MetadataTooLarge) if self.mark_limit > 64 => {
+                self.mark_limit /= 2
+            }
+            Some(error) => return Err(error.into()),
+            None => {}
+        }
+        Ok(())
+    }
+}

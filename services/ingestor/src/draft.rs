@@ -1,0 +1,110 @@
+//! Batches in the making.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    BatchId, Entry, Index, Labelling, Partition, PayloadId, Priority, Timestamp, Token, key_hash,
+};
+use offramp_protocol::Record;
+use offramp_store::new_token;
+
+/// One partition's batches for the next call.
+#[derive(Debug)]
+pub(crate) struct Drafts {
+    partition: Partition,
+    opening: Token,
+    batches: Vec<(Index, Vec<u8>)>,
+    /// The labelling, cursor and position in `batches` of each that can take more.
+    open: Vec<(u64, Priority, usize)>,
+    /// How large the last batch grew, as a guess for the next.
+    last_size: (usize, usize),
+}
+
+/// What was decided about a record.
+pub(crate) struct Labelled<'a> {
+    pub labelling: &'a Labelling,
+    pub hash: u64,
+    pub priority: Priority,
+    /// Or why it must not run.
+    pub due: Result<Timestamp, String>,
+}
+
+impl Drafts {
+    pub fn new(partition: Partition, opening: Token) -> Self {
+        Self { partition, opening, batches: Vec::new(), open: Vec::new(), last_size: (0, 0) }
+    }
+
+    /// Adds a record to the batch of its cursor, and gives the stored bytes that this adds.
+    /// A batch is closed when it reaches `batch_bytes`.
+    #[inline]
+    pub fn add(
+        &mut self,
+        record: &Record<'_>,
+        labelled: Labelled<'_>,
+        now: Timestamp,
+        batch_bytes: u64,
+    ) -> u64 {
+        let Labelled { labelling, hash, priority, due } = labelled;
+        let cursor = if labelling.united { Priority(0) } else { priority };
+        let mut added = Index::ENTRY_OVERHEAD;
+        let found = self.open.iter().position(|open| (open.0, open.1) == (hash, cursor));
+        let open = found.unwrap_or_else(|| {
+            added += Index::BATCH_OVERHEAD;
+            self.begin(labelling, hash, cursor, now)
+        });
+        let (index, payloads) = &mut self.batches[self.open[open].2];
+        let (slot, bytes) = (index.entries.len() as u16, record.write(payloads));
+        let due = due.unwrap_or_else(|why| {
+            index.invalid.insert(slot, why);
+            Timestamp(0)
+        });
+        if let Some(trace) = record.trace {
+            index.traces.insert(slot, *trace);
+        }
+        index.entries.push(Entry {
+            offset: record.offset,
+            key: key_hash(record.key),
+            due,
+            bytes,
+            slot,
+            priority,
+        });
+        if index.entries.len() == Index::MAX_ENTRIES || payloads.len() as u64 >= batch_bytes {
+            self.last_size = (index.entries.len(), payloads.len());
+            self.open.swap_remove(open);
+        }
+        added + u64::from(bytes)
+    }
+
+    pub fn take(&mut self) -> Vec<(Index, Vec<u8>)> {
+        if self.batches.len() == self.open.len() {
+            self.last_size = (0, 0);
+        }
+        self.open.clear();
+        std::mem::take(&mut self.batches)
+    }
+
+    fn begin(
+        &mut self,
+        labelling: &Labelling,
+        hash: u64,
+        cursor: Priority,
+        now: Timestamp,
+    ) -> usize {
+        let index = Index {
+            id: PayloadId { batch: BatchId(new_token().0), edition: 0 },
+            partition: self.partition.clone(),
+            opening: self.opening,
+            labelling: hash,
+            levels: labelling.rules.levels.clone(),
+            account: labelling.account(cursor.index(), &self.partition.topic).to_owned(),
+            staged_at: now,
+            entries: Vec::with_capacity(self.last_size.0),
+            invalid: BTreeMap::new(),
+            traces: BTreeMap::new(),
+        };
+        self.open.push((hash, cursor, self.batches.len()));
+        self.batches.push((index, Vec::with_capacity(self.last_size.1.min(256 << 10))));
+        self.open.len() - 1
+    }
+}

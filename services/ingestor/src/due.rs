@@ -1,0 +1,101 @@
+//! When a record may first run.
+
+use std::time::Duration;
+
+use offramp_config::parse_duration;
+use offramp_core::Timestamp;
+use offramp_protocol::Record;
+
+const DELAY: &str = "offramp-delay";
+const AT: &str = "offramp-at";
+/// A number below this, taken as milliseconds, lies in 1973: it was meant as seconds.
+const EARLIEST_MILLIS: u64 = 100_000_000_000;
+
+/// The latest of the times that the queue and the headers ask for; zero if that is past. The error
+/// becomes the text of a dead letter.
+#[inline]
+pub(crate) fn due(
+    record: &Record<'_>,
+    queue_delay: Duration,
+    now: Timestamp,
+) -> Result<Timestamp, String> {
+    // A producer's clock that runs ahead must not hold its messages back.
+    let written =
+        u64::try_from(record.timestamp).map_or(now, |written| Timestamp(written).min(now));
+    let mut due = if queue_delay.is_zero() { written } else { written + queue_delay };
+    if let Some(value) = record.headers.get(DELAY) {
+        let delay = text(value).and_then(|text| parse_duration(text).ok());
+        due = due.max(
+            written + delay.ok_or_else(|| unreadable(DELAY, value, "a duration such as 90s"))?,
+        );
+    }
+    if let Some(value) = record.headers.get(AT) {
+        let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970";
+        due = due.max(text(value).and_then(time).ok_or_else(|| unreadable(AT, value, wanted))?);
+    }
+    Ok(if due > now { due } else { Timestamp(0) })
+}
+
+fn text(value: &[u8]) -> Option<&str> {
+    str::from_utf8(value).ok().map(str::trim)
+}
+
+fn time(text: &str) -> Option<Timestamp> {
+    if let Ok(millis) = text.parse::<u64>() {
+        return (millis == 0 || millis >= EARLIEST_MILLIS).then_some(Timestamp(millis));
+    }
+    let since_1970 = text.parse::<jiff::Timestamp>().ok()?.as_duration();
+    Some(Timestamp(0) + Duration::try_from(since_1970).unwrap_or_default())
+}
+
+fn unreadable(name: &str, value: &[u8], wanted: &str) -> String {
+    let value = String::from_utf8_lossy(&value[..value.len().min(64)]);
+    format!("header {name} is {value:?}; write {wanted}")
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_protocol::RecordWriter;
+
+    use super::*;
+
+    const NOW: u64 = 1_800_000_000_000;
+
+    /// How many milliseconds from now a record is due that was written `age` ago.
+    fn wait(age: i64, queue_delay: u64, headers: &[(&str, &str)]) -> Result<u64, String> {
+        let mut writer = RecordWriter::default();
+        let headers = writer
+            .headers(headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))));
+        let record = Record {
+            offset: 0,
+            timestamp: NOW as i64 - age,
+            trace: None,
+            key: None,
+            headers,
+            value: None,
+        };
+        due(&record, Duration::from_millis(queue_delay), Timestamp(NOW))
+            .map(|due| due.0.saturating_sub(NOW))
+    }
+
+    #[test]
+    fn a_delay_counts_from_the_record_or_from_now_whichever_is_earlier() {
+        assert_eq!(wait(1000, 0, &[(DELAY, "90s")]), Ok(89_000));
+        assert_eq!(wait(-5000, 0, &[("Offramp-Delay", " 90s ")]), Ok(90_000));
+        assert_eq!(wait(5000, 2000, &[]), Ok(0));
+    }
+
+    #[test]
+    fn the_latest_time_wins() {
+        assert_eq!(wait(0, 7000, &[(DELAY, "1s"), (AT, "1800000003000")]), Ok(7000));
+        assert_eq!(wait(0, 0, &[(DELAY, "1s"), (AT, "2027-01-15T09:00:05.0001+01:00")]), Ok(5001));
+    }
+
+    #[test]
+    fn what_is_unclear_is_refused() {
+        for header in [(DELAY, "soon"), (DELAY, "90"), (AT, "1800000003"), (AT, "2027-01-15 09:00")]
+        {
+            assert!(wait(0, 0, &[header]).unwrap_err().contains(header.0), "{header:?}");
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! The ingestor's loop: read what has arrived, stage it in one call, and wait for more or for room.
+
+mod reading;
+mod troubles;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use offramp_config::Queue;
+use offramp_core::{Budget, Labelling, Partition};
+use offramp_kafka::Cluster;
+use offramp_protocol::RecordWriter;
+use offramp_runtime::{Context, Dependency, Service, Tracer};
+use offramp_store::{Presence, Room, Stage, Store};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use self::troubles::Troubles;
+use crate::intake::Intake;
+use crate::readers::Readers;
+use crate::share::Share;
+
+/// How much one call stages at most, and at least when Redis is short of memory.
+const CALL_BYTES: u64 = 2 << 20;
+const SMALLEST_CALL_BYTES: u64 = 8 << 10;
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Ingestor<'a> {
+    cx: &'a Context,
+    queue: &'a Arc<Queue>,
+    store: &'a Store,
+    cluster: &'a Cluster,
+    presence: &'a Presence,
+    redis: Dependency,
+    tracer: Tracer,
+    labelling: Labelling,
+    share: watch::Receiver<Share>,
+    intakes: HashMap<Partition, Intake>,
+    /// Ours, but their cursors are not loaded.
+    unopened: BTreeSet<Partition>,
+    /// Those whose cursors have changed since their readers were placed.
+    touched: HashSet<Partition>,
+    /// Those with a reader that waits for room to start.
+    waiting: HashSet<Partition>,
+    readers: Readers,
+    writer: RecordWriter,
+    /// Unknown until Redis has answered once.
+    budget: Option<(Budget, Room)>,
+    /// A blocking read cannot be called off, so it is kept until it returns.
+    awaiting_room: Option<AbortOnDropHandle<()>>,
+    call_bytes: u64,
+    troubles: Troubles,
+    next_check: Instant,
+}
+
+impl<'a> Ingestor<'a> {
+    pub fn new(
+        cx: &'a Context,
+        queue: &'a Arc<Queue>,
+        store: &'a Store,
+        cluster: &'a Cluster,
+        presence: &'a Presence,
+        share: watch::Receiver<Share>,
+    ) -> Self {
+        Self {
+            cx,
+            queue,
+            store,
+            cluster,
+            presence,
+            redis: cx.health.watch(store.name()),
+            tracer: cx.tracing.tracer(Service::Ingestor),
+            labelling: queue.labelling(),
+            share,
+            intakes: HashMap::default(),
+            unopened: BTreeSet::new(),
+            touched: HashSet::default(),
+            waiting: HashSet::default(),
+            readers: Readers::new(&cx.config.kafka, &queue.ingest_group),
+            writer: RecordWriter::default(),
+            budget: None,
+            awaiting_room: None,
+            call_bytes: CALL_BYTES,
+            troubles: Troubles::default(),
+            next_check: Instant::now(),
+        }
+    }
+
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        // Something has happened in Redis that this ingestor has not looked at.
+        let mut news = true;
+        while !self.cx.stop.is_cancelled() {
+            let check = Instant::now() >= self.next_check;
+            if check {
+                self.next_check = Instant::now() + self.store.heartbeat();
+                self.touched.extend(self.intakes.keys().cloned());
+            }
+            if self.take_share()? || news || check {
+                self.open().await;
+            }
+            self.place_readers()?;
+            let more = self.read()?;
+            self.recover().await;
+            let stages = self.take_stages(check);
+            let called = !stages.is_empty() || news;
+            if called {
+                self.stage(&stages).await?;
+            }
+            if check {
+                self.report();
+            }
+            // The answer may have brought room.
+            news = if more || called { false } else { self.wait().await };
+        }
+        self.readers.close();
+        Ok(())
+    }
+
+    /// Takes in a new assignment, and says whether there was one.
+    fn take_share(&mut self) -> anyhow::Result<bool> {
+        let share = self.share.borrow_and_update();
+        if !share.has_changed() {
+            return Ok(false);
+        }
+        let ours = share.partitions.clone();
+        drop(share);
+        let is_gone = |intake: &&Intake| {
+            ours.get(&intake.partition).is_none_or(|id| id.contradicts(intake.cursors.topic_id))
+        };
+        let gone: Vec<_> =
+            self.intakes.values().filter(is_gone).map(|intake| intake.partition.clone()).collect();
+        self.forget(&gone)?;
+        self.unopened =
+            ours.into_keys().filter(|partition| !self.intakes.contains_key(partition)).collect();
+        Ok(true)
+    }
+
+    /// Drops all that is known of these partitions, so that they start again from Redis.
+    fn forget(&mut self, partitions: &[Partition]) -> anyhow::Result<()> {
+        for partition in partitions {
+            self.intakes.remove(partition);
+            self.unopened.insert(partition.clone());
+        }
+        Ok(self.readers.stop(partitions)?)
+    }
+
+    /// Loads the cursors of those partitions that the committer has opened.
+    async fn open(&mut self) {
+        if self.unopened.is_empty() {
+            return;
+        }
+        let partitions = Vec::from_iter(self.unopened.iter().cloned());
+        let found = self.redis.observe(self.store.cursors(&partitions).await).unwrap_or_default();
+        for (partition, found) in partitions.into_iter().zip(found) {
+            let id = self.share.borrow().partitions.get(&partition).copied().unwrap_or_default();
+            // Cursors of a topic that was deleted would skip records of the new one.
+            if let Some((cursors, token)) =
+                found.filter(|(cursors, _)| !cursors.topic_id.contradicts(id))
+            {
+                self.unopened.remove(&partition);
+                self.touched.insert(partition.clone());
+                self.intakes.insert(
+                    partition.clone(),
+                    Intake::new(partition, cursors, token, &self.labelling),
+                );
+            }
+        }
+    }
+
+    /// What has moved; with `check`, the tokens of the rest too.
+    fn take_stages(&mut self, check: bool) -> Vec<Stage> {
+        self.forecast(check);
+        if check {
+            return self.intakes.values_mut().map(Intake::take_stage).collect();
+        }
+        let stage = |partition| {
+            self.intakes.get_mut(partition).filter(|intake| intake.moved).map(Intake::take_stage)
+        };
+        self.touched.iter().filter_map(stage).collect()
+    }
+
+    async fn stage(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
+        let writes = stages.iter().any(|stage| !stage.batches.is_empty());
+        let reply = loop {
+            // A call that is dropped is stored whole or not at all.
+            let Some(reply) = self.cx.stop.run_until_cancelled(self.store.stage(stages)).await
+            else {
+                return Ok(());
+            };
+            match reply {
+                Ok(reply) => break reply,
+                Err(error) if error.is_full() => return self.make_do(stages).await,
+                Err(error) => self.redis.failed(&error),
+            }
+            self.cx.stop.run_until_cancelled(sleep(RETRY_PAUSE)).await;
+        };
+        self.redis.ok();
+        if writes {
+            self.call_bytes = (self.call_bytes + self.call_bytes / 4).min(CALL_BYTES);
+        }
+        let refused = stages.iter().zip(&reply.stored).filter(|(_, stored)| !**stored);
+        let refused: Vec<_> = refused.map(|(stage, _)| stage.partition.clone()).collect();
+        self.forget(&refused)?;
+        let mut budget = Budget::new(
+            &reply.usage,
+            &self.labelling,
+            self.queue.max_staged,
+            self.queue.max_parked,
+        );
+        budget.divide_among(self.share.borrow().ingestors);
+        self.budget = Some((budget, reply.room));
+        if !refused.is_empty() {
+            self.open().await;
+        }
+        Ok(())
+    }
+
+    /// Redis is full. The call may be larger than it will ever take, so a smaller one is read.
+    async fn make_do(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
+        self.call_bytes = (self.call_bytes / 4).max(SMALLEST_CALL_BYTES);
+        self.troubles.redis_full = Some(Instant::now());
+        self.report();
+        self.forget(&Vec::from_iter(stages.iter().map(|stage| stage.partition.clone())))?;
+        self.cx.stop.run_until_cancelled(sleep(RETRY_PAUSE)).await;
+        self.open().await;
+        Ok(())
+    }
+
+    /// Waits until there may be something to do, and says whether Redis has news.
+    async fn wait(&mut self) -> bool {
+        let stalled = self.readers.stalled();
+        let needs_redis =
+            stalled.is_some() || !self.waiting.is_empty() || !self.unopened.is_empty();
+        if let (true, None, Some((_, room))) = (needs_redis, &self.awaiting_room, &self.budget) {
+            let (store, room) = (self.store.clone(), room.clone());
+            self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+                // The call that follows meets the same error, and reports it.
+                if store.await_room(&room, store.heartbeat()).await.is_err() {
+                    sleep(RETRY_PAUSE).await;
+                }
+            })));
+        }
+        let patience =
+            stalled.map(|since| since + reading::PATIENCE).filter(|end| *end > Instant::now());
+        let room = async {
+            match &mut self.awaiting_room {
+                Some(waiting) => drop(waiting.await),
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = room => {
+                self.awaiting_room = None;
+                return true;
+            }
+            () = self.readers.arrived.notified() => {}
+            Ok(()) = self.share.changed() => self.share.mark_changed(),
+            () = sleep_until(patience.map_or(self.next_check, |end| end.min(self.next_check))) => {}
+            () = self.cx.stop.cancelled() => {}
+        }
+        false
+    }
+}

@@ -1,0 +1,179 @@
+//! One partition on its way into Redis.
+
+use std::time::SystemTime;
+
+use offramp_config::Queue;
+use offramp_core::{
+    Budget, Cursors, Labelling, Offset, Partition, Priority, Rules, Staged, Timestamp, Token,
+    TraceContext,
+};
+use offramp_kafka::{Fetched, Item, Reader};
+use offramp_protocol::{Headers, Record, RecordWriter};
+use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
+use offramp_store::{Stage, new_token};
+
+use crate::draft::{Drafts, Labelled};
+use crate::due::due;
+
+/// How many records one pass looks at, so that it ends even if it stages none.
+const PASS_RECORDS: usize = 4096;
+
+pub(crate) struct Intake {
+    pub partition: Partition,
+    /// Ahead of the stored ones by what is in `drafts`.
+    pub cursors: Cursors,
+    token: Token,
+    drafts: Drafts,
+    /// Redis has not heard of the last change.
+    pub moved: bool,
+    /// What the prioritizer was last told.
+    pub more_coming: bool,
+    /// A reader has met the end of the log at this offset.
+    pub end: Option<Offset>,
+    unknown_priorities: u64,
+}
+
+/// What every pass needs.
+pub(crate) struct Tools<'a> {
+    pub queue: &'a Queue,
+    pub tracer: &'a Tracer,
+    pub writer: &'a mut RecordWriter,
+    pub budget: &'a mut Budget,
+    pub batch_bytes: u64,
+    pub now: Timestamp,
+}
+
+/// What a pass came to.
+#[derive(Default)]
+pub(crate) struct Passed {
+    pub records: usize,
+    pub bytes: u64,
+    pub trouble: Option<Trouble>,
+}
+
+pub(crate) enum Trouble {
+    OutOfRange,
+    Failed(String),
+}
+
+impl Intake {
+    pub fn new(partition: Partition, stored: Cursors, token: Token, labelling: &Labelling) -> Self {
+        let mut cursors = stored;
+        cursors.relabel(labelling);
+        let drafts = Drafts::new(partition.clone(), cursors.opening);
+        Self {
+            partition,
+            cursors,
+            token,
+            drafts,
+            moved: false,
+            more_coming: true,
+            end: None,
+            unknown_priorities: 0,
+        }
+    }
+
+    /// Reads on from `position` for about a batch's worth, for every account that has room.
+    pub fn pass(
+        &mut self,
+        reader: &mut Reader,
+        position: &mut Offset,
+        tools: &mut Tools<'_>,
+    ) -> Passed {
+        let Self { partition, cursors, drafts, end, unknown_priorities, .. } = self;
+        let (queue, from) = (tools.queue, *position);
+        let pass = cursors
+            .begin(&partition.topic, from, |account| tools.budget.has_room(partition, account));
+        let topic_account = queue.rules.of_topic(&partition.topic);
+        let (mut passed, mut spent) = (Passed::default(), [0; Priority::LIMIT]);
+        reader.read(|item| {
+            let fetched = match item {
+                Item::Record(fetched) if fetched.offset() >= *position => fetched,
+                Item::Record(_) => return true,
+                Item::End(offset) => {
+                    (*position, *end) = (offset.max(*position), Some(offset));
+                    return true;
+                }
+                Item::OutOfRange => return passed.trouble.replace(Trouble::OutOfRange).is_some(),
+                Item::Failed(why) => return passed.trouble.replace(Trouble::Failed(why)).is_some(),
+            };
+            *position = fetched.offset() + 1;
+            passed.records += 1;
+            let (headers, value) = (tools.writer.headers(fetched.headers()), fetched.value());
+            let label = |rules: &Rules, topic| {
+                rules.label(
+                    rules.header.as_deref().and_then(|name| headers.get(name)),
+                    value,
+                    topic,
+                )
+            };
+            if let Some((label, labelling, hash)) = cursors.admit(&pass, fetched.offset(), label) {
+                let trace = sample(tools.tracer, queue, partition, fetched, headers);
+                let (offset, timestamp, key) =
+                    (fetched.offset(), fetched.timestamp(), fetched.key());
+                let record =
+                    Record { offset, timestamp, trace: trace.as_ref(), key, headers, value };
+                let labelled = Labelled {
+                    labelling,
+                    hash,
+                    priority: label.priority,
+                    due: due(&record, queue.delay, tools.now),
+                };
+                let bytes = drafts.add(&record, labelled, tools.now, tools.batch_bytes);
+                // Under older rules this may be the wrong account, until Redis's next reply.
+                spent[if labelling.united { topic_account } else { label.priority }.index()] +=
+                    bytes;
+                passed.bytes += bytes;
+                *unknown_priorities += u64::from(label.unknown);
+            }
+            passed.bytes < tools.batch_bytes && passed.records < PASS_RECORDS
+        });
+        for account in queue.rules.priorities().filter(|account| spent[account.index()] > 0) {
+            tools.budget.spend(partition, account, spent[account.index()]);
+        }
+        cursors.advance(pass, *position);
+        self.moved |= *position > from;
+        passed
+    }
+
+    /// This partition's part of the next call.
+    pub fn take_stage(&mut self) -> Stage {
+        let (partition, token) = (self.partition.clone(), self.token);
+        let moved = std::mem::take(&mut self.moved).then(|| {
+            self.token = new_token();
+            let staged = Staged {
+                partition: partition.clone(),
+                opening: self.cursors.opening,
+                standing: self.cursors.standing(),
+                more_coming: self.more_coming,
+                unknown_priorities: std::mem::take(&mut self.unknown_priorities),
+            };
+            (self.cursors.clone(), staged)
+        });
+        Stage { partition, token, next: self.token, moved, batches: self.drafts.take() }
+    }
+}
+
+/// Makes the `stage` span of a record that is traced: one whose producer says so, or, if it says
+/// nothing, one of the configured share.
+#[inline]
+fn sample(
+    tracer: &Tracer,
+    queue: &Queue,
+    partition: &Partition,
+    fetched: &Fetched,
+    headers: Headers<'_>,
+) -> Option<TraceContext> {
+    if !tracer.enabled() {
+        return None;
+    }
+    let parent = match headers.get("traceparent").and_then(parse_traceparent) {
+        Some((parent, sampled)) => Some(sampled.then_some(parent)?),
+        None => (fastrand::f64() < tracer.sample_ratio()).then_some(None)?,
+    };
+    let now = SystemTime::now();
+    let written = u64::try_from(fetched.timestamp())
+        .map_or(now, |written| now.min(Timestamp(written).into()));
+    let attributes = message_attributes("stage", &queue.group, partition, fetched.offset());
+    Some(tracer.record("stage", parent, written, now, attributes, None))
+}

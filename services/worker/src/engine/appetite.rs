@@ -1,0 +1,93 @@
+//! How much to claim, and when.
+
+use std::time::Duration;
+
+use offramp_store::{Answer, Left, Mode, Want};
+use tokio::time::Instant;
+
+use super::desk::Load;
+
+/// Beyond its free slots, a worker claims what it will start within this time.
+const AHEAD: Duration = Duration::from_millis(20);
+const MAX_AHEAD_MESSAGES: usize = 8192;
+/// The most that one call claims, and that waits for a slot.
+const MAX_BYTES: usize = 8 << 20;
+/// How often a worker that is too busy for a suspect asks whether it is still in the way.
+const SUSPECT_PAUSE: Duration = Duration::from_millis(50);
+/// A rate limit gives out starts 20 ms ahead; asking halfway leaves time for the call.
+const LIMIT_LEAD: Duration = Duration::from_millis(10);
+
+pub(super) struct Appetite {
+    slots: usize,
+    batch: usize,
+    lease: Duration,
+    /// What the lanes held at the last call.
+    left: Left,
+    not_before: Instant,
+    /// A message is running alone. If it takes longer than this, it is slow rather than deadly.
+    alone_until: Option<Instant>,
+}
+
+impl Appetite {
+    pub fn new(slots: usize, batch: usize, lease: Duration) -> Self {
+        Self {
+            slots,
+            batch,
+            lease,
+            left: Left::More,
+            not_before: Instant::now(),
+            alone_until: None,
+        }
+    }
+
+    /// `None` if the worker has enough.
+    pub fn want(&mut self, load: &Load, now: Instant) -> Option<Want> {
+        let is_idle = load.busy_slots == 0 && load.chains == 0;
+        self.alone_until.take_if(|until| is_idle || *until <= now);
+        if load.closed || self.alone_until.is_some() {
+            return None;
+        }
+        let free = (self.slots - load.busy_slots) * self.batch;
+        let ahead = load
+            .pace
+            .map_or(0, |pace| self.slots as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));
+        let ahead = ahead.min(MAX_AHEAD_MESSAGES as u128) as usize;
+        // Calls that have outlasted a lease are no danger to a suspect, nor it to be waited for.
+        let is_quiet = is_idle || (load.chains == 0 && load.last_start + self.lease <= now);
+        let want = Want {
+            mode: if is_quiet { Mode::Alone } else { Mode::Work },
+            chains: free.saturating_sub(load.chains),
+            messages: (free + ahead).saturating_sub(load.messages),
+            bytes: MAX_BYTES.saturating_sub(load.bytes),
+        };
+        (want.bytes > 0 && want.chains + want.messages > 0).then_some(want)
+    }
+
+    /// When asking for this is worth a call of its own; `None` until Redis wakes the worker.
+    pub fn worth_asking(&self, want: &Want) -> Option<Instant> {
+        match self.left {
+            Left::Nothing => None,
+            Left::Suspect if want.mode == Mode::Alone => Some(self.not_before - SUSPECT_PAUSE),
+            _ => Some(self.not_before),
+        }
+    }
+
+    /// When a running suspect stops holding the worker back.
+    pub fn alone_until(&self) -> Option<Instant> {
+        self.alone_until
+    }
+
+    pub fn hear(&mut self, asked: &Want, answer: &Answer, now: Instant) {
+        self.left = answer.left;
+        self.not_before = match (answer.left, answer.pace) {
+            (Left::Limited, Some((wait, _))) => now + wait.saturating_sub(LIMIT_LEAD),
+            (Left::Suspect, _) => now + SUSPECT_PAUSE,
+            // Under a rate limit only free slots are served, so the next end of a call will tell.
+            (Left::More, Some(_)) if asked.chains == 0 => now + AHEAD,
+            _ => now,
+        };
+        if answer.claims.iter().any(|claim| claim.run.header.alone) {
+            self.alone_until = Some(now + self.lease);
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! The worker's side of Redis: one call reports outcomes, renews the lease and claims more.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use offramp_config::Queue;
+use offramp_core::{Admission, Outcome};
+use offramp_protocol::{Code, Problem};
+use offramp_runtime::{CancellationToken, Context, Dependency, Service, instance_name};
+use offramp_store::{Answer, Error, Mode, Presence, Session, Store, Want};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{info, warn};
+
+use super::Parcel;
+use super::appetite::Appetite;
+use super::desk::{Desk, Ended, STALE};
+use super::fetch::Fetcher;
+use super::parcel::Tallies;
+use crate::message::Message;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// How many failures are logged in a second.
+const LOGGED: u32 = 10;
+
+pub(super) struct Link {
+    queue: Arc<Queue>,
+    group: Arc<str>,
+    store: Store,
+    desk: Arc<Desk>,
+    presence: Presence,
+    redis: Dependency,
+    session: Session,
+    appetite: Appetite,
+    fetcher: Fetcher,
+    lease: Lease,
+    ended: Ended,
+    /// A blocking read cannot be called off, so it is kept until it returns.
+    awaiting_work: Option<BoxFuture<'static, ()>>,
+    handler_is_down: bool,
+    logged: (Instant, u32),
+}
+
+/// What becomes of the calls if the lease is not renewed.
+struct Lease {
+    length: Duration,
+    renewed: Instant,
+    /// Whether any claim of the session was under `order`.
+    ordered: bool,
+    /// Cancels the calls that are open now.
+    void: CancellationToken,
+    /// Cancels all calls, at the end of a shutdown.
+    abort: CancellationToken,
+}
+
+impl Link {
+    pub fn new(
+        cx: &Context,
+        queue: Arc<Queue>,
+        store: Store,
+        desk: Arc<Desk>,
+        abort: CancellationToken,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            group: queue.group.as_str().into(),
+            presence: Presence::serve(&store, &queue, Service::Worker.name(), instance_name()),
+            redis: cx.health.watch(store.name()),
+            session: Session::for_work(),
+            appetite: Appetite::new(queue.concurrency, desk.batch, queue.lease),
+            fetcher: Fetcher::default(),
+            lease: Lease {
+                length: queue.lease,
+                renewed: now,
+                ordered: false,
+                void: abort.child_token(),
+                abort,
+            },
+            ended: Ended::default(),
+            awaiting_work: None,
+            handler_is_down: false,
+            logged: (now, 0),
+            queue,
+            store,
+            desk,
+        }
+    }
+
+    /// Runs until the desk is closed and every claimed message is reported.
+    pub async fn run(mut self) {
+        let mut woken = false;
+        loop {
+            let now = Instant::now();
+            let (load, admission) = self.desk.collect(&mut self.ended, now);
+            self.settle(now);
+            self.report_outage(admission);
+            if load.closed && load.busy_slots == 0 && !self.session.has_claims() {
+                return self.presence.leave().await;
+            }
+            let want = self.appetite.want(&load, now);
+            let (want, mut wake) = match admission {
+                Admission::Everything => (want, None),
+                Admission::Probe(probe) => (
+                    want.filter(|want| want.chains > 0).map(|want| Want {
+                        mode: Mode::Probe(probe),
+                        chains: 1,
+                        messages: 0,
+                        ..want
+                    }),
+                    None,
+                ),
+                Admission::NothingUntil(time) => (None, Some(self.desk.instant(time))),
+            };
+            let ask_at = want.as_ref().and_then(|want| self.appetite.worth_asking(want));
+            let renew_at =
+                self.session.has_claims().then(|| self.lease.renewed + self.store.heartbeat());
+            let call_at = ask_at.into_iter().chain(renew_at).min();
+            if woken || !self.session.report().is_empty() || call_at.is_some_and(|at| at <= now) {
+                woken = false;
+                self.exchange(want.unwrap_or_default()).await;
+                continue;
+            }
+            if want.is_some() && ask_at.is_none() && self.awaiting_work.is_none() {
+                self.awaiting_work = Some(Box::pin(await_work(self.store.clone())));
+            }
+            let stale_at = (load.chains > 0).then(|| now + STALE / 4);
+            wake =
+                [wake, call_at, stale_at, self.appetite.alone_until()].into_iter().flatten().min();
+            tokio::select! {
+                () = self.desk.news.notified() => {}
+                Some(()) = OptionFuture::from(self.awaiting_work.as_mut()) => (self.awaiting_work, woken) = (None, true),
+                Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
+            }
+            if woken
+                && !self.session.has_claims()
+                && self.lease.renewed.elapsed() >= self.store.heartbeat() / 2
+            {
+                self.fetcher.forget();
+            }
+        }
+    }
+
+    /// Moves what the slots have left into the next report.
+    fn settle(&mut self, now: Instant) {
+        let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
+        for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
+            let parcel = same[0].0.parcel.clone();
+            let take = |(message, outcome): &mut (Message, Outcome)| {
+                if let Some(error) = outcome.error() {
+                    log_failure(&mut self.logged, message, error, now);
+                }
+                (message.position, std::mem::replace(outcome, Outcome::Done))
+            };
+            self.session.settle(&parcel.claim, same.iter_mut().map(take));
+        }
+        outcomes.clear();
+        for (parcel, tickets) in returned.drain(..) {
+            self.session
+                .settle(&parcel.claim, tickets.map(|position| (position, Outcome::Returned)));
+        }
+        let report = self.session.report();
+        report.starts.append(starts);
+        report.handled += std::mem::take(handled);
+        report.busy += std::mem::take(busy);
+    }
+
+    async fn exchange(&mut self, want: Want) {
+        let call = self.session.exchange(&self.store, want);
+        // A repeated call renews nothing, so the lease counts from the first try.
+        let (had_claims, sent) = (self.session.has_claims(), Instant::now());
+        let reply = loop {
+            if let Some(reply) = self.lease.guard(&self.redis, self.store.exchange(&call)).await {
+                break reply;
+            }
+        };
+        let Some(answer) = self.session.hear(reply) else {
+            if had_claims {
+                warn!("Redis no longer knows this worker's claims; their calls are cancelled");
+            }
+            self.desk.withdraw();
+            return self.lease.cancel_calls();
+        };
+        let heard = Instant::now();
+        self.lease.renewed = sent;
+        self.appetite.hear(&want, &answer, heard);
+        if matches!(want.mode, Mode::Probe(_)) && !answer.claims.is_empty() {
+            self.desk.probed();
+        }
+        let parcels = self.unpack(answer, heard).await;
+        self.desk.deliver(parcels, self.lease.end());
+    }
+
+    async fn unpack(&mut self, answer: Answer, heard: Instant) -> Vec<Parcel> {
+        let fetched = loop {
+            if let Some(fetched) =
+                self.lease.guard(&self.redis, self.fetcher.fetch(&self.store, &answer.claims)).await
+            {
+                break fetched;
+            }
+        };
+        let (mut start, interval) = answer
+            .pace
+            .map_or((Instant::now(), Duration::ZERO), |(wait, interval)| (heard + wait, interval));
+        let mut parcels = Vec::with_capacity(answer.claims.len());
+        for (claim, (spans, places)) in answer.claims.into_iter().zip(fetched) {
+            let (count, tallies) = (claim.run.tickets.len(), Tallies::of(&claim.run.tickets));
+            self.lease.ordered |= claim.run.header.ordered;
+            let (group, void) = (self.group.clone(), self.lease.void.clone());
+            let mut parcel = Parcel {
+                claim,
+                group,
+                spans,
+                places,
+                tallies,
+                sampled: false,
+                start,
+                interval,
+                void,
+            };
+            start = parcel.start_of(count);
+            match (0..count)
+                .try_fold(false, |sampled, n| Some(parcel.record(n)?.trace.is_some() || sampled))
+            {
+                Some(sampled) => {
+                    parcel.sampled = sampled;
+                    parcels.push(parcel);
+                }
+                None => self.send_back(&parcel),
+            }
+        }
+        parcels
+    }
+
+    /// Returns a claim of which some batch is not there. The prioritizer knows whether it was
+    /// copied or is lost.
+    fn send_back(&mut self, parcel: &Parcel) {
+        let run = &parcel.claim.run;
+        let outcome = |(position, ticket)| match parcel.record(position) {
+            Some(_) => (position, Outcome::Returned),
+            None => (position, Outcome::Missing { edition: run.payload(ticket).edition }),
+        };
+        self.session.settle(&parcel.claim, run.tickets.iter().enumerate().map(outcome));
+    }
+
+    fn report_outage(&mut self, admission: Admission) {
+        if admission == Admission::Everything && !self.handler_is_down {
+            return;
+        }
+        let problem = self.desk.outage().map(|error| {
+            let message = format!("the handler fails every call, most recently with: {error}");
+            let remedy = "bring the handler back; the worker probes it every few seconds and then resumes by itself";
+            Problem::new(Code::HandlerDown, self.store.now(), message, remedy)
+        });
+        match (std::mem::replace(&mut self.handler_is_down, problem.is_some()), &problem) {
+            (false, Some(problem)) => warn!("{}; backing off", problem.message),
+            (true, None) => info!("the {} handler is back", self.queue.handler.name()),
+            _ => {}
+        }
+        self.presence.report(&[Code::HandlerDown], Vec::from_iter(problem));
+    }
+}
+
+impl Lease {
+    /// A little before Redis may revoke the claims.
+    fn end(&self) -> Instant {
+        self.renewed + self.length - self.length / 8
+    }
+
+    fn cancel_calls(&mut self) {
+        std::mem::replace(&mut self.void, self.abort.child_token()).cancel();
+        self.ordered = false;
+    }
+
+    /// Waits for one try at Redis, and a pause if it fails. Under `order`, another worker is about
+    /// to get the keys when the lease ends, so the calls are cancelled then.
+    async fn guard<T>(
+        &mut self,
+        redis: &Dependency,
+        request: impl Future<Output = Result<T, Error>>,
+    ) -> Option<T> {
+        let mut attempt = std::pin::pin!(async {
+            let answer = redis.observe(request.await);
+            if answer.is_none() {
+                sleep(RETRY_PAUSE).await;
+            }
+            answer
+        });
+        if self.ordered {
+            match tokio::time::timeout_at(self.end(), &mut attempt).await {
+                Ok(answer) => return answer,
+                Err(_) => self.cancel_calls(),
+            }
+        }
+        attempt.await
+    }
+}
+
+async fn await_work(store: Store) {
+    // The call that follows meets the same error, and reports it.
+    if store.await_work(store.heartbeat()).await.is_err() {
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+fn log_failure((since, count): &mut (Instant, u32), message: &Message, error: &str, now: Instant) {
+    if now >= *since + Duration::from_secs(1) {
+        (*since, *count) = (now, 0);
+    }
+    *count += 1;
+    if *count <= LOGGED {
+        let traceparent = message.traceparent();
+        let trace_id = traceparent.as_deref().and_then(|header| header.split('-').nth(1));
+        warn!(
+            attempt = message.attempt(),
+            trace_id,
+            "{}/{} failed: {error:?}",
+            message.source(),
+            message.offset()
+        );
+    }
+}

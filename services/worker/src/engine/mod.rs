@@ -1,0 +1,105 @@
+//! What runs every handler.
+//!
+//! The *link* talks to Redis, on a thread of its own, so that no handler can cost the worker its
+//! lease. It puts claimed messages on the *desk*. Each of `concurrency` *slots* takes messages from
+//! there, calls the handler and leaves the outcomes for the link to report.
+
+mod appetite;
+mod desk;
+mod fetch;
+mod link;
+mod parcel;
+mod slot;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use offramp_config::Queue;
+use offramp_core::Outcome;
+use offramp_runtime::{CancellationToken, Context, Service};
+use offramp_store::Store;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::{Instrument, Span, warn};
+
+use self::desk::Desk;
+use self::link::Link;
+pub(crate) use self::parcel::Parcel;
+use self::slot::Slot;
+use crate::message::Message;
+
+/// How long the last outcomes may take to reach Redis.
+const LAST_REPORT: Duration = Duration::from_secs(1);
+
+/// One slot's way of running messages.
+pub(crate) trait Handler: Send + 'static {
+    /// How many messages one call takes at most. Under `order` no two of them share a key.
+    fn batch(&self) -> usize {
+        1
+    }
+
+    /// Runs the messages, and pushes one outcome for each, in their order.
+    fn call(
+        &mut self,
+        messages: &[Message],
+        outcomes: &mut Vec<Outcome>,
+    ) -> impl Future<Output = ()> + Send;
+
+    /// Ends whatever a call that was dropped has left running.
+    fn abandon(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+}
+
+/// Runs the queue's messages through `concurrency` handlers until it is stopped.
+pub(crate) async fn run<H: Handler>(
+    cx: Context,
+    queue: Arc<Queue>,
+    mut handler: impl FnMut() -> H,
+) -> anyhow::Result<()> {
+    let store = Store::new(&cx.config.redis, &queue)?;
+    let handlers: Vec<_> = (0..queue.concurrency).map(|_| handler()).collect();
+    let desk = Arc::new(Desk::new(&queue, handlers.first().map_or(1, H::batch)));
+    let abort = CancellationToken::new();
+    // Whatever ends this function also ends the calls and the link.
+    let _guard = abort.clone().drop_guard();
+    let give_up = CancellationToken::new();
+    let _link_guard = give_up.clone().drop_guard();
+
+    let (link_cx, link_queue, link_desk, link_abort) =
+        (cx.clone(), queue.clone(), desk.clone(), abort.clone());
+    let (ended, mut link) = tokio::sync::oneshot::channel::<()>();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let linking = async move {
+        let link = Link::new(&link_cx, link_queue, store, link_desk, link_abort);
+        give_up.run_until_cancelled(link.run()).await;
+        let _ = ended.send(());
+    };
+    let linking = linking.instrument(Span::current());
+    std::thread::Builder::new().name("link".into()).spawn(move || runtime.block_on(linking))?;
+
+    let (mut slots, tracer) = (JoinSet::new(), cx.tracing.tracer(Service::Worker));
+    for handler in handlers {
+        slots.spawn(
+            Slot::new(handler, queue.clone(), desk.clone(), tracer.clone()).run().in_current_span(),
+        );
+    }
+    tokio::select! {
+        () = cx.stop.cancelled() => {}
+        Some(ended) = slots.join_next() => ended.context("a handler's slot has failed")?,
+        _ = &mut link => anyhow::bail!("the link to Redis has failed"),
+    }
+
+    desk.close();
+    let mut join = async || while slots.join_next().await.is_some() {};
+    if timeout(queue.shutdown_timeout, join()).await.is_err() {
+        warn!("shutdown_timeout is over; cancelling the open calls, which spends no attempt");
+        abort.cancel();
+        join().await;
+    }
+    if timeout(LAST_REPORT, link).await.is_err() {
+        warn!("stopping before Redis has the last outcomes; those messages will run again");
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! A claim with its payloads.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use offramp_core::Ticket;
+use offramp_protocol::Record;
+use offramp_runtime::CancellationToken;
+use offramp_store::Claim;
+use tokio::time::Instant;
+
+pub(crate) struct Parcel {
+    pub claim: Claim,
+    pub group: Arc<str>,
+    /// What was read from Redis, and for each ticket, which of that holds it and where.
+    pub spans: Vec<Bytes>,
+    pub places: Vec<(u32, u32)>,
+    pub tallies: Tallies,
+    /// Whether any of its messages is traced.
+    pub sampled: bool,
+    /// When its first message may start, and under a rate limit the time between starts.
+    pub start: Instant,
+    pub interval: Duration,
+    /// Cancelled when the claim is no longer this worker's.
+    pub void: CancellationToken,
+}
+
+/// Counted once, so that a long chain costs no more for each message than a short one.
+pub(crate) struct Tallies {
+    /// For each ticket the number of its chain, and for each chain where it ends.
+    chains: Vec<u32>,
+    ends: Vec<u32>,
+    mean_bytes: usize,
+}
+
+impl Tallies {
+    pub fn of(tickets: &[Ticket]) -> Self {
+        let (mut chains, mut ends) =
+            (Vec::with_capacity(tickets.len()), Vec::with_capacity(tickets.len()));
+        for chain in tickets.chunk_by(|_, next| next.follows) {
+            chains.resize(chains.len() + chain.len(), ends.len() as u32);
+            ends.push(chains.len() as u32);
+        }
+        let bytes: usize = tickets.iter().map(|ticket| ticket.bytes as usize).sum();
+        Self { chains, ends, mean_bytes: bytes / tickets.len().max(1) }
+    }
+}
+
+impl Parcel {
+    /// `None` if the ticket's batch was not in Redis.
+    #[inline]
+    pub fn record(&self, position: usize) -> Option<Record<'_>> {
+        let (span, start) = self.places[position];
+        let size = self.claim.run.tickets[position].bytes as usize;
+        Record::read(self.spans[span as usize].get(start as usize..)?.get(..size)?).ok()
+    }
+
+    /// Where the chain that this ticket is in ends.
+    #[inline]
+    pub fn chain_end(&self, position: usize) -> usize {
+        self.tallies.ends[self.tallies.chains[position] as usize] as usize
+    }
+
+    /// How many chains these tickets are of, and about how many bytes they have.
+    #[inline]
+    pub fn measure(&self, tickets: Range<usize>) -> (usize, usize) {
+        let Tallies { chains, mean_bytes, .. } = &self.tallies;
+        ((chains[tickets.end - 1] - chains[tickets.start]) as usize + 1, tickets.len() * mean_bytes)
+    }
+
+    #[inline]
+    pub fn has_follower(&self, position: usize) -> bool {
+        self.claim.run.tickets.get(position + 1).is_some_and(|next| next.follows)
+    }
+
+    pub fn start_of(&self, position: usize) -> Instant {
+        self.start + self.interval * position as u32
+    }
+}

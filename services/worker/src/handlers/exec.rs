@@ -1,0 +1,136 @@
+//! `exec`: a process for each message.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use offramp_config::Error;
+use offramp_core::Outcome;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, ChildStderr, Command};
+
+use super::program::{Program, terminate};
+use super::tail::Tail;
+use crate::engine::Handler;
+use crate::message::Message;
+
+/// The statuses of sysexits.h for bad data and for a temporary failure.
+const REJECT: i32 = 65;
+const BUSY: i32 = 75;
+/// How long standard error is read after the exit, in case a background process keeps it open.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
+pub(super) struct Exec {
+    program: Program,
+    /// The running process, and its id, which is that of its group.
+    child: Option<(Child, Option<u32>)>,
+}
+
+impl Exec {
+    pub fn new(settings: &offramp_config::Exec) -> Result<Self, Error> {
+        Ok(Self { program: Program::new(&settings.command)?, child: None })
+    }
+
+    pub fn another(&self) -> Self {
+        Self { program: self.program.clone(), child: None }
+    }
+
+    async fn run(&mut self, message: &Message, tail: &mut Tail) -> io::Result<ExitStatus> {
+        let child = self.command(message).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let group = child.id();
+        let (child, _) = self.child.insert((child, group));
+        let (stdin, stderr) = (child.stdin.take(), child.stderr.take());
+        let feeding = async {
+            if let Some(mut stdin) = stdin {
+                // A process need not read its input.
+                let _ = stdin.write_all(message.record().value.unwrap_or_default()).await;
+            }
+        };
+        let mut piping = std::pin::pin!(async { tokio::join!(feeding, pass_on(stderr, tail)) });
+        let status = tokio::select! {
+            _ = &mut piping => child.wait().await,
+            status = child.wait() => {
+                let _ = tokio::time::timeout(LAST_WORDS, piping).await;
+                status
+            }
+        };
+        self.child = None;
+        status
+    }
+
+    fn command(&self, message: &Message) -> Command {
+        let (record, mut command) = (message.record(), self.program.command());
+        command.env("MESSAGE_ID", message.id()).env("MESSAGE_TOPIC", &*message.source().topic);
+        command.env("MESSAGE_PARTITION", message.source().number.to_string());
+        command.env("MESSAGE_OFFSET", record.offset.to_string());
+        command.env("MESSAGE_ATTEMPT", message.attempt().to_string());
+        command.env("MESSAGE_PRIORITY", message.priority());
+        let text = record
+            .key
+            .and_then(|key| str::from_utf8(key).ok())
+            .filter(|key| !key.contains(char::is_control));
+        let optional = [
+            ("MESSAGE_KEY", text.map(str::to_owned)),
+            (
+                "MESSAGE_KEY_BASE64",
+                record.key.filter(|_| text.is_none()).map(|key| BASE64_STANDARD.encode(key)),
+            ),
+            ("MESSAGE_TOMBSTONE", record.value.is_none().then(|| "true".to_owned())),
+            ("TRACEPARENT", message.traceparent()),
+        ];
+        for (name, value) in optional {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command
+    }
+}
+
+impl Handler for Exec {
+    async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
+        for message in messages {
+            let mut tail = Tail::default();
+            outcomes.push(match self.run(message, &mut tail).await {
+                Ok(status) if status.success() => Outcome::Done,
+                Ok(status) => {
+                    let error = tail.explain(
+                        status
+                            .code()
+                            .map_or(status.to_string(), |code| format!("exit status {code}")),
+                    );
+                    match status.code() {
+                        Some(REJECT) => Outcome::Reject { error },
+                        Some(BUSY) => Outcome::Busy { after: None, error },
+                        _ => Outcome::Retry { after: None, error },
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => Outcome::Reject {
+                    error: "the key is too long for an environment variable".to_owned(),
+                },
+                Err(error) => Outcome::Busy {
+                    after: None,
+                    error: format!("cannot start the command: {error}"),
+                },
+            });
+        }
+    }
+
+    async fn abandon(&mut self) {
+        if let Some((child, group)) = self.child.take() {
+            terminate(child, group).await;
+        }
+    }
+}
+
+/// Copies a process's standard error to ours, and keeps its end.
+async fn pass_on(stderr: Option<ChildStderr>, tail: &mut Tail) {
+    let (Some(mut stderr), mut buffer) = (stderr, [0; 4096]) else { return };
+    while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
+        tail.push(&buffer[..count]);
+        let _ = io::stderr().write_all(&buffer[..count]);
+    }
+}

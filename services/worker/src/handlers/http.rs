@@ -1,0 +1,183 @@
+//! `http`: a POST for each message.
+
+use std::error::Error as _;
+use std::time::Duration;
+
+use bytes::Bytes;
+use offramp_config::Error;
+use offramp_core::Outcome;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::{Certificate, Client, Method, Request, Response, StatusCode, Url, redirect};
+
+use super::tail::Tail;
+use crate::engine::Handler;
+use crate::message::Message;
+
+/// All but the characters that are safe anywhere in a URL.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// How much of a response's body is read.
+const BODY_LIMIT: usize = 1 << 20;
+/// A server that does not accept within this time counts as busy, which spends no attempt.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Shorter than the keep-alive of common servers, so that no request meets a closing connection.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
+
+#[derive(Clone)]
+pub(super) struct Http {
+    client: Client,
+    url: Url,
+    headers: HeaderMap,
+}
+
+impl Http {
+    pub fn new(settings: &offramp_config::Http) -> Result<Self, Error> {
+        offramp_runtime::install_tls_provider();
+        let url = Url::parse(&settings.url.expose()?).map_err(|error| settings.url.error(error))?;
+        let mut headers = HeaderMap::new();
+        let content_type = HeaderValue::try_from(&settings.content_type);
+        headers.insert(
+            CONTENT_TYPE,
+            content_type.map_err(|error| Error::new(format!("content_type: {error}")))?,
+        );
+        for (name, secret) in &settings.headers {
+            let mut value =
+                HeaderValue::try_from(secret.expose()?).map_err(|error| secret.error(error))?;
+            value.set_sensitive(true);
+            headers.insert(HeaderName::try_from(name).map_err(|error| secret.error(error))?, value);
+        }
+        let mut builder = Client::builder()
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION")));
+        if let Some(path) = &settings.ca_file {
+            let unusable = |error: &dyn std::fmt::Display| {
+                settings.url.error(format_args!("ca_file {}: {error}", path.display()))
+            };
+            let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
+            builder = builder.tls_certs_only(
+                Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?,
+            );
+        } else if url.scheme() == "http" {
+            // No need to load the system's certificates, which a slim image may lack.
+            builder = builder.tls_certs_only([]);
+        }
+        let client = builder.build().map_err(|error| settings.url.error(describe(error)))?;
+        // The builder turns a user and password in the URL into a header.
+        let request = client
+            .post(url)
+            .headers(headers)
+            .build()
+            .map_err(|error| settings.url.error(describe(error)))?;
+        Ok(Self { client, url: request.url().clone(), headers: request.headers().clone() })
+    }
+
+    fn request(&self, message: &Message) -> Request {
+        let (record, mut request) =
+            (message.record(), Request::new(Method::POST, self.url.clone()));
+        let headers = request.headers_mut();
+        headers.reserve(self.headers.len() + 12);
+        headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
+        let mut set = |name: &'static str, value: Option<HeaderValue>| {
+            headers.extend(value.map(|value| (HeaderName::from_static(name), value)));
+        };
+        let text = |text: &str| HeaderValue::try_from(text).ok();
+        set("idempotency-key", text(&message.id()));
+        set("offramp-topic", text(&message.source().topic));
+        set("offramp-partition", Some(message.source().number.into()));
+        set("offramp-offset", Some(record.offset.into()));
+        set("offramp-timestamp", Some(record.timestamp.into()));
+        set("offramp-attempt", Some(message.attempt().into()));
+        set("offramp-priority", text(message.priority()));
+        set(
+            "offramp-key",
+            record.key.and_then(|key| text(&percent_encode(key, ESCAPED).to_string())),
+        );
+        set("offramp-tombstone", record.value.is_none().then(|| HeaderValue::from_static("true")));
+        set(
+            "offramp-headers",
+            Some(form(record.headers)).filter(|form| !form.is_empty()).and_then(|form| text(&form)),
+        );
+        set("traceparent", message.traceparent().and_then(|header| text(&header)));
+        *request.body_mut() = Some(Bytes::copy_from_slice(record.value.unwrap_or_default()).into());
+        request
+    }
+}
+
+impl Handler for Http {
+    async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
+        for message in messages {
+            outcomes.push(match self.client.execute(self.request(message)).await {
+                Ok(response) => judge(response).await,
+                Err(error) if error.is_connect() => {
+                    Outcome::Busy { after: None, error: describe(error) }
+                }
+                Err(error) => Outcome::Retry { after: None, error: describe(error) },
+            });
+        }
+    }
+}
+
+async fn judge(mut response: Response) -> Outcome {
+    let header = |name: &str| {
+        response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::trim)
+    };
+    let rejects =
+        header("offramp-outcome").is_some_and(|outcome| outcome.eq_ignore_ascii_case("reject"));
+    let (status, after) = (response.status(), header(RETRY_AFTER.as_str()).and_then(retry_after));
+    // Reading the body to its end lets the connection be used again.
+    let (mut tail, mut read) = (Tail::default(), 0);
+    while read < BODY_LIMIT
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        read += chunk.len();
+        if rejects || !status.is_success() {
+            tail.push(&chunk);
+        }
+    }
+    let error = || tail.explain(format_args!("HTTP {}", status.as_u16()));
+    match status {
+        _ if rejects => Outcome::Reject { error: error() },
+        _ if status.is_success() => Outcome::Done,
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            Outcome::Busy { after, error: error() }
+        }
+        _ => Outcome::Retry { after, error: error() },
+    }
+}
+
+/// Seconds, or a date.
+fn retry_after(value: &str) -> Option<Duration> {
+    if let Ok(seconds) = value.parse::<f64>() {
+        return Duration::try_from_secs_f64(seconds).ok();
+    }
+    let date = jiff::fmt::rfc2822::parse(value).ok()?.timestamp();
+    Some(date.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
+}
+
+/// A record's headers, form-encoded. A null value has no `=`.
+fn form(headers: offramp_protocol::Headers<'_>) -> String {
+    let mut form = String::new();
+    for (n, (name, value)) in headers.enumerate() {
+        form.extend((n > 0).then_some('&'));
+        form.extend(form_urlencoded::byte_serialize(name));
+        if let Some(value) = value {
+            form.push('=');
+            form.extend(form_urlencoded::byte_serialize(value));
+        }
+    }
+    form
+}
+
+/// The first cause, and the server's address, but not the URL, which may hold a secret.
+fn describe(error: reqwest::Error) -> String {
+    let address = error
+        .url()
+        .and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?)));
+    let what = if error.is_connect() { "no connection to" } else { "no answer from" };
+    let error = error.without_url();
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let cause = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+    address.map_or(cause.clone(), |address| format!("{what} {address}: {cause}"))
+}

@@ -1,0 +1,27 @@
+//! `noop`: decodes each message and waits, for sizing.
+
+use offramp_core::Outcome;
+
+use crate::engine::Handler;
+use crate::message::Message;
+
+#[derive(Clone)]
+pub(super) struct Noop(pub offramp_config::Noop);
+
+impl Handler for Noop {
+    async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
+        let offramp_config::Noop { latency, fail_every } = self.0;
+        for message in messages {
+            let offset = std::hint::black_box(message.record()).offset;
+            if !latency.is_zero() {
+                tokio::time::sleep(latency).await;
+            }
+            outcomes.push(match offset.unsigned_abs().checked_rem(fail_every) {
+                Some(0) => {
+                    Outcome::Retry { after: None, error: format!("fail_every = {fail_every}") }
+                }
+                _ => Outcome::Done,
+            });
+        }
+    }
+}

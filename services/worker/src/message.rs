@@ -1,0 +1,63 @@
+//! A claimed message.
+
+use std::sync::Arc;
+
+use offramp_core::{Offset, Partition, Ticket, TraceContext};
+use offramp_protocol::{IdPrefix, Record};
+use offramp_runtime::{format_traceparent, parse_traceparent};
+
+use crate::engine::Parcel;
+
+/// A Kafka record, on one of its attempts. It shares the memory of those claimed with it.
+pub(crate) struct Message {
+    pub parcel: Arc<Parcel>,
+    /// A position in the claim.
+    pub position: usize,
+    /// The span of this attempt, if it is sampled.
+    pub span: Option<Box<TraceContext>>,
+}
+
+impl Message {
+    /// The same on every attempt, so it serves as an idempotency key.
+    pub fn id(&self) -> String {
+        let (header, record) = (&self.parcel.claim.run.header, self.record());
+        IdPrefix::new(&self.parcel.group, &header.partition, header.topic_id)
+            .id(record.offset, record.timestamp)
+    }
+
+    pub fn source(&self) -> &Partition {
+        &self.parcel.claim.run.header.partition
+    }
+
+    pub fn offset(&self) -> Offset {
+        self.record().offset
+    }
+
+    /// Counts from 1.
+    pub fn attempt(&self) -> u32 {
+        self.ticket().attempt
+    }
+
+    pub fn priority(&self) -> &str {
+        &self.parcel.claim.run.header.levels[self.ticket().priority.index()]
+    }
+
+    /// The span that the handler's own should continue: this attempt's, or else the producer's.
+    pub fn traceparent(&self) -> Option<String> {
+        let own = self.span.as_deref().map(|span| (*span, true));
+        let (span, sampled) =
+            own.or_else(|| parse_traceparent(self.record().headers.get("traceparent")?))?;
+        Some(format_traceparent(&span, sampled))
+    }
+
+    #[inline]
+    pub fn record(&self) -> Record<'_> {
+        self.parcel
+            .record(self.position)
+            .expect("a claim is checked before its messages are handed out")
+    }
+
+    fn ticket(&self) -> &Ticket {
+        &self.parcel.claim.run.tickets[self.position]
+    }
+}
