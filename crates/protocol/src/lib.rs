@@ -11,6 +11,7 @@ mod presence;
 mod problem;
 mod record;
 mod run;
+mod scale;
 pub mod status;
 mod stored;
 
@@ -22,4 +23,5 @@ pub use mark::{MARK_LIMIT, decode_mark, encode_mark, fit_mark};
 pub use presence::Process;
 pub use problem::{Code, Problem, Severity, instant};
 pub use record::{Header, Headers, Record, RecordWriter};
+pub use scale::{Scale, ScaleEvent};
 pub use stored::{Error, Stored};

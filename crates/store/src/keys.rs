@@ -13,6 +13,7 @@
 //! | `progress` | hash | By partition: what is unfinished | prioritizer |
 //! | `traces` | list | Sampled messages that await their commit | prioritizer |
 //! | `wake:workers`, `wake:committer`, `room` | list, stream | Signals to block on | scripts |
+//! | `scales` | hash | By service: the wanted replicas | lag monitor |
 //! | `trash` | set | Payloads left over from a restart | scripts |
 //! | `processes`, `lease:<service>`, `notices` | hash, string, hash | Who runs, and what they found | everyone |
 
@@ -74,6 +75,7 @@ impl Keys {
         traces "traces",
         processes "processes",
         notices "notices",
+        scales "scales",
     }
 
     pub fn payload(&self, id: impl Display) -> String {

@@ -13,6 +13,7 @@ mod keys;
 mod overview;
 mod payloads;
 mod presence;
+mod scales;
 mod script;
 mod session;
 mod staging;

@@ -1,0 +1,87 @@
+//! How many replicas a service wants, as it is stored and as it crosses NATS.
+
+use offramp_core::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::stored::{VERSION, body};
+use crate::{Error, Stored, instant};
+
+/// The lag monitor's decision for one service of one queue: the `data` of a scale event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Scale {
+    pub queue: String,
+    /// `worker` or `ingestor`.
+    pub service: String,
+    /// The replicas that Redis has heard from.
+    pub current: u32,
+    pub desired: u32,
+    /// The messages that wait for this service.
+    pub backlog: u64,
+    pub reason: String,
+}
+
+impl Scale {
+    /// A decision older than this says nothing about the queue.
+    pub const FRESH_FOR: std::time::Duration = std::time::Duration::from_secs(15);
+
+    /// The NATS subject of a service's events; `*` stands for any queue or service.
+    pub fn subject(queue: &str, service: &str) -> String {
+        format!("offramp.scale.{queue}.{service}")
+    }
+}
+
+/// A decision and when it was made.
+impl Stored for (Scale, Timestamp) {
+    fn encode(&self) -> Vec<u8> {
+        let mut bytes = vec![VERSION];
+        serde_json::to_writer(&mut bytes, self).expect("writing to a vector cannot fail");
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let what = "scale decision";
+        serde_json::from_slice(body(bytes, what)?).map_err(|_| Error::Damaged { what })
+    }
+}
+
+/// A structured CloudEvent that carries a [`Scale`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ScaleEvent {
+    specversion: String,
+    #[serde(rename = "type")]
+    kind: String,
+    source: String,
+    pub id: String,
+    pub time: jiff::Timestamp,
+    pub data: Scale,
+}
+
+impl ScaleEvent {
+    pub const CONTENT_TYPE: &str = "application/cloudevents+json";
+    const SPECIFICATION: &str = "1.0";
+    const KIND: &str = "offramp.scale.v1";
+
+    pub fn new(id: String, time: Timestamp, data: Scale) -> Self {
+        Self {
+            specversion: Self::SPECIFICATION.to_owned(),
+            kind: Self::KIND.to_owned(),
+            source: "offramp/lag-monitor".to_owned(),
+            id,
+            time: instant(time),
+            data,
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("writing to a vector cannot fail")
+    }
+
+    /// The error says what is wrong with the event.
+    pub fn from_json(bytes: &[u8]) -> Result<Self, String> {
+        let event: Self = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+        if event.specversion != Self::SPECIFICATION || event.kind != Self::KIND {
+            return Err(format!("it is no CloudEvent 1.0 of the type {}", Self::KIND));
+        }
+        Ok(event)
+    }
+}

@@ -1,0 +1,28 @@
+//! The lag monitor's latest decisions.
+
+use offramp_core::Timestamp;
+use offramp_protocol::{Scale, Stored};
+
+use crate::{Error, Store};
+
+impl Store {
+    /// The last decision for each service, with its time on Redis's clock. It may be stale:
+    /// compare with [`Store::now`], which this call brings up to date.
+    pub async fn scales(&self) -> Result<Vec<(Scale, Timestamp)>, Error> {
+        let stored: Vec<Vec<u8>> =
+            self.0.connection.query(redis::cmd("HVALS").arg(self.keys().scales())).await?;
+        // Only a script's reply carries the time.
+        self.vitals().await?;
+        let decisions = stored.iter().map(|bytes| <(Scale, Timestamp)>::decode(bytes));
+        let mut decisions = decisions.collect::<Result<Vec<_>, _>>()?;
+        decisions.sort_by(|(a, _), (b, _)| a.service.cmp(&b.service));
+        Ok(decisions)
+    }
+
+    /// Replaces the decision for one service.
+    pub async fn store_scale(&self, scale: &Scale, at: Timestamp) -> Result<(), Error> {
+        let mut call = redis::cmd("HSET");
+        call.arg(self.keys().scales()).arg(&scale.service).arg((scale.clone(), at).encode());
+        self.0.connection.query(&call).await
+    }
+}
