@@ -14,6 +14,7 @@
 
 mod binaries;
 mod call;
+mod certificates;
 mod config;
 mod handler;
 mod kafka;
@@ -27,6 +28,7 @@ pub mod wait;
 
 pub use binaries::{binary, command, repository};
 pub use call::{Call, Gate, Reply};
+pub use certificates::{Certificates, Identity};
 pub use config::{Config, QUEUE};
 pub use handler::Handler;
 pub use kafka::{Commit, Group, Kafka, Member, Producer, Record};

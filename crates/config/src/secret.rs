@@ -58,6 +58,10 @@ impl Secret {
         if self.has_variables() { None } else { self.expose().ok() }
     }
 
+    pub(crate) fn emptied(&self) -> Self {
+        Self { template: String::new(), check: |_| Ok(String::new()), ..self.clone() }
+    }
+
     fn has_variables(&self) -> bool {
         expand_with(&self.template, |_| Err(String::new())).is_err()
     }

@@ -52,6 +52,11 @@ pub enum Scaler {
 }
 
 impl Kafka {
+    /// The same settings, for a client that must contact nobody.
+    pub fn without_brokers(&self) -> Self {
+        Self { brokers: self.brokers.emptied(), properties: self.properties.clone() }
+    }
+
     pub(crate) fn read(node: &Node) -> Result<Self, Error> {
         let table = node.table()?;
         let brokers = table.get("brokers");

@@ -63,7 +63,9 @@ impl Cluster {
     /// Offramp can write.
     pub async fn ensure_archive(&self, name: &str) -> Result<(), Error> {
         match self.topic(name).await {
-            Err(Error::UnknownTopic { topic }) => self.ask(move |admin| admin.create(&topic)).await,
+            Err(Error::UnknownTopic { topic }) => {
+                self.ask(move |admin| admin.create(&topic, false)).await
+            }
             other => other.map(drop),
         }
     }
@@ -128,7 +130,7 @@ impl Admin {
         Ok(catalog)
     }
 
-    fn create(&self, topic: &str) -> Result<(), Error> {
+    pub fn create(&self, topic: &str, only_validate: bool) -> Result<(), Error> {
         let what = format!("creating topic {topic}");
         let limit = RECORD_LIMIT_BYTES.to_string();
         let settings = [
@@ -156,6 +158,12 @@ impl Admin {
                 );
             }
             let event = self.request(&what, |client, options, queue| {
+                sys::rd_kafka_AdminOptions_set_validate_only(
+                    options,
+                    only_validate.into(),
+                    std::ptr::null_mut(),
+                    0,
+                );
                 sys::rd_kafka_CreateTopics(client, &raw mut new.0, 1, options, queue);
             })?;
             let mut count = 0;

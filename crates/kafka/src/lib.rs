@@ -2,6 +2,7 @@
 //!
 //! It knows topics, offsets and records, and never what Offramp does with them.
 
+mod access;
 mod admin;
 mod catalog;
 mod client;
@@ -13,6 +14,7 @@ mod mock;
 mod producer;
 mod reader;
 
+pub use access::{Broker, Operation, Resource, validate};
 pub use admin::Cluster;
 pub use catalog::Catalog;
 pub use error::Error;

@@ -12,6 +12,7 @@ mod inbox;
 mod keys;
 mod overview;
 mod payloads;
+mod permissions;
 mod presence;
 mod scales;
 mod script;

@@ -1,5 +1,6 @@
 //! The `offramp` command.
 
+mod check;
 mod completions;
 mod drained;
 mod fleet;
@@ -32,6 +33,7 @@ struct Cli {
 enum Command {
     Run(run::Args),
     Init(init::Args),
+    Check(check::Args),
     Status(status::Args),
     Produce(produce::Args),
     Message(message::Args),
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         match cli.command {
             Command::Run(args) => run::run(args).await,
             Command::Init(args) => init::run(&args),
+            Command::Check(args) => check::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Produce(args) => produce::run(args).await,
             Command::Message(args) => message::run(args).await,

@@ -8,4 +8,4 @@ mod handlers;
 mod message;
 
 #[doc(hidden)]
-pub use handlers::{check, serve};
+pub use handlers::{check, reach_http, serve};

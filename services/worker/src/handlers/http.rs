@@ -32,6 +32,13 @@ pub(super) struct Http {
 
 impl Http {
     pub fn new(settings: &offramp_config::Http) -> Result<Self, Error> {
+        Self::with(settings, Client::builder())
+    }
+
+    fn with(
+        settings: &offramp_config::Http,
+        builder: reqwest::ClientBuilder,
+    ) -> Result<Self, Error> {
         offramp_runtime::install_tls_provider();
         let url = Url::parse(&settings.url.expose()?).map_err(|error| settings.url.error(error))?;
         let mut headers = HeaderMap::new();
@@ -46,7 +53,7 @@ impl Http {
             value.set_sensitive(true);
             headers.insert(HeaderName::try_from(name).map_err(|error| secret.error(error))?, value);
         }
-        let mut builder = Client::builder()
+        let mut builder = builder
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
@@ -103,6 +110,18 @@ impl Http {
         *request.body_mut() = Some(Bytes::copy_from_slice(record.value.unwrap_or_default()).into());
         request
     }
+}
+
+/// Connects as the handler would, TLS included, and hangs up before any request. The inner error
+/// says why there was no connection.
+pub async fn reach_http(settings: &offramp_config::Http) -> Result<Result<(), String>, Error> {
+    const CONNECTED: &str = "connected, and hung up";
+    let hang_up = tower::util::MapResultLayer::new(|connection: Result<_, tower::BoxError>| {
+        connection.and(Err::<_, tower::BoxError>(CONNECTED.into()))
+    });
+    let http = Http::with(settings, Client::builder().connector_layer(hang_up))?;
+    let ending = http.client.head(http.url).send().await.err().map(describe);
+    Ok(ending.filter(|reason| !reason.ends_with(CONNECTED)).map_or(Ok(()), Err))
 }
 
 impl Handler for Http {

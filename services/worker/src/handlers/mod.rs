@@ -14,6 +14,7 @@ use offramp_runtime::Context;
 
 use self::exec::Exec;
 use self::http::Http;
+pub use self::http::reach_http;
 use self::noop::Noop;
 use crate::engine;
 

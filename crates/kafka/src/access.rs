@@ -1,0 +1,135 @@
+//! What this client can reach and may do, found out without doing it.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use offramp_config::{Kafka, Queue};
+use rdkafka::bindings as sys;
+use rdkafka::consumer::Consumer;
+use rdkafka::error::RDKafkaErrorCode;
+
+use crate::admin::{Admin, Owned, c_string, code_of, slice};
+use crate::{Cluster, Error, Membership, Producer, Reader};
+
+/// A broker, at the address that it advertises.
+#[derive(Clone, Debug)]
+pub struct Broker {
+    pub id: i32,
+    pub host: String,
+    pub port: u16,
+}
+
+/// What an ACL is about.
+#[derive(Clone, Debug)]
+pub enum Resource {
+    Topic(String),
+    Group(String),
+}
+
+/// Those of Kafka's operations that Offramp asks about, under Kafka's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Operation {
+    Read,
+    Write,
+}
+
+/// Creates a client of each kind, with no broker to contact. Only that shows a file that cannot be
+/// read, or properties that do not fit together.
+pub fn validate(kafka: &Kafka, queue: &Queue) -> Result<(), Error> {
+    kafka.brokers.expose()?;
+    let kafka = kafka.without_brokers();
+    Cluster::new(&kafka)?;
+    Producer::new(&kafka)?;
+    Reader::new(&kafka, &queue.ingest_group, Default::default())?;
+    Membership::new(&kafka, queue).map(drop)
+}
+
+impl Cluster {
+    /// As a first request, this needs none but the configured addresses.
+    pub async fn brokers(&self) -> Result<Vec<Broker>, Error> {
+        self.ask(|admin| {
+            let metadata = admin.client.fetch_metadata(None, Admin::TIMEOUT).map_err(|error| {
+                let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
+                admin.error("listing the brokers", code, "")
+            })?;
+            let brokers = metadata.brokers().iter().map(|broker| Broker {
+                id: broker.id(),
+                host: broker.host().to_owned(),
+                port: broker.port() as u16,
+            });
+            Ok(brokers.collect())
+        })
+        .await
+    }
+
+    /// What this client may do with it; `None` if the broker does not say.
+    pub async fn granted(&self, resource: &Resource) -> Result<Option<BTreeSet<Operation>>, Error> {
+        let resource = resource.clone();
+        self.ask(move |admin| admin.granted(&resource)).await
+    }
+
+    /// Has the broker judge the creation of a topic for dead letters, without creating it.
+    pub async fn could_create(&self, topic: &str) -> Result<(), Error> {
+        let topic = topic.to_owned();
+        self.ask(move |admin| admin.create(&topic, true)).await
+    }
+}
+
+impl Admin {
+    fn granted(&self, resource: &Resource) -> Result<Option<BTreeSet<Operation>>, Error> {
+        let what = format!("describing {resource}");
+        let (Resource::Topic(name) | Resource::Group(name)) = resource;
+        let name = c_string(name);
+        let (mut names, mut results, mut count) = ([name.as_ptr()], 0, 0);
+        // SAFETY: the requests copy the name, and the descriptions live as long as the event.
+        unsafe {
+            let event = self.request(&what, |client, options, queue| {
+                sys::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
+                let names = names.as_mut_ptr();
+                if let Resource::Group(_) = resource {
+                    return sys::rd_kafka_DescribeConsumerGroups(client, names, 1, options, queue);
+                }
+                let topics = sys::rd_kafka_TopicCollection_of_topic_names(names, 1);
+                let topics = Owned::new(topics, sys::rd_kafka_TopicCollection_destroy);
+                sys::rd_kafka_DescribeTopics(client, topics.0, options, queue);
+            })?;
+            let (error, operations) = if let Resource::Group(_) = resource {
+                let all = sys::rd_kafka_DescribeConsumerGroups_result_groups(event.0, &mut results);
+                let &[one] = slice(all, results) else { return Ok(None) };
+                (
+                    sys::rd_kafka_ConsumerGroupDescription_error(one),
+                    sys::rd_kafka_ConsumerGroupDescription_authorized_operations(one, &mut count),
+                )
+            } else {
+                let all = sys::rd_kafka_DescribeTopics_result_topics(event.0, &mut results);
+                let &[one] = slice(all, results) else { return Ok(None) };
+                (
+                    sys::rd_kafka_TopicDescription_error(one),
+                    sys::rd_kafka_TopicDescription_authorized_operations(one, &mut count),
+                )
+            };
+            match code_of(error) {
+                RDKafkaErrorCode::NoError | RDKafkaErrorCode::GroupIdNotFound => {}
+                code => return Err(self.error(&what, code, "")),
+            }
+            use sys::rd_kafka_AclOperation_t as Acl;
+            let known = slice(operations, count).iter().filter_map(|operation| match operation {
+                Acl::RD_KAFKA_ACL_OPERATION_READ => Some(Operation::Read),
+                Acl::RD_KAFKA_ACL_OPERATION_WRITE => Some(Operation::Write),
+                _ => None,
+            });
+            // Whoever got this answer may describe, so an empty list means "not said".
+            Ok((count > 0).then(|| known.collect()))
+        }
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Topic(name) => write!(f, "topic {name}"),
+            Self::Group(name) => write!(f, "group {name}"),
+        }
+    }
+}

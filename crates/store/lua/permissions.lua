@@ -1,0 +1,17 @@
+#!lua flags=allow-oom
+-- Asks which commands this user may not run, and runs none of them.
+--
+-- KEYS   any key of the queue
+-- ARGV   commands, with spaces between their words and @ for the key
+-- Reply  an ACL rule for each that is denied
+local missing = {}
+for _, command in ipairs(ARGV) do
+  local words = {}
+  for word in command:gmatch('%S+') do
+    words[#words + 1] = word == '@' and KEYS[1] or word
+  end
+  if not redis.acl_check_cmd(unpack(words)) then
+    missing[#missing + 1] = '+' .. words[1]
+  end
+end
+return missing

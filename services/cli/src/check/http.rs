@@ -1,0 +1,32 @@
+//! HTTP handlers: the connection and its certificate. No request is sent, since a handler may take
+//! any request for a message.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use offramp_config::{Handler, Queue};
+
+use super::Report;
+
+pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    let attempts = queues.iter().filter_map(|queue| {
+        let Handler::Http(http) = &queue.handler else { return None };
+        Some(async move { (&queue.name, &http.url, offramp_worker::reach_http(http).await) })
+    });
+    let mut report = Report::default();
+    for (queue, url, attempt) in join_all(attempts).await {
+        match attempt? {
+            Ok(()) => {
+                report.ok(format_args!("queue {queue}: the handler at {url} takes connections"))
+            }
+            Err(reason) => {
+                let remedy = match reason.contains("certificate") {
+                    true => "ca_file must name its authority, and url a host in its certificate",
+                    false => "url must name its scheme, host and port, and it must be running",
+                };
+                report.fail(format_args!("queue {queue}: {reason}; the handler's {remedy}"));
+            }
+        }
+    }
+    Ok(report)
+}

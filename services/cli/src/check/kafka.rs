@@ -1,0 +1,160 @@
+//! Kafka: the login, each broker's address, and each queue's topics, groups and permissions.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use offramp_config::{Config, Queue};
+use offramp_kafka::{Bound, Broker, Cluster, Error, Operation, Resource};
+use tokio::net::TcpStream;
+
+use super::Report;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    let (cluster, mut report) = (Cluster::new(&config.kafka)?, Report::default());
+    let brokers = match cluster.brokers().await {
+        Ok(brokers) => brokers,
+        Err(error) => {
+            report.fail(error);
+            return Ok(report);
+        }
+    };
+    let attempts = join_all(brokers.iter().map(connect)).await;
+    for (Broker { id, host, port }, attempt) in brokers.iter().zip(attempts) {
+        if let Err(reason) = attempt {
+            report.fail(format_args!(
+                "{} answers, but advertises broker {id} at {host}:{port}, which cannot be reached \
+                 from here: {reason}; correct that broker's advertised.listeners, or the route to it",
+                cluster.name()
+            ));
+        }
+    }
+    if report.failures() == 0 {
+        report.ok(format_args!("{}: {}", cluster.name(), counted(brokers.len(), "broker")));
+        for found in join_all(queues.iter().map(|queue| check_queue(&cluster, queue))).await {
+            report.append(found);
+        }
+    }
+    Ok(report)
+}
+
+async fn connect(broker: &Broker) -> Result<(), String> {
+    let connecting = TcpStream::connect((&*broker.host, broker.port));
+    match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
+        Ok(connected) => connected.map(drop).map_err(|error| error.to_string()),
+        Err(_) => Err("no answer in time".to_owned()),
+    }
+}
+
+async fn check_queue(cluster: &Cluster, queue: &Arc<Queue>) -> Report {
+    let mut check = QueueCheck { cluster, queue, report: Report::default() };
+    let results =
+        [check.sources().await, check.groups().await, check.dead().await, check.redrive().await];
+    for error in results.into_iter().filter_map(Result::err) {
+        check.fail(error);
+    }
+    check.report
+}
+
+struct QueueCheck<'a> {
+    cluster: &'a Cluster,
+    queue: &'a Arc<Queue>,
+    report: Report,
+}
+
+impl QueueCheck<'_> {
+    async fn sources(&mut self) -> Result<(), Error> {
+        let (queue, catalog) = (self.queue, self.cluster.sources(self.queue).await?);
+        if catalog.partitions.is_empty() && catalog.unusable.is_empty() {
+            self.report.warn(format_args!(
+                "queue {0}: no topic that this user may describe matches {1}; create one, or \
+                 correct queues.{0}.topics",
+                queue.name, queue.topics
+            ));
+        }
+        catalog.unusable.values().for_each(|error| self.fail(error));
+        // Unlike the requests before, this one goes to each partition's leader.
+        let ends = self.cluster.offsets(&catalog.list(), Bound::End).await?;
+        for topic in catalog.topics() {
+            let partitions = || catalog.partitions.keys().filter(|p| *p.topic == *topic);
+            if let Some(silent) = partitions().find(|partition| !ends.contains_key(partition)) {
+                self.fail(format_args!(
+                    "{silent} has no leader that answers; see the brokers' logs"
+                ));
+            } else if self.may(Resource::Topic(topic.clone()), Operation::Read).await? {
+                self.ok(format_args!(
+                    "topic {topic}, {}",
+                    counted(partitions().count(), "partition")
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn groups(&mut self) -> Result<(), Error> {
+        let Queue { name, group, ingest_group, .. } = &**self.queue;
+        let ours = self.may(Resource::Group(group.clone()), Operation::Read).await?;
+        if self.may(Resource::Group(ingest_group.clone()), Operation::Read).await? && ours {
+            self.ok(format_args!("groups {group} and {ingest_group}"));
+        }
+        let members = if ours { self.cluster.members(group).await? } else { Vec::new() };
+        if let Some(member) = members.first() {
+            self.report.warn(format_args!(
+                "queue {name}: group {group} has {}, such as {member}, and Offramp waits until it \
+                 has none; stop them, or give the queue another group",
+                counted(members.len(), "member")
+            ));
+        }
+        Ok(())
+    }
+
+    async fn dead(&mut self) -> Result<(), Error> {
+        let topic = &self.queue.dead_letter;
+        if let Err(Error::UnknownTopic { .. }) = self.cluster.topic(topic).await {
+            self.cluster.could_create(topic).await?;
+            self.ok(format_args!("dead letters go to topic {topic}, which will be created"));
+        } else if self.may(Resource::Topic(topic.clone()), Operation::Write).await? {
+            self.ok(format_args!("dead letters go to topic {topic}"));
+        }
+        Ok(())
+    }
+
+    /// It is one more source, once the first redrive has created it.
+    async fn redrive(&mut self) -> Result<(), Error> {
+        let topic = &self.queue.redrive_topic;
+        match self.cluster.topic(topic).await {
+            Err(Error::UnknownTopic { .. }) => Ok(()),
+            _ => self.may(Resource::Topic(topic.clone()), Operation::Read).await.map(drop),
+        }
+    }
+
+    /// Reports a permission that is missing.
+    async fn may(&mut self, resource: Resource, operation: Operation) -> Result<bool, Error> {
+        let granted = match self.cluster.granted(&resource).await {
+            Err(Error::Denied { .. }) => Some(BTreeSet::new()),
+            other => other?,
+        };
+        let allowed = granted.is_none_or(|granted| granted.contains(&operation));
+        if !allowed {
+            self.fail(format_args!(
+                "Kafka's user lacks the permission {operation:?} on {resource}; grant it with an ACL"
+            ));
+        }
+        Ok(allowed)
+    }
+
+    fn ok(&mut self, text: impl std::fmt::Display) {
+        self.report.ok(format_args!("queue {}: {text}", self.queue.name));
+    }
+
+    fn fail(&mut self, text: impl std::fmt::Display) {
+        self.report.fail(format_args!("queue {}: {text}", self.queue.name));
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,70 @@
+//! `offramp check`: validates the settings, then tries each server, with a file for each.
+//!
+//! It only reads: no message is delivered, and no offset, topic or key is changed.
+
+mod http;
+mod kafka;
+mod redis;
+mod report;
+mod settings;
+
+use std::sync::Arc;
+
+use futures_util::future::{FutureExt, join_all};
+use offramp_config::Queue;
+
+use self::report::Report;
+use crate::target::Target;
+
+/// Validate the configuration, and try every server, topic and permission
+#[derive(clap::Args)]
+#[command(
+    after_help = "It delivers no message and changes nothing. Exit status: 0 if all is well, \
+1 if a server fails, 2 if a setting is wrong.
+
+Examples:
+  offramp check                   everything in offramp.toml
+  offramp check --queue emails    one queue, and the servers that it needs
+  offramp check --offline         the settings alone, as in CI"
+)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Only this queue; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    queue: Vec<String>,
+    /// Only validate; contact no server
+    #[arg(long)]
+    offline: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let config = args.target.load(None, None)?;
+    let names = match args.queue.is_empty() {
+        true => config.queues.keys().cloned().collect(),
+        false => args.queue,
+    };
+    let queues = names.iter().map(|name| config.queue(name).cloned());
+    let queues: Vec<Arc<Queue>> = queues.collect::<Result<_, _>>()?;
+    settings::check(&config, &queues)?.print()?;
+    if args.offline {
+        return Ok(());
+    }
+    // Each gives a report, or an error if a setting is wrong.
+    let servers = [
+        kafka::check(&config, &queues).boxed_local(),
+        redis::check(&config, &queues).boxed_local(),
+        http::check(&queues).boxed_local(),
+    ];
+    let mut failures = 0;
+    for report in join_all(servers).await {
+        let report = report?;
+        report.print()?;
+        failures += report.failures();
+    }
+    match failures {
+        0 => Ok(()),
+        1 => anyhow::bail!("1 check failed"),
+        _ => anyhow::bail!("{failures} checks failed"),
+    }
+}

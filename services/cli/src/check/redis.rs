@@ -1,0 +1,64 @@
+//! Redis: the login, the version, the permissions and the room. In a cluster each queue may be on
+//! another node, so each is tried.
+
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use futures_util::future::join_all;
+use offramp_config::{Config, Queue};
+use offramp_store::{Error, Store};
+
+use super::Report;
+
+pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    let stores = queues.iter().map(|queue| Store::new(&config.redis, queue));
+    let stores = stores.collect::<Result<Vec<_>, _>>()?;
+    let attempts = join_all(stores.iter().zip(queues).map(|(store, queue)| try_one(store, queue)));
+    let mut report = Report::default();
+    for (store, attempt) in stores.iter().zip(attempts.await) {
+        match attempt {
+            Ok(found) => report.append(found),
+            Err(error) => {
+                report.fail(format_args!("{}: {error}; {}", store.name(), error.remedy()))
+            }
+        }
+    }
+    Ok(report)
+}
+
+async fn try_one(store: &Store, queue: &Queue) -> Result<Report, Error> {
+    let (name, mut report) = (store.name(), Report::default());
+    let memory = match store.memory().await {
+        Err(error) if error.is_forbidden() => Default::default(),
+        other => other?,
+    };
+    let version = memory.version.as_deref().unwrap_or("unknown");
+    if version.split('.').next().and_then(|major| major.parse().ok()).is_some_and(|n: u32| n < 7) {
+        report.fail(format_args!("{name} is version {version}; Offramp needs 7.0 or newer"));
+        return Ok(report);
+    }
+    match &store.missing_permissions().await?[..] {
+        [] => report.ok(format_args!("{name}: version {version}")),
+        missing => report.fail(format_args!(
+            "{name}: the user lacks permissions; add them with ACL SETUSER: {}",
+            missing.join(" ")
+        )),
+    }
+    if let Some(policy) = &memory.evicting {
+        report.warn(format_args!(
+            "{name} may evict staged work, which then repeats, as its maxmemory-policy is \
+             {policy}; set it to noeviction"
+        ));
+    }
+    let budget = queue.max_staged.saturating_add(queue.max_parked);
+    if let Some(limit) = memory.limit.filter(|&limit| limit < budget) {
+        report.warn(format_args!(
+            "queue {}: max_staged and max_parked come to {}, but Redis's maxmemory is {}, so it \
+             may fill up; lower them, or raise maxmemory",
+            queue.name,
+            ByteSize(budget),
+            ByteSize(limit)
+        ));
+    }
+    Ok(report)
+}

@@ -1,0 +1,46 @@
+//! What can be found without a server.
+
+use std::sync::Arc;
+
+use offramp_config::{Config, Handler, Queue};
+use offramp_core::{Delivery, Order};
+use offramp_store::Store;
+
+use super::Report;
+
+/// Builds what the services would build, since only that reads variables and files.
+pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    for queue in queues {
+        offramp_kafka::validate(&config.kafka, queue)?;
+        Store::new(&config.redis, queue)?;
+        if !matches!(queue.handler, Handler::Rust) {
+            offramp_worker::check(queue)?;
+        }
+    }
+    let mut report = Report::default();
+    match &config.path {
+        Some(path) => report.ok(format_args!("{} is valid", path.display())),
+        None => report.ok("the settings are valid"),
+    }
+    for queue in queues {
+        if let Some(setting) = limit_on_priority(queue) {
+            report.note(format_args!(
+                "queue {}: under `{setting}`, priority covers the staged messages and whole \
+                 topics, not the backlog in Kafka; give urgent messages a topic of their own",
+                queue.name
+            ));
+        }
+    }
+    Ok(report)
+}
+
+/// The setting that keeps a queue from looking ahead for urgent records, if it has any.
+fn limit_on_priority(queue: &Queue) -> Option<&'static str> {
+    let by_record = queue.rules.header.is_some() || queue.rules.field.is_some();
+    match (queue.order, queue.delivery) {
+        _ if !by_record || queue.rules.levels.len() < 2 => None,
+        (Order::None, Delivery::AtMostOnce) => Some("delivery = \"at-most-once\""),
+        (Order::None, _) => None,
+        _ => Some("order"),
+    }
+}
