@@ -32,6 +32,8 @@ async fn ready(State(cx): State<Context>) -> (StatusCode, String) {
 
 async fn metrics(State(cx): State<Context>) -> impl IntoResponse {
     let format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let down = cx.metrics.gauge("servers_down", "Servers that this process is waiting for", &[]);
+    down.set(cx.health.problems().len() as f64);
     ([(header::CONTENT_TYPE, format)], cx.metrics.render())
 }
 

@@ -45,6 +45,12 @@ impl Metrics {
         self.get(name, help, labels)
     }
 
+    /// Whether this replica of a service that has one active per queue is the active one.
+    pub fn leading(&self, service: &str, queue: &str) -> Gauge {
+        let labels = [("service", service), ("queue", queue)];
+        self.gauge("leading", "1 if this replica is the active one, 0 if it stands by", &labels)
+    }
+
     /// Everything, in the OpenMetrics text format.
     pub fn render(&self) -> String {
         let mut text = String::new();

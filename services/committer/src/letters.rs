@@ -102,13 +102,17 @@ impl<'a> Letters<'a> {
     }
 
     fn judge(&mut self, run: &Run, ticket: &Ticket, written: Written) -> Outcome {
-        let Committer { queue, store, .. } = self.committer;
+        let Committer { queue, store, metrics, .. } = self.committer;
         let (message, partition) = (run.message(ticket), &run.header.partition);
         let known = self.failing.remove(&message).is_some();
         match written {
             None => Outcome::Missing { edition: run.payload(ticket).edition },
-            Some(Ok(())) => Outcome::Done,
+            Some(Ok(())) => {
+                metrics.letter_written(run, ticket);
+                Outcome::Done
+            }
             Some(Err((error, offset))) => {
+                metrics.letter_failures.inc();
                 let mut problem =
                     offramp_admin::kafka_problem(Code::DeadLetterFailing, &error, store.now());
                 problem.message = format!(

@@ -5,6 +5,7 @@
 //! ingestors. It never decides that a message is finished.
 
 mod letters;
+mod metrics;
 mod notices;
 mod round;
 mod traces;
@@ -20,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::letters::Letters;
+use crate::metrics::Metrics;
 use crate::round::Rounds;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -35,6 +37,7 @@ struct Committer {
     presence: Presence,
     redis: Dependency,
     kafka: Dependency,
+    metrics: Metrics,
 }
 
 /// Commits or stands by until it is stopped, and then commits once more.
@@ -45,6 +48,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
         presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),
+        metrics: Metrics::new(&cx, &queue),
         cx,
         queue,
         store,
@@ -77,8 +81,10 @@ impl Committer {
     /// Waits for the lease, and names Redis if that is what it is waiting for.
     async fn lead(&self) {
         while timeout(INTERVAL, self.presence.lead()).await.is_err() {
+            self.metrics.leading.set(0.0);
             self.presence.report(round::PROBLEMS, Vec::new());
             self.redis.observe(self.store.vitals().await);
         }
+        self.metrics.leading.set(1.0);
     }
 }

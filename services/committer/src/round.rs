@@ -79,9 +79,12 @@ impl<'a> Rounds<'a> {
     }
 
     pub async fn run(&mut self) {
-        let Committer { store, queue, presence, redis, kafka, .. } = self.committer;
+        let Committer { store, queue, presence, redis, kafka, metrics, .. } = self.committer;
         let (began, known) = (store.now(), std::mem::take(&mut self.problems));
-        match self.round().await {
+        let result = self.round().await;
+        metrics.round.observe(store.now().since(began));
+        metrics.round_failures.inc_by(result.is_err().into());
+        match result {
             Ok(()) => {}
             Err(Halt::Redis(error)) => return redis.failed(&error),
             Err(Halt::Problem(problem)) => self.problems.push(*problem),

@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::troubles::Troubles;
 use crate::intake::Intake;
+use crate::metrics::Metrics;
 use crate::readers::Readers;
 use crate::share::Share;
 
@@ -36,6 +37,7 @@ pub(crate) struct Ingestor<'a> {
     presence: &'a Presence,
     redis: Dependency,
     tracer: Tracer,
+    metrics: Metrics<'a>,
     labelling: Labelling,
     share: watch::Receiver<Share>,
     intakes: HashMap<Partition, Intake>,
@@ -73,6 +75,7 @@ impl<'a> Ingestor<'a> {
             presence,
             redis: cx.health.watch(store.name()),
             tracer: cx.tracing.tracer(Service::Ingestor),
+            metrics: Metrics::new(cx, queue),
             labelling: queue.labelling(),
             share,
             intakes: HashMap::default(),
@@ -110,6 +113,7 @@ impl<'a> Ingestor<'a> {
                 self.stage(&stages).await?;
             }
             if check {
+                self.metrics.set_partitions(self.intakes.len());
                 self.report();
             }
             // The answer may have brought room.
@@ -200,6 +204,9 @@ impl<'a> Ingestor<'a> {
         self.redis.ok();
         if writes {
             self.call_bytes = (self.call_bytes + self.call_bytes / 4).min(CALL_BYTES);
+        }
+        for (stage, _) in stages.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
+            stage.batches.iter().for_each(|(index, payloads)| self.metrics.staged(index, payloads));
         }
         let refused = stages.iter().zip(&reply.stored).filter(|(_, stored)| !**stored);
         let refused: Vec<_> = refused.map(|(stage, _)| stage.partition.clone()).collect();

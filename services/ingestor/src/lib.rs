@@ -7,6 +7,7 @@ mod draft;
 mod due;
 mod ingestor;
 mod intake;
+mod metrics;
 mod readers;
 mod share;
 

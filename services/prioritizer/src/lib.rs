@@ -2,12 +2,14 @@
 //!
 //! It is a thin loop around [`Scheduler`]. It never reads a payload and never talks to Kafka.
 
+mod metrics;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Scheduler, Settings, Summary, Timestamp, Token, Wait};
+use offramp_core::{Scheduler, Settings, Summary, Timestamp, Token, Totals, Wait};
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{
     Context, Dependency, KeyValue, Service, Tracer, instance_name, message_attributes,
@@ -15,6 +17,8 @@ use offramp_runtime::{
 use offramp_store::{Error, InboxId, Presence, Store, new_token};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
+
+use crate::metrics::Metrics;
 
 const LAST_STEP: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -26,6 +30,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
         presence: Presence::contend(&store, &queue, Service::Prioritizer.name(), instance_name()),
         redis: cx.health.watch(store.name()),
         tracer: cx.tracing.tracer(Service::Prioritizer),
+        metrics: Metrics::new(&cx, &queue),
         cx,
         queue,
         store,
@@ -49,6 +54,7 @@ struct Prioritizer {
     presence: Presence,
     redis: Dependency,
     tracer: Tracer,
+    metrics: Metrics,
 }
 
 /// Why a term has ended.
@@ -67,6 +73,8 @@ struct Term {
     /// The last event that is handled and not yet dropped.
     handled: Option<InboxId>,
     summary: Option<Summary>,
+    /// As last stored.
+    totals: Totals,
     /// A batch was found to be gone.
     lost: bool,
 }
@@ -87,7 +95,10 @@ impl Prioritizer {
 
     async fn lead(&self, restart: &mut bool) -> Result<End, Error> {
         let Some(mut term) = self.take_over(restart).await? else { return Ok(End::Yield) };
+        self.metrics.takeovers.inc();
+        self.metrics.leading.set(1.0);
         let end = self.serve(&mut term).await;
+        self.metrics.leading.set(0.0);
         *restart = term.lost;
         end
     }
@@ -107,8 +118,16 @@ impl Prioritizer {
         let (snapshot, handled) = store.snapshot().await?;
         info!(batches = snapshot.batches.len(), "leading");
         let settings = Settings::from(&**queue);
+        let totals = snapshot.summary.totals;
         let scheduler = Scheduler::load(settings, snapshot, new_token().0, store.now());
-        Ok(Some(Term { scheduler, token: taken.token, handled, summary: None, lost: false }))
+        Ok(Some(Term {
+            scheduler,
+            token: taken.token,
+            handled,
+            summary: None,
+            totals,
+            lost: false,
+        }))
     }
 
     async fn serve(&self, term: &mut Term) -> Result<End, Error> {
@@ -134,7 +153,10 @@ impl Prioritizer {
                 match store.tend(term.token).await? {
                     None => break,
                     Some(0) => {}
-                    Some(claims) => warn!(claims, "a worker has gone silent; its messages return"),
+                    Some(claims) => {
+                        warn!(claims, "a worker has gone silent; its messages return");
+                        self.metrics.revoked_claims.inc_by(claims);
+                    }
                 }
                 next_tend = Instant::now() + store.heartbeat();
             }
@@ -158,6 +180,7 @@ impl Prioritizer {
 
     /// Stores what there is to store. False if the term is over.
     async fn decide(&self, term: &mut Term) -> Result<bool, Error> {
+        let began = Instant::now();
         let decisions = term.scheduler.take_decisions(self.store.now());
         if decisions.lost {
             // What looks like a loss may be another prioritizer's doing.
@@ -174,6 +197,8 @@ impl Prioritizer {
         if !self.store.decide(&step).await? {
             return Ok(false);
         }
+        self.metrics.stepped(&term.totals, &decisions.summary.totals, began.elapsed());
+        term.totals = decisions.summary.totals;
         (term.token, term.summary) = (step.next, Some(decisions.summary));
         decisions.waits.iter().for_each(|wait| self.trace(wait));
         Ok(true)

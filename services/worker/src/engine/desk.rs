@@ -10,7 +10,7 @@ use offramp_core::{Admission, Breaker, Lane, MessageRef, Outcome, Priority, Time
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::Parcel;
+use super::{Metrics, Parcel};
 use crate::message::Message;
 
 /// A claimed message that has not started after this long goes back, for a worker that is free.
@@ -28,6 +28,7 @@ pub(super) struct Desk {
     pub news: Notify,
     /// How many messages one call takes.
     pub batch: usize,
+    pub metrics: Metrics,
     /// With weights, the order of claiming is the order of starting.
     by_priority: bool,
     born: Instant,
@@ -83,7 +84,7 @@ pub(super) struct Hand {
 }
 
 impl Desk {
-    pub fn new(queue: &Queue, batch: usize) -> Self {
+    pub fn new(queue: &Queue, metrics: Metrics, batch: usize) -> Self {
         let born = Instant::now();
         let load = Load {
             busy_slots: 0,
@@ -106,6 +107,7 @@ impl Desk {
             work: Notify::new(),
             news: Notify::new(),
             batch,
+            metrics,
             by_priority: queue.weights.is_none(),
             born,
         }

@@ -92,6 +92,7 @@ impl Link {
         loop {
             let now = Instant::now();
             let (load, admission) = self.desk.collect(&mut self.ended, now);
+            self.desk.metrics.set_busy_slots(load.busy_slots);
             self.settle(now);
             self.report_outage(admission);
             if load.closed && load.busy_slots == 0 && !self.session.has_claims() {
@@ -145,6 +146,7 @@ impl Link {
         let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
         for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
             let parcel = same[0].0.parcel.clone();
+            self.desk.metrics.ended(&parcel, same.iter().map(|(_, outcome)| outcome));
             let take = |(message, outcome): &mut (Message, Outcome)| {
                 if let Some(error) = outcome.error() {
                     log_failure(&mut self.logged, message, error, now);
@@ -223,6 +225,7 @@ impl Link {
             {
                 Some(sampled) => {
                     parcel.sampled = sampled;
+                    self.desk.metrics.claimed(&parcel, self.store.now());
                     parcels.push(parcel);
                 }
                 None => self.send_back(&parcel),

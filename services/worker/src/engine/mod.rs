@@ -8,6 +8,7 @@ mod appetite;
 mod desk;
 mod fetch;
 mod link;
+mod metrics;
 mod parcel;
 mod slot;
 
@@ -25,6 +26,7 @@ use tracing::{Instrument, Span, warn};
 
 use self::desk::Desk;
 use self::link::Link;
+use self::metrics::Metrics;
 pub(crate) use self::parcel::Parcel;
 use self::slot::Slot;
 use crate::message::Message;
@@ -60,7 +62,11 @@ pub(crate) async fn run<H: Handler>(
 ) -> anyhow::Result<()> {
     let store = Store::new(&cx.config.redis, &queue)?;
     let handlers: Vec<_> = (0..queue.concurrency).map(|_| handler()).collect();
-    let desk = Arc::new(Desk::new(&queue, handlers.first().map_or(1, H::batch)));
+    let desk = Arc::new(Desk::new(
+        &queue,
+        Metrics::new(&cx, &queue),
+        handlers.first().map_or(1, H::batch),
+    ));
     let abort = CancellationToken::new();
     // Whatever ends this function also ends the calls and the link.
     let _guard = abort.clone().drop_guard();

@@ -39,8 +39,10 @@ impl<H: Handler> Slot<H> {
     }
 
     pub async fn run(mut self) {
-        while self.desk.swap(&mut self.hand).await {
-            let (mut began, mut waited) = (Instant::now(), false);
+        let desk = self.desk.clone();
+        while desk.swap(&mut self.hand).await {
+            let level = desk.metrics.of(&self.hand.unstarted[0].parcel.claim.run.header);
+            let (mut began, mut waited, mut calls) = (Instant::now(), false, 0);
             while !self.hand.unstarted.is_empty() {
                 for _ in 0..self.desk.batch {
                     let Some(message) = self.hand.unstarted.pop_front() else { break };
@@ -61,13 +63,16 @@ impl<H: Handler> Slot<H> {
                     self.call().await
                 };
                 assert_eq!(self.outcomes.len(), self.calling.len(), "each message has one outcome");
+                calls += 1;
                 self.hand.ended.handled += self.calling.len() as u64;
                 self.hand
                     .ended
                     .outcomes
                     .extend(self.calling.drain(..).zip(self.outcomes.drain(..)));
             }
-            self.hand.ended.busy += began.elapsed();
+            let took = began.elapsed();
+            self.hand.ended.busy += took;
+            level.called(calls, took);
             if !waited {
                 // A handler that never waits must not keep the thread from other tasks.
                 tokio::task::coop::consume_budget().await;

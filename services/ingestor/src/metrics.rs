@@ -1,0 +1,62 @@
+//! The ingestor's metrics, recorded for each batch that Redis has accepted.
+
+use offramp_config::Queue;
+use offramp_core::{Index, Priority, Timestamp};
+use offramp_protocol::Record;
+use offramp_runtime::{Context, Counter, Gauge, Histogram};
+
+pub(crate) struct Metrics<'a> {
+    queue: &'a Queue,
+    /// By the queue's levels of today, which bounds the labels whatever rules a batch has.
+    levels: Vec<Level>,
+    bytes: Counter,
+    partitions: Gauge,
+}
+
+struct Level {
+    messages: Counter,
+    unread: Histogram,
+}
+
+impl<'a> Metrics<'a> {
+    pub fn new(cx: &Context, queue: &'a Queue) -> Self {
+        let (metrics, name) = (&cx.metrics, ("queue", queue.name.as_str()));
+        let level = |level: &String| {
+            let labels = [name, ("priority", level.as_str())];
+            let unread = "From the timestamp of a batch's first record to its staging";
+            Level {
+                messages: metrics.counter("ingested", "Messages staged in Redis", &labels),
+                unread: metrics.histogram("unread_seconds", unread, &labels),
+            }
+        };
+        Self {
+            queue,
+            levels: queue.rules.levels.iter().map(level).collect(),
+            bytes: metrics.counter("ingested_bytes", "Bytes of the messages staged", &[name]),
+            partitions: metrics.gauge("ingestor_partitions", "Partitions being read", &[name]),
+        }
+    }
+
+    pub fn staged(&self, index: &Index, payloads: &[u8]) {
+        let mut counts = [0; Priority::LIMIT];
+        index
+            .entries
+            .iter()
+            .for_each(|entry| counts[entry.priority.index() % Priority::LIMIT] += 1);
+        let first = index.entries.first().and_then(|entry| payloads.get(..entry.bytes as usize));
+        let written =
+            first.and_then(|first| u64::try_from(Record::read(first).ok()?.timestamp).ok());
+        for (name, count) in index.levels.iter().zip(counts).filter(|(_, count)| *count > 0) {
+            let level = &self.levels[self.queue.rules.level(name).index()];
+            level.messages.inc_by(count);
+            if let Some(written) = written {
+                level.unread.observe_n(index.staged_at.since(Timestamp(written)), count);
+            }
+        }
+        self.bytes.inc_by(payloads.len() as u64);
+    }
+
+    pub fn set_partitions(&self, partitions: usize) {
+        self.partitions.set(partitions as f64);
+    }
+}

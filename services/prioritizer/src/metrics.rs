@@ -1,0 +1,45 @@
+//! The prioritizer's metrics, recorded for each step that Redis has accepted.
+
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_core::Totals;
+use offramp_runtime::{Context, Counter, Gauge, Histogram};
+
+pub(crate) struct Metrics {
+    done: Counter,
+    dead: Counter,
+    unknown_priorities: Counter,
+    step: Histogram,
+    pub revoked_claims: Counter,
+    pub takeovers: Counter,
+    pub leading: Gauge,
+}
+
+impl Metrics {
+    pub fn new(cx: &Context, queue: &Queue) -> Self {
+        let (metrics, name) = (&cx.metrics, ("queue", queue.name.as_str()));
+        let counter = |metric, help| metrics.counter(metric, help, &[name]);
+        let finished = |result| {
+            metrics.counter("finished", "Messages that are finished", &[name, ("result", result)])
+        };
+        Self {
+            done: finished("done"),
+            dead: finished("dead"),
+            unknown_priorities: counter("unknown_priorities", "Messages that named no known level"),
+            step: metrics.histogram("decide_seconds", "Deciding and storing one step", &[name]),
+            revoked_claims: counter("revoked_claims", "Claims taken back from silent workers"),
+            takeovers: counter("takeovers", "Times that this prioritizer has loaded the queue"),
+            leading: metrics.leading("prioritizer", &queue.name),
+        }
+    }
+
+    /// The totals in Redis outlive this process and die with Redis, so only their growth counts.
+    pub fn stepped(&self, before: &Totals, after: &Totals, took: Duration) {
+        self.done.inc_by(after.done.saturating_sub(before.done));
+        self.dead.inc_by(after.dead.saturating_sub(before.dead));
+        self.unknown_priorities
+            .inc_by(after.unknown_priorities.saturating_sub(before.unknown_priorities));
+        self.step.observe(took);
+    }
+}

@@ -1,0 +1,98 @@
+//! The worker's metrics. Each is recorded for a claim or a hand, never for one message of many.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_core::{Lane, Outcome, RunHeader, Timestamp};
+use offramp_runtime::{Context, Counter, Gauge, Histogram};
+
+use super::Parcel;
+
+/// In the order of [`column`].
+const OUTCOMES: [&str; 5] = ["done", "retry", "busy", "reject", "cancelled"];
+
+pub(super) struct Metrics {
+    queue: Arc<Queue>,
+    /// By this worker's own levels, which bounds the labels whatever Redis holds.
+    levels: Vec<Level>,
+    busy_slots: Gauge,
+}
+
+pub(super) struct Level {
+    attempts: [Counter; OUTCOMES.len()],
+    wait: Histogram,
+    handler: Histogram,
+}
+
+impl Metrics {
+    pub fn new(cx: &Context, queue: &Arc<Queue>) -> Self {
+        let (metrics, name) = (&cx.metrics, ("queue", queue.name.as_str()));
+        let level = |level: &String| {
+            let priority = ("priority", level.as_str());
+            let attempts = |outcome| {
+                let labels = [name, priority, ("outcome", outcome)];
+                metrics.counter("attempts", "Attempts that have ended, by outcome", &labels)
+            };
+            let histogram = |metric, help| metrics.histogram(metric, help, &[name, priority]);
+            Level {
+                attempts: OUTCOMES.map(attempts),
+                wait: histogram("wait_seconds", "From being ready in Redis to being claimed"),
+                handler: histogram("handler_seconds", "How long a call of the handler takes"),
+            }
+        };
+        metrics.gauge("slots", "Calls that may run at once", &[name]).set(queue.concurrency as f64);
+        Self {
+            levels: queue.rules.levels.iter().map(level).collect(),
+            busy_slots: metrics.gauge("busy_slots", "Calls that are running", &[name]),
+            queue: queue.clone(),
+        }
+    }
+
+    /// The metrics of the lane that a claim came from.
+    pub fn of(&self, header: &RunHeader) -> &Level {
+        let rules = &self.queue.rules;
+        let name = match header.lane {
+            Lane::Work(priority) => header.levels.get(priority.index()),
+            Lane::Dead => None,
+        };
+        &self.levels[name.map_or(rules.default, |name| rules.level(name)).index()]
+    }
+
+    pub fn claimed(&self, parcel: &Parcel, now: Timestamp) {
+        let run = &parcel.claim.run;
+        let waited = now.since(run.header.ready_at);
+        self.of(&run.header).wait.observe_n(waited, run.tickets.len() as u64);
+    }
+
+    pub fn ended<'a>(&self, parcel: &Parcel, outcomes: impl Iterator<Item = &'a Outcome>) {
+        let mut counts = [0; OUTCOMES.len()];
+        outcomes.for_each(|outcome| counts[column(outcome)] += 1);
+        let attempts = &self.of(&parcel.claim.run.header).attempts;
+        for (counter, count) in attempts.iter().zip(counts).filter(|(_, count)| *count > 0) {
+            counter.inc_by(count);
+        }
+    }
+
+    pub fn set_busy_slots(&self, busy_slots: usize) {
+        self.busy_slots.set(busy_slots as f64);
+    }
+}
+
+impl Level {
+    /// A hand has several calls only if they are too quick to be timed one by one.
+    pub fn called(&self, calls: u32, took: Duration) {
+        self.handler.observe_n(took / calls.max(1), calls.into());
+    }
+}
+
+#[inline]
+fn column(outcome: &Outcome) -> usize {
+    match outcome {
+        Outcome::Done => 0,
+        Outcome::Retry { .. } => 1,
+        Outcome::Busy { .. } => 2,
+        Outcome::Reject { .. } => 3,
+        Outcome::Returned | Outcome::Missing { .. } => 4,
+    }
+}
