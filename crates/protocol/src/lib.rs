@@ -3,6 +3,7 @@
 //! Services meet only in these formats. This crate never knows where the bytes go, and decoding
 //! never panics, whatever it is given.
 
+mod confirmed;
 mod id;
 mod index;
 pub mod letter;
@@ -18,6 +19,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 
+pub use confirmed::Confirmed;
 pub use id::IdPrefix;
 pub use mark::{MARK_LIMIT, decode_mark, encode_mark, fit_mark};
 pub use presence::Process;

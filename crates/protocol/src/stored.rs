@@ -65,6 +65,7 @@ macro_rules! stored_as_postcard {
 
 stored_as_postcard! {
     Cursors: "cursor" if Cursors::is_sound,
+    crate::Confirmed: "confirmed commit",
     Marks: "batch state",
     Progress: "progress record",
     Report: "report",

@@ -11,6 +11,7 @@
 //! | `lanes`, `runs` | sorted set, hash | Unclaimed runs | prioritizer; workers take |
 //! | `sessions`, `claims` | hash | Workers' leases; `c` claims and `r` their reported bits | workers |
 //! | `progress` | hash | By partition: what is unfinished | prioritizer |
+//! | `confirmed` | hash | By partition: the commit that Kafka has confirmed | committer |
 //! | `traces` | list | Sampled messages that await their commit | prioritizer |
 //! | `wake:workers`, `wake:committer`, `room` | list, stream | Signals to block on | scripts |
 //! | `scales` | hash | By service: the wanted replicas | lag monitor |
@@ -63,6 +64,7 @@ impl Keys {
     named! {
         cursors "cursors",
         progress "progress",
+        confirmed "confirmed",
         indexes "indexes",
         marks "marks",
         usage "usage",

@@ -5,6 +5,7 @@
 
 mod clock;
 mod commits;
+mod confirmed;
 mod connection;
 mod deciding;
 mod error;

@@ -24,6 +24,7 @@ macro_rules! scripts {
 scripts! {
     ATTEND: "health.lua" "attend.lua",
     OPEN: "health.lua" "open.lua",
+    CONFIRM: "confirm.lua",
     STAGE: "stage.lua",
     TAKE_OVER: "health.lua" "take_over.lua",
     DECIDE: "health.lua" "decide.lua",

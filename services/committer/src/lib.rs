@@ -4,6 +4,7 @@
 //! It is the only reader and writer of the group's offsets, and opens each partition for the
 //! ingestors. It never decides that a message is finished.
 
+mod confirmed;
 mod letters;
 mod metrics;
 mod notices;

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::traces::Traces;
-use crate::{Committer, notices};
+use crate::{Committer, confirmed, notices};
 
 /// The kinds of problem that a round finds.
 pub(crate) const PROBLEMS: &[Code] =
@@ -145,6 +145,7 @@ impl<'a> Rounds<'a> {
         if !self.committer.presence.leads() {
             return Ok(());
         }
+        confirmed::date_new_generations(queue, &mut steps, store.now());
         let recommit = began >= self.next_recommit;
         self.act(steps, &sides, recommit).await?;
         if recommit {
@@ -253,6 +254,9 @@ impl<'a> Rounds<'a> {
         };
         let failed =
             cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
+
+        // Before any opening: a worker must know where a generation began when it meets it.
+        store.confirm(&confirmed::of(&steps, &sides.stored, &failed)).await?;
 
         let (mut openings, mut causes, mut positions) =
             (Vec::new(), Vec::<(_, Cause, _)>::new(), BTreeMap::new());

@@ -1,0 +1,10 @@
+-- Store commits that Kafka has confirmed. A script, since a full Redis would refuse a plain HSET.
+--
+-- KEYS   confirmed (hash)
+-- ARGV   pairs of a partition and its commit
+-- Reply  time, 1
+local confirmed = key()
+for _ = 1, #ARGV, 2 do
+  call('HSET', confirmed, arg(), arg())
+end
+return { micros, 1 }

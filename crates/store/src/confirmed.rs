@@ -1,0 +1,37 @@
+//! Kafka's confirmed commits, which the committer copies here for the workers.
+
+use std::collections::BTreeMap;
+
+use offramp_core::Partition;
+use offramp_protocol::{Confirmed, Stored};
+use redis::Value;
+
+use crate::script::CONFIRM;
+use crate::{Error, Store};
+
+impl Store {
+    /// Each open partition's commit, as Kafka confirmed it up to a second ago.
+    pub async fn confirmed(&self) -> Result<BTreeMap<Partition, Confirmed>, Error> {
+        let read = |(field, value): (String, Vec<u8>)| {
+            let partition = Partition::parse(&field).ok_or_else(|| Error::damaged("partition"))?;
+            Ok((partition, Confirmed::decode(&value)?))
+        };
+        self.scan(self.keys().confirmed()).await?.into_iter().map(read).collect()
+    }
+
+    /// Stores those that differ from what Redis has, which may have been emptied at any time.
+    pub async fn confirm(&self, commits: &BTreeMap<Partition, Confirmed>) -> Result<(), Error> {
+        let known = self.confirmed().await?;
+        let changed: Vec<_> =
+            commits.iter().filter(|(partition, new)| known.get(partition) != Some(new)).collect();
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let mut call = CONFIRM.call();
+        call.key(self.keys().confirmed());
+        for (partition, commit) in changed {
+            call.arg(partition.to_string()).bytes(commit.encode());
+        }
+        self.run::<Value>(&call).await.map(drop)
+    }
+}
