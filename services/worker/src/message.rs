@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 
-use offramp_core::{Offset, Partition, Ticket, TraceContext};
+use offramp_core::{Partition, Ticket, TraceContext};
 use offramp_protocol::{IdPrefix, Record};
 use offramp_runtime::{format_traceparent, parse_traceparent};
 
 use crate::engine::Parcel;
 
-/// A Kafka record, on one of its attempts. It shares the memory of those claimed with it.
-pub(crate) struct Message {
-    pub parcel: Arc<Parcel>,
+/// A Kafka record, on one of its attempts.
+///
+/// Cloning is cheap. A message shares the memory of all those claimed with it, so to keep a part
+/// of it for long, copy that part.
+#[derive(Clone)]
+pub struct Message {
+    pub(crate) parcel: Arc<Parcel>,
     /// A position in the claim.
-    pub position: usize,
+    pub(crate) position: usize,
     /// The span of this attempt, if it is sampled.
-    pub span: Option<Box<TraceContext>>,
+    pub(crate) span: Option<Box<TraceContext>>,
 }
 
 impl Message {
@@ -25,11 +29,12 @@ impl Message {
             .id(record.offset, record.timestamp)
     }
 
-    pub fn source(&self) -> &Partition {
+    pub(crate) fn source(&self) -> &Partition {
         &self.parcel.claim.run.header.partition
     }
 
-    pub fn offset(&self) -> Offset {
+    /// The record's offset in its partition.
+    pub fn offset(&self) -> i64 {
         self.record().offset
     }
 
@@ -38,6 +43,7 @@ impl Message {
         self.ticket().attempt
     }
 
+    /// The name of its priority level.
     pub fn priority(&self) -> &str {
         &self.parcel.claim.run.header.levels[self.ticket().priority.index()]
     }
@@ -51,7 +57,7 @@ impl Message {
     }
 
     #[inline]
-    pub fn record(&self) -> Record<'_> {
+    pub(crate) fn record(&self) -> Record<'_> {
         self.parcel
             .record(self.position)
             .expect("a claim is checked before its messages are handed out")

@@ -1,0 +1,140 @@
+//! The user's functions as handlers of the engine.
+
+use std::marker::PhantomData;
+
+use offramp_core::Outcome;
+
+use super::failure::{catch_panic, catch_panic_now, outcome_of};
+use crate::{Failure, FromMessage, Message, engine};
+
+/// An async function or closure that [`Worker::run`](crate::Worker::run) can call.
+///
+/// It takes one to three [`FromMessage`] arguments and returns `Result<(), E>`, where `E` is a
+/// [`Failure`] or any error. It is cloned for each call, so let it capture what is cheap to clone,
+/// such as an `Arc`. `Args` only tells the implementations apart.
+#[diagnostic::on_unimplemented(
+    note = "a handler is an async function of one to three arguments, such as `Json<T>`, \
+            `Key<String>` or `Message`, that returns `Result<(), E>`",
+    note = "what it captures must be `Clone + Send + 'static`, and its future `Send`"
+)]
+pub trait Handler<Args>: sealed::Call<Args> + Clone + Send + 'static {}
+
+/// What a batch handler returns: `Result<(), E>` for the whole batch, or `Vec<Result<(), E>>` with
+/// one result for each message, in their order.
+pub trait BatchResult: sealed::Outcomes {}
+
+mod sealed {
+    use crate::{Failure, Message};
+
+    pub trait Call<Args> {
+        fn handle(self, message: &Message) -> impl Future<Output = Result<(), Failure>> + Send;
+    }
+
+    pub trait Outcomes {
+        /// The result of each of `count` messages, or the failure of them all.
+        fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure>;
+    }
+}
+
+macro_rules! handler_of {
+    ($($arg:ident),+) => {
+        impl<F, Fut, E, $($arg),+> Handler<($($arg,)+)> for F
+        where
+            F: FnOnce($($arg),+) -> Fut + Clone + Send + 'static,
+            Fut: Future<Output = Result<(), E>> + Send,
+            E: Into<Failure>,
+            $($arg: FromMessage,)+
+        {
+        }
+
+        impl<F, Fut, E, $($arg),+> sealed::Call<($($arg,)+)> for F
+        where
+            F: FnOnce($($arg),+) -> Fut + Send,
+            Fut: Future<Output = Result<(), E>> + Send,
+            E: Into<Failure>,
+            $($arg: FromMessage,)+
+        {
+            #[inline]
+            async fn handle(self, message: &Message) -> Result<(), Failure> {
+                let call = (|| Ok::<_, Failure>(self($($arg::from_message(message)?),+)))()?;
+                call.await.map_err(Into::into)
+            }
+        }
+    };
+}
+
+handler_of!(A);
+handler_of!(A, B);
+handler_of!(A, B, C);
+
+impl<E: Into<Failure>> BatchResult for Result<(), E> {}
+
+impl<E: Into<Failure>> sealed::Outcomes for Result<(), E> {
+    fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
+        self.map_err(Into::into).map(|()| (0..count).map(|_| Ok(())).collect())
+    }
+}
+
+impl<E: Into<Failure>> BatchResult for Vec<Result<(), E>> {}
+
+impl<E: Into<Failure>> sealed::Outcomes for Vec<Result<(), E>> {
+    fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
+        if self.len() != count {
+            return Err(
+                format!("the handler gave {} results for {count} messages", self.len()).into()
+            );
+        }
+        Ok(self.into_iter().map(|result| result.map_err(Into::into)).collect())
+    }
+}
+
+/// Calls a function for each message.
+pub(super) struct Single<F, Args>(pub F, pub PhantomData<fn(Args)>);
+
+impl<F: Handler<Args>, Args: 'static> engine::Handler for Single<F, Args> {
+    async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
+        for message in messages {
+            outcomes.push(outcome_of(catch_panic(self.0.clone().handle(message)).await));
+        }
+    }
+}
+
+/// Calls a function with those of the messages that can be decoded.
+pub(super) struct Batched<F, T> {
+    pub function: F,
+    pub size: usize,
+    pub item: PhantomData<fn(T)>,
+}
+
+impl<F, Fut, T> engine::Handler for Batched<F, T>
+where
+    F: FnOnce(Vec<T>) -> Fut + Clone + Send + 'static,
+    Fut: Future<Output: BatchResult> + Send,
+    T: FromMessage + Send + 'static,
+{
+    fn batch(&self) -> usize {
+        self.size
+    }
+
+    async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
+        let mut items = Vec::with_capacity(messages.len());
+        for message in messages {
+            let decoded = catch_panic_now(|| message.decode());
+            outcomes.push(outcome_of(decoded.map(|item| items.push(item))));
+        }
+        if items.is_empty() {
+            return;
+        }
+        let (function, count) = (self.function.clone(), items.len());
+        let call = async move { sealed::Outcomes::each(function(items).await, count) };
+        let results = catch_panic(call).await;
+        let called = outcomes.iter_mut().filter(|outcome| **outcome == Outcome::Done);
+        match results {
+            Ok(each) => called.zip(each).for_each(|(slot, result)| *slot = outcome_of(result)),
+            Err(failure) => {
+                let outcome = failure.outcome();
+                called.for_each(|slot| slot.clone_from(&outcome));
+            }
+        }
+    }
+}

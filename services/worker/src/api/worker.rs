@@ -1,0 +1,214 @@
+//! Setting a worker up, and running it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use offramp_config::Queue;
+use offramp_core::Delivery;
+use offramp_runtime::{CancellationToken, Context};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tracing::info;
+
+use super::function::{Batched, Single};
+use super::intercept::{Intercepted, Interceptors};
+use crate::{BatchResult, Config, Error, FromMessage, Handler, Interceptor, engine};
+
+/// The same limit as for the `http` handler's `batch`.
+const MAX_BATCH: usize = 10_000;
+
+/// Handles one queue's messages in this process. It needs Redis, and a Tokio runtime.
+///
+/// Concurrency, time-outs, order, priority and retries are the queue's settings.
+#[must_use = "a worker does nothing until it is run"]
+pub struct Worker {
+    pub(crate) config: Config,
+    pub(crate) queue: Arc<Queue>,
+    interceptors: Vec<Box<dyn Interceptor>>,
+    listen: Option<SocketAddr>,
+}
+
+impl Worker {
+    /// A worker for a queue whose handler is `{ type = "rust" }`. It connects to nothing yet.
+    pub fn new(config: &Config, queue: &str) -> Result<Self, Error> {
+        let queue = config.settings.queue(queue).map_err(Error::new)?.clone();
+        if !matches!(queue.handler, offramp_config::Handler::Rust) {
+            return Err(Error::config(format!(
+                "queues.{}.handler.type is {:?}, which Offramp's own worker runs; set it to \"rust\"",
+                queue.name,
+                queue.handler.name()
+            )));
+        }
+        offramp_runtime::install_tls_provider();
+        Ok(Self { config: config.clone(), queue, interceptors: Vec::new(), listen: None })
+    }
+
+    /// Adds an interceptor, inside those that were added before.
+    pub fn wrap(mut self, interceptor: impl Interceptor) -> Self {
+        self.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Serves `/healthz`, `/readyz` and `/metrics` while the worker runs, as `--listen` does.
+    pub fn listen(self, address: SocketAddr) -> Self {
+        Self { listen: Some(address), ..self }
+    }
+
+    /// The worker's metrics, for a program that serves them itself.
+    pub fn metrics(&self) -> Metrics {
+        Metrics(self.config.metrics.clone())
+    }
+
+    /// Calls the handler for each message, `concurrency` at a time, until `stop` completes.
+    ///
+    /// `Ok` acknowledges the message. An error or a panic fails its attempt, and a message that
+    /// cannot be decoded is rejected. A call is dropped when it outlasts `timeout`, or when the
+    /// worker loses its claim.
+    ///
+    /// After `stop`, open calls have `shutdown_timeout` to end, and their outcomes are reported
+    /// before this returns. While Redis is down it waits.
+    ///
+    /// ```no_run
+    /// use offramp_worker::{Config, Failure, Key, Worker};
+    ///
+    /// # async fn example() -> Result<(), offramp_worker::Error> {
+    /// let greeting = std::sync::Arc::new(String::from("Hello"));
+    /// let greet = async move |Key(user): Key<String>, name: Option<String>| {
+    ///     println!("{greeting}, {}", name.unwrap_or(user));
+    ///     Ok::<_, Failure>(())
+    /// };
+    /// Worker::new(&Config::load()?, "greetings")?.run(greet, tokio::signal::ctrl_c()).await
+    /// # }
+    /// ```
+    pub async fn run<Args: 'static>(
+        self,
+        handler: impl Handler<Args>,
+        stop: impl Future,
+    ) -> Result<(), Error> {
+        self.refuse_exactly_once()?;
+        self.serve(stop, move |_| Ok(move || Single(handler.clone(), PhantomData))).await
+    }
+
+    /// Like [`Worker::run`], with up to `size` messages in a call; `size` is at most 10,000.
+    ///
+    /// A call gets what is ready and never waits for more. Under `order` no two of its messages
+    /// share a key. Messages that cannot be decoded are rejected and left out. An error, a panic
+    /// or a time-out fails every message of the call; to fail only some, return a
+    /// [result for each](BatchResult).
+    ///
+    /// ```no_run
+    /// use offramp_worker::{Config, Failure, Json, Message, Worker};
+    ///
+    /// async fn save(readings: Vec<(Json<f64>, Message)>) -> Result<(), Failure> {
+    ///     println!("{} readings", readings.len());
+    ///     Ok(())
+    /// }
+    /// # async fn example(config: Config) -> Result<(), offramp_worker::Error> {
+    /// Worker::new(&config, "readings")?.run_batches(500, save, tokio::signal::ctrl_c()).await
+    /// # }
+    /// ```
+    pub async fn run_batches<T, F, Fut>(
+        self,
+        size: usize,
+        handler: F,
+        stop: impl Future,
+    ) -> Result<(), Error>
+    where
+        T: FromMessage + Send + 'static,
+        F: FnOnce(Vec<T>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output: BatchResult> + Send,
+    {
+        self.refuse_exactly_once()?;
+        if !(1..=MAX_BATCH).contains(&size) {
+            return Err(Error::config(format!(
+                "a batch has 1 to {MAX_BATCH} messages, not {size}"
+            )));
+        }
+        let batched = move || Batched { function: handler.clone(), size, item: PhantomData };
+        self.serve(stop, |_| Ok(batched)).await
+    }
+
+    pub(super) fn refuse_exactly_once(&self) -> Result<(), Error> {
+        if self.queue.delivery != Delivery::ExactlyOnce {
+            return Ok(());
+        }
+        Err(Error::config(format!(
+            "queues.{}.delivery: exactly-once needs a transaction, so use Worker::postgres; or \
+             choose at-least-once, and use the message id as an idempotency key",
+            self.queue.name
+        )))
+    }
+
+    /// Runs any handler of the engine, with all that was set up here. `prepare` gives what makes
+    /// each slot's handler.
+    pub(crate) async fn serve<H: engine::Handler, M: FnMut() -> H>(
+        self,
+        stop: impl Future,
+        prepare: impl FnOnce(&Context) -> anyhow::Result<M>,
+    ) -> Result<(), Error> {
+        let Self { config, queue, interceptors, listen } = self;
+        let Config { settings, health, metrics } = config;
+        let cx = Context { health, metrics, ..Context::new(settings, CancellationToken::new()) };
+        let _stop_on_drop = cx.stop.clone().drop_guard();
+        let mut handler = prepare(&cx).map_err(Error::new)?;
+        let mut aside = JoinSet::new();
+        if let Some(address) = listen {
+            aside.spawn(serve_health(&cx, address).await.map_err(Error::new)?);
+        }
+        let (stopping, tracing) = (cx.stop.clone(), cx.tracing.clone());
+        let mut running = std::pin::pin!(async move {
+            if interceptors.is_empty() {
+                return engine::run(cx, queue, handler).await;
+            }
+            let interceptors = Interceptors::from(interceptors);
+            engine::run(cx, queue, move || Intercepted::new(handler(), interceptors.clone())).await
+        });
+        let stop = async { drop(stop.await) };
+        let ended = tokio::select! {
+            ended = &mut running => ended,
+            () = stop => {
+                stopping.cancel();
+                running.await
+            }
+        };
+        let _ = tokio::task::spawn_blocking(move || tracing.flush()).await;
+        ended.map_err(Error::new)
+    }
+}
+
+async fn serve_health(
+    cx: &Context,
+    address: SocketAddr,
+) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+    let listener =
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    info!("health and metrics on http://{}", listener.local_addr()?);
+    let serving = axum::serve(listener, cx.health_routes());
+    Ok(async { drop(serving.await) })
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("queue", &self.queue.name).finish_non_exhaustive()
+    }
+}
+
+/// The live metrics of all workers that were made from one [`Config`].
+#[derive(Clone)]
+pub struct Metrics(offramp_runtime::Metrics);
+
+impl Metrics {
+    /// Their values now, in the OpenMetrics text format that Prometheus reads.
+    pub fn render(&self) -> String {
+        self.0.render()
+    }
+}
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Metrics").finish_non_exhaustive()
+    }
+}
