@@ -35,6 +35,7 @@ pub(crate) fn diagnose(
     found.messages();
     found.budgets();
     found.pace();
+    found.problems.extend(crate::pause::problems(&queue.name, redis));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {
         (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))
@@ -165,7 +166,7 @@ impl Diagnosis<'_> {
                 Whereabouts::Due(_) => is_overtaken || !holder.history.error.is_empty(),
                 Whereabouts::Held(_) => true,
                 Whereabouts::Dying(_) => now.since(holder.history.failed_at) >= queue.lease,
-                Whereabouts::Behind { .. } => false,
+                Whereabouts::Behind { .. } | Whereabouts::Paused => false,
             };
             is_news.then(|| problem(Code::CommitHeld, progress, holder, String::new()))
         });

@@ -13,7 +13,8 @@ pub fn kafka_problem(code: Code, error: &Error, now: Timestamp) -> Problem {
 }
 
 pub fn missing_topics(queue: &Queue, catalog: &Catalog, now: Timestamp) -> Vec<Problem> {
-    if catalog.partitions.is_empty() && catalog.unusable.is_empty() {
+    let has_none = catalog.partitions.keys().all(|of| *of.topic == queue.redrive_topic);
+    if has_none && catalog.unusable.is_empty() {
         let remedy = format!("create one, or correct queues.{}.topics", queue.name);
         return vec![Problem::new(
             Code::TopicMissing,

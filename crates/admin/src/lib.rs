@@ -3,20 +3,26 @@
 //! It works from Redis and Kafka alone, with or without any service running, and serves the
 //! command line and the console alike. It never prints.
 
+mod dead;
 mod diagnosis;
 mod kafka_problems;
 mod message;
+mod pause;
+mod redrive;
+mod seek;
 mod status;
 mod words;
 
 use std::sync::Arc;
 
-use offramp_config::{Config, Queue};
+use offramp_config::{Config, Kafka, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::Store;
 
+pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::kafka_problems::{kafka_problem, missing_topics};
 pub use crate::message::{Located, MessageAddress};
+pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};
 pub use crate::words::{count, describe, roughly};
 
@@ -26,7 +32,19 @@ pub struct Admin {
     pub queue: Arc<Queue>,
     pub store: Store,
     pub cluster: Cluster,
+    kafka: Kafka,
 }
+
+/// How far something long has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Stride {
+    pub doing: &'static str,
+    pub done: u64,
+    pub total: u64,
+}
+
+/// Hears of each stride; `&|_| {}` for a caller that does not care.
+pub type Report<'a> = &'a (dyn Fn(Stride) + Sync);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,11 +64,13 @@ impl Admin {
         queue: &Arc<Queue>,
         cluster: &Cluster,
     ) -> Result<Self, offramp_config::Error> {
-        Ok(Self {
-            queue: queue.clone(),
-            store: Store::new(&config.redis, queue)?,
-            cluster: cluster.clone(),
-        })
+        Ok(Self::over(config, queue, cluster, &Store::new(&config.redis, queue)?))
+    }
+
+    /// For a service, which has its connections already.
+    pub fn over(config: &Config, queue: &Arc<Queue>, cluster: &Cluster, store: &Store) -> Self {
+        let kafka = config.kafka.clone();
+        Self { queue: queue.clone(), store: store.clone(), cluster: cluster.clone(), kafka }
     }
 
     /// Names the server in an error from Redis.

@@ -91,6 +91,7 @@ impl Admin {
             (Action::Retry, Some(Whereabouts::Behind { .. })) => {
                 return refuse("cannot overtake its key");
             }
+            (Action::Retry, Some(Whereabouts::Paused)) => return refuse("cannot run now"),
             _ => {}
         }
         self.redis(self.store.command(&address.partition, address.offset, action).await)?;

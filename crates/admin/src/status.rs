@@ -66,6 +66,7 @@ impl Admin {
                 return Some(cursors.unread(end).min(kept));
             }
             (None, Some(&committed)) => committed,
+            (None, None) if *partition.topic == self.queue.redrive_topic => start,
             (None, None) if self.queue.start != Start::Earliest && redis.cursors.is_empty() => end,
             _ => start,
         };

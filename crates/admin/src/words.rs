@@ -57,6 +57,7 @@ pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> Stri
             "attempt {attempts} failed with {error}; next try in {}",
             roughly(due.since(now))
         ),
+        Whereabouts::Paused => "paused, until the queue is resumed".to_owned(),
         Whereabouts::Held(reason) => format!("held for an operator: {}", given_up(reason)),
         Whereabouts::Dying(reason) => {
             format!("waiting for its dead letter to be written: {}", given_up(reason))

@@ -12,6 +12,7 @@ mod event;
 mod label;
 mod names;
 mod offsets;
+mod pauses;
 mod retry;
 mod run;
 mod scheduler;
@@ -27,6 +28,7 @@ pub use event::{Action, Event, Outcome, Report, Staged};
 pub use label::{Label, key_hash};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
 pub use offsets::{Offset, Offsets};
+pub use pauses::{Boundary, Pauses, Scope};
 pub use run::{Lane, Letter, Run, RunHeader, Ticket};
 pub use scheduler::{
     Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Snapshot,

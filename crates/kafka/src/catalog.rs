@@ -32,15 +32,23 @@ impl Catalog {
 }
 
 impl Cluster {
-    /// The partitions that a queue reads.
+    /// The partitions that a queue reads: those of its topics, and of its redrive topic.
     pub async fn sources(&self, queue: &Arc<Queue>) -> Result<Catalog, Error> {
         let queue = queue.clone();
         self.ask(move |admin| {
-            let mut catalog = admin.describe(&admin.resolve(&queue.topics)?)?;
+            let (mut names, redrive) = (admin.resolve(&queue.topics)?, &queue.redrive_topic);
+            names.insert(redrive.clone());
+            let mut catalog = admin.describe(&names)?;
+            // The first redrive creates it. Without an ACL for it, Kafka does not admit its absence.
+            catalog.unusable.retain(|topic, error| {
+                topic != redrive
+                    || !matches!(error, Error::UnknownTopic { .. } | Error::Denied { .. })
+            });
             let existing = catalog.topics();
-            catalog
-                .partitions
-                .retain(|partition, _| queue.topics.includes(&partition.topic, partition.number));
+            catalog.partitions.retain(|partition, _| {
+                *partition.topic == **redrive
+                    || queue.topics.includes(&partition.topic, partition.number)
+            });
             for topic in existing.difference(&catalog.topics()) {
                 let partition = (0..1 << 20).find(|&number| queue.topics.includes(topic, number));
                 let error = partition

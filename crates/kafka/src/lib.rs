@@ -13,6 +13,7 @@ mod membership;
 mod mock;
 mod producer;
 mod reader;
+mod scan;
 
 pub use access::{Broker, Operation, Resource, validate};
 pub use admin::Cluster;
@@ -24,3 +25,4 @@ pub use membership::Membership;
 pub use mock::MockBroker;
 pub use producer::{Confirmation, Outgoing, Producer, RECORD_LIMIT_BYTES, Written};
 pub use reader::{Fetched, Item, Reader};
+pub use scan::{Extent, Scan};

@@ -79,8 +79,9 @@ impl Admin {
                 }
             }
         }
+        // A search by time leaves out partitions with no such record, so it must hear from all.
         failure
-            .filter(|_| offsets.is_empty())
+            .filter(|_| offsets.is_empty() || matches!(bound, Bound::Time(_)))
             .map_or(Ok(offsets), |code| Err(self.error(WHAT, code, "")))
     }
 }

@@ -1,8 +1,10 @@
 //! Dead letters: the original record, byte for byte, and headers that say what happened.
+//!
+//! A redriven message is a plain copy of its letter, so the same headers say what it once was.
 
-use offramp_core::{Letter, Partition};
+use offramp_core::{Letter, Offset, Partition, RunHeader, Ticket, TopicId};
 
-use crate::{Record, instant};
+use crate::{Headers, IdPrefix, Origin, Record, instant};
 
 pub const ID: &str = "offramp-id";
 pub const QUEUE: &str = "offramp-queue";
@@ -14,15 +16,26 @@ pub const FAILED_AT: &str = "offramp-failed-at";
 pub const ATTEMPTS: &str = "offramp-attempts";
 pub const REASON: &str = "offramp-reason";
 pub const ERROR: &str = "offramp-error";
+pub const PRIORITY: &str = "offramp-priority";
+pub const TOPIC_ID: &str = "offramp-topic-id";
 
-/// The headers that follow the record's own.
+/// The headers that follow the record's own. [`ID`] comes first, and so marks where those end.
 pub fn headers(
-    id: String,
-    queue: &str,
-    partition: &Partition,
+    (queue, group): (&str, &str),
+    (run, ticket): (&RunHeader, &Ticket),
     record: &Record<'_>,
     letter: &Letter,
-) -> [(&'static str, String); 10] {
+) -> [(&'static str, String); 12] {
+    let (id, partition, topic_id) = match record.origin {
+        Some(origin) => {
+            let partition = Partition::new(origin.topic(), origin.partition());
+            (origin.id().to_owned(), partition, origin.topic_id())
+        }
+        None => {
+            let prefix = IdPrefix::new(group, &run.partition, run.topic_id);
+            (prefix.id(record.offset, record.timestamp), run.partition.clone(), run.topic_id)
+        }
+    };
     [
         (ID, id),
         (QUEUE, queue.to_owned()),
@@ -34,5 +47,72 @@ pub fn headers(
         (ATTEMPTS, letter.attempts.to_string()),
         (REASON, letter.reason.name().to_owned()),
         (ERROR, letter.error.clone()),
+        (PRIORITY, run.levels[ticket.priority.index()].clone()),
+        (TOPIC_ID, format!("{:032x}", u128::from_be_bytes(topic_id.0))),
     ]
+}
+
+/// What a letter's headers say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    /// The original record's headers.
+    pub own: Headers<'a>,
+    pub id: &'a str,
+    pub queue: &'a str,
+    pub topic: &'a str,
+    pub topic_id: TopicId,
+    pub partition: i32,
+    pub offset: Offset,
+    pub timestamp: i64,
+    pub failed_at: jiff::Timestamp,
+    pub attempts: u32,
+    pub reason: &'a str,
+    pub error: &'a str,
+    pub priority: &'a str,
+}
+
+impl<'a> Envelope<'a> {
+    /// `None` for a record that is not a dead letter.
+    pub fn read(headers: Headers<'a>) -> Option<Self> {
+        const NAMES: [&str; 12] = [
+            ID, QUEUE, TOPIC, PARTITION, OFFSET, TIMESTAMP, FAILED_AT, ATTEMPTS, REASON, ERROR,
+            PRIORITY, TOPIC_ID,
+        ];
+        // The last, since the original may itself have been another queue's letter.
+        let (own, added) = headers.split_before_last(ID)?;
+        let mut texts = [""; NAMES.len()];
+        for (name, value) in added {
+            if let Some(known) = NAMES.iter().position(|known| known.as_bytes() == name) {
+                texts[known] = str::from_utf8(value?).ok()?;
+            }
+        }
+        let [id, queue, topic, partition, offset, timestamp, failed_at, rest @ ..] = texts;
+        let [attempts, reason, error, priority, topic_id] = rest;
+        // These two reach handlers' headers and environments.
+        let is_name = |text: &str, limit: usize| {
+            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+            (1..=limit).contains(&text.len()) && text.bytes().all(is_plain)
+        };
+        (is_name(id, 128) && is_name(topic, 249)).then_some(Self {
+            own,
+            id,
+            queue,
+            topic,
+            topic_id: TopicId(u128::from_str_radix(topic_id, 16).ok()?.to_be_bytes()),
+            partition: partition.parse().ok()?,
+            offset: offset.parse().ok()?,
+            timestamp: timestamp.parse().ok()?,
+            failed_at: failed_at.parse().ok()?,
+            attempts: attempts.parse().ok()?,
+            reason,
+            error,
+            priority,
+        })
+    }
+
+    /// The message that a `copy` of this letter stands for.
+    pub fn revive(&self, copy: Record<'a>, buffer: &'a mut Vec<u8>) -> Record<'a> {
+        let origin = Some(Origin::pack(self, copy.offset, buffer));
+        Record { offset: self.offset, timestamp: self.timestamp, headers: self.own, origin, ..copy }
+    }
 }

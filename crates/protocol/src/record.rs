@@ -2,19 +2,20 @@
 //!
 //! ```text
 //! version u8 | flags u8 | offset i64 | timestamp i64 | key size u32 | headers size u32
-//! | trace context, if sampled | key | headers | value
+//! | trace context, if sampled | origin size u32 and origin, if redriven | key | headers | value
 //! header: name size u32 | value size u32, all ones if null | name | value
 //! ```
 
 use offramp_core::{Offset, TraceContext};
 
-use crate::Error;
 use crate::stored::{VERSION, body};
+use crate::{Error, Origin};
 
 const WHAT: &str = "message";
 const HAS_KEY: u8 = 1;
 const HAS_VALUE: u8 = 2;
 const SAMPLED: u8 = 4;
+const REDRIVEN: u8 = 8;
 const NULL: u32 = u32::MAX;
 
 /// A record header's name and value. Neither need be text.
@@ -31,6 +32,8 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub headers: Headers<'a>,
     pub value: Option<&'a [u8]>,
+    /// Only for a redriven message. Its offset, timestamp and headers are then the original's.
+    pub origin: Option<Origin<'a>>,
 }
 
 /// A record's headers, in order.
@@ -50,6 +53,11 @@ impl RecordWriter {
             self.0.extend_from_slice(name);
             self.0.extend_from_slice(value.unwrap_or_default());
         }
+        self.packed()
+    }
+
+    /// What was packed last.
+    pub fn packed(&self) -> Headers<'_> {
         Headers(&self.0)
     }
 }
@@ -63,7 +71,8 @@ impl<'a> Record<'a> {
         let mut fixed = [VERSION; 26];
         fixed[1] = u8::from(self.key.is_some()) * HAS_KEY
             + u8::from(self.value.is_some()) * HAS_VALUE
-            + u8::from(self.trace.is_some()) * SAMPLED;
+            + u8::from(self.trace.is_some()) * SAMPLED
+            + u8::from(self.origin.is_some()) * REDRIVEN;
         fixed[2..10].copy_from_slice(&self.offset.to_le_bytes());
         fixed[10..18].copy_from_slice(&self.timestamp.to_le_bytes());
         fixed[18..22].copy_from_slice(&(key.len() as u32).to_le_bytes());
@@ -71,6 +80,10 @@ impl<'a> Record<'a> {
         batch.extend_from_slice(&fixed);
         if let Some(trace) = self.trace {
             batch.extend_from_slice(trace);
+        }
+        if let Some(Origin { fixed, names }) = self.origin {
+            batch.extend(((fixed.len() + names.len()) as u32).to_le_bytes());
+            batch.extend(fixed.iter().copied().chain(names.bytes()));
         }
         batch.extend_from_slice(key);
         batch.extend_from_slice(self.headers.0);
@@ -90,6 +103,11 @@ impl<'a> Record<'a> {
         let timestamp = i64::from_le_bytes(*fixed(&mut rest)?);
         let (key_size, headers_size) = (size(&mut rest)?, size(&mut rest)?);
         let trace = if flags & SAMPLED == 0 { None } else { Some(fixed(&mut rest)?) };
+        let mut origin = None;
+        if flags & REDRIVEN != 0 {
+            let origin_size = size(&mut rest)?;
+            origin = Some(Origin::parse(rest.split_off(..origin_size as usize)?)?);
+        }
         let key = Some(rest.split_off(..key_size as usize)?).filter(|_| flags & HAS_KEY != 0);
         let headers = Headers(rest.split_off(..headers_size as usize)?);
         let mut unread = headers;
@@ -97,7 +115,13 @@ impl<'a> Record<'a> {
             unread.next()?;
         }
         let value = (flags & HAS_VALUE != 0).then_some(rest);
-        Some(Self { offset, timestamp, trace, key, headers, value })
+        Some(Self { offset, timestamp, trace, key, headers, value, origin })
+    }
+
+    /// Its offset in the partition that its run names, which for a redriven one is the copy's.
+    #[inline]
+    pub fn position(&self) -> Offset {
+        self.origin.map_or(self.offset, Origin::copy_offset)
     }
 }
 
@@ -106,6 +130,17 @@ impl<'a> Headers<'a> {
     #[inline]
     pub fn get(self, name: &str) -> Option<&'a [u8]> {
         self.filter(|(other, _)| other.eq_ignore_ascii_case(name.as_bytes())).last()?.1
+    }
+
+    /// The headers before the last one of exactly this name, and the rest.
+    pub(crate) fn split_before_last(self, name: &str) -> Option<(Self, Self)> {
+        let (mut unread, mut found) = (self, None);
+        while let (rest, Some((other, _))) = (unread, unread.next()) {
+            if other == name.as_bytes() {
+                found = Some(rest);
+            }
+        }
+        found.map(|rest| (Self(&self.0[..self.0.len() - rest.0.len()]), rest))
     }
 }
 

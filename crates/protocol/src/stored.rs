@@ -1,7 +1,7 @@
 //! The envelope of every value in Redis: a version byte, then the value.
 
 use offramp_core::{
-    Action, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary, Traced,
+    Action, Boundary, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary, Traced,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -66,6 +66,7 @@ macro_rules! stored_as_postcard {
 stored_as_postcard! {
     Cursors: "cursor" if Cursors::is_sound,
     crate::Confirmed: "confirmed commit",
+    Boundary: "boundary",
     Marks: "batch state",
     Progress: "progress record",
     Report: "report",
@@ -95,4 +96,6 @@ macro_rules! stored_as_json {
 stored_as_json! {
     crate::Process: "process record",
     crate::Problem: "notice",
+    crate::SeekRequest: "seek",
+    crate::SeekAnswer: "answer to a seek",
 }

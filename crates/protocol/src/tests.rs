@@ -136,7 +136,7 @@ proptest! {
         let mut writer = RecordWriter::default();
         let headers = writer.headers(given.iter().copied());
         let (key, value) = (key.as_deref(), value.as_deref());
-        let record = Record { offset: 7, timestamp: -1, trace: trace.as_ref(), key, headers, value };
+        let record = Record { offset: 7, timestamp: -1, trace: trace.as_ref(), key, headers, value, origin: None };
         let mut batch = Vec::new();
         prop_assert_eq!(record.write(&mut batch) as usize, batch.len());
         prop_assert_eq!(Record::read(&batch), Ok(record));

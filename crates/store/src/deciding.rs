@@ -63,6 +63,7 @@ impl Store {
                     .push(Staged { unknown_priorities: 0, ..Staged::decode(&event)? });
             }
         }
+        snapshot.pauses = self.pauses().await?;
         let indexes = self.scan(self.keys().indexes()).await?;
         let marks = self.scan(self.keys().marks()).await?;
         for (id, index) in indexes {

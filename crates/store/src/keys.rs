@@ -15,6 +15,8 @@
 //! | `traces` | list | Sampled messages that await their commit | prioritizer |
 //! | `wake:workers`, `wake:committer`, `room` | list, stream | Signals to block on | scripts |
 //! | `scales` | hash | By service: the wanted replicas | lag monitor |
+//! | `pauses` | hash | Paused topics and partitions, and the boundary of a drain | operators |
+//! | `seeks`, `seek:<id>` | list | Requests to the committer, and the answer to one | operators; committer |
 //! | `trash` | set | Payloads left over from a restart | scripts |
 //! | `processes`, `lease:<service>`, `notices` | hash, string, hash | Who runs, and what they found | everyone |
 
@@ -73,6 +75,8 @@ impl Keys {
         wake_workers "wake:workers",
         wake_committer "wake:committer",
         room "room",
+        pauses "pauses",
+        seeks "seeks",
         trash "trash",
         traces "traces",
         processes "processes",
@@ -82,6 +86,10 @@ impl Keys {
 
     pub fn payload(&self, id: impl Display) -> String {
         format!("{}batch:{id}", self.base)
+    }
+
+    pub fn seek_answer(&self, id: impl Display) -> String {
+        format!("{}seek:{id}", self.base)
     }
 
     pub fn lease(&self, service: &str) -> String {

@@ -12,11 +12,13 @@ mod error;
 mod inbox;
 mod keys;
 mod overview;
+mod pausing;
 mod payloads;
 mod permissions;
 mod presence;
 mod scales;
 mod script;
+mod seeking;
 mod session;
 mod staging;
 
@@ -25,6 +27,8 @@ use std::time::Duration;
 
 use offramp_config::{Queue, Redis};
 use offramp_core::{Timestamp, Token};
+
+pub use offramp_core::Scope;
 
 use crate::clock::Clock;
 pub use crate::commits::Opening;

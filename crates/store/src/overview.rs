@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Cursors, Partition, Progress, Run, RunHeader, Summary, Timestamp, Usage};
+use offramp_core::{
+    Cursors, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, Usage,
+};
 use offramp_protocol::{Problem, Process, Stored};
 
 use crate::keys::read_usage;
@@ -30,6 +32,8 @@ pub struct Overview {
     pub now: Timestamp,
     pub cursors: BTreeMap<Partition, Cursors>,
     pub vitals: Vitals,
+    /// The parts that are paused; `vitals` says whether the whole is.
+    pub pauses: Pauses,
     pub progress: Vec<Progress>,
     pub usage: Vec<Usage>,
     /// What each claim has yet to report.
@@ -77,6 +81,7 @@ impl Store {
             cursors,
             vitals,
             claims: self.claims().await?,
+            pauses: self.pauses().await?,
             progress: self.progress().await?,
             usage: read_usage(usage),
             processes: self.processes().await?,

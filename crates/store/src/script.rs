@@ -30,6 +30,8 @@ scripts! {
     DECIDE: "health.lua" "decide.lua",
     TEND: "health.lua" "tend.lua",
     EXCHANGE: "lanes.lua" "exchange.lua",
+    PAUSE: "health.lua" "pause.lua",
+    POST: "post.lua",
     LOOK: "look.lua",
     CHECKED: "checked.lua",
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use offramp_core::{MessageRef, Outcome, Run, Ticket};
 use offramp_kafka::{Error, Outgoing, Producer};
-use offramp_protocol::{Code, IdPrefix, Problem, Record, letter};
+use offramp_protocol::{Code, Problem, Record, letter};
 use offramp_store::{Answer, Claim, Left, Session, Span, Want};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
@@ -192,9 +192,7 @@ async fn write(
     let (queue, header) = (&committer.queue, &run.header);
     let record = Record::read(payload).ok()?;
     let about = header.letters.iter().find(|letter| letter.message == run.message(ticket))?;
-    let id = IdPrefix::new(&queue.group, &header.partition, header.topic_id)
-        .id(record.offset, record.timestamp);
-    let added = letter::headers(id, &queue.name, &header.partition, &record, about);
+    let added = letter::headers((&queue.name, &queue.group), (header, ticket), &record, about);
     let headers: Vec<_> = record
         .headers
         .chain(added.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))))
@@ -210,6 +208,6 @@ async fn write(
         Ok(producer) => producer.send(outgoing).await.map(drop),
         Err(error) => Err(error.clone()),
     };
-    debug!(written = sent.is_ok(), "dead letter of {}/{}", header.partition, record.offset);
-    Some(sent.map_err(|error| (error, record.offset)))
+    debug!(written = sent.is_ok(), "dead letter of {}/{}", header.partition, record.position());
+    Some(sent.map_err(|error| (error, record.position())))
 }

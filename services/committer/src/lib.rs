@@ -9,6 +9,7 @@ mod letters;
 mod metrics;
 mod notices;
 mod round;
+mod seeks;
 mod traces;
 
 use std::sync::Arc;
@@ -70,6 +71,7 @@ impl Committer {
                 loop {
                     self.lead().await;
                     rounds.run().await;
+                    self.serve_seeks().await;
                     sleep(INTERVAL).await;
                 }
             })

@@ -210,6 +210,8 @@ impl<'a> Rounds<'a> {
         let starts = self.starts.get_or_insert_default();
         starts.retain(|_, start| *start != Start::Committed);
         for partition in partitions {
+            let is_redrive = *partition.topic == self.committer.queue.redrive_topic;
+            let start = if is_redrive && !refuses { Start::Earliest } else { start };
             starts.entry(partition.clone()).or_insert(start);
         }
     }

@@ -62,7 +62,7 @@ impl Drafts {
             index.traces.insert(slot, *trace);
         }
         index.entries.push(Entry {
-            offset: record.offset,
+            offset: record.position(),
             key: key_hash(record.key),
             due,
             bytes,

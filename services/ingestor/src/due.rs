@@ -73,6 +73,7 @@ mod tests {
             key: None,
             headers,
             value: None,
+            origin: None,
         };
         due(&record, Duration::from_millis(queue_delay), Timestamp(NOW))
             .map(|due| due.0.saturating_sub(NOW))

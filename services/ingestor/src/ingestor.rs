@@ -158,7 +158,13 @@ impl<'a> Ingestor<'a> {
         }
         let partitions = Vec::from_iter(self.unopened.iter().cloned());
         let found = self.redis.observe(self.store.cursors(&partitions).await).unwrap_or_default();
+        if found.iter().all(Option::is_none) {
+            return;
+        }
+        // After the tokens, which a change of the pauses replaces.
+        let Some(pauses) = self.redis.observe(self.store.pauses().await) else { return };
         for (partition, found) in partitions.into_iter().zip(found) {
+            let limit = pauses.limit(&partition);
             let id = self.share.borrow().partitions.get(&partition).copied().unwrap_or_default();
             // Cursors of a topic that was deleted would skip records of the new one.
             if let Some((cursors, token)) =
@@ -168,7 +174,7 @@ impl<'a> Ingestor<'a> {
                 self.touched.insert(partition.clone());
                 self.intakes.insert(
                     partition.clone(),
-                    Intake::new(partition, cursors, token, &self.labelling),
+                    Intake::new(partition, cursors, token, &self.labelling, limit),
                 );
             }
         }

@@ -4,10 +4,11 @@ use std::time::SystemTime;
 
 use offramp_config::Queue;
 use offramp_core::{
-    Budget, Cursors, Labelling, Offset, Partition, Priority, Rules, Staged, Timestamp, Token,
-    TraceContext,
+    Budget, Cursors, Label, Labelling, Offset, Partition, Priority, Rules, Staged, Timestamp,
+    Token, TraceContext,
 };
 use offramp_kafka::{Fetched, Item, Reader};
+use offramp_protocol::letter::Envelope;
 use offramp_protocol::{Headers, Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 use offramp_store::{Stage, new_token};
@@ -30,6 +31,8 @@ pub(crate) struct Intake {
     pub more_coming: bool,
     /// A reader has met the end of the log at this offset.
     pub end: Option<Offset>,
+    /// Nothing is staged from this offset on: the partition is paused, or being drained.
+    pub limit: Offset,
     unknown_priorities: u64,
 }
 
@@ -57,7 +60,13 @@ pub(crate) enum Trouble {
 }
 
 impl Intake {
-    pub fn new(partition: Partition, stored: Cursors, token: Token, labelling: &Labelling) -> Self {
+    pub fn new(
+        partition: Partition,
+        stored: Cursors,
+        token: Token,
+        labelling: &Labelling,
+        limit: Offset,
+    ) -> Self {
         let mut cursors = stored;
         cursors.relabel(labelling);
         let drafts = Drafts::new(partition.clone(), cursors.opening);
@@ -69,6 +78,7 @@ impl Intake {
             moved: false,
             more_coming: true,
             end: None,
+            limit,
             unknown_priorities: 0,
         }
     }
@@ -81,7 +91,8 @@ impl Intake {
         tools: &mut Tools<'_>,
     ) -> Passed {
         let Self { partition, cursors, drafts, end, unknown_priorities, .. } = self;
-        let (queue, from) = (tools.queue, *position);
+        let (queue, from, limit) = (tools.queue, *position, self.limit);
+        let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
         let pass = cursors
             .begin(&partition.topic, from, |account| tools.budget.has_room(partition, account));
         let topic_account = queue.rules.of_topic(&partition.topic);
@@ -99,8 +110,15 @@ impl Intake {
             };
             *position = fetched.offset() + 1;
             passed.records += 1;
+            if *position > limit {
+                return false;
+            }
             let (headers, value) = (tools.writer.headers(fetched.headers()), fetched.value());
+            let letter = if is_redrive { Envelope::read(headers) } else { None };
             let label = |rules: &Rules, topic| {
+                if let Some(letter) = &letter {
+                    return Label { priority: rules.level(letter.priority), unknown: false };
+                }
                 rules.label(
                     rules.header.as_deref().and_then(|name| headers.get(name)),
                     value,
@@ -111,14 +129,13 @@ impl Intake {
                 let trace = sample(tools.tracer, queue, partition, fetched, headers);
                 let (offset, timestamp, key) =
                     (fetched.offset(), fetched.timestamp(), fetched.key());
-                let record =
-                    Record { offset, timestamp, trace: trace.as_ref(), key, headers, value };
-                let labelled = Labelled {
-                    labelling,
-                    hash,
-                    priority: label.priority,
-                    due: due(&record, queue.delay, tools.now),
+                let trace = trace.as_ref();
+                let record = Record { offset, timestamp, trace, key, headers, value, origin: None };
+                let (record, due) = match &letter {
+                    Some(letter) => (letter.revive(record, &mut origin), Ok(Timestamp(0))),
+                    None => (record, due(&record, queue.delay, tools.now)),
                 };
+                let labelled = Labelled { labelling, hash, priority: label.priority, due };
                 let bytes = drafts.add(&record, labelled, tools.now, tools.batch_bytes);
                 // Under older rules this may be the wrong account, until Redis's next reply.
                 spent[if labelling.united { topic_account } else { label.priority }.index()] +=
@@ -131,7 +148,7 @@ impl Intake {
         for account in queue.rules.priorities().filter(|account| spent[account.index()] > 0) {
             tools.budget.spend(partition, account, spent[account.index()]);
         }
-        cursors.advance(pass, *position);
+        cursors.advance(pass, limit.min(*position));
         self.moved |= *position > from;
         passed
     }

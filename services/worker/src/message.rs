@@ -25,10 +25,14 @@ impl Message {
     /// The same on every attempt, so it serves as an idempotency key.
     pub fn id(&self) -> String {
         let (header, record) = (&self.parcel.claim.run.header, self.record());
+        if let Some(origin) = record.origin {
+            return origin.id().to_owned();
+        }
         IdPrefix::new(&self.parcel.group, &header.partition, header.topic_id)
             .id(record.offset, record.timestamp)
     }
 
+    /// Where it was read, which for a redriven message is the redrive topic.
     pub(crate) fn source(&self) -> &Partition {
         &self.parcel.claim.run.header.partition
     }

@@ -36,12 +36,27 @@ pub enum Whereabouts {
     Held(Reason),
     /// It waits for its dead letter to be written.
     Dying(Reason),
+    /// Its partition is paused, or it lies beyond the boundary of a drain.
+    Paused,
 }
 
 impl Scheduler {
     /// `None` if the message is not staged, or is finished.
     pub fn explain(&self, partition: &Partition, offset: Offset) -> Option<Explanation> {
         self.find(partition, offset).map(|at| self.explain_at(at))
+    }
+
+    /// The messages that wait for a time or an operator and are not paused, partition by partition.
+    pub fn parked(&self) -> impl Iterator<Item = (&Partition, Explanation)> {
+        self.sources.iter().flat_map(move |source| {
+            let places = source.batches.iter().flat_map(|&(_, batch)| {
+                let open = self.messages.batch(batch).open();
+                let parked = open.filter(|(_, state)| matches!(state, State::Parked | State::Held));
+                parked.map(move |(entry, _)| At { batch, slot: entry.slot })
+            });
+            let places = places.filter(|&at| !self.is_paused(at));
+            places.map(|at| (&source.staged.partition, self.explain_at(at)))
+        })
     }
 
     pub(super) fn find(&self, partition: &Partition, offset: Offset) -> Option<At> {
@@ -63,6 +78,7 @@ impl Scheduler {
         let whereabouts = match (self.messages.prospects(at), self.messages.state(at), head) {
             ((Fate::Dead(reason), _), ..) => Whereabouts::Dying(reason),
             ((Fate::Held(reason), _), ..) => Whereabouts::Held(reason),
+            (_, State::Parked, _) if self.is_paused(at) => Whereabouts::Paused,
             ((_, due), State::Parked, _) => Whereabouts::Due(due),
             (_, State::Out, _) | (.., None) => Whereabouts::Out,
             (.., Some(head)) => Whereabouts::Behind {

@@ -22,8 +22,8 @@ use self::messages::{At, Batch, Messages, State};
 pub use self::progress::Progress;
 use self::publish::Ready;
 use crate::{
-    Charge, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition, Priority,
-    Reason, RetryPolicy, Rules, Staged, Timestamp,
+    Charge, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition, Pauses,
+    Priority, Reason, RetryPolicy, Rules, Staged, Timestamp,
 };
 
 /// The settings of a queue that decide what runs next.
@@ -50,12 +50,15 @@ pub struct Snapshot {
     pub claimed: Vec<MessageRef>,
     /// The whole inbox. [`Scheduler::load`] handles it.
     pub inbox: Vec<Event>,
+    pub pauses: Pauses,
 }
 
 /// Decides what may run next in one queue.
 #[derive(Debug)]
 pub struct Scheduler {
     settings: Settings,
+    /// They never change: the prioritizer is made to load anew instead.
+    pauses: Pauses,
     random: fastrand::Rng,
     sources: Vec<Source>,
     source_of: HashMap<Partition, u32>,
@@ -85,12 +88,15 @@ struct Source {
     batches: BTreeSet<(Offset, u32)>,
     last_turn: Timestamp,
     newest_finished: Offset,
+    /// Its messages from this offset on are paused.
+    limit: Offset,
 }
 
 impl Scheduler {
     pub fn load(settings: Settings, snapshot: Snapshot, seed: u64, now: Timestamp) -> Self {
         let mut scheduler = Self {
             settings,
+            pauses: snapshot.pauses,
             random: fastrand::Rng::with_seed(seed),
             sources: Vec::new(),
             source_of: HashMap::default(),
@@ -185,13 +191,14 @@ impl Scheduler {
                 batches: BTreeSet::new(),
                 last_turn: Timestamp(0),
                 newest_finished: -1,
+                limit: self.pauses.limit(&staged.partition),
             });
             self.sources.len() as u32 - 1
         });
         // Opening a partition again makes the prioritizer load anew, so another opening is older.
         if self.sources[source as usize].staged.opening == staged.opening {
             let gates = !self.settings.weighted && !self.settings.rules.topics.is_empty();
-            if gates && staged.more_coming {
+            if gates && staged.more_coming && self.sources[source as usize].limit == Offset::MAX {
                 self.coming.insert(source, now + self.settings.lease);
             } else {
                 self.coming.remove(&source);
@@ -257,6 +264,7 @@ impl Scheduler {
                 self.make_ready(at, Lane::Dead, 0);
                 State::Dying
             }
+            Fate::Open if self.is_paused(at) => State::Parked,
             Fate::Open if chain.is_some() => waiting,
             Fate::Open => {
                 self.make_ready(at, Lane::Work(self.messages.priority(at)), 0);
@@ -287,6 +295,12 @@ impl Scheduler {
                 self.place(at, State::Behind, now);
             }
         }
+    }
+
+    #[inline]
+    fn is_paused(&self, at: At) -> bool {
+        let limit = self.sources[self.messages.batch(at.batch).source as usize].limit;
+        limit != Offset::MAX && self.messages.entry(at).offset >= limit
     }
 
     fn chain_of(&self, at: At) -> Option<ChainId> {

@@ -29,7 +29,8 @@ impl Ingestor<'_> {
                 |account| self.queue.weights.is_none() || budget.has_room(&partition, account);
             let wanted = intake.cursors.readers(&partition.topic, leads);
             let plan: Plan = std::array::from_fn(|number| {
-                let (offset, account) = (wanted[number]?, Priority(number as u8));
+                let offset = wanted[number].filter(|offset| *offset < intake.limit)?;
+                let account = Priority(number as u8);
                 Some(match self.readers.is_resting(&partition, account) {
                     true => (offset, budget.has_ample_room(&partition, account)),
                     false => (offset, budget.has_room(&partition, account)),
@@ -117,6 +118,7 @@ impl Ingestor<'_> {
             let next = intake.cursors.next_by_account(&partition.topic)[account.index()];
             let is_unread = |next| {
                 intake.end != Some(next)
+                    && next < intake.limit
                     && self.readers.known_end(partition).is_none_or(|end| next < end)
             };
             // Without room, waiting for it could be waiting for the very work that is held back.

@@ -8,12 +8,12 @@ use crate::{Failure, FromMessage, Message};
 impl Message {
     /// The topic that the record was produced to.
     pub fn topic(&self) -> &str {
-        &self.source().topic
+        self.record().origin.map_or(&self.source().topic, |origin| origin.topic())
     }
 
     /// The number of the record's partition.
     pub fn partition(&self) -> i32 {
-        self.source().number
+        self.record().origin.map_or(self.source().number, |origin| origin.partition())
     }
 
     /// The record's timestamp, unless the producer gave none.

@@ -318,7 +318,7 @@ fn log_failure((since, count): &mut (Instant, u32), message: &Message, error: &s
             trace_id,
             "{}/{} failed: {error:?}",
             message.source(),
-            message.offset()
+            message.record().position()
         );
     }
 }

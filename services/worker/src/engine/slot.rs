@@ -109,8 +109,12 @@ impl<H: Handler> Slot<H> {
         let mut spans = Vec::new();
         for (n, message) in self.calling.iter_mut().enumerate() {
             let Some(&stage) = message.record().trace else { continue };
-            let mut attributes =
-                message_attributes("handle", &self.queue.group, message.source(), message.offset());
+            let mut attributes = message_attributes(
+                "handle",
+                &self.queue.group,
+                message.source(),
+                message.record().position(),
+            );
             attributes.push(KeyValue::new("messaging.message.id", message.id()));
             attributes.push(KeyValue::new("offramp.attempt", i64::from(message.attempt())));
             attributes.push(KeyValue::new("offramp.priority", message.priority().to_owned()));

@@ -62,9 +62,9 @@ impl Exec {
 
     fn command(&self, message: &Message) -> Command {
         let (record, mut command) = (message.record(), self.program.command());
-        command.env("MESSAGE_ID", message.id()).env("MESSAGE_TOPIC", &*message.source().topic);
-        command.env("MESSAGE_PARTITION", message.source().number.to_string());
-        command.env("MESSAGE_OFFSET", record.offset.to_string());
+        command.env("MESSAGE_ID", message.id()).env("MESSAGE_TOPIC", message.topic());
+        command.env("MESSAGE_PARTITION", message.partition().to_string());
+        command.env("MESSAGE_OFFSET", message.offset().to_string());
         command.env("MESSAGE_ATTEMPT", message.attempt().to_string());
         command.env("MESSAGE_PRIORITY", message.priority());
         let text = record

@@ -91,8 +91,8 @@ impl Http {
         };
         let text = |text: &str| HeaderValue::try_from(text).ok();
         set("idempotency-key", text(&message.id()));
-        set("offramp-topic", text(&message.source().topic));
-        set("offramp-partition", Some(message.source().number.into()));
+        set("offramp-topic", text(message.topic()));
+        set("offramp-partition", Some(message.partition().into()));
         set("offramp-offset", Some(record.offset.into()));
         set("offramp-timestamp", Some(record.timestamp.into()));
         set("offramp-attempt", Some(message.attempt().into()));

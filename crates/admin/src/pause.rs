@@ -1,0 +1,89 @@
+//! Pausing and resuming.
+
+use offramp_core::Scope;
+use offramp_protocol::{Code, Problem};
+use offramp_store::Overview;
+
+use crate::{Admin, Error};
+
+impl Admin {
+    /// Pauses a part of the queue, or all of it, and gives that part in its plainest form.
+    pub async fn pause(&self, scope: &Scope) -> Result<Scope, Error> {
+        let scope = self.resolve(scope)?;
+        // A typing error would pause nothing. But pausing must work while Kafka is down.
+        if !scope.is_whole()
+            && !self.redis(self.store.all_cursors().await)?.keys().any(|open| scope.covers(open))
+            && let Ok(catalog) = self.cluster.sources(&self.queue).await
+            && !catalog.partitions.keys().any(|partition| scope.covers(partition))
+        {
+            return Err(self.no_such(&scope));
+        }
+        self.redis(self.store.pause(&scope, true).await)?;
+        Ok(scope)
+    }
+
+    /// Lifts every pause within the scope. Fails if a wider one still holds some of it.
+    pub async fn resume(&self, scope: &Scope) -> Result<Scope, Error> {
+        let scope = self.resolve(scope)?;
+        self.redis(self.store.pause(&scope, false).await)?;
+        let pauses = self.redis(self.store.pauses().await)?;
+        let is_stopped = pauses.boundary.is_some() || self.redis(self.store.vitals().await)?.paused;
+        let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
+        match is_stopped.then(Scope::default).or(wider) {
+            None => Ok(scope),
+            Some(wider) => Err(Error::Refused(format!(
+                "{scope} stays paused, because {wider} is; {}",
+                resume_command(&self.queue.name, &wider)
+            ))),
+        }
+    }
+
+    /// Checks the topic against the settings, and names it where a partition can mean only one.
+    pub(crate) fn resolve(&self, scope: &Scope) -> Result<Scope, Error> {
+        let topics = &self.queue.topics;
+        let topic = match (scope.topic.as_deref().map(str::trim), scope.partition, topics.names()) {
+            (Some(topic), ..) if topics.matches(topic) || topic == self.queue.redrive_topic => {
+                Some(topic.to_owned())
+            }
+            (Some(_), ..) => return Err(self.no_such(scope)),
+            (None, Some(_), [only]) if !topics.has_patterns() => Some(only.clone()),
+            (None, ..) => None,
+        };
+        Ok(Scope { topic, partition: scope.partition })
+    }
+
+    pub(crate) fn no_such(&self, scope: &Scope) -> Error {
+        let (name, topics) = (&self.queue.name, &self.queue.topics);
+        let scope = if scope.is_whole() { "any partition".to_owned() } else { scope.to_string() };
+        Error::Refused(format!(
+            "the queue {name} does not read {scope}; its topics are {topics}, and offramp status lists their partitions"
+        ))
+    }
+}
+
+/// What `status` says of paused parts, and of a drain that has not ended.
+pub(crate) fn problems(queue: &str, redis: &Overview) -> Vec<Problem> {
+    let paused = |scope: &Scope| Problem {
+        topic: scope.topic.clone(),
+        partition: scope.partition,
+        ..Problem::new(
+            Code::Paused,
+            redis.now,
+            format!("{scope} is paused"),
+            resume_command(queue, scope),
+        )
+    };
+    let mut problems: Vec<_> = redis.pauses.scopes.iter().map(paused).collect();
+    if redis.pauses.boundary.is_some() && !redis.vitals.paused {
+        let message = "a drain has begun, so only the gaps above the commit run";
+        let remedy = format!("offramp drain {queue} to finish it, or offramp resume {queue}");
+        problems.push(Problem::new(Code::Paused, redis.now, message, remedy));
+    }
+    problems
+}
+
+fn resume_command(queue: &str, scope: &Scope) -> String {
+    let topic = scope.topic.as_ref().map(|topic| format!(" --topic {topic}"));
+    let partition = scope.partition.map(|number| format!(" --partition {number}"));
+    format!("offramp resume {queue}{}{}", topic.unwrap_or_default(), partition.unwrap_or_default())
+}

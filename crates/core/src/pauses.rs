@@ -1,0 +1,69 @@
+//! The parts of a queue that an operator has stopped.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Offset, Partition};
+
+/// A part of a queue. The default is all of it; a number alone means that partition of every topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Scope {
+    pub topic: Option<String>,
+    pub partition: Option<i32>,
+}
+
+impl Scope {
+    pub fn is_whole(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn covers(&self, partition: &Partition) -> bool {
+        self.topic.as_deref().is_none_or(|topic| *topic == *partition.topic)
+            && self.partition.is_none_or(|number| number == partition.number)
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        (self.topic.is_none() || self.topic == other.topic)
+            && (self.partition.is_none() || self.partition == other.partition)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        (self.topic.is_none() || other.topic.is_none() || self.topic == other.topic)
+            && self.partition.zip(other.partition).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.topic, self.partition) {
+            (None, None) => write!(f, "the queue"),
+            (Some(topic), None) => write!(f, "topic {topic}"),
+            (None, Some(number)) => write!(f, "partition {number} of every topic"),
+            (Some(topic), Some(number)) => write!(f, "partition {topic}/{number}"),
+        }
+    }
+}
+
+/// Where a drain stops each partition. One that it does not name does not run at all.
+pub type Boundary = BTreeMap<Partition, Offset>;
+
+/// What is stopped short of the whole queue, whose pause only the workers' claims obey.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pauses {
+    pub scopes: Vec<Scope>,
+    /// While there is one, it alone decides.
+    pub boundary: Option<Boundary>,
+}
+
+impl Pauses {
+    /// The offset from which the partition's messages are neither staged nor run.
+    pub fn limit(&self, partition: &Partition) -> Offset {
+        match &self.boundary {
+            Some(boundary) => boundary.get(partition).copied().unwrap_or(0),
+            None if self.scopes.iter().any(|scope| scope.covers(partition)) => 0,
+            None => Offset::MAX,
+        }
+    }
+}

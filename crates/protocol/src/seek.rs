@@ -1,0 +1,45 @@
+//! A seek, which anyone may ask of the queue's committer, and its answer.
+
+use offramp_core::{Offset, Partition, Scope, Timestamp, Token};
+use serde::{Deserialize, Serialize};
+
+/// Where a seek goes, in each partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SeekTarget {
+    Earliest,
+    Latest,
+    Offset(Offset),
+    /// The first record at or after this time, or else the end.
+    Time(Timestamp),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SeekRequest {
+    pub id: Token,
+    pub scope: Scope,
+    pub target: SeekTarget,
+    /// Nobody waits for it after this, so it must not be carried out.
+    pub expires: Timestamp,
+}
+
+/// What a seek does to one partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    pub partition: Partition,
+    /// The commit position before, if there was one.
+    pub from: Option<Offset>,
+    pub to: Offset,
+    /// How many offsets that may be unfinished are passed over.
+    pub skipped: u64,
+    /// How many offsets that may be finished are read again.
+    pub repeated: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SeekAnswer {
+    Moved(Vec<Move>),
+    /// Why not, and what to do about it.
+    Failed(String),
+}

@@ -1,0 +1,72 @@
+//! Seeks, on their way to the committer and back.
+
+use std::time::Duration;
+
+use offramp_core::Scope;
+use offramp_protocol::{SeekAnswer, SeekRequest, SeekTarget, Stored};
+use redis::Value;
+use tokio::time::{Instant, sleep};
+
+use crate::script::POST;
+use crate::{Error, Store, new_token};
+
+const POLL: Duration = Duration::from_millis(20);
+/// How long a committer that has taken a request gets for its answer.
+const WORKING: Duration = Duration::from_secs(30);
+
+impl Store {
+    /// Asks the active committer to seek, and waits for its answer. If none takes the request
+    /// within `patience`, it is withdrawn. A request is carried out at most once.
+    pub async fn request_seek(
+        &self,
+        scope: &Scope,
+        target: SeekTarget,
+        patience: Duration,
+    ) -> Result<SeekAnswer, Error> {
+        // Redis's time is known only once it has answered.
+        self.vitals().await?;
+        let (id, expires) = (new_token(), self.now() + patience);
+        let request = SeekRequest { id, scope: scope.clone(), target, expires }.encode();
+        self.post(self.keys().seeks(), request.clone(), patience + WORKING).await?;
+        let failed = |why: &str| Ok(SeekAnswer::Failed(why.to_owned()));
+        let (began, mut taken) = (Instant::now(), false);
+        while began.elapsed() < patience + WORKING {
+            if let Some(answer) = self.pop(self.keys().seek_answer(id)).await? {
+                return Ok(SeekAnswer::decode(&answer)?);
+            }
+            if !taken && began.elapsed() >= patience {
+                let mut withdraw = redis::cmd("LREM");
+                withdraw.arg(self.keys().seeks()).arg(0).arg(&request);
+                if self.0.connection.query::<u64>(&withdraw).await? > 0 {
+                    return failed("no committer took the seek, so nothing has moved; start one");
+                }
+                taken = true;
+            }
+            sleep(POLL).await;
+        }
+        failed("the committer did not answer; offramp status shows whether the offsets have moved")
+    }
+
+    /// Takes the oldest request off the list.
+    pub async fn take_seek(&self) -> Result<Option<SeekRequest>, Error> {
+        let request = self.pop(self.keys().seeks()).await?;
+        Ok(request.as_deref().map(SeekRequest::decode).transpose()?)
+    }
+
+    pub async fn answer_seek(
+        &self,
+        request: &SeekRequest,
+        answer: &SeekAnswer,
+    ) -> Result<(), Error> {
+        self.post(self.keys().seek_answer(request.id), answer.encode(), 2 * WORKING).await
+    }
+
+    async fn post(&self, list: String, value: Vec<u8>, life: Duration) -> Result<(), Error> {
+        let life = u64::try_from(life.as_millis()).unwrap_or(u64::MAX);
+        self.run::<Value>(POST.call().key(list).bytes(value).arg(life)).await.map(drop)
+    }
+
+    async fn pop(&self, list: String) -> Result<Option<Vec<u8>>, Error> {
+        self.0.connection.query(redis::cmd("LPOP").arg(list)).await
+    }
+}
