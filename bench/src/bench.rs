@@ -107,8 +107,12 @@ pub fn time_bare(arguments: &[&str], messages: u64) -> Timing {
 
 /// Times `offramp run --until-drained` from its start to its exit, with Redis's CPU counted.
 pub fn time_drain(s: &Scenario, messages: u64) -> Timing {
+    time_drain_with(s, &[], messages)
+}
+
+pub fn time_drain_with(s: &Scenario, flags: &[&str], messages: u64) -> Timing {
     let start = Instant::now();
-    let process = s.start(&["run", "--until-drained"]);
+    let process = s.start(&[&["run", "--until-drained"], flags].concat());
     process.wait_within(RUN_LIMIT).assert_code(0);
     let timing = Timing { messages, elapsed: start.elapsed(), cpu: cpu_with_redis(s, &process) };
     assert_finished(s, messages);

@@ -23,4 +23,5 @@ mod retries;
 mod settings;
 mod shutdown;
 mod sources;
+mod traces;
 mod workers;

@@ -15,6 +15,7 @@
 mod binaries;
 mod call;
 mod certificates;
+mod collector;
 mod config;
 mod handler;
 mod kafka;
@@ -29,6 +30,7 @@ pub mod wait;
 pub use binaries::{binary, command, repository};
 pub use call::{Call, Gate, Reply};
 pub use certificates::{Certificates, Identity};
+pub use collector::{Collector, Span};
 pub use config::{Config, QUEUE};
 pub use handler::Handler;
 pub use kafka::{Commit, Group, Kafka, Member, Producer, Record};

@@ -29,6 +29,8 @@ pub enum Case {
     SlowKeyOrder,
     /// The `http` handler beside a bare reqwest loop
     Http,
+    /// `noop` with metrics on and one message in 1,000 traced, beside plain `noop`
+    Telemetry,
     /// Urgent messages behind the backlog
     Urgent,
     /// From produce to the handler, at 1,000 a second
@@ -59,6 +61,7 @@ impl Case {
                 slow(bench, "10 ms handler, 1,000 at once, key order", &key_order, 0.85)
             }
             Self::Http => throughput::http(bench),
+            Self::Telemetry => throughput::telemetry(bench),
             Self::Urgent => latency::urgent(bench),
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Scenario, Server, free_port};
+use offramp_tests::{Collector, Scenario, Server, free_port};
 use serde_json::json;
 
 use super::footprint::{mib, redis_peak_bytes};
 use crate::bench::{
     Bench, RUN_LIMIT, Timing, bare, cpu_with_redis, skip_to_last, time_bare, time_drain,
+    time_drain_with,
 };
 use crate::report::{Figures, Row, Target};
 use crate::topics::{Mix, PARTITIONS};
@@ -49,6 +50,23 @@ pub fn http(bench: &Bench) -> Vec<Row> {
         (time_drain(&s, skip_to_last(&s, &topic, bench.messages / 20)), bare)
     });
     vec![compare("`http`; 1/20 of the backlog", "bare reqwest loop", &rounds, 0.7)]
+}
+
+pub fn telemetry(bench: &Bench) -> Vec<Row> {
+    const SAMPLE: f64 = 0.001;
+    let topic = bench.backlog(Mix::Last);
+    let rounds = bench.rounds(|| {
+        let plain = time_drain(&bench.queue(&topic.name), topic.messages());
+        let (s, collector) = (bench.queue(&topic.name), Collector::default());
+        s.config.set("telemetry", json!({ "otlp": collector.grpc_url(), "sample": SAMPLE }));
+        let listen = format!("127.0.0.1:{}", free_port());
+        let timing = time_drain_with(&s, &["--listen", &listen], topic.messages());
+        // Spans that were dropped would flatter the result.
+        let handled = collector.named("handle").len() as f64;
+        assert!(handled >= topic.messages() as f64 * SAMPLE * 0.7, "only {handled} were traced");
+        (timing, plain)
+    });
+    vec![compare("`noop` with `--listen` and `sample = 0.001`", "plain `noop`", &rounds, 0.9)]
 }
 
 pub fn stragglers(bench: &Bench) -> Vec<Row> {

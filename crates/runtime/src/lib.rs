@@ -10,6 +10,8 @@ mod exporter;
 mod health;
 mod logs;
 mod metrics;
+mod otel_env;
+mod otlp_http;
 mod process;
 mod service;
 mod signals;

@@ -12,9 +12,15 @@ pub fn message_attributes(
     partition: &Partition,
     offset: Offset,
 ) -> Vec<KeyValue> {
+    let kind = match operation {
+        "handle" => "process",
+        "commit" => "settle",
+        _ => "receive",
+    };
     vec![
         KeyValue::new("messaging.system", "kafka"),
         KeyValue::new("messaging.operation.name", operation),
+        KeyValue::new("messaging.operation.type", kind),
         KeyValue::new("messaging.consumer.group.name", group.to_owned()),
         KeyValue::new("messaging.destination.name", partition.topic.clone()),
         KeyValue::new("messaging.destination.partition.id", partition.number.to_string()),

@@ -19,8 +19,9 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::Service;
-use crate::exporter::{Collector, sample_ratio};
+use crate::exporter::Collector;
 use crate::health::lock;
+use crate::otel_env::Sampling;
 
 /// A trace id (16 bytes) and then a span id (8 bytes).
 pub type SpanIds = [u8; 24];
@@ -36,14 +37,14 @@ struct Shared {
     /// One for each service, since a provider has one `service.name`.
     tracers: Mutex<BTreeMap<Service, (SdkTracerProvider, Tracer)>>,
     collector: Collector,
-    sample_ratio: f64,
+    sampling: Sampling,
 }
 
 impl Tracing {
     pub(crate) fn new(telemetry: &Telemetry) -> Result<Self, Error> {
         let Some(collector) = Collector::new(telemetry)? else { return Ok(Self::default()) };
-        let sample_ratio = sample_ratio(telemetry)?;
-        let shared = Shared { tracers: Mutex::default(), collector, sample_ratio };
+        let sampling = Sampling::new(telemetry)?;
+        let shared = Shared { tracers: Mutex::default(), collector, sampling };
         // Whatever is wrong with the exporter's settings shows now.
         shared.tracer(Service::Worker)?;
         Ok(Self(Some(Arc::new(shared))))
@@ -89,7 +90,7 @@ impl Shared {
             return Ok(tracer.clone());
         }
         let provider = self.collector.provider(service)?;
-        let tracer = Tracer::new(&provider, self.sample_ratio);
+        let tracer = Tracer::new(&provider, self.sampling);
         tracers.insert(service, (provider, tracer.clone()));
         Ok(tracer)
     }
@@ -104,25 +105,29 @@ pub struct Tracer {
 
 struct Active {
     sdk: SdkTracer,
-    sample_ratio: f64,
+    sampling: Sampling,
     /// For a program whose own subscriber exports no spans.
     fallback: OnceLock<Dispatch>,
 }
 
 impl Tracer {
-    fn new(provider: &SdkTracerProvider, sample_ratio: f64) -> Self {
+    fn new(provider: &SdkTracerProvider, sampling: Sampling) -> Self {
         let sdk = provider.tracer("offramp");
-        let active = Active { sdk, sample_ratio, fallback: OnceLock::new() };
+        let active = Active { sdk, sampling, fallback: OnceLock::new() };
         Self { active: Some(Arc::new(active)), _exporting: Tracing::default() }
     }
 
+    #[inline]
     pub fn enabled(&self) -> bool {
         self.active.is_some()
     }
 
-    /// The share to trace of messages that carry no `traceparent`; 0 if tracing is off.
-    pub fn sample_ratio(&self) -> f64 {
-        self.active.as_ref().map_or(0.0, |active| active.sample_ratio)
+    /// How likely a message is to be traced, given whether its `traceparent`, if any, is sampled.
+    #[inline]
+    pub fn chance(&self, parent_sampled: Option<bool>) -> f64 {
+        let Some(active) = &self.active else { return 0.0 };
+        let Sampling { ratio, parent_based } = active.sampling;
+        parent_sampled.filter(|_| parent_based).map_or(ratio, f64::from)
     }
 
     /// Makes a span after the fact; without a parent it starts a trace. If tracing is off it
@@ -227,7 +232,7 @@ mod tests {
     fn check_one_trace(subscriber: impl FnOnce(SdkTracer) -> Dispatch) {
         let kept = Kept::default();
         let provider = SdkTracerProvider::builder().with_simple_exporter(kept.clone()).build();
-        let tracer = Tracer::new(&provider, 1.0);
+        let tracer = Tracer::new(&provider, Sampling { ratio: 1.0, parent_based: true });
         let _default = tracing::dispatcher::set_default(&subscriber(provider.tracer("offramp")));
 
         let start = SystemTime::UNIX_EPOCH + Duration::from_secs(1);

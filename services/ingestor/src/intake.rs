@@ -184,10 +184,10 @@ fn sample(
     if !tracer.enabled() {
         return None;
     }
-    let parent = match headers.get("traceparent").and_then(parse_traceparent) {
-        Some((parent, sampled)) => Some(sampled.then_some(parent)?),
-        None => (fastrand::f64() < tracer.sample_ratio()).then_some(None)?,
-    };
+    let (parent, sampled) = headers.get("traceparent").and_then(parse_traceparent).unzip();
+    if fastrand::f64() >= tracer.chance(sampled) {
+        return None;
+    }
     let now = SystemTime::now();
     let written = u64::try_from(fetched.timestamp())
         .map_or(now, |written| now.min(Timestamp(written).into()));

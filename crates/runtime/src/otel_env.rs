@@ -1,0 +1,117 @@
+//! What the standard `OTEL_*` variables say. They override the `[telemetry]` table.
+
+use offramp_config::{Error, Telemetry};
+
+/// Where spans go.
+pub(crate) struct Destination {
+    /// For the log, which must not show the URL's secrets.
+    pub name: String,
+    pub url: String,
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    Grpc,
+    Http,
+}
+
+impl Destination {
+    /// `None` if tracing is off.
+    pub fn new(telemetry: &Telemetry) -> Result<Option<Self>, Error> {
+        let exporter = variable("OTEL_TRACES_EXPORTER").map(|name| name.to_lowercase());
+        if variable("OTEL_SDK_DISABLED").is_some_and(|value| is_true(&value)) {
+            return Ok(None);
+        }
+        match exporter.as_deref() {
+            None | Some("otlp") => {}
+            Some("none") => return Ok(None),
+            Some(other) => return Err(unsupported("OTEL_TRACES_EXPORTER", other, "otlp or none")),
+        }
+        let (name, mut url) = match (otlp_variable("ENDPOINT"), &telemetry.otlp) {
+            (Some(named), _) => named,
+            (None, Some(otlp)) => (otlp.to_string(), otlp.expose()?),
+            (None, None) => return Ok(None),
+        };
+        let protocol = match otlp_variable("PROTOCOL") {
+            None => Protocol::Grpc,
+            Some((_, protocol)) if protocol.eq_ignore_ascii_case("grpc") => Protocol::Grpc,
+            Some((_, protocol)) if protocol.eq_ignore_ascii_case("http/protobuf") => Protocol::Http,
+            Some((name, other)) => return Err(unsupported(&name, &other, "grpc or http/protobuf")),
+        };
+        if let Some((name, kind)) = otlp_variable("COMPRESSION").filter(|(_, kind)| kind != "none")
+        {
+            return Err(unsupported(&name, &kind, "none"));
+        }
+        if !url.contains("://") {
+            let insecure = otlp_variable("INSECURE").is_some_and(|(_, value)| is_true(&value));
+            url = format!("{}://{url}", if insecure { "http" } else { "https" });
+        }
+        // Only the variable for traces names the whole path.
+        if protocol == Protocol::Http && variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").is_none() {
+            url = format!("{}/v1/traces", url.trim_end_matches('/').trim_end_matches("/v1/traces"));
+        }
+        Ok(Some(Self { name, url, protocol }))
+    }
+}
+
+/// Which messages are traced.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sampling {
+    pub ratio: f64,
+    /// A producer's `traceparent` decides, where there is one.
+    pub parent_based: bool,
+}
+
+impl Sampling {
+    pub fn new(telemetry: &Telemetry) -> Result<Self, Error> {
+        let Some(sampler) = variable("OTEL_TRACES_SAMPLER").map(|name| name.to_lowercase()) else {
+            return Ok(Self { ratio: telemetry.sample, parent_based: true });
+        };
+        let ratio = match sampler.trim_start_matches("parentbased_") {
+            "always_on" => 1.0,
+            "always_off" => 0.0,
+            "traceidratio" => variable("OTEL_TRACES_SAMPLER_ARG")
+                .map_or(Some(1.0), |ratio| ratio.parse().ok())
+                .filter(|ratio| (0.0..=1.0).contains(ratio))
+                .ok_or_else(|| {
+                    Error::new("OTEL_TRACES_SAMPLER_ARG: must be a share from 0 to 1")
+                })?,
+            _ => {
+                return Err(unsupported(
+                    "OTEL_TRACES_SAMPLER",
+                    &sampler,
+                    "parentbased_traceidratio",
+                ));
+            }
+        };
+        Ok(Self { ratio, parent_based: sampler.starts_with("parentbased_") })
+    }
+}
+
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?;
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// The name and value of the variable for traces, or else of the one for all signals.
+pub(crate) fn otlp_variable(suffix: &str) -> Option<(String, String)> {
+    let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"));
+    names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
+}
+
+/// The contents of the file that such a variable names.
+pub(crate) fn otlp_file(suffix: &str) -> Result<Option<Vec<u8>>, Error> {
+    let read = |(name, path): (String, String)| {
+        std::fs::read(&path).map_err(|e| Error::new(format!("{name}: cannot read {path}: {e}")))
+    };
+    otlp_variable(suffix).map(read).transpose()
+}
+
+fn is_true(value: &str) -> bool {
+    value.eq_ignore_ascii_case("true")
+}
+
+fn unsupported(name: &str, value: &str, instead: &str) -> Error {
+    Error::new(format!("{name}: {value} is not supported; use {instead}"))
+}
