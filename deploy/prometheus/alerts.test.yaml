@@ -1,0 +1,105 @@
+# promtool test rules alerts.test.yaml
+# In each test the queue `ill` must alert, and the queue `well`, which comes close, must not.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: errors alert once they last, and lesser problems never
+    interval: 1m
+    input_series:
+      - { series: 'offramp_problems{queue="ill",code="no_workers",severity="error"}', values: 1x20 }
+      - { series: 'offramp_problems{queue="well",code="kafka_down",severity="error"}', values: 1x3 0x17 }
+      - { series: 'offramp_problems{queue="well",code="paused",severity="info"}', values: 1x20 }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: OfframpQueueStopped }
+      - eval_time: 6m
+        alertname: OfframpQueueStopped
+        exp_alerts:
+          - exp_labels: { queue: ill, code: no_workers, severity: critical }
+            exp_annotations: { summary: ill has the problem no_workers; offramp status gives the remedy }
+
+  - name: a monitor that is stuck, gone or was never there alerts, and a standby's old time does not
+    interval: 1m
+    input_series:
+      - { series: 'offramp_measured_timestamp_seconds{queue="stuck"}', values: 0x20 }
+      - { series: 'offramp_measured_timestamp_seconds{queue="gone"}', values: 0+60x2 stale }
+      - { series: 'offramp_leading{queue="never",service="committer"}', values: 1x20 }
+      - { series: 'offramp_leading{queue="well",service="committer"}', values: 1x20 }
+      - { series: 'offramp_measured_timestamp_seconds{queue="well",instance="a"}', values: 0x20 }
+      - { series: 'offramp_measured_timestamp_seconds{queue="well",instance="b"}', values: 0+60x20 }
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: OfframpQueueNotMeasured
+        exp_alerts:
+          - exp_labels: { queue: stuck, severity: critical }
+            exp_annotations: { summary: "No lag monitor measures stuck, so it neither scales nor alerts" }
+          - exp_labels: { queue: gone, severity: critical }
+            exp_annotations: { summary: "No lag monitor measures gone, so it neither scales nor alerts" }
+          - exp_labels: { queue: never, severity: critical }
+            exp_annotations: { summary: "No lag monitor measures never, so it neither scales nor alerts" }
+
+  - name: the oldest ready message grows old
+    interval: 1m
+    input_series:
+      - { series: 'offramp_oldest_ready_age_seconds{queue="ill",priority="low"}', values: 0+60x30 }
+      - { series: 'offramp_oldest_ready_age_seconds{queue="well",priority="low"}', values: 800x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: OfframpMessagesWaitLong
+        exp_alerts:
+          - exp_labels: { queue: ill, priority: low, severity: warning }
+            exp_annotations: { summary: low messages of ill have waited over 15 minutes for a worker }
+
+  - name: failures count as a share, and an idle queue has none
+    interval: 1m
+    input_series:
+      - { series: 'offramp_attempts_total{queue="ill",outcome="done"}', values: 0+60x30 }
+      - { series: 'offramp_attempts_total{queue="ill",outcome="retry"}', values: 0+60x30 }
+      - { series: 'offramp_attempts_total{queue="well",outcome="done"}', values: 0+6000x30 }
+      - { series: 'offramp_attempts_total{queue="well",outcome="retry"}', values: 0+600x30 }
+      - { series: 'offramp_attempts_total{queue="idle",outcome="retry"}', values: 9x30 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: OfframpHandlerFailing
+        exp_alerts:
+          - exp_labels: { queue: ill, severity: warning }
+            exp_annotations: { summary: 50% of the attempts in ill fail }
+
+  - name: a first dead letter alerts for a while, and a restart is none
+    interval: 1m
+    input_series:
+      - { series: 'offramp_dead_letters_total{queue="ill",reason="rejected"}', values: 0x4 1x30 }
+      - { series: 'offramp_dead_letters_total{queue="well",reason="rejected"}', values: 7x4 0x30 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: OfframpDeadLetters
+        exp_alerts:
+          - exp_labels: { queue: ill, reason: rejected, severity: warning }
+            exp_annotations: { summary: ill has new dead letters (rejected); see offramp dead list }
+      - { eval_time: 25m, alertname: OfframpDeadLetters }
+
+  - name: parked bytes near their budget
+    interval: 1m
+    input_series:
+      - { series: 'offramp_parked_bytes{queue="ill"}', values: 90x10 }
+      - { series: 'offramp_max_parked_bytes{queue="ill"}', values: 100x10 }
+      - { series: 'offramp_parked_bytes{queue="well"}', values: 700x10 }
+      - { series: 'offramp_max_parked_bytes{queue="well"}', values: 1000x10 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: OfframpParkedNearlyFull
+        exp_alerts:
+          - exp_labels: { queue: ill, severity: warning }
+            exp_annotations: { summary: ill has used 90% of max_parked; partitions stop when it is full }
+
+  - name: a process keeps waiting for a server
+    interval: 1m
+    input_series:
+      - { series: 'offramp_servers_down{instance="ill"}', values: 1x10 }
+      - { series: 'offramp_servers_down{instance="well"}', values: 1x2 0x8 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: OfframpServerUnreachable
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: warning }
+            exp_annotations: { summary: ill is waiting for a server; its /readyz names it }

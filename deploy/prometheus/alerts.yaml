@@ -1,0 +1,58 @@
+groups:
+  - name: offramp
+    rules:
+      - alert: OfframpQueueStopped
+        expr: max by (queue, code) (offramp_problems{severity="error"}) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.queue }} has the problem {{ $labels.code }}; offramp status gives the remedy"
+
+      # Without this, a dead monitor would silence the alerts that read its gauges.
+      - alert: OfframpQueueNotMeasured
+        expr: |
+          time() - max by (queue) (max_over_time(offramp_measured_timestamp_seconds[1h])) > 120
+            or on (queue) (
+              0 * max by (queue) (offramp_leading)
+                unless max by (queue) (max_over_time(offramp_measured_timestamp_seconds[1h]))
+            )
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: "No lag monitor measures {{ $labels.queue }}, so it neither scales nor alerts"
+
+      - alert: OfframpMessagesWaitLong
+        expr: max by (queue, priority) (offramp_oldest_ready_age_seconds) > 900
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.priority }} messages of {{ $labels.queue }} have waited over 15 minutes for a worker"
+
+      - alert: OfframpHandlerFailing
+        expr: |
+          sum by (queue) (rate(offramp_attempts_total{outcome=~"retry|busy|reject"}[5m]))
+            / sum by (queue) (rate(offramp_attempts_total[5m])) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the attempts in {{ $labels.queue }} fail"
+
+      - alert: OfframpDeadLetters
+        expr: sum by (queue, reason) (increase(offramp_dead_letters_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.queue }} has new dead letters ({{ $labels.reason }}); see offramp dead list"
+
+      - alert: OfframpParkedNearlyFull
+        expr: max by (queue) (offramp_parked_bytes) / max by (queue) (offramp_max_parked_bytes) > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.queue }} has used {{ $value | humanizePercentage }} of max_parked; partitions stop when it is full"
+
+      - alert: OfframpServerUnreachable
+        expr: offramp_servers_down > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is waiting for a server; its /readyz names it"
