@@ -1,5 +1,6 @@
 //! Scenarios with real processes against real servers, a module for each theme.
 
+mod at_most_once;
 mod budgets;
 mod commands;
 mod common;
@@ -18,6 +19,7 @@ mod problems;
 mod rate_limit;
 mod rebalances;
 mod reconfiguring;
+mod recovery;
 mod records;
 mod retries;
 mod settings;

@@ -78,7 +78,7 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
     let Found { stored, commit, log } = found;
     // A tool that moves an offset may leave the metadata; the mark then no longer matches.
     let mark = commit.and_then(|commit| {
-        commit.mark.as_ref().filter(|mark| mark.standing.position() == commit.offset)
+        commit.mark.as_ref().filter(|mark| mark.standing.commit() == commit.offset)
     });
     if let Some(mark) = mark.filter(|mark| mark.queue != queue) {
         return Step::Taken(mark.queue.clone());
@@ -90,7 +90,7 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
         Step::Open(Standing::at(offset, generation, log.topic_id), cause)
     };
     let is_void = |standing: &Standing| {
-        standing.topic_id.contradicts(log.topic_id) || standing.furthest() > log.end
+        standing.topic_id.contradicts(log.topic_id) || standing.furthest().max(standing.ahead) > log.end
     };
     let follow = |ours: &Standing, cause| match is_void(ours) {
         true => anew(log.start, Cause::Recreated),

@@ -60,6 +60,8 @@ pub struct Cursors {
     eras: Vec<Era>,
     /// How many records look-ahead has passed over that are still to be staged.
     passed_over: u64,
+    /// [`Standing::ahead`] when the partition was opened.
+    ahead: Offset,
 }
 
 /// What is left of a partition, in the form that Kafka's commit can hold.
@@ -71,17 +73,31 @@ pub struct Standing {
     pub labelling: u64,
     /// For each cursor, the offsets at which one of its records may be left. Each is endless.
     pub left: Vec<Offsets>,
+    /// Under at-most-once, what is left below this offset may have been handed out. Else zero.
+    pub ahead: Offset,
 }
 
 impl Standing {
     /// A partition of which everything from `start` on is left.
     pub fn at(start: Offset, generation: u32, topic_id: TopicId) -> Self {
-        Self { generation, topic_id, labelling: 0, left: vec![Offsets::from_start(start)] }
+        Self { generation, topic_id, labelling: 0, left: vec![Offsets::from_start(start)], ahead: 0 }
     }
 
     /// The commit position: the lowest offset that is left.
     pub fn position(&self) -> Offset {
         self.left.iter().filter_map(Offsets::first).min().unwrap_or(0)
+    }
+
+    /// The offset that is committed. Only under at-most-once is it past the position.
+    pub fn commit(&self) -> Offset {
+        self.position().max(self.ahead)
+    }
+
+    /// What may have been handed out, and is not known to be finished.
+    pub fn in_doubt(&self) -> Offsets {
+        let mut left = Offsets::union(&self.left);
+        left.remove_from(self.ahead);
+        left
     }
 
     /// The offset from which nothing has been touched.
@@ -113,6 +129,7 @@ impl Cursors {
             topic_id: standing.topic_id,
             eras: vec![Era { labelling: labelling.clone(), hash, end: Offset::MAX, cursors }],
             passed_over: 0,
+            ahead: standing.ahead,
         };
         opened.passed_over = all.count_below(opened.furthest());
         opened
@@ -226,6 +243,7 @@ impl Cursors {
             generation: self.generation,
             topic_id: self.topic_id,
             labelling: current.hash,
+            ahead: self.ahead,
             left: current.cursors.iter().map(with_older).collect(),
         }
     }

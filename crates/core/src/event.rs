@@ -19,6 +19,10 @@ pub enum Event {
     Revoked(Run),
     /// A run that the prioritizer took back from its lane.
     Recalled(Run),
+    /// Under at-most-once: Kafka has confirmed this commit.
+    Committed { partition: Partition, generation: u32, offset: Offset },
+    /// Under at-most-once: a worker with a free slot has found the lanes empty.
+    Hungry,
     Command {
         partition: Partition,
         offset: Offset,
@@ -61,8 +65,10 @@ pub enum Outcome {
     Reject {
         error: String,
     },
-    /// It was not started, or its call was cancelled through no fault of its own.
+    /// It was not started.
     Returned,
+    /// Its call was ended through no fault of its own.
+    Cancelled,
     /// This edition of its batch is not in Redis.
     Missing {
         edition: u8,
@@ -76,7 +82,7 @@ impl Outcome {
             Self::Retry { error, .. } | Self::Busy { error, .. } | Self::Reject { error } => {
                 Some(error)
             }
-            Self::Done | Self::Returned | Self::Missing { .. } => None,
+            Self::Done | Self::Returned | Self::Cancelled | Self::Missing { .. } => None,
         }
     }
 }
@@ -135,7 +141,7 @@ impl Event {
                 report.done().chain(report.others.iter().map(|(message, _)| *message)).collect()
             }
             Self::Revoked(run) | Self::Recalled(run) => run.messages().collect(),
-            Self::Staged(..) | Self::Command { .. } => Vec::new(),
+            Self::Staged(..) | Self::Committed { .. } | Self::Hungry | Self::Command { .. } => Vec::new(),
         }
     }
 }

@@ -15,7 +15,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
-use crate::client::{Complaints, client_config, creation_error};
+use crate::client::{Complaints, outsider_config, creation_error};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -32,7 +32,7 @@ pub(crate) struct Admin {
 impl Cluster {
     /// Contacts no broker yet.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
-        let mut config = client_config(kafka)?;
+        let mut config = outsider_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
         let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
         Ok(Self(Arc::new(Admin { client, brokers: kafka.brokers.to_string() })))
@@ -41,6 +41,15 @@ impl Cluster {
     /// "Kafka at …".
     pub fn name(&self) -> String {
         format!("Kafka at {}", self.0.brokers)
+    }
+
+    /// The id that the brokers give their cluster.
+    pub async fn id(&self) -> Result<String, Error> {
+        self.ask(|admin| {
+            let id = admin.client.client().fetch_cluster_id(TIMEOUT);
+            id.ok_or_else(|| admin.error("asking for the cluster's id", RDKafkaErrorCode::OperationTimedOut, ""))
+        })
+        .await
     }
 
     /// Runs blocking requests off the async threads.

@@ -35,6 +35,18 @@ pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     Ok(config)
 }
 
+/// The same for a consumer that joins no group, which members' settings would only trip up.
+pub(crate) fn outsider_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
+    let mut config = client_config(kafka)?;
+    for name in ["max.poll.interval.ms", "session.timeout.ms", "group.protocol", "group.remote.assignor"] {
+        config.remove(name);
+    }
+    Ok(config)
+}
+
+/// Only its periodic refresh, by default every 5 minutes, shows a consumer a new partition.
+pub(crate) const METADATA_REFRESH_MILLIS: u32 = 5000;
+
 /// Sets a property unless the user has.
 pub(crate) fn set_default(config: &mut ClientConfig, name: &str, value: impl ToString) {
     if config.get(name).is_none() {

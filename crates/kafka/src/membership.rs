@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use tracing::debug;
 
 use crate::Error;
-use crate::client::{client_config, creation_error, set_default};
+use crate::client::{METADATA_REFRESH_MILLIS, client_config, creation_error, set_default};
 
 /// The least that brokers accept by default, and the most.
 const SESSION: (Duration, Duration) = (Duration::from_secs(6), Duration::from_secs(30 * 60));
@@ -34,13 +34,15 @@ impl Membership {
         let mut config = client_config(kafka)?;
         config.set("group.id", &queue.ingest_group).set("enable.auto.commit", "false");
         config.set("allow.auto.create.topics", "false").set("auto.offset.reset", "latest");
+        set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         // Under the newer protocol the broker decides these, and setting them is an error.
         if config.get("group.protocol") != Some("consumer") {
+            let poll_limit = config.get("max.poll.interval.ms").and_then(|millis| millis.parse().ok());
+            let session = queue.lease.clamp(SESSION.0, SESSION.1).as_millis().min(poll_limit.unwrap_or(300_000));
             set_default(&mut config, "partition.assignment.strategy", "cooperative-sticky");
             set_default(
                 &mut config,
-                "session.timeout.ms",
-                queue.lease.clamp(SESSION.0, SESSION.1).as_millis(),
+                "session.timeout.ms", session,
             );
             set_default(&mut config, "heartbeat.interval.ms", 1000);
         }
@@ -60,20 +62,17 @@ impl Membership {
 
     /// Asks for a share of these topics from now on.
     pub fn subscribe(&mut self, topics: BTreeSet<String>) -> Result<(), Error> {
+        if topics == self.topics {
+            return Ok(());
+        }
         if topics.is_empty() {
             self.consumer.unsubscribe();
-        } else if topics != self.topics {
+        } else {
             let names: Vec<_> = topics.iter().map(String::as_str).collect();
             self.consumer.subscribe(&names).map_err(|error| self.failure(&error))?;
         }
         self.topics = topics;
         Ok(())
-    }
-
-    /// Has the group's leader learn at once that a topic has gained partitions.
-    pub fn refresh(&self, topic: &str) {
-        // The answer is not needed here; librdkafka takes it in when it comes.
-        let _ = self.consumer.fetch_metadata(Some(topic), Duration::from_millis(1));
     }
 
     /// Takes part in rebalances, until the group refuses this member.

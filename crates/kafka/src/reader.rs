@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use crate::Error;
 use crate::admin::{Owned, c_string, slice, text};
-use crate::client::{Complaints, client_config, creation_error, set_default};
+use crate::client::{Complaints, METADATA_REFRESH_MILLIS, outsider_config, creation_error, set_default};
 
 /// How many records are taken from librdkafka at once.
 const GULP: usize = 512;
@@ -55,7 +55,8 @@ pub struct Fetched(NonNull<sys::rd_kafka_message_t>);
 impl Reader {
     /// `group` is only named, never joined. `arrived` is notified when there is something to read.
     pub fn new(kafka: &Kafka, group: &str, arrived: Arc<Notify>) -> Result<Self, Error> {
-        let mut config = client_config(kafka)?;
+        let mut config = outsider_config(kafka)?;
+        set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         config.set("group.id", group).set("enable.auto.commit", "false");
         config.set("enable.auto.offset.store", "false").set("auto.offset.reset", "error");
         config.set("enable.partition.eof", "true").set("allow.auto.create.topics", "false");

@@ -16,6 +16,9 @@ pub struct Problem {
     pub partition: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<Offset>,
+    /// Where a range that starts at `offset` ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Offset>,
     pub message: String,
     pub remedy: String,
 }
@@ -41,6 +44,7 @@ pub enum Code {
     GroupInUse,
     TopicMissing,
     NoOffsets,
+    OtherOrigin,
     CommitFailing,
     ReadFailing,
     ServiceMissing,
@@ -48,6 +52,7 @@ pub enum Code {
     HandlerDown,
     DeadLetterFailing,
     RetentionLoss,
+    MessagesLost,
     KeyHeld,
     ParkedFull,
     RedisFull,
@@ -95,6 +100,7 @@ impl Problem {
             topic: None,
             partition: None,
             offset: None,
+            until: None,
             message: message.into(),
             remedy: remedy.into(),
         }

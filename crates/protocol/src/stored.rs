@@ -74,6 +74,7 @@ stored_as_postcard! {
     Summary: "summary",
     Traced: "trace context",
     (Partition, Offset, Action): "command",
+    (Partition, u32, Offset): "confirmed commit",
 }
 
 /// For what people may want to read in Redis, and what gains fields without a new version.

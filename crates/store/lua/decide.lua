@@ -1,13 +1,14 @@
 -- Store the prioritizer's decisions and drop the events that led to them. Safe to repeat.
 --
--- KEYS   traces (list); each copy's old and new payload; each freed payload
+-- KEYS   traces (list); the committer's signal (list); each copy's old and new payload; each freed payload
 -- ARGV   token, next token, id of the last event handled or "", summary, gate, then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
 --        marks (payload id, marks), runs (score, id, run), recalls (lowest score, highest),
---        usage (field, change), progress (partition, progress), traces (trace)
+--        usage (field, change), progress (partition, progress), traces (trace);
+--        then 1 if the progress asks for a commit
 -- Reply  time, 1 (stored) | 0 (reload, nothing written)
 local MAX_TRACES = 10000
-local traces = key()
+local traces, wake_commits = key(), key()
 local token, next_token, last_event, summary, gate = arg(), arg(), arg(), arg(), arg()
 
 local found, old_gate = unpack(call('HMGET', STATE, 'token', 'gate'))
@@ -91,5 +92,9 @@ for _ = 1, number() do
   if call('RPUSH', traces, arg()) > MAX_TRACES then
     call('LPOP', traces)
   end
+end
+
+if number() == 1 then
+  wake(wake_commits)
 end
 return { micros, 1 }

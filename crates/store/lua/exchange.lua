@@ -41,14 +41,14 @@ call('HSET', SESSIONS, session, struct.pack('<dd', sequence, now + lease))
 
 local mode = arg()
 wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
-local gate, paused, interval, next_start, weights =
-  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights'))
+local gate, paused, interval, next_start, weights, recorded_run =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id'))
 local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
 interval = tonumber(interval) or 0
 if mode == 'dead' then
   from_lane, to_lane, list, paused, interval, weights = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, ''
 end
-if paused then
+if paused or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
 end
 
@@ -82,5 +82,7 @@ local left = 'empty'
 if first_run(from_lane, to_lane) then
   wake(list)
   left = limited and 'limited' or suspect and 'suspect' or 'more'
+elseif recorded_run and recorded_run ~= '' and mode ~= 'dead' and wanted.chains > 0 then
+  tell('hungry', '')
 end
 return { micros, left, start - micros, interval * 1000, claims }

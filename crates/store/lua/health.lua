@@ -10,7 +10,7 @@ local function intact()
       return false
     end
   end
-  return call('ZSCORE', LANES, '') and call('EXISTS', INBOX) == 1
+  return call('ZSCORE', LANES, '') and call('EXISTS', INBOX) == 1 and is_trusted(call('HGET', STATE, 'run_id'))
 end
 
 local function clear_lanes()

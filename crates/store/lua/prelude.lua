@@ -34,6 +34,15 @@ local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
+-- Under at-most-once, a Redis that was restarted or replaced may have forgotten what it handed out.
+local function run_id()
+  return string.match(call('INFO', 'server'), 'run_id:(%x+)') or 'unknown'
+end
+
+local function is_trusted(recorded)
+  return not recorded or recorded == '' or recorded == run_id()
+end
+
 local function tell(...)
   call('XADD', INBOX, 'NOMKSTREAM', '*', ...)
 end

@@ -2,7 +2,7 @@
 --
 -- KEYS   the prioritizer's lease
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
---        microseconds between attempts or 0, weights or ""
+--        microseconds between attempts or 0, weights or "", 1 under at-most-once
 -- Reply  time, 1 (taken) | 0 (another holds the lease, nothing written), 1 if state was lost
 local lease_key = key()
 local id, lease, token, restart, interval, weights = arg(), number(), arg(), number(), arg(), arg()
@@ -15,5 +15,6 @@ if restart == 1 or not intact() then
   wipe()
 end
 clear_lanes()
-call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights)
+call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights,
+  'run_id', number() == 1 and run_id() or '')
 return { micros, 1, lost }

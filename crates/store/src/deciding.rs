@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
-use offramp_core::{Decisions, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token};
+use offramp_core::{Decisions, Delivery, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token};
 use offramp_protocol::Stored;
 use redis::Value;
 
@@ -44,6 +44,7 @@ impl Store {
         call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
         call.arg(token.to_string()).arg(restart);
         call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate)).arg(weights.unwrap_or_default());
+        call.arg(queue.delivery == Delivery::AtMostOnce);
         let (taken, state_lost): (bool, bool) = self.run(&call).await?;
         if taken {
             self.empty_trash().await?;
@@ -86,7 +87,7 @@ impl Store {
     /// Packs decisions that were computed under `token` from the events up to `last_event`.
     pub fn step(&self, token: Token, last_event: Option<&InboxId>, decisions: &Decisions) -> Step {
         let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
-        call.key(keys.traces()).arg(token.to_string()).arg(next.to_string());
+        call.key(keys.traces()).key(keys.wake_commits()).arg(token.to_string()).arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
         call.arg(decisions.summary.gate.map_or_else(String::new, |gate| gate.0.to_string()));
 
@@ -137,6 +138,7 @@ impl Store {
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
+        call.arg(decisions.progress.iter().any(|progress| progress.standing.ahead > progress.released));
         Step { call, next }
     }
 

@@ -7,6 +7,7 @@ use offramp_protocol::Stored;
 use redis::Value;
 
 use crate::connection::convert;
+use crate::script::TELL;
 use crate::session::unreported;
 use crate::{Error, Store};
 
@@ -33,10 +34,24 @@ impl Store {
         offset: Offset,
         action: Action,
     ) -> Result<(), Error> {
-        let mut command = redis::cmd("XADD");
-        command.arg(self.keys().inbox()).arg("NOMKSTREAM").arg("*").arg("command");
-        command.arg((partition.clone(), offset, action).encode());
-        self.0.connection.query::<Value>(&command).await.map(drop)
+        self.tell("command", &[(partition.clone(), offset, action)]).await
+    }
+
+    /// Under at-most-once, tells the prioritizer each partition's generation and confirmed commit.
+    pub async fn release(&self, commits: &[(Partition, u32, Offset)]) -> Result<(), Error> {
+        self.tell("committed", commits).await
+    }
+
+    async fn tell(&self, kind: &str, events: &[impl Stored]) -> Result<(), Error> {
+        if events.is_empty() {
+            return Ok(());
+        }
+        let mut call = TELL.call();
+        call.arg(kind).arg(events.len());
+        for event in events {
+            call.bytes(event.encode());
+        }
+        self.run::<Value>(&call).await.map(drop)
     }
 
     pub(crate) async fn read_inbox(
@@ -82,6 +97,11 @@ fn read_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
         ("report", []) => Event::Reported(Report::decode(value)?),
         ("revoked", [(_, reported)]) => Event::Revoked(unreported(Run::decode(value)?, reported)),
         ("recalled", []) => Event::Recalled(Run::decode(value)?),
+        ("hungry", []) => Event::Hungry,
+        ("committed", []) => {
+            let (partition, generation, offset) = Stored::decode(value)?;
+            Event::Committed { partition, generation, offset }
+        }
         ("command", []) => {
             let (partition, offset, action) = Stored::decode(value)?;
             Event::Command { partition, offset, action }

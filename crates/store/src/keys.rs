@@ -13,10 +13,11 @@
 //! | `progress` | hash | By partition: what is unfinished | prioritizer |
 //! | `confirmed` | hash | By partition: the commit that Kafka has confirmed | committer |
 //! | `traces` | list | Sampled messages that await their commit | prioritizer |
-//! | `wake:workers`, `wake:committer`, `room` | list, stream | Signals to block on | scripts |
+//! | `wake:workers`, `wake:committer`, `wake:commits`, `room` | list, stream | Signals to block on | scripts |
 //! | `scales` | hash | By service: the wanted replicas | lag monitor |
 //! | `pauses` | hash | Paused topics and partitions, and the boundary of a drain | operators |
 //! | `seeks`, `seek:<id>` | list | Requests to the committer, and the answer to one | operators; committer |
+//! | `origin` | string | The group and Kafka cluster that the state belongs to | committer |
 //! | `trash` | set | Payloads left over from a restart | scripts |
 //! | `processes`, `lease:<service>`, `notices` | hash, string, hash | Who runs, and what they found | everyone |
 
@@ -74,6 +75,7 @@ impl Keys {
         inbox "inbox",
         wake_workers "wake:workers",
         wake_committer "wake:committer",
+        wake_commits "wake:commits",
         room "room",
         pauses "pauses",
         seeks "seeks",
@@ -81,6 +83,7 @@ impl Keys {
         traces "traces",
         processes "processes",
         notices "notices",
+        origin "origin",
         scales "scales",
     }
 

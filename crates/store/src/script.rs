@@ -32,6 +32,7 @@ scripts! {
     EXCHANGE: "lanes.lua" "exchange.lua",
     PAUSE: "health.lua" "pause.lua",
     POST: "post.lua",
+    TELL: "tell.lua",
     LOOK: "look.lua",
     CHECKED: "checked.lua",
 }

@@ -214,6 +214,11 @@ impl Store {
         self.await_wake(self.keys().wake_committer(), limit).await
     }
 
+    /// Under at-most-once, waits until the prioritizer asks for a commit, or for `limit`.
+    pub async fn await_commit_request(&self, limit: Duration) -> Result<(), Error> {
+        self.await_wake(self.keys().wake_commits(), limit).await
+    }
+
     async fn await_wake(&self, list: String, limit: Duration) -> Result<(), Error> {
         let seconds = limit.as_secs_f64().max(0.001);
         self.0.blocking.query::<Value>(redis::cmd("BLPOP").arg(list).arg(seconds)).await.map(drop)

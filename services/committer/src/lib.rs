@@ -10,12 +10,14 @@ mod metrics;
 mod notices;
 mod round;
 mod seeks;
+mod sides;
 mod traces;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
+use offramp_core::Delivery;
 use offramp_kafka::Cluster;
 use offramp_runtime::{Context, Dependency, Service, instance_name};
 use offramp_store::{Presence, Store};
@@ -35,6 +37,8 @@ struct Committer {
     cx: Context,
     queue: Arc<Queue>,
     store: Store,
+    /// The blocking connection of `store` is busy waiting for dead letters.
+    requests: Store,
     cluster: Cluster,
     presence: Presence,
     redis: Dependency,
@@ -48,6 +52,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
     let cluster = Cluster::new(&cx.config.kafka)?;
     let committer = Committer {
         presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
+        requests: Store::new(&cx.config.redis, &queue)?,
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),
         metrics: Metrics::new(&cx, &queue),
@@ -73,11 +78,20 @@ impl Committer {
                     rounds.run().await;
                     self.serve_seeks().await;
                     sleep(INTERVAL).await;
+                    self.pause().await;
                 }
             })
             .await;
         if self.presence.leads() && timeout(LAST_ROUND, rounds.run()).await.is_err() {
             warn!("stopping without a last commit; the next committer will make it");
+        }
+    }
+
+    /// Waits for the next round. Under at-most-once work waits for it too, so it may be asked for.
+    async fn pause(&self) {
+        let is_asked = self.queue.delivery == Delivery::AtMostOnce;
+        if !is_asked || self.requests.await_commit_request(INTERVAL).await.is_err() {
+            sleep(INTERVAL).await;
         }
     }
 

@@ -4,20 +4,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use offramp_core::{
-    Cause, Commit, Cursors, Found, Log, Offset, Partition, Standing, Start, Step, reconcile,
+    Cause, Cursors, Found, Log, Offset, Partition, Start, Step, reconcile,
 };
 use offramp_kafka::{Bound, Catalog, GroupOffset};
-use offramp_protocol::{Code, MARK_LIMIT, Problem, decode_mark, encode_mark, fit_mark};
+use offramp_protocol::{Code, MARK_LIMIT, Problem, encode_mark};
 use offramp_store::{Opening, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
+use crate::sides::Sides;
 use crate::traces::Traces;
 use crate::{Committer, confirmed, notices};
 
 /// The kinds of problem that a round finds.
 pub(crate) const PROBLEMS: &[Code] =
-    &[Code::KafkaDown, Code::GroupInUse, Code::TopicMissing, Code::NoOffsets, Code::CommitFailing];
+    &[Code::KafkaDown, Code::GroupInUse, Code::TopicMissing, Code::NoOffsets, Code::OtherOrigin, Code::CommitFailing];
 /// Kafka expires offsets that are not committed again, by default after a week.
 const RECOMMIT: Duration = Duration::from_secs(600);
 /// Matching a pattern lists every topic of the cluster.
@@ -35,7 +36,7 @@ pub(crate) struct Rounds<'a> {
 }
 
 /// Why a round was cut short.
-enum Halt {
+pub(crate) enum Halt {
     Kafka(offramp_kafka::Error),
     Redis(offramp_store::Error),
     Problem(Box<Problem>),
@@ -57,12 +58,6 @@ impl From<Problem> for Halt {
     fn from(problem: Problem) -> Self {
         Self::Problem(Box::new(problem))
     }
-}
-
-/// What the group and Redis say of each partition.
-struct Sides {
-    commits: BTreeMap<Partition, Commit>,
-    stored: BTreeMap<Partition, Standing>,
 }
 
 impl<'a> Rounds<'a> {
@@ -114,9 +109,13 @@ impl<'a> Rounds<'a> {
         let catalog = self.catalog().await?;
         let partitions = catalog.list();
         self.problems.extend(offramp_admin::missing_topics(queue, &catalog, store.now()));
-        let sides = self.read_sides(&partitions).await?;
+        let sides = Sides::read(self.committer, &partitions, self.mark_limit).await?;
         let ends = cluster.offsets(&partitions, Bound::End).await?;
         kafka.ok();
+        let origin = format!("group {} of cluster {}", queue.group, cluster.id().await?);
+        if let Some(recorded) = store.other_origin(&origin, sides.stored.is_empty()).await? {
+            return Err(notices::other_origin(queue, &recorded, &origin, store.now()).into());
+        }
         self.choose_starts(&partitions, &sides);
 
         let mut steps = self.steps(&catalog, &sides, &ends, None);
@@ -133,7 +132,7 @@ impl<'a> Rounds<'a> {
             let starts = cluster.offsets(&partitions, Bound::Start).await?;
             // A consumer that has only just left has committed since, and a committer that was
             // frozen may have been overtaken by another.
-            let again = self.read_sides(&partitions).await?;
+            let again = Sides::read(self.committer, &partitions, self.mark_limit).await?;
             steps = self.steps(&catalog, &sides, &ends, Some(&starts));
             steps.retain(|partition, _| {
                 again.commits.get(partition) == sides.commits.get(partition)
@@ -164,36 +163,6 @@ impl<'a> Rounds<'a> {
             }
             _ => Ok(self.catalog.insert((cluster.sources(queue).await?, Instant::now())).0.clone()),
         }
-    }
-
-    /// Kafka first: a commit is never ahead of the progress that is read after it.
-    async fn read_sides(&self, partitions: &[Partition]) -> Result<Sides, Halt> {
-        let Committer { store, queue, cluster, .. } = self.committer;
-        let mut commits = BTreeMap::new();
-        for (partition, GroupOffset { offset, metadata }) in
-            cluster.committed(&queue.group, partitions).await?
-        {
-            let mark = match decode_mark(&metadata) {
-                Err(error @ offramp_protocol::Error::Newer { .. }) => {
-                    return Err(Problem::new(
-                        Code::CommitFailing,
-                        store.now(),
-                        error.to_string(),
-                        "upgrade the committer",
-                    )
-                    .into());
-                }
-                // Without a readable mark the offset still holds.
-                mark => mark.ok().flatten(),
-            };
-            commits.insert(partition, Commit { offset, mark });
-        }
-        let mut stored = BTreeMap::new();
-        for mut progress in store.progress().await? {
-            fit_mark(&queue.name, &mut progress.standing, self.mark_limit);
-            stored.insert(progress.partition, progress.standing);
-        }
-        Ok(Sides { commits, stored })
     }
 
     /// `start` is for the partitions that a new group finds. What appears later is read whole.
@@ -252,7 +221,7 @@ impl<'a> Rounds<'a> {
                 _ => return None,
             };
             let metadata = encode_mark(&queue.name, standing).into_bytes();
-            Some((partition.clone(), GroupOffset { offset: standing.position(), metadata }))
+            Some((partition.clone(), GroupOffset { offset: standing.commit(), metadata }))
         };
         let failed =
             cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
@@ -268,7 +237,7 @@ impl<'a> Rounds<'a> {
             let stored = sides.stored.get(&partition);
             if let Step::Open(standing, cause) = step {
                 let cursors = Cursors::open(&standing, &queue.labelling(), new_token());
-                causes.push((partition.clone(), cause, standing.position()));
+                causes.push((partition.clone(), cause, standing));
                 openings.push(Opening {
                     partition,
                     replaces: stored.map(|stored| stored.generation),
@@ -279,10 +248,11 @@ impl<'a> Rounds<'a> {
             }
         }
         if !openings.is_empty() && store.open(&openings).await? > 0 {
-            for notice in notices::opened(&causes, store.now()) {
+            for notice in notices::opened(queue, &causes, store.now()) {
                 store.notify(&notice).await?;
             }
         }
+        store.release(&sides.releases(positions.keys())).await?;
         self.traces.commit(store, &queue.group, &positions).await?;
         match failed.into_values().next() {
             Some(offramp_kafka::Error::MetadataTooLarge) if self.mark_limit > 64 => {

@@ -18,6 +18,7 @@ use offramp_kafka::{Cluster, Membership};
 use offramp_runtime::{Context, Service, instance_name};
 use offramp_store::{Presence, Store};
 use tokio::sync::watch;
+use tracing::Instrument;
 
 use crate::ingestor::Ingestor;
 use crate::share::Share;
@@ -44,7 +45,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
         membership,
         shares,
     );
-    let (sharing, staging) = tokio::join!(tokio::spawn(sharing), staging);
+    let (sharing, staging) = tokio::join!(tokio::spawn(sharing.in_current_span()), staging);
     presence.leave().await;
     sharing?;
     staging

@@ -51,7 +51,7 @@ pub(crate) async fn follow(
             () = cx.stop.cancelled() => break,
             found = &mut looking => {
                 if let Some(found) = kafka.observe(found) {
-                    refusal = resubscribe(&mut membership, &catalog, &found).err().or(refusal);
+                    refusal = membership.subscribe(found.topics()).err().or(refusal);
                     catalog = found;
                 }
                 let complete = catalog.unusable.is_empty() && !catalog.partitions.is_empty();
@@ -72,16 +72,6 @@ pub(crate) async fn follow(
         shares.send_if_modified(|old| std::mem::replace(old, share) != *old);
     }
     membership.leave(LEAVING).await;
-}
-
-fn resubscribe(membership: &mut Membership, old: &Catalog, new: &Catalog) -> Result<(), Error> {
-    if old.partitions == new.partitions {
-        return Ok(());
-    }
-    if old.topics() == new.topics() {
-        new.topics().iter().for_each(|topic| membership.refresh(topic));
-    }
-    membership.subscribe(new.topics())
 }
 
 impl Share {

@@ -28,6 +28,8 @@ pub(super) enum State {
     Blocked,
     /// In the dead lane, or claimed from it.
     Dying,
+    /// Under at-most-once, waits for the commit to pass it.
+    Withheld,
     /// Waits for its due time.
     Parked,
     /// Waits for an operator.
@@ -36,6 +38,8 @@ pub(super) enum State {
     Behind,
     Finished,
 }
+
+const STATES: usize = State::Finished as usize + 1;
 
 impl State {
     pub fn is_parked(self) -> bool {
@@ -200,7 +204,7 @@ pub(super) struct Messages {
     vacant: Vec<u32>,
     handles: HashMap<BatchId, u32>,
     /// By priority and state.
-    counts: [[u64; State::Finished as usize + 1]; Priority::LIMIT],
+    counts: [[u64; STATES]; Priority::LIMIT],
     touched: Vec<u32>,
 }
 
@@ -324,16 +328,20 @@ impl Messages {
         touched
     }
 
+    pub fn count(&self, priority: Priority, state: State) -> u64 {
+        self.counts[priority.index()][state as usize]
+    }
+
     pub fn batch_count(&self) -> u64 {
         self.handles.len() as u64
     }
 
     pub fn counts(&self, rules: &Rules) -> Vec<Counts> {
-        let of_level = |(name, counts): (&String, &[u64; 8])| {
+        let of_level = |(name, counts): (&String, &[u64; STATES])| {
             let sum = |states: &[State]| states.iter().map(|state| counts[*state as usize]).sum();
             Counts {
                 name: name.clone(),
-                out: sum(&[State::Out]),
+                out: sum(&[State::Out, State::Withheld]),
                 blocked: sum(&[State::Following, State::Blocked]),
                 parked: sum(&[State::Parked, State::Held, State::Behind]),
                 dying: sum(&[State::Dying]),

@@ -7,6 +7,7 @@ mod messages;
 mod outcomes;
 mod progress;
 mod publish;
+mod release;
 mod upkeep;
 
 use std::cmp::Reverse;
@@ -21,6 +22,7 @@ pub use self::explain::{Explanation, Whereabouts};
 use self::messages::{At, Batch, Messages, State};
 pub use self::progress::Progress;
 use self::publish::Ready;
+use self::release::{Demand, Release};
 use crate::{
     Charge, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition, Pauses,
     Priority, Reason, RetryPolicy, Rules, Staged, Timestamp,
@@ -38,6 +40,7 @@ pub struct Settings {
     pub weighted: bool,
     /// Each attempt needs its own permit, so chains go out one message at a time.
     pub rate_limited: bool,
+    pub at_most_once: bool,
 }
 
 /// A queue as a new prioritizer finds it, read in this order after the lanes were cleared.
@@ -76,6 +79,7 @@ pub struct Scheduler {
     decided_at: Timestamp,
     /// The sources that hold lower priorities back, and until when.
     coming: HashMap<u32, Timestamp>,
+    demand: Demand,
     totals: Totals,
     decisions: Decisions,
 }
@@ -90,6 +94,7 @@ struct Source {
     newest_finished: Offset,
     /// Its messages from this offset on are paused.
     limit: Offset,
+    release: Release,
 }
 
 impl Scheduler {
@@ -109,6 +114,7 @@ impl Scheduler {
             next_progress: now,
             decided_at: now,
             coming: HashMap::default(),
+            demand: Demand::default(),
             totals: snapshot.summary.totals,
             decisions: Decisions::default(),
         };
@@ -144,6 +150,8 @@ impl Scheduler {
             Event::Reported(report) => self.report(&report, now),
             Event::Revoked(run) => self.revoke(&run, now),
             Event::Recalled(run) => self.take_back(&run, now),
+            Event::Committed { partition, generation, offset } => self.confirm(&partition, generation, offset, now),
+            Event::Hungry => self.demand.hungry = true,
             Event::Command { partition, offset, action } => {
                 self.command(&partition, offset, action, now);
             }
@@ -157,6 +165,9 @@ impl Scheduler {
         self.advance_chains();
         self.keep_batches(now);
         self.publish();
+        if self.settings.at_most_once {
+            self.ask_for_commits(now);
+        }
         if now >= self.next_progress && !self.progressed.is_empty() {
             self.record_progress(now);
         }
@@ -192,6 +203,7 @@ impl Scheduler {
                 last_turn: Timestamp(0),
                 newest_finished: -1,
                 limit: self.pauses.limit(&staged.partition),
+                release: Release::default(),
             });
             self.sources.len() as u32 - 1
         });
@@ -242,6 +254,9 @@ impl Scheduler {
             let at = At { batch: handle, slot };
             let waiting = self.join_chain(at);
             if out.is_empty() || !out.contains(&MessageRef { batch: id, slot }) {
+                if self.settings.at_most_once {
+                    self.doubt(at, now);
+                }
                 self.place(at, waiting, now);
             } else {
                 self.resume_out(at);
@@ -265,6 +280,7 @@ impl Scheduler {
                 State::Dying
             }
             Fate::Open if self.is_paused(at) => State::Parked,
+            Fate::Open if self.withhold(at) => State::Withheld,
             Fate::Open if chain.is_some() => waiting,
             Fate::Open => {
                 self.make_ready(at, Lane::Work(self.messages.priority(at)), 0);

@@ -45,7 +45,9 @@ impl Scheduler {
         for message in run.messages() {
             let Some(at) = self.messages.find_out(message) else { continue };
             if self.messages.prospects(at).0 == Fate::Open {
-                if run.header.alone {
+                if self.settings.at_most_once {
+                    self.give_up(at, Reason::Unknown, "its worker was lost after claiming it", now);
+                } else if run.header.alone {
                     let error = "its worker was lost while this message ran alone";
                     self.fail(at, Reason::Crashed, None, error, now);
                 } else {
@@ -121,7 +123,10 @@ impl Scheduler {
     /// Writes an outcome other than success into the message's history.
     fn judge(&mut self, at: At, outcome: &Outcome, now: Timestamp) {
         match (outcome, self.messages.prospects(at).0) {
-            (Outcome::Done | Outcome::Returned, _) => {}
+            (Outcome::Cancelled, Fate::Open) if self.settings.at_most_once => {
+                self.give_up(at, Reason::Unknown, "its call was cancelled", now);
+            }
+            (Outcome::Done | Outcome::Returned | Outcome::Cancelled, _) => {}
             // An older edition was deleted on purpose.
             (Outcome::Missing { edition }, _) => {
                 self.decisions.lost |= *edition == self.messages.batch(at.batch).index.id.edition;

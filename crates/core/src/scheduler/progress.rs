@@ -25,12 +25,14 @@ pub struct Progress {
     pub held: u64,
     pub first_held: Option<Explanation>,
     pub newest_finished: Offset,
+    /// Under at-most-once, the highest commit that the prioritizer has been told of.
+    pub released: Offset,
 }
 
 impl Progress {
     /// The progress of a partition that has just been opened.
     pub fn opened(partition: Partition, standing: Standing) -> Self {
-        Self { partition, standing, holder: None, held: 0, first_held: None, newest_finished: -1 }
+        Self { partition, standing, holder: None, held: 0, first_held: None, newest_finished: -1, released: 0 }
     }
 }
 
@@ -45,9 +47,13 @@ impl Scheduler {
             now + INTERVAL + Duration::from_micros(5 * self.messages.batch_count());
     }
 
-    fn progress(&self, source: u32) -> Progress {
+    pub(super) fn progress(&self, source: u32) -> Progress {
         let source = &self.sources[source as usize];
         let mut standing = source.staged.standing.clone();
+        standing.ahead = match self.settings.at_most_once {
+            true => standing.ahead.max(source.release.wanted).max(source.release.confirmed),
+            false => 0,
+        };
         let mut left: Vec<_> = standing.left.iter().map(|left| left.ranges().to_vec()).collect();
         let (mut lowest, mut first_held, mut held) = (None, None, 0);
         let keep_lower = |kept: &mut Option<(Offset, At)>, offset, at| {
@@ -82,6 +88,7 @@ impl Scheduler {
             held,
             first_held: first_held.map(|(_, at)| self.explain_at(at)),
             newest_finished: source.newest_finished,
+            released: source.release.confirmed,
             standing,
         }
     }

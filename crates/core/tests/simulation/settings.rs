@@ -16,6 +16,7 @@ pub fn random(rng: &mut Rng) -> Settings {
     let count = levels.len() as u8;
     let mapped = rng.bool().then(|| ("a".to_owned(), Priority(rng.u8(..count))));
     Settings {
+        at_most_once: false,
         rules: Rules {
             levels,
             default: Priority(rng.u8(..count)),

@@ -93,6 +93,6 @@ fn column(outcome: &Outcome) -> usize {
         Outcome::Retry { .. } => 1,
         Outcome::Busy { .. } => 2,
         Outcome::Reject { .. } => 3,
-        Outcome::Returned | Outcome::Missing { .. } => 4,
+        Outcome::Returned | Outcome::Cancelled | Outcome::Missing { .. } => 4,
     }
 }

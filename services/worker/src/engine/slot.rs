@@ -92,7 +92,7 @@ impl<H: Handler> Slot<H> {
             tokio::select! {
                 biased;
                 () = call => return true,
-                () = self.calling[0].parcel.void.cancelled() => Outcome::Returned,
+                () = self.calling[0].parcel.void.cancelled() => Outcome::Cancelled,
                 () = sleep(self.queue.timeout) => {
                     let error = format!("timed out after {}", format_duration(self.queue.timeout));
                     Outcome::Retry { after: None, error }

@@ -44,7 +44,7 @@ impl BuiltIn {
             Error::new(format!("queues.{}.{setting} is not supported yet", queue.name))
         };
         match &queue.handler {
-            _ if queue.delivery != Delivery::AtLeastOnce => Err(unsupported("delivery")),
+            _ if queue.delivery == Delivery::ExactlyOnce => Err(unsupported("delivery")),
             Handler::Http(http) if http.batch > 1 => Err(unsupported("handler.batch")),
             Handler::Http(http) => Http::new(http).map(Self::Http),
             Handler::Exec(exec) => Exec::new(exec).map(Self::Exec),

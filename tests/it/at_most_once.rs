@@ -1,0 +1,104 @@
+//! `delivery = "at-most-once"`: nothing runs twice, and what may not have run is a dead letter.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use offramp_tests::{Record, Reply, Scenario};
+
+fn scenario() -> Scenario {
+    let s = Scenario::new();
+    s.set("delivery", "at-most-once").set("concurrency", 4);
+    s
+}
+
+fn letters(s: &Scenario, reason: &str) -> BTreeSet<u64> {
+    let all = s.dead_letters();
+    all.iter().filter(|letter| letter.header_text("offramp-reason") == reason).map(Record::number).collect()
+}
+
+/// The commit runs ahead, so it does not say that the work is over.
+#[track_caller]
+fn assert_each_ran_once_or_is_unknown(s: &Scenario, all: Range<u64>) {
+    s.until("each message to run or become a letter", || {
+        let accounted: BTreeSet<_> = s.handler.numbers().into_iter().chain(letters(s, "unknown")).collect();
+        accounted == all.clone().collect()
+    });
+    s.await_status("an idle queue", |queue| queue.is_idle());
+    let calls = s.handler.numbers();
+    assert_eq!(calls.len(), BTreeSet::from_iter(&calls).len(), "a message ran twice");
+}
+
+#[test]
+fn the_commit_comes_first_but_only_a_little_ahead() {
+    let s = scenario();
+    let gate = s.handler.hold(|_| true);
+    s.produce(0..500);
+    s.run();
+    s.await_calls(4);
+    let committed = s.committed(0).unwrap();
+    assert!((4..250).contains(&committed), "{committed}");
+    gate.open();
+    assert_each_ran_once_or_is_unknown(&s, 0..500);
+    s.handler.assert_each_once(0..500);
+}
+
+#[test]
+fn nothing_runs_without_a_committer() {
+    let s = scenario();
+    s.run_until_drained();
+    s.produce(0..10);
+    s.run_only("ingestor,prioritizer,worker");
+    s.await_status("ten staged and a worker", |queue| queue.ready == 10 && queue.workers == 1);
+    s.handler.assert_each_once([]);
+    s.run_only("committer");
+    s.await_successes(10);
+}
+
+#[test]
+fn a_failure_is_a_dead_letter_and_busy_is_offered_again() {
+    let s = scenario();
+    let offered = std::sync::atomic::AtomicBool::new(false);
+    s.handler.reply(move |call| match call.number() {
+        0 => Reply::status(500),
+        1 if !offered.swap(true, std::sync::atomic::Ordering::Relaxed) => Reply::status(503),
+        _ => Reply::ok(),
+    });
+    s.produce(0..3);
+    s.run_until_drained();
+    assert_eq!([0, 1, 2].map(|number| s.handler.calls_of(number).len()), [1, 2, 1]);
+    assert_eq!(letters(&s, "exhausted"), [0].into());
+}
+
+#[test]
+fn what_a_killed_or_stopped_worker_had_becomes_a_dead_letter() {
+    let s = scenario();
+    s.set("shutdown_timeout", "100ms");
+    s.handler.hold(|call| [10, 60].contains(&call.number()));
+    s.run_without_workers();
+    for (held, numbers) in [(10, 0..50), (60, 50..100)] {
+        s.produce(numbers.clone());
+        let worker = s.run_only("worker");
+        s.await_status("one call left", |queue| queue.running == 1 && queue.ready == 0 && queue.unread == Some(0));
+        s.await_call_of(held);
+        if held == 10 { worker.kill() } else { worker.stop() }
+        assert_each_ran_once_or_is_unknown(&s, 0..numbers.end);
+    }
+    assert_eq!(letters(&s, "unknown"), [10, 60].into());
+}
+
+#[test]
+fn neither_a_flush_nor_an_old_snapshot_repeats_anything() {
+    let s = scenario();
+    s.set("order", "key");
+    s.handler.reply(|_| Reply::ok().after_ms(20));
+    s.produce_keyed(0..900, 50);
+    s.run_apart();
+    s.await_calls(50);
+    s.redis.snapshot();
+    s.await_calls(150);
+    s.redis.restart();
+    s.await_problem("messages_lost");
+    s.await_calls(250);
+    s.redis.flush();
+    assert_each_ran_once_or_is_unknown(&s, 0..900);
+}
