@@ -13,14 +13,18 @@ fn scenario() -> Scenario {
 
 fn letters(s: &Scenario, reason: &str) -> BTreeSet<u64> {
     let all = s.dead_letters();
-    all.iter().filter(|letter| letter.header_text("offramp-reason") == reason).map(Record::number).collect()
+    all.iter()
+        .filter(|letter| letter.header_text("offramp-reason") == reason)
+        .map(Record::number)
+        .collect()
 }
 
 /// The commit runs ahead, so it does not say that the work is over.
 #[track_caller]
 fn assert_each_ran_once_or_is_unknown(s: &Scenario, all: Range<u64>) {
     s.until("each message to run or become a letter", || {
-        let accounted: BTreeSet<_> = s.handler.numbers().into_iter().chain(letters(s, "unknown")).collect();
+        let accounted: BTreeSet<_> =
+            s.handler.numbers().into_iter().chain(letters(s, "unknown")).collect();
         accounted == all.clone().collect()
     });
     s.await_status("an idle queue", |queue| queue.is_idle());
@@ -78,9 +82,15 @@ fn what_a_killed_or_stopped_worker_had_becomes_a_dead_letter() {
     for (held, numbers) in [(10, 0..50), (60, 50..100)] {
         s.produce(numbers.clone());
         let worker = s.run_only("worker");
-        s.await_status("one call left", |queue| queue.running == 1 && queue.ready == 0 && queue.unread == Some(0));
+        s.await_status("one call left", |queue| {
+            queue.running == 1 && queue.ready == 0 && queue.unread == Some(0)
+        });
         s.await_call_of(held);
-        if held == 10 { worker.kill() } else { worker.stop() }
+        if held == 10 {
+            worker.kill()
+        } else {
+            worker.stop()
+        }
         assert_each_ran_once_or_is_unknown(&s, 0..numbers.end);
     }
     assert_eq!(letters(&s, "unknown"), [10, 60].into());

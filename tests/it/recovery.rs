@@ -1,6 +1,8 @@
 //! Redis is disposable: whatever happens to it, or to the group's offsets, nothing is lost.
 
+use offramp_protocol::decode_mark;
 use offramp_tests::{Kafka, Proxy, Record, Redis, Reply, Scenario, wait};
+use serde_json::json;
 
 use crate::common::{seconds, stage, use_priorities};
 
@@ -12,21 +14,21 @@ fn has_calls(s: &Scenario, count: usize) -> bool {
 fn losing_redis_repeats_only_the_message_that_holds_the_commit() {
     const ALL: u64 = 200_001;
     let s = Scenario::new();
-    s.set("handler", toml::toml! { type = "noop" fail_every = 1_000_000 });
+    s.set("handler", json!({ "type": "noop", "fail_every": 1_000_000 }));
     s.set("retry.backoff", "1h").set("retry.max_backoff", "1h");
     s.produce(0..ALL);
     s.run();
     s.await_status("all but one done", |queue| queue.done_total == ALL - 1 && queue.parked == 1);
-    // The quiet moment is over when the commit's metadata has stopped changing.
-    let metadata = || s.group.commit_of(&s.topic, 0).map(|commit| commit.metadata);
-    s.until("a settled commit", || {
-        let before = metadata();
-        std::thread::sleep(seconds(3));
-        metadata() == before
+    s.until("a commit that knows of them", || {
+        let commit = s.group.commit_of(&s.topic, 0).unwrap();
+        let mark = decode_mark(commit.metadata.as_ref()).unwrap().unwrap();
+        mark.standing.left[0].count_below(ALL as i64) == 1
     });
     s.redis.flush();
 
-    let status = s.await_status("the held one to be back", |queue| queue.parked == 1 && queue.unread == Some(0));
+    let status = s.await_status("the held one to be back", |queue| {
+        queue.parked == 1 && queue.unread == Some(0)
+    });
     assert_eq!((status.done_total, status.ready, status.running), (0, 0, 0));
     assert_eq!(s.committed(0), Some(0));
 }

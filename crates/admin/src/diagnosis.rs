@@ -42,7 +42,8 @@ pub(crate) fn diagnose(
     });
     // Every worker reports the same outage; every missing service is a problem of its own.
     problems.dedup_by(|a, b| {
-        a.subject() == b.subject() && (a.code == Code::HandlerDown || (&a.remedy, a.until) == (&b.remedy, b.until))
+        a.subject() == b.subject()
+            && (a.code == Code::HandlerDown || (&a.remedy, a.until) == (&b.remedy, b.until))
     });
     problems
 }

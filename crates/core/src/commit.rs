@@ -90,7 +90,8 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
         Step::Open(Standing::at(offset, generation, log.topic_id), cause)
     };
     let is_void = |standing: &Standing| {
-        standing.topic_id.contradicts(log.topic_id) || standing.furthest().max(standing.ahead) > log.end
+        standing.topic_id.contradicts(log.topic_id)
+            || standing.furthest().max(standing.ahead) > log.end
     };
     let follow = |ours: &Standing, cause| match is_void(ours) {
         true => anew(log.start, Cause::Recreated),

@@ -80,7 +80,13 @@ pub struct Standing {
 impl Standing {
     /// A partition of which everything from `start` on is left.
     pub fn at(start: Offset, generation: u32, topic_id: TopicId) -> Self {
-        Self { generation, topic_id, labelling: 0, left: vec![Offsets::from_start(start)], ahead: 0 }
+        Self {
+            generation,
+            topic_id,
+            labelling: 0,
+            left: vec![Offsets::from_start(start)],
+            ahead: 0,
+        }
     }
 
     /// The commit position: the lowest offset that is left.

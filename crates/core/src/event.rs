@@ -20,7 +20,11 @@ pub enum Event {
     /// A run that the prioritizer took back from its lane.
     Recalled(Run),
     /// Under at-most-once: Kafka has confirmed this commit.
-    Committed { partition: Partition, generation: u32, offset: Offset },
+    Committed {
+        partition: Partition,
+        generation: u32,
+        offset: Offset,
+    },
     /// Under at-most-once: a worker with a free slot has found the lanes empty.
     Hungry,
     Command {
@@ -141,7 +145,9 @@ impl Event {
                 report.done().chain(report.others.iter().map(|(message, _)| *message)).collect()
             }
             Self::Revoked(run) | Self::Recalled(run) => run.messages().collect(),
-            Self::Staged(..) | Self::Committed { .. } | Self::Hungry | Self::Command { .. } => Vec::new(),
+            Self::Staged(..) | Self::Committed { .. } | Self::Hungry | Self::Command { .. } => {
+                Vec::new()
+            }
         }
     }
 }

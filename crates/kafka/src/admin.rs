@@ -15,7 +15,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
-use crate::client::{Complaints, outsider_config, creation_error};
+use crate::client::{Complaints, creation_error, outsider_config};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -47,7 +47,9 @@ impl Cluster {
     pub async fn id(&self) -> Result<String, Error> {
         self.ask(|admin| {
             let id = admin.client.client().fetch_cluster_id(TIMEOUT);
-            id.ok_or_else(|| admin.error("asking for the cluster's id", RDKafkaErrorCode::OperationTimedOut, ""))
+            id.ok_or_else(|| {
+                admin.error("asking for the cluster's id", RDKafkaErrorCode::OperationTimedOut, "")
+            })
         })
         .await
     }

@@ -38,7 +38,9 @@ pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
 /// The same for a consumer that joins no group, which members' settings would only trip up.
 pub(crate) fn outsider_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     let mut config = client_config(kafka)?;
-    for name in ["max.poll.interval.ms", "session.timeout.ms", "group.protocol", "group.remote.assignor"] {
+    for name in
+        ["max.poll.interval.ms", "session.timeout.ms", "group.protocol", "group.remote.assignor"]
+    {
         config.remove(name);
     }
     Ok(config)

@@ -37,13 +37,15 @@ impl Membership {
         set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         // Under the newer protocol the broker decides these, and setting them is an error.
         if config.get("group.protocol") != Some("consumer") {
-            let poll_limit = config.get("max.poll.interval.ms").and_then(|millis| millis.parse().ok());
-            let session = queue.lease.clamp(SESSION.0, SESSION.1).as_millis().min(poll_limit.unwrap_or(300_000));
+            let poll_limit =
+                config.get("max.poll.interval.ms").and_then(|millis| millis.parse().ok());
+            let session = queue
+                .lease
+                .clamp(SESSION.0, SESSION.1)
+                .as_millis()
+                .min(poll_limit.unwrap_or(300_000));
             set_default(&mut config, "partition.assignment.strategy", "cooperative-sticky");
-            set_default(
-                &mut config,
-                "session.timeout.ms", session,
-            );
+            set_default(&mut config, "session.timeout.ms", session);
             set_default(&mut config, "heartbeat.interval.ms", 1000);
         }
         let assignments = Assignments(watch::Sender::new(BTreeSet::new()));

@@ -20,7 +20,9 @@ use tokio::sync::Notify;
 
 use crate::Error;
 use crate::admin::{Owned, c_string, slice, text};
-use crate::client::{Complaints, METADATA_REFRESH_MILLIS, outsider_config, creation_error, set_default};
+use crate::client::{
+    Complaints, METADATA_REFRESH_MILLIS, creation_error, outsider_config, set_default,
+};
 
 /// How many records are taken from librdkafka at once.
 const GULP: usize = 512;

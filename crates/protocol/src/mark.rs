@@ -25,7 +25,8 @@ pub fn encode_mark(queue: &str, standing: &Standing) -> String {
     };
     let Standing { generation, topic_id, labelling, left, ahead } = standing;
     let left = left.iter().map(steps).collect();
-    let packed: Packed = (queue.to_owned(), *generation, *topic_id, labelling.to_le_bytes(), *ahead, left);
+    let packed: Packed =
+        (queue.to_owned(), *generation, *topic_id, labelling.to_le_bytes(), *ahead, left);
     format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(append(vec![VERSION], &packed)))
 }
 

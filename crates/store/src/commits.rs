@@ -51,10 +51,15 @@ impl Store {
     /// The group and cluster that the state belongs to, if they are not `origin`. Where none is
     /// recorded, or with `adopt`, it becomes `origin`'s.
     pub async fn other_origin(&self, origin: &str, adopt: bool) -> Result<Option<String>, Error> {
-        let recorded: Option<String> = self.0.connection.query(redis::cmd("GET").arg(self.keys().origin())).await?;
+        let recorded: Option<String> =
+            self.0.connection.query(redis::cmd("GET").arg(self.keys().origin())).await?;
         if recorded.as_deref() != Some(origin) && (adopt || recorded.is_none()) {
             // A full Redis may refuse this, and must not hold up the commit. The next round tries again.
-            let _ = self.0.connection.query::<Value>(redis::cmd("SET").arg(self.keys().origin()).arg(origin)).await;
+            let _ = self
+                .0
+                .connection
+                .query::<Value>(redis::cmd("SET").arg(self.keys().origin()).arg(origin))
+                .await;
             return Ok(None);
         }
         Ok(recorded.filter(|recorded| recorded != origin))
@@ -62,7 +67,11 @@ impl Store {
 
     /// Lets the state belong to whatever group and cluster the next committer has.
     pub async fn forget_origin(&self) -> Result<(), Error> {
-        self.0.connection.query::<Value>(redis::cmd("DEL").arg(self.keys().origin())).await.map(drop)
+        self.0
+            .connection
+            .query::<Value>(redis::cmd("DEL").arg(self.keys().origin()))
+            .await
+            .map(drop)
     }
 
     /// Notes that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
@@ -88,7 +97,8 @@ impl Store {
     pub async fn notify(&self, notice: &Problem) -> Result<(), Error> {
         let (code, topic, partition) = notice.subject();
         let range = notice.until.and(notice.offset).unwrap_or(-1);
-        let field = format!("{code} {}/{}/{range}", topic.unwrap_or_default(), partition.unwrap_or(-1));
+        let field =
+            format!("{code} {}/{}/{range}", topic.unwrap_or_default(), partition.unwrap_or(-1));
         let (key, mut commands) = (self.keys().notices(), redis::pipe());
         commands.cmd("HSET").arg(&key).arg(field).arg(notice.encode());
         commands.cmd("EXPIRE").arg(&key).arg(NOTICE_LIFE.as_secs());

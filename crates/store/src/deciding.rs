@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
-use offramp_core::{Decisions, Delivery, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token};
+use offramp_core::{
+    Decisions, Delivery, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token,
+};
 use offramp_protocol::Stored;
 use redis::Value;
 
@@ -87,7 +89,10 @@ impl Store {
     /// Packs decisions that were computed under `token` from the events up to `last_event`.
     pub fn step(&self, token: Token, last_event: Option<&InboxId>, decisions: &Decisions) -> Step {
         let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
-        call.key(keys.traces()).key(keys.wake_commits()).arg(token.to_string()).arg(next.to_string());
+        call.key(keys.traces())
+            .key(keys.wake_commits())
+            .arg(token.to_string())
+            .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
         call.arg(decisions.summary.gate.map_or_else(String::new, |gate| gate.0.to_string()));
 
@@ -138,7 +143,9 @@ impl Store {
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
-        call.arg(decisions.progress.iter().any(|progress| progress.standing.ahead > progress.released));
+        call.arg(
+            decisions.progress.iter().any(|progress| progress.standing.ahead > progress.released),
+        );
         Step { call, next }
     }
 

@@ -54,27 +54,56 @@ pub(crate) fn no_offsets(queue: &Queue, now: Timestamp) -> Problem {
     Problem::new(Code::NoOffsets, now, message, remedy)
 }
 
-pub(crate) fn other_origin(queue: &Queue, recorded: &str, current: &str, now: Timestamp) -> Problem {
-    let message = format!("the queue's state in Redis belongs to {recorded}, not to {current}, whose offsets may mean something else");
-    let remedy = format!("correct the configuration, or say where to go on with offramp seek {}", queue.name);
+pub(crate) fn other_origin(
+    queue: &Queue,
+    recorded: &str,
+    current: &str,
+    now: Timestamp,
+) -> Problem {
+    let message = format!(
+        "the queue's state in Redis belongs to {recorded}, not to {current}, whose offsets may mean something else"
+    );
+    let remedy = format!(
+        "correct the configuration, or say where to go on with offramp seek {}",
+        queue.name
+    );
     Problem::new(Code::OtherOrigin, now, message, remedy)
 }
 
 /// Under at-most-once, the offsets that were committed and may or may not have run.
-fn in_doubt(queue: &Queue, partition: &Partition, standing: &Standing, now: Timestamp) -> Vec<Problem> {
+fn in_doubt(
+    queue: &Queue,
+    partition: &Partition,
+    standing: &Standing,
+    now: Timestamp,
+) -> Vec<Problem> {
     let mut ranges = standing.in_doubt();
     ranges.coarsen(5);
     let notice = |range: &std::ops::Range<i64>| {
-        let message = format!("with Redis's state lost, offsets {} to {} of {partition} may not have run, and will not", range.start, range.end - 1);
-        let remedy = format!("those not known to be finished become dead letters; see offramp dead list {} --reason unknown", queue.name);
+        let message = format!(
+            "with Redis's state lost, offsets {} to {} of {partition} may not have run, and will not",
+            range.start,
+            range.end - 1
+        );
+        let remedy = format!(
+            "those not known to be finished become dead letters; see offramp dead list {} --reason unknown",
+            queue.name
+        );
         warn!(lost_partition = %partition, lost_from = range.start, lost_until = range.end, "{message}");
-        Problem { until: Some(range.end), ..Problem::new(Code::MessagesLost, now, message, remedy).at(partition, range.start) }
+        Problem {
+            until: Some(range.end),
+            ..Problem::new(Code::MessagesLost, now, message, remedy).at(partition, range.start)
+        }
     };
     ranges.ranges().iter().map(notice).collect()
 }
 
 /// Logs why partitions were opened, and gives what `status` should go on showing.
-pub(crate) fn opened(queue: &Queue, causes: &[(Partition, Cause, Standing)], now: Timestamp) -> Vec<Problem> {
+pub(crate) fn opened(
+    queue: &Queue,
+    causes: &[(Partition, Cause, Standing)],
+    now: Timestamp,
+) -> Vec<Problem> {
     let mut notices = Vec::new();
     for (partition, cause, standing) in causes {
         let offset = standing.position();
@@ -96,7 +125,9 @@ pub(crate) fn opened(queue: &Queue, causes: &[(Partition, Cause, Standing)], now
                 now,
                 "Redis had lost the queue's state, so it restarted from Kafka's commit",
                 match queue.delivery {
-                    Delivery::AtLeastOnce => "nothing is lost, but the last seconds of work may have run twice; find out why Redis lost it",
+                    Delivery::AtLeastOnce => {
+                        "nothing is lost, but the last seconds of work may have run twice; find out why Redis lost it"
+                    }
                     _ => "nothing runs twice; find out why Redis lost it",
                 },
             ),

@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use offramp_core::{
-    Cause, Cursors, Found, Log, Offset, Partition, Start, Step, reconcile,
-};
+use offramp_core::{Cause, Cursors, Found, Log, Offset, Partition, Start, Step, reconcile};
 use offramp_kafka::{Bound, Catalog, GroupOffset};
 use offramp_protocol::{Code, MARK_LIMIT, Problem, encode_mark};
 use offramp_store::{Opening, new_token};
@@ -17,8 +15,14 @@ use crate::traces::Traces;
 use crate::{Committer, confirmed, notices};
 
 /// The kinds of problem that a round finds.
-pub(crate) const PROBLEMS: &[Code] =
-    &[Code::KafkaDown, Code::GroupInUse, Code::TopicMissing, Code::NoOffsets, Code::OtherOrigin, Code::CommitFailing];
+pub(crate) const PROBLEMS: &[Code] = &[
+    Code::KafkaDown,
+    Code::GroupInUse,
+    Code::TopicMissing,
+    Code::NoOffsets,
+    Code::OtherOrigin,
+    Code::CommitFailing,
+];
 /// Kafka expires offsets that are not committed again, by default after a week.
 const RECOMMIT: Duration = Duration::from_secs(600);
 /// Matching a pattern lists every topic of the cluster.

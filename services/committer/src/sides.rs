@@ -19,14 +19,27 @@ pub(crate) struct Sides {
 
 impl Sides {
     /// Kafka first: a commit is never ahead of the progress that is read after it.
-    pub async fn read(committer: &Committer, partitions: &[Partition], mark_limit: usize) -> Result<Self, Halt> {
+    pub async fn read(
+        committer: &Committer,
+        partitions: &[Partition],
+        mark_limit: usize,
+    ) -> Result<Self, Halt> {
         let Committer { store, queue, cluster, .. } = committer;
-        let mut sides = Self { commits: BTreeMap::new(), stored: BTreeMap::new(), released: BTreeMap::new() };
-        for (partition, GroupOffset { offset, metadata }) in cluster.committed(&queue.group, partitions).await? {
+        let mut sides =
+            Self { commits: BTreeMap::new(), stored: BTreeMap::new(), released: BTreeMap::new() };
+        for (partition, GroupOffset { offset, metadata }) in
+            cluster.committed(&queue.group, partitions).await?
+        {
             let mark = match decode_mark(&metadata) {
                 Err(error @ offramp_protocol::Error::Newer { .. }) => {
                     let remedy = "upgrade the committer";
-                    return Err(Problem::new(Code::CommitFailing, store.now(), error.to_string(), remedy).into());
+                    return Err(Problem::new(
+                        Code::CommitFailing,
+                        store.now(),
+                        error.to_string(),
+                        remedy,
+                    )
+                    .into());
                 }
                 // Without a readable mark the offset still holds.
                 mark => mark.ok().flatten(),
@@ -38,7 +51,9 @@ impl Sides {
             if queue.delivery == Delivery::AtMostOnce {
                 // A new prioritizer does not know how far its predecessor had the commit go.
                 let ours = sides.commits.get(&partition).and_then(|commit| commit.mark.as_ref());
-                let same = ours.map(|mark| &mark.standing).filter(|ours| ours.generation == standing.generation);
+                let same = ours
+                    .map(|mark| &mark.standing)
+                    .filter(|ours| ours.generation == standing.generation);
                 standing.ahead = standing.ahead.max(same.map_or(0, |ours| ours.ahead));
                 sides.released.insert(partition.clone(), progress.released);
             }
@@ -50,10 +65,15 @@ impl Sides {
 
     /// Under at-most-once, the generation and commit of each of these partitions, where that is
     /// news to the prioritizer. Kafka must have confirmed what is stored of them.
-    pub fn releases<'a>(&self, confirmed: impl Iterator<Item = &'a Partition>) -> Vec<(Partition, u32, Offset)> {
+    pub fn releases<'a>(
+        &self,
+        confirmed: impl Iterator<Item = &'a Partition>,
+    ) -> Vec<(Partition, u32, Offset)> {
         let release = |partition: &Partition| {
-            let (standing, released) = (self.stored.get(partition)?, *self.released.get(partition)?);
-            (standing.commit() > released).then(|| (partition.clone(), standing.generation, standing.commit()))
+            let (standing, released) =
+                (self.stored.get(partition)?, *self.released.get(partition)?);
+            (standing.commit() > released)
+                .then(|| (partition.clone(), standing.generation, standing.commit()))
         };
         confirmed.filter_map(release).collect()
     }

@@ -150,7 +150,9 @@ impl Scheduler {
             Event::Reported(report) => self.report(&report, now),
             Event::Revoked(run) => self.revoke(&run, now),
             Event::Recalled(run) => self.take_back(&run, now),
-            Event::Committed { partition, generation, offset } => self.confirm(&partition, generation, offset, now),
+            Event::Committed { partition, generation, offset } => {
+                self.confirm(&partition, generation, offset, now)
+            }
             Event::Hungry => self.demand.hungry = true,
             Event::Command { partition, offset, action } => {
                 self.command(&partition, offset, action, now);

@@ -32,7 +32,15 @@ pub struct Progress {
 impl Progress {
     /// The progress of a partition that has just been opened.
     pub fn opened(partition: Partition, standing: Standing) -> Self {
-        Self { partition, standing, holder: None, held: 0, first_held: None, newest_finished: -1, released: 0 }
+        Self {
+            partition,
+            standing,
+            holder: None,
+            held: 0,
+            first_held: None,
+            newest_finished: -1,
+            released: 0,
+        }
     }
 }
 

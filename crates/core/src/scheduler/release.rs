@@ -54,12 +54,25 @@ impl Scheduler {
     /// Gives up a message that is staged again although it may have run.
     pub(super) fn doubt(&mut self, at: At, now: Timestamp) {
         let source = &self.sources[self.messages.batch(at.batch).source as usize];
-        if self.messages.entry(at).offset < source.staged.standing.ahead && self.messages.prospects(at).0 == Fate::Open {
-            self.give_up(at, Reason::Unknown, "Redis was lost after it may have been handed out", now);
+        if self.messages.entry(at).offset < source.staged.standing.ahead
+            && self.messages.prospects(at).0 == Fate::Open
+        {
+            self.give_up(
+                at,
+                Reason::Unknown,
+                "Redis was lost after it may have been handed out",
+                now,
+            );
         }
     }
 
-    pub(super) fn confirm(&mut self, partition: &Partition, generation: u32, offset: Offset, now: Timestamp) {
+    pub(super) fn confirm(
+        &mut self,
+        partition: &Partition,
+        generation: u32,
+        offset: Offset,
+        now: Timestamp,
+    ) {
         let Some(&number) = self.source_of.get(partition) else { return };
         let source = &mut self.sources[number as usize];
         if source.staged.standing.generation != generation || offset <= source.release.confirmed {
@@ -90,13 +103,15 @@ impl Scheduler {
         let hungry = std::mem::take(&mut demand.hungry);
         let mut asking = BTreeSet::new();
         for priority in self.settings.rules.priorities() {
-            let has_waiting = |source: &&super::Source| !source.release.waiting[priority.index()].is_empty();
+            let has_waiting =
+                |source: &&super::Source| !source.release.waiting[priority.index()].is_empty();
             if self.messages.count(priority, State::Withheld) == 0
                 || !(hungry || self.messages.count(priority, State::Out) < step / 2)
             {
                 continue;
             }
-            let share = step.div_ceil(self.sources.iter().filter(has_waiting).count().max(1) as u64) as usize;
+            let share = step.div_ceil(self.sources.iter().filter(has_waiting).count().max(1) as u64)
+                as usize;
             for (number, source) in self.sources.iter_mut().enumerate() {
                 let waiting = &source.release.waiting[priority.index()];
                 let Some(&(last, _)) = waiting.get(share - 1).or(waiting.back()) else { continue };

@@ -34,7 +34,15 @@ pub fn settings(order: Order) -> Settings {
     let (backoff, lease) = (Duration::from_secs(1), Duration::from_secs(10));
     let on_failure = if order == Order::None { OnFailure::DeadLetter } else { OnFailure::Hold };
     let retry = RetryPolicy { max_attempts: 3, backoff, max_backoff: backoff, on_failure };
-    Settings { rules: rules(), order, retry, lease, weighted: false, rate_limited: false, at_most_once: false }
+    Settings {
+        rules: rules(),
+        order,
+        retry,
+        lease,
+        weighted: false,
+        rate_limited: false,
+        at_most_once: false,
+    }
 }
 
 /// A normal message of 1,000 bytes. All have the same key.

@@ -99,7 +99,9 @@ impl Failure {
             Outcome::Retry { after, error } => Self { after, ..Self::retry(error) },
             Outcome::Busy { after, error } => Self { after, ..Self::busy(error) },
             Outcome::Reject { error } => Self::reject(error),
-            Outcome::Returned | Outcome::Missing { .. } => Self::busy("the call was cancelled"),
+            Outcome::Returned | Outcome::Cancelled | Outcome::Missing { .. } => {
+                Self::busy("the call was cancelled")
+            }
         })
     }
 
