@@ -43,6 +43,9 @@ impl Admin {
             cursors: Cursors::open(&plan.standing, &queue.labelling(), new_token()),
         };
         self.redis(self.store.open(&plans.iter().map(opening).collect::<Vec<_>>()).await)?;
+        if !plans.is_empty() {
+            self.redis(self.store.forget_origin().await)?;
+        }
         match failed.into_iter().next() {
             None => Ok(plans.into_iter().map(|plan| plan.effect).collect()),
             Some((_, error)) if plans.is_empty() => Err(error.into()),

@@ -77,7 +77,6 @@ impl Committer {
                     self.lead().await;
                     rounds.run().await;
                     self.serve_seeks().await;
-                    sleep(INTERVAL).await;
                     self.pause().await;
                 }
             })
