@@ -11,8 +11,10 @@ mod handlers;
 mod message;
 
 pub use api::config::Config;
+pub use api::consumer::{Consumer, Job};
 pub use api::decode::{Decode, FromMessage, Json, Key};
 pub use api::error::Error;
+pub use api::events::Event;
 pub use api::failure::Failure;
 pub use api::function::{BatchResult, Handler};
 pub use api::intercept::Interceptor;

@@ -79,6 +79,8 @@ impl<H> Intercepted<H> {
 }
 
 impl<H: engine::Handler> engine::Handler for Intercepted<H> {
+    const ON_DEMAND: bool = H::ON_DEMAND;
+
     fn batch(&self) -> usize {
         self.handler.batch()
     }
@@ -111,5 +113,13 @@ impl<H: engine::Handler> engine::Handler for Intercepted<H> {
         for message in std::mem::take(&mut self.admitted) {
             self.leave(self.interceptors.len(), &message, Err(&failure));
         }
+    }
+
+    async fn wanted(&mut self) {
+        self.handler.wanted().await;
+    }
+
+    async fn close(&mut self) {
+        self.handler.close().await;
     }
 }

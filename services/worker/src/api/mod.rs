@@ -1,8 +1,10 @@
 //! The public API. No type of an internal crate appears in it, so those stay free to change.
 
 pub(crate) mod config;
+pub(crate) mod consumer;
 pub(crate) mod decode;
 pub(crate) mod error;
+pub(crate) mod events;
 pub(crate) mod failure;
 pub(crate) mod function;
 pub(crate) mod intercept;

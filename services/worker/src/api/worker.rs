@@ -4,21 +4,28 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use offramp_config::Queue;
 use offramp_core::Delivery;
 use offramp_runtime::{CancellationToken, Context};
+use offramp_store::Store;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tracing::info;
 
+use super::events::{self, Listener};
 use super::function::{Batched, Single};
 use super::intercept::{Intercepted, Interceptors};
-use crate::{BatchResult, Config, Error, FromMessage, Handler, Interceptor, engine};
+use crate::engine::{self, Acks};
+use crate::{BatchResult, Config, Error, Event, FromMessage, Handler, Interceptor};
 
 /// The same limit as for the `http` handler's `batch`.
 const MAX_BATCH: usize = 10_000;
+/// How long listeners get for the events that are left at the end.
+const LAST_EVENTS: Duration = Duration::from_secs(1);
 
 /// Handles one queue's messages in this process. It needs Redis, and a Tokio runtime.
 ///
@@ -28,6 +35,8 @@ pub struct Worker {
     pub(crate) config: Config,
     pub(crate) queue: Arc<Queue>,
     interceptors: Vec<Box<dyn Interceptor>>,
+    listeners: Vec<Listener>,
+    pub(super) acks: Option<Arc<Acks>>,
     listen: Option<SocketAddr>,
 }
 
@@ -43,12 +52,25 @@ impl Worker {
             )));
         }
         offramp_runtime::install_tls_provider();
-        Ok(Self { config: config.clone(), queue, interceptors: Vec::new(), listen: None })
+        Ok(Self {
+            config: config.clone(),
+            queue,
+            interceptors: Vec::new(),
+            listeners: Vec::new(),
+            acks: None,
+            listen: None,
+        })
     }
 
     /// Adds an interceptor, inside those that were added before.
     pub fn wrap(mut self, interceptor: impl Interceptor) -> Self {
         self.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Adds a listener for [`Event`]s. It runs in a task of its own, and should not block.
+    pub fn on_event(mut self, listener: impl FnMut(&Event) + Send + 'static) -> Self {
+        self.listeners.push(Box::new(listener));
         self
     }
 
@@ -149,22 +171,28 @@ impl Worker {
         stop: impl Future,
         prepare: impl FnOnce(&Context) -> anyhow::Result<M>,
     ) -> Result<(), Error> {
-        let Self { config, queue, interceptors, listen } = self;
+        let Self { config, queue, interceptors, listeners, mut acks, listen } = self;
         let Config { settings, health, metrics } = config;
         let cx = Context { health, metrics, ..Context::new(settings, CancellationToken::new()) };
         let _stop_on_drop = cx.stop.clone().drop_guard();
-        let mut handler = prepare(&cx).map_err(Error::new)?;
-        let mut aside = JoinSet::new();
+        let (mut server, mut reporter) = (JoinSet::new(), JoinSet::new());
         if let Some(address) = listen {
-            aside.spawn(serve_health(&cx, address).await.map_err(Error::new)?);
+            server.spawn(serve_health(&cx, address).await.map_err(Error::new)?);
         }
-        let (stopping, tracing) = (cx.stop.clone(), cx.tracing.clone());
+        if !listeners.is_empty() {
+            let store = Store::new(&cx.config.redis, &queue).map_err(Error::new)?;
+            let refusals = acks.get_or_insert_default().refusals();
+            reporter.spawn(events::report(store, queue.clone(), refusals, listeners));
+        }
+        let mut handler = prepare(&cx).map_err(Error::new)?;
+        let (stopping, tracing, awaited) = (cx.stop.clone(), cx.tracing.clone(), acks.clone());
         let mut running = std::pin::pin!(async move {
             if interceptors.is_empty() {
-                return engine::run(cx, queue, handler).await;
+                return engine::run_with_acks(cx, queue, acks, handler).await;
             }
             let interceptors = Interceptors::from(interceptors);
-            engine::run(cx, queue, move || Intercepted::new(handler(), interceptors.clone())).await
+            let intercepted = move || Intercepted::new(handler(), interceptors.clone());
+            engine::run_with_acks(cx, queue, acks, intercepted).await
         });
         let stop = async { drop(stop.await) };
         let ended = tokio::select! {
@@ -174,6 +202,10 @@ impl Worker {
                 running.await
             }
         };
+        if let Some(acks) = awaited {
+            acks.end();
+        }
+        let _ = timeout(LAST_EVENTS, reporter.join_next()).await;
         let _ = tokio::task::spawn_blocking(move || tracing.flush()).await;
         ended.map_err(Error::new)
     }

@@ -47,10 +47,11 @@ impl Appetite {
         if load.closed || self.alone_until.is_some() {
             return None;
         }
-        let free = (self.slots - load.busy_slots) * self.batch;
+        let slots = self.slots - load.away_slots;
+        let free = (slots - load.busy_slots) * self.batch;
         let ahead = load
             .pace
-            .map_or(0, |pace| self.slots as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));
+            .map_or(0, |pace| slots.max(1) as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));
         let ahead = ahead.min(MAX_AHEAD_MESSAGES as u128) as usize;
         // Calls that have outlasted a lease are no danger to a suspect, nor it to be waited for.
         let is_quiet = is_idle || (load.chains == 0 && load.last_start + self.lease <= now);

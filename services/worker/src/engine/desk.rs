@@ -53,6 +53,8 @@ struct Stack {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Load {
     pub busy_slots: usize,
+    /// Slots that are neither busy nor free: nobody has asked them for a message.
+    pub away_slots: usize,
     /// What waits for a slot.
     pub chains: usize,
     pub messages: usize,
@@ -88,6 +90,7 @@ impl Desk {
         let born = Instant::now();
         let load = Load {
             busy_slots: 0,
+            away_slots: 0,
             chains: 0,
             messages: 0,
             bytes: 0,
@@ -150,6 +153,26 @@ impl Desk {
             self.work.notify_one();
             self.news.notify_one();
         }
+    }
+
+    /// Counts so many slots as away, before they run.
+    pub fn send_away(&self, slots: usize) {
+        self.lock().load.away_slots = slots;
+    }
+
+    /// Hands in the outcomes of a busy slot, which is then away.
+    pub fn step_out(&self, hand: &mut Hand) {
+        let mut state = self.lock();
+        self.hand_in(&mut state, hand, Instant::now());
+        state.load.busy_slots -= usize::from(std::mem::take(&mut hand.is_busy));
+        state.load.away_slots += 1;
+        self.work.notify_one();
+        self.news.notify_one();
+    }
+
+    pub fn step_in(&self) {
+        self.lock().load.away_slots -= 1;
+        self.news.notify_one();
     }
 
     pub fn deliver(&self, parcels: Vec<Parcel>, leased_until: Instant) {

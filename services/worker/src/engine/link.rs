@@ -12,11 +12,11 @@ use offramp_store::{Answer, Error, Mode, Presence, Session, Store, Want};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
-use super::Parcel;
 use super::appetite::Appetite;
 use super::desk::{Desk, Ended, STALE};
 use super::fetch::Fetcher;
 use super::parcel::Tallies;
+use super::{Acks, Parcel};
 use crate::message::Message;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -35,6 +35,7 @@ pub(super) struct Link {
     fetcher: Fetcher,
     lease: Lease,
     ended: Ended,
+    acks: Option<Arc<Acks>>,
     /// A blocking read cannot be called off, so it is kept until it returns.
     awaiting_work: Option<BoxFuture<'static, ()>>,
     handler_is_down: bool,
@@ -60,6 +61,7 @@ impl Link {
         store: Store,
         desk: Arc<Desk>,
         abort: CancellationToken,
+        acks: Option<Arc<Acks>>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -77,6 +79,7 @@ impl Link {
                 abort,
             },
             ended: Ended::default(),
+            acks,
             awaiting_work: None,
             handler_is_down: false,
             logged: (now, 0),
@@ -153,7 +156,10 @@ impl Link {
                 }
                 (message.position, std::mem::replace(outcome, Outcome::Done))
             };
-            self.session.settle(&parcel.claim, same.iter_mut().map(take));
+            let is_ours = self.session.settle(&parcel.claim, same.iter_mut().map(take));
+            if let Some(acks) = &self.acks {
+                acks.note(&parcel, same.iter().map(|ended| ended.0.position).collect(), is_ours);
+            }
         }
         outcomes.clear();
         for (parcel, tickets) in returned.drain(..) {
@@ -175,7 +181,11 @@ impl Link {
                 break reply;
             }
         };
-        let Some(answer) = self.session.hear(reply) else {
+        let answer = self.session.hear(reply);
+        if let Some(acks) = &self.acks {
+            acks.answer(answer.is_some());
+        }
+        let Some(answer) = answer else {
             if had_claims {
                 warn!("Redis no longer knows this worker's claims; their calls are cancelled");
             }

@@ -4,6 +4,7 @@
 //! lease. It puts claimed messages on the *desk*. Each of `concurrency` *slots* takes messages from
 //! there, calls the handler and leaves the outcomes for the link to report.
 
+mod acks;
 mod appetite;
 mod desk;
 mod fetch;
@@ -24,6 +25,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{Instrument, Span, warn};
 
+pub(crate) use self::acks::Acks;
 use self::desk::Desk;
 use self::link::Link;
 use self::metrics::Metrics;
@@ -36,6 +38,9 @@ const LAST_REPORT: Duration = Duration::from_secs(1);
 
 /// One slot's way of running messages.
 pub(crate) trait Handler: Send + 'static {
+    /// Whether the slot counts as free, and has messages claimed for it, only once it is `wanted`.
+    const ON_DEMAND: bool = false;
+
     /// How many messages one call takes at most. Under `order` no two of them share a key.
     fn batch(&self) -> usize {
         1
@@ -52,12 +57,32 @@ pub(crate) trait Handler: Send + 'static {
     fn abandon(&mut self) -> impl Future<Output = ()> + Send {
         async {}
     }
+
+    /// With `ON_DEMAND`, waits until someone wants a message or the worker stops.
+    fn wanted(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+
+    /// Winds down after the last call.
+    fn close(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 /// Runs the queue's messages through `concurrency` handlers until it is stopped.
 pub(crate) async fn run<H: Handler>(
     cx: Context,
     queue: Arc<Queue>,
+    handler: impl FnMut() -> H,
+) -> anyhow::Result<()> {
+    run_with_acks(cx, queue, None, handler).await
+}
+
+/// The same, for a program that wants to know what Redis says to its outcomes.
+pub(crate) async fn run_with_acks<H: Handler>(
+    cx: Context,
+    queue: Arc<Queue>,
+    acks: Option<Arc<Acks>>,
     mut handler: impl FnMut() -> H,
 ) -> anyhow::Result<()> {
     let store = Store::new(&cx.config.redis, &queue)?;
@@ -67,6 +92,9 @@ pub(crate) async fn run<H: Handler>(
         Metrics::new(&cx, &queue),
         handlers.first().map_or(1, H::batch),
     ));
+    if H::ON_DEMAND {
+        desk.send_away(queue.concurrency);
+    }
     let abort = CancellationToken::new();
     // Whatever ends this function also ends the calls and the link.
     let _guard = abort.clone().drop_guard();
@@ -78,7 +106,7 @@ pub(crate) async fn run<H: Handler>(
     let (ended, mut link) = tokio::sync::oneshot::channel::<()>();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let linking = async move {
-        let link = Link::new(&link_cx, link_queue, store, link_desk, link_abort);
+        let link = Link::new(&link_cx, link_queue, store, link_desk, link_abort, acks);
         give_up.run_until_cancelled(link.run()).await;
         let _ = ended.send(());
     };

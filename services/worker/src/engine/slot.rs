@@ -40,7 +40,7 @@ impl<H: Handler> Slot<H> {
 
     pub async fn run(mut self) {
         let desk = self.desk.clone();
-        while desk.swap(&mut self.hand).await {
+        while self.next_hand().await {
             let level = desk.metrics.of(&self.hand.unstarted[0].parcel.claim.run.header);
             let (mut began, mut waited, mut calls) = (Instant::now(), false, 0);
             while !self.hand.unstarted.is_empty() {
@@ -77,7 +77,20 @@ impl<H: Handler> Slot<H> {
                 // A handler that never waits must not keep the thread from other tasks.
                 tokio::task::coop::consume_budget().await;
             }
+            if H::ON_DEMAND {
+                desk.step_out(&mut self.hand);
+            }
         }
+        self.handler.close().await;
+    }
+
+    #[inline]
+    async fn next_hand(&mut self) -> bool {
+        if H::ON_DEMAND {
+            self.handler.wanted().await;
+            self.desk.step_in();
+        }
+        self.desk.swap(&mut self.hand).await
     }
 
     /// Says whether the call had to wait. One that ends at once costs no timer.

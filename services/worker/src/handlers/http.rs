@@ -1,5 +1,7 @@
 //! `http`: a POST for each message.
 
+mod batch;
+
 use std::error::Error as _;
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Certificate, Client, Method, Request, Response, StatusCode, Url, redirect};
 
+pub(super) use self::batch::Batches;
 use super::tail::Tail;
 use crate::engine::Handler;
 use crate::message::Message;
@@ -129,22 +132,34 @@ impl Handler for Http {
         for message in messages {
             outcomes.push(match self.client.execute(self.request(message)).await {
                 Ok(response) => judge(response).await,
-                Err(error) if error.is_connect() => {
-                    Outcome::Busy { after: None, error: describe(error) }
-                }
-                Err(error) => Outcome::Retry { after: None, error: describe(error) },
+                Err(error) => unanswered(error),
             });
         }
     }
 }
 
+fn unanswered(error: reqwest::Error) -> Outcome {
+    match error.is_connect() {
+        true => Outcome::Busy { after: None, error: describe(error) },
+        false => Outcome::Retry { after: None, error: describe(error) },
+    }
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::trim)
+}
+
+fn rejects(response: &Response) -> bool {
+    header(response, "offramp-outcome")
+        .is_some_and(|outcome| outcome.eq_ignore_ascii_case("reject"))
+}
+
+fn wait_asked(response: &Response) -> Option<Duration> {
+    header(response, RETRY_AFTER.as_str()).and_then(retry_after)
+}
+
 async fn judge(mut response: Response) -> Outcome {
-    let header = |name: &str| {
-        response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::trim)
-    };
-    let rejects =
-        header("offramp-outcome").is_some_and(|outcome| outcome.eq_ignore_ascii_case("reject"));
-    let (status, after) = (response.status(), header(RETRY_AFTER.as_str()).and_then(retry_after));
+    let (status, rejects, after) = (response.status(), rejects(&response), wait_asked(&response));
     // Reading the body to its end lets the connection be used again.
     let (mut tail, mut read) = (Tail::default(), 0);
     while read < BODY_LIMIT

@@ -2,7 +2,9 @@
 
 mod exec;
 mod http;
+mod json;
 mod noop;
+mod pipe;
 mod program;
 mod tail;
 
@@ -13,15 +15,18 @@ use offramp_core::Delivery;
 use offramp_runtime::Context;
 
 use self::exec::Exec;
-use self::http::Http;
 pub use self::http::reach_http;
+use self::http::{Batches, Http};
 use self::noop::Noop;
+use self::pipe::Pipe;
 use crate::engine;
 
 /// The worker service: runs the queue's configured handler until it is stopped.
 pub async fn serve(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
     match BuiltIn::new(&queue)? {
         BuiltIn::Http(http) => engine::run(cx, queue, || http.clone()).await,
+        BuiltIn::Batches(batches) => engine::run(cx, queue, || batches.clone()).await,
+        BuiltIn::Pipe(pipe) => engine::run(cx, queue, || pipe.another()).await,
         BuiltIn::Exec(exec) => engine::run(cx, queue, || exec.another()).await,
         BuiltIn::Noop(noop) => engine::run(cx, queue, || noop.clone()).await,
     }
@@ -34,7 +39,9 @@ pub fn check(queue: &Queue) -> Result<(), Error> {
 
 enum BuiltIn {
     Http(Http),
+    Batches(Batches),
     Exec(Exec),
+    Pipe(Box<Pipe>),
     Noop(Noop),
 }
 
@@ -45,13 +52,18 @@ impl BuiltIn {
         };
         match &queue.handler {
             _ if queue.delivery == Delivery::ExactlyOnce => Err(unsupported("delivery")),
-            Handler::Http(http) if http.batch > 1 => Err(unsupported("handler.batch")),
+            Handler::Http(http) if http.batch > 1 => {
+                Ok(Self::Batches(Batches { http: Http::new(http)?, size: http.batch }))
+            }
             Handler::Http(http) => Http::new(http).map(Self::Http),
             Handler::Exec(exec) => Exec::new(exec).map(Self::Exec),
+            Handler::Pipe(pipe) => Ok(Self::Pipe(Pipe::new(pipe)?.into())),
+            Handler::Rust => Err(Error::new(format!(
+                "queues.{}.handler is in your own Rust program, so run that as its worker",
+                queue.name
+            ))),
             Handler::Noop(noop) => Ok(Self::Noop(Noop(noop.clone()))),
-            Handler::Pipe(_) | Handler::Postgres(_) | Handler::Rust => {
-                Err(unsupported("handler.type"))
-            }
+            Handler::Postgres(_) => Err(unsupported("handler.type")),
         }
     }
 }

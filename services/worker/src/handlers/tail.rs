@@ -1,6 +1,6 @@
 //! The end of what a handler said, for the error of a failed attempt.
 
-const KEPT: usize = 1024;
+pub(super) const KEPT: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Tail(Vec<u8>);

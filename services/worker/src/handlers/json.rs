@@ -1,0 +1,164 @@
+//! The message and reply objects that `pipe` and `http` batches share.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use offramp_config::parse_duration;
+use offramp_core::Outcome;
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
+
+use super::tail::KEPT;
+use crate::message::Message;
+
+/// Appends a message object, which has no line break in it.
+pub(super) fn write_message(message: &Message, json: &mut Vec<u8>) {
+    serde_json::to_writer(json, &Object(message)).expect("a Vec takes any write");
+}
+
+struct Object<'a>(&'a Message);
+
+impl Serialize for Object<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (message, record, mut map) = (self.0, self.0.record(), serializer.serialize_map(None)?);
+        map.serialize_entry("id", &message.id())?;
+        map.serialize_entry("topic", message.topic())?;
+        map.serialize_entry("partition", &message.partition())?;
+        map.serialize_entry("offset", &message.offset())?;
+        map.serialize_entry("timestamp", &record.timestamp)?;
+        map.serialize_entry("attempt", &message.attempt())?;
+        map.serialize_entry("priority", message.priority())?;
+        bytes_entry(&mut map, ["key", "key_base64"], record.key)?;
+        bytes_entry(&mut map, ["value", "value_base64"], record.value)?;
+        map.serialize_entry("headers", &Vec::from_iter(message.headers().map(Header)))?;
+        if let Some(traceparent) = message.traceparent() {
+            map.serialize_entry("traceparent", &traceparent)?;
+        }
+        map.end()
+    }
+}
+
+struct Header<'a>(offramp_protocol::Header<'a>);
+
+impl Serialize for Header<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let ((name, value), mut map) = (self.0, serializer.serialize_map(None)?);
+        bytes_entry(&mut map, ["name", "name_base64"], Some(name))?;
+        bytes_entry(&mut map, ["value", "value_base64"], value)?;
+        map.end()
+    }
+}
+
+fn bytes_entry<M: SerializeMap>(
+    map: &mut M,
+    [as_text, as_base64]: [&str; 2],
+    bytes: Option<&[u8]>,
+) -> Result<(), M::Error> {
+    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
+        Ok(text) => map.serialize_entry(as_text, &text),
+        Err(bytes) => map.serialize_entry(as_base64, &BASE64_STANDARD.encode(bytes)),
+    }
+}
+
+/// Any object with an id and an outcome. What else is wrong with it fails its message, and says so.
+#[derive(Debug, Deserialize)]
+pub(super) struct Reply {
+    pub id: String,
+    outcome: Value,
+    #[serde(default)]
+    after: Value,
+    #[serde(default)]
+    error: Value,
+}
+
+impl Reply {
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        // Serde would also take an array for a struct.
+        Some(trim(json))
+            .filter(|json| json.starts_with(b"{"))
+            .and_then(|json| serde_json::from_str(&String::from_utf8_lossy(json)).ok())
+    }
+
+    /// `otherwise` is the wait if the reply names none.
+    pub fn outcome(self, otherwise: Option<Duration>) -> Outcome {
+        let name = self.outcome.as_str().unwrap_or_default().trim().to_ascii_lowercase();
+        if name == "done" {
+            return Outcome::Done;
+        }
+        let mut error = match self.error {
+            _ if !["retry", "busy", "reject"].contains(&&*name) => format!(
+                "the reply's outcome must be done, retry, busy or reject, not {}",
+                self.outcome
+            ),
+            Value::Null => format!("the handler replied {name}"),
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        let after = match &self.after {
+            Value::String(text) => parse_duration(text).ok(),
+            other => other.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+        };
+        if after.is_none() && !self.after.is_null() {
+            error = format!("(after must be like \"30s\", not {}) {error}", self.after);
+        }
+        error.truncate(error.floor_char_boundary(KEPT));
+        match &*name {
+            "reject" => Outcome::Reject { error },
+            "busy" => Outcome::Busy { after: after.or(otherwise), error },
+            _ => Outcome::Retry { after: after.or(otherwise), error },
+        }
+    }
+}
+
+/// Without a byte order mark, which some runtimes put before their output, and without spaces.
+pub(super) fn trim(json: &[u8]) -> &[u8] {
+    json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json).trim_ascii()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(fields: &str) -> Outcome {
+        let line = format!("\u{feff}{{\"id\":\"m\",{fields}}}\r\n");
+        Reply::parse(line.as_bytes()).unwrap().outcome(None)
+    }
+
+    #[test]
+    fn a_reply_is_read_as_people_write_it() {
+        assert_eq!(outcome(r#""outcome":" Done ","error":null,"more":1"#), Outcome::Done);
+        let after = Some(Duration::from_secs(30));
+        assert_eq!(
+            outcome(r#""outcome":"retry","after":"30s","error":"full""#),
+            Outcome::Retry { after, error: "full".into() }
+        );
+        assert_eq!(
+            outcome(r#""outcome":"busy","after":30,"error":{"code":7}"#),
+            Outcome::Busy { after, error: r#"{"code":7}"#.into() }
+        );
+        let long = outcome(&format!(r#""outcome":"reject","error":"{}""#, "€".repeat(1000)));
+        assert_eq!(long, Outcome::Reject { error: "€".repeat(341) });
+    }
+
+    #[test]
+    fn a_wrong_reply_fails_its_message_and_says_why() {
+        for (fields, said) in [
+            (r#""outcome":"ok""#, r#"done, retry, busy or reject, not "ok""#),
+            (r#""outcome":true"#, "not true"),
+            (r#""outcome":"retry","after":"soon""#, r#"not "soon""#),
+            (r#""outcome":"retry","after":-1"#, "not -1"),
+        ] {
+            let Outcome::Retry { after: None, error } = outcome(fields) else { panic!("{fields}") };
+            assert!(error.contains(said), "{error}");
+        }
+    }
+
+    #[test]
+    fn other_output_is_no_reply() {
+        for line in ["", "done", r#"["m","done"]"#, r#"{"id":"m"}"#, r#"{"outcome":"done"}"#] {
+            assert!(Reply::parse(line.as_bytes()).is_none(), "{line}");
+        }
+    }
+}
