@@ -12,6 +12,7 @@ mod message;
 
 pub use api::config::Config;
 pub use api::consumer::{Consumer, Job};
+pub use api::control::{Control, SeekTo};
 pub use api::decode::{Decode, FromMessage, Json, Key};
 pub use api::error::Error;
 pub use api::events::Event;

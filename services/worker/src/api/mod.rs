@@ -2,6 +2,7 @@
 
 pub(crate) mod config;
 pub(crate) mod consumer;
+pub(crate) mod control;
 pub(crate) mod decode;
 pub(crate) mod error;
 pub(crate) mod events;
