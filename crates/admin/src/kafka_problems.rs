@@ -9,6 +9,10 @@ use offramp_protocol::{Code, Problem};
 pub fn kafka_problem(code: Code, error: &Error, now: Timestamp) -> Problem {
     let text = error.to_string();
     let (message, remedy) = text.rsplit_once("; ").unwrap_or((&text, "see the broker's log"));
+    let code = match (code, error) {
+        (Code::KafkaDown, Error::Denied { .. }) => Code::KafkaDenied,
+        _ => code,
+    };
     Problem::new(code, now, message, remedy)
 }
 

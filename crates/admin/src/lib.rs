@@ -3,10 +3,12 @@
 //! It works from Redis and Kafka alone, with or without any service running, and serves the
 //! command line and the console alike. It never prints.
 
+mod checkup;
 mod dead;
 mod diagnosis;
 mod kafka_problems;
 mod message;
+mod parked;
 mod pause;
 mod redrive;
 mod seek;
@@ -19,6 +21,7 @@ use offramp_config::{Config, Kafka, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::Store;
 
+pub use crate::checkup::{Checkup, PartitionDetail};
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::kafka_problems::{kafka_problem, missing_topics};
 pub use crate::message::{Located, MessageAddress};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{Counts, Lane, Offset, Partition, Priority, Start};
 use offramp_kafka::{Bound, Catalog};
+use offramp_protocol::instant;
 use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
 use offramp_store::Overview;
 
@@ -33,9 +34,17 @@ impl Admin {
     pub async fn survey(&self) -> Result<Survey, Error> {
         let kafka = self.kafka_view().await;
         let redis = self.redis(self.store.overview().await)?;
+        Ok(self.assess(redis, kafka))
+    }
+
+    pub(crate) fn assess(
+        &self,
+        redis: Overview,
+        kafka: Result<KafkaView, offramp_kafka::Error>,
+    ) -> Survey {
         let mut status = self.figures(&redis, kafka.as_ref().ok());
         status.problems = diagnose(&self.queue, &redis, &kafka, &status);
-        Ok(Survey { redis, kafka, status })
+        Survey { redis, kafka, status }
     }
 
     pub async fn kafka_view(&self) -> Result<KafkaView, offramp_kafka::Error> {
@@ -98,6 +107,7 @@ impl Admin {
         });
         QueueStatus {
             name: self.queue.name.clone(),
+            time: instant(redis.now),
             paused: redis.vitals.paused,
             unread: kafka.and_then(|kafka| {
                 partitions.iter().map(|partition| self.unread(partition, redis, kafka)).sum()
@@ -106,6 +116,9 @@ impl Admin {
             running: sum(|of| of.running),
             blocked: sum(|of| of.blocked),
             parked: sum(|of| of.parked),
+            arrived_total: kafka.and_then(|kafka| {
+                partitions.iter().map(|of| u64::try_from(*kafka.ends.get(of)?).ok()).sum()
+            }),
             done_total: totals.done,
             dead_total: totals.dead,
             failed_total: totals.failed,

@@ -42,6 +42,8 @@ pub struct Console {
     /// Nobody asked for this address, so finding it taken is no error.
     pub listen_is_default: bool,
     pub token: Option<Secret>,
+    /// Where a trace is shown, with `{trace_id}` for its id.
+    pub trace_url: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -118,7 +120,8 @@ impl Console {
                 "{listen} is open to other machines, so console.token must be set too"
             )));
         }
-        Ok(Self { listen, listen_is_default: !node.is_set(), token })
+        let trace_url = table.get("trace_url").optional(|node| node.parse(check_trace_url))?;
+        Ok(Self { listen, listen_is_default: !node.is_set(), token, trace_url })
     }
 }
 
@@ -172,6 +175,15 @@ fn check_brokers(text: &str) -> Result<String, String> {
             .to_owned());
     }
     Ok(brokers.join(","))
+}
+
+fn check_trace_url(url: &str) -> Result<String, String> {
+    if !url.contains("{trace_id}") {
+        return Err(
+            "must hold {trace_id}, as in http://localhost:16686/trace/{trace_id}".to_owned()
+        );
+    }
+    check_http_url(url)
 }
 
 fn check_token(token: &str) -> Result<String, String> {

@@ -149,6 +149,7 @@ const TELEMETRY: &[Setting] = &[
 const CONSOLE: &[Setting] = &[
     set("listen", Text, Is("127.0.0.1:8470"), "The address to serve on"),
     set("token", Text, Optional, "The bearer token; needed beyond loopback"),
+    set("trace_url", Text, Optional, "Where the dashboard links a trace, with {trace_id} for its id"),
 ];
 
 #[rustfmt::skip]

@@ -39,7 +39,9 @@ pub enum Severity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
+    RedisDenied,
     RedisDown,
+    KafkaDenied,
     KafkaDown,
     GroupInUse,
     TopicMissing,

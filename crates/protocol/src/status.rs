@@ -5,14 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::Problem;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Status {
-    pub queues: Vec<QueueStatus>,
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Status<Q = QueueStatus> {
+    pub queues: Vec<Q>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueStatus {
     pub name: String,
+    /// When it was measured, on Redis's clock.
+    pub time: jiff::Timestamp,
     pub paused: bool,
     /// In Kafka and not staged.
     pub unread: Option<u64>,
@@ -22,6 +24,8 @@ pub struct QueueStatus {
     pub blocked: u64,
     /// Includes messages that wait for their dead letter to be written.
     pub parked: u64,
+    /// The sum of the partitions' ends, which grows as records arrive.
+    pub arrived_total: Option<u64>,
     pub done_total: u64,
     pub dead_total: u64,
     pub failed_total: u64,

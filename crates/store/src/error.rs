@@ -41,3 +41,11 @@ impl Error {
         offramp_protocol::Error::Damaged { what }.into()
     }
 }
+
+impl Error {
+    /// Redis answers, but not to this user or password.
+    pub fn is_denied(&self) -> bool {
+        matches!(self, Self::Redis(error) if error.kind() == redis::ErrorKind::AuthenticationFailed
+            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM")))
+    }
+}

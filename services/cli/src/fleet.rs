@@ -63,6 +63,12 @@ impl Fleet {
                 );
             }
         }
+        // Last to stop, so that an operator can watch the rest finish.
+        if wanted(Service::Console) {
+            let is_asked_for = !only.is_empty();
+            let console = offramp_console::run(third.cx.clone(), queues.to_vec(), is_asked_for);
+            third.tasks.spawn("console", console);
+        }
         Ok(Self(stages))
     }
 

@@ -59,6 +59,32 @@ impl Scheduler {
         })
     }
 
+    /// How many messages are parked, and a page of them. Those that need an operator come first,
+    /// then those that have failed, and last those that only wait.
+    pub fn parked_page(&self, skip: usize, limit: usize) -> (usize, Vec<(Partition, Explanation)>) {
+        let mut all = Vec::new();
+        for source in &self.sources {
+            for &(_, handle) in &source.batches {
+                let batch = self.messages.batch(handle);
+                all.extend(batch.open().filter_map(|(entry, state)| {
+                    let rank = match state {
+                        State::Held => 0,
+                        State::Dying => 1,
+                        State::Parked if batch.notes.contains_key(&entry.slot) => 2,
+                        State::Parked => 3,
+                        State::Behind => 4,
+                        _ => return None,
+                    };
+                    let at = At { batch: handle, slot: entry.slot };
+                    Some((rank, &source.staged.partition, entry.offset, at))
+                }));
+            }
+        }
+        all.sort_unstable();
+        let page = all.iter().skip(skip).take(limit);
+        (all.len(), page.map(|&(_, of, _, at)| (of.clone(), self.explain_at(at))).collect())
+    }
+
     pub(super) fn find(&self, partition: &Partition, offset: Offset) -> Option<At> {
         let source = &self.sources[*self.source_of.get(partition)? as usize];
         // Batches of different priorities overlap, so the nearest need not be the one.

@@ -1,0 +1,142 @@
+//! What `status` and the dashboard show of a queue, whichever servers answer.
+
+use std::collections::{HashMap, HashSet};
+use std::time::SystemTime;
+
+use offramp_core::{MessageRef, Offset, Partition, Run, Timestamp};
+use offramp_protocol::status::{PartitionStatus, QueueStatus};
+use offramp_protocol::{Code, Problem, instant};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+
+use crate::{Admin, Survey, describe, kafka_problem};
+
+/// A queue's status, in which being unable to measure it is one more problem.
+#[derive(Clone, Debug)]
+pub enum Checkup {
+    Measured(Box<Survey>),
+    /// Redis did not answer, so every figure is unknown.
+    Unmeasured {
+        name: String,
+        time: Timestamp,
+        problems: Vec<Problem>,
+    },
+}
+
+/// A partition, and the message that holds its commit.
+#[derive(Clone, Debug, Serialize)]
+pub struct PartitionDetail {
+    #[serde(flatten)]
+    pub status: PartitionStatus,
+    pub unread: Option<u64>,
+    /// The offset of the oldest unfinished message, if it is staged.
+    pub holder: Option<Offset>,
+    /// Where that message is, and why.
+    pub holder_state: Option<String>,
+}
+
+impl Admin {
+    pub async fn checkup(&self) -> Checkup {
+        let kafka = self.kafka_view().await;
+        match self.store.overview().await {
+            Ok(redis) => Checkup::Measured(Box::new(self.assess(redis, kafka))),
+            Err(error) => {
+                let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                let time = Timestamp(0) + since_1970;
+                let mut problems = vec![redis_problem(self.store.name(), &error, time)];
+                problems.extend(kafka.err().map(|e| kafka_problem(Code::KafkaDown, &e, time)));
+                Checkup::Unmeasured { name: self.queue.name.clone(), time, problems }
+            }
+        }
+    }
+
+    pub fn partition_details(&self, survey: &Survey) -> Vec<PartitionDetail> {
+        let Survey { redis, kafka, status } = survey;
+        let claimed: HashSet<MessageRef> = redis.claims.iter().flat_map(Run::messages).collect();
+        let holders = redis.progress.iter();
+        let holders: HashMap<_, _> =
+            holders.filter_map(|of| Some((&of.partition, of.holder.as_ref()?))).collect();
+        let detail = |status: &PartitionStatus| {
+            let partition =
+                Partition { topic: status.topic.as_str().into(), number: status.partition };
+            let holder = holders.get(&partition);
+            PartitionDetail {
+                status: status.clone(),
+                unread: kafka.as_ref().ok().and_then(|kafka| self.unread(&partition, redis, kafka)),
+                holder: holder.map(|holder| holder.offset),
+                holder_state: holder
+                    .map(|holder| describe(holder, claimed.contains(&holder.message), redis.now)),
+            }
+        };
+        status.partitions.iter().map(detail).collect()
+    }
+}
+
+impl Checkup {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Measured(survey) => &survey.status.name,
+            Self::Unmeasured { name, .. } => name,
+        }
+    }
+
+    /// The worst first.
+    pub fn problems(&self) -> &[Problem] {
+        match self {
+            Self::Measured(survey) => &survey.status.problems,
+            Self::Unmeasured { problems, .. } => problems,
+        }
+    }
+
+    pub fn figures(&self) -> Option<&QueueStatus> {
+        match self {
+            Self::Measured(survey) => Some(&survey.status),
+            Self::Unmeasured { .. } => None,
+        }
+    }
+}
+
+/// Either way it has the fields of a [`QueueStatus`].
+impl Serialize for Checkup {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (name, time, problems) = match self {
+            Self::Measured(survey) => return survey.status.serialize(serializer),
+            Self::Unmeasured { name, time, problems } => (name, time, problems),
+        };
+        let serde_json::Value::Object(fields) = serde_json::json!(QueueStatus::default()) else {
+            unreachable!("a struct is an object")
+        };
+        let mut map = serializer.serialize_map(Some(fields.len()))?;
+        for (field, blank) in &fields {
+            match field.as_str() {
+                "name" => map.serialize_entry(field, name),
+                "time" => map.serialize_entry(field, &instant(*time)),
+                "problems" => map.serialize_entry(field, problems),
+                _ if blank.is_array() => map.serialize_entry(field, blank),
+                _ => map.serialize_entry(field, &()),
+            }?;
+        }
+        map.end()
+    }
+}
+
+fn redis_problem(server: &str, error: &offramp_store::Error, now: Timestamp) -> Problem {
+    let (code, message, remedy) = match error {
+        offramp_store::Error::Format(_) => (
+            Code::RedisDown,
+            format!("cannot read the queue's state in {server}: {error}"),
+            "use the same version of Offramp as the services, and a redis.prefix of Offramp's own",
+        ),
+        _ if error.is_denied() => (
+            Code::RedisDenied,
+            format!("{server} refuses the user or password: {error}"),
+            "correct the user and password in redis.url, or that user's ACL, and restart what has the wrong ones",
+        ),
+        _ => (
+            Code::RedisDown,
+            format!("cannot reach {server}: {error}"),
+            "start Redis, or correct redis.url; the services wait for it and go on by themselves",
+        ),
+    };
+    Problem::new(code, now, message, remedy)
+}

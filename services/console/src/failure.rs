@@ -1,0 +1,38 @@
+//! Every refusal is `{"error": "cause; remedy"}`.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+#[derive(Debug)]
+pub(crate) struct Failure(pub StatusCode, pub String);
+
+impl Failure {
+    pub fn bad_request(why: impl ToString) -> Self {
+        Self(StatusCode::BAD_REQUEST, why.to_string())
+    }
+
+    pub fn not_found(why: impl ToString) -> Self {
+        Self(StatusCode::NOT_FOUND, why.to_string())
+    }
+
+    pub fn unavailable(why: impl ToString) -> Self {
+        Self(StatusCode::SERVICE_UNAVAILABLE, why.to_string())
+    }
+}
+
+impl From<offramp_admin::Error> for Failure {
+    fn from(error: offramp_admin::Error) -> Self {
+        match error {
+            offramp_admin::Error::Refused(why) => Self(StatusCode::CONFLICT, why),
+            error => Self::unavailable(error),
+        }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({ "error": self.1 }))).into_response()
+    }
+}

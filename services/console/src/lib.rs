@@ -1,0 +1,73 @@
+//! The dashboard and the JSON API. Internal: nothing here is a stable Rust API.
+//!
+//! The console keeps no state and takes no part in the work: it asks `offramp-admin`, and only
+//! while someone asks it. Any number of consoles may run, or none.
+
+mod api;
+mod failure;
+mod guard;
+mod messages;
+mod queues;
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use offramp_config::Queue;
+use offramp_runtime::Context;
+use tokio::net::TcpListener;
+use tracing::{info, warn};
+
+use crate::guard::Guard;
+use crate::queues::Queues;
+
+/// How long open requests may take once the console is told to stop.
+const LAST_REQUESTS: Duration = Duration::from_millis(500);
+
+/// Serves until `cx.stop`. If nobody asked for the console or its address, finding that address
+/// taken is only worth a warning.
+pub async fn run(cx: Context, queues: Vec<Arc<Queue>>, is_asked_for: bool) -> anyhow::Result<()> {
+    let settings = &cx.config.console;
+    let address = settings.listen;
+    let listener = match TcpListener::bind(address).await {
+        Err(error)
+            if error.kind() == ErrorKind::AddrInUse
+                && settings.listen_is_default
+                && !is_asked_for =>
+        {
+            warn!("no dashboard, since {address} is taken; set console.listen to another address");
+            return Ok(());
+        }
+        bound => bound.with_context(|| {
+            format!("cannot listen on {address}; choose another console.listen")
+        })?,
+    };
+    serve(cx, queues, listener).await
+}
+
+/// Serves on `listener`, in place of `console.listen`, until `cx.stop`.
+pub async fn serve(
+    cx: Context,
+    queues: Vec<Arc<Queue>>,
+    listener: TcpListener,
+) -> anyhow::Result<()> {
+    let guard = Guard::new(&cx.config.console)?;
+    let routes = api::routes(Queues::new(&cx.config, &queues)?).merge(cx.health_routes());
+    info!("dashboard on http://{}", for_a_browser(listener.local_addr()?));
+    let server = axum::serve(listener, guard.protect(routes))
+        .with_graceful_shutdown(cx.stop.clone().cancelled_owned());
+    tokio::select! {
+        served = server => Ok(served?),
+        () = async { cx.stop.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => Ok(()),
+    }
+}
+
+/// Browsers refuse 0.0.0.0.
+fn for_a_browser(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
+}
