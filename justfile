@@ -31,6 +31,7 @@ lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
     shellcheck {{ scripts }}
+    cd services/console && npm ci --silent --no-audit --no-fund && npm run --silent lint
 
 # Run Kafka, Redis, NATS and PostgreSQL on their usual ports, until Ctrl-C
 stack:

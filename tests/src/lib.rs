@@ -13,6 +13,7 @@
 //! ```
 
 mod binaries;
+mod browser;
 mod call;
 mod certificates;
 mod collector;
@@ -26,8 +27,10 @@ mod scenario;
 mod servers;
 mod status;
 pub mod wait;
+mod web;
 
 pub use binaries::{binary, command, repository};
+pub use browser::Browser;
 pub use call::{Call, Gate, Reply};
 pub use certificates::{Certificates, Identity};
 pub use collector::{Collector, Span};
@@ -40,3 +43,4 @@ pub use sandbox::{free_port, scratch_dir, unique};
 pub use scenario::{Builder, SERVICES, Scenario};
 pub use servers::{Nats, Postgres, Redis, Server};
 pub use status::{PartitionStatus, PriorityStatus, Problem, QueueStatus, Status};
+pub use web::{WebAnswer, web};

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use offramp_core::{Offset, Partition, Reason};
 use offramp_kafka::{Extent, Fetched, Scan};
 use offramp_protocol::RecordWriter;
-use offramp_protocol::letter::Envelope;
+use offramp_protocol::letter::{Envelope, ID};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -77,6 +77,11 @@ pub struct DeadLetter {
     pub value_base64: Option<String>,
     /// The key or the value is longer than the 2 KiB that are here.
     pub truncated: bool,
+    pub key_bytes: usize,
+    pub value_bytes: usize,
+    /// The original record's.
+    #[serde(skip)]
+    pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
 
 /// For the hash of each redriven message's id, when the newest letter that was copied had failed.
@@ -201,6 +206,11 @@ impl DeadLetter {
             key_base64,
             value,
             value_base64,
+            key_bytes: record.key().map_or(0, <[u8]>::len),
+            value_bytes: record.value().map_or(0, <[u8]>::len),
+            headers: (record.headers().take_while(|(name, _)| *name != ID.as_bytes()))
+                .map(|(name, value)| (name.to_vec(), value.map(Vec::from)))
+                .collect(),
             truncated: is_long(record.key()) || is_long(record.value()),
         }
     }

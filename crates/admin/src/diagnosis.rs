@@ -74,6 +74,14 @@ impl Diagnosis<'_> {
             ("prioritizer", "nothing new is handed out, and nothing is retried"),
             ("committer", "no offset is committed and no dead letter is written"),
         ];
+        if self.redis.processes.is_empty() {
+            let message = "none of the queue's services is running, so nothing is handled";
+            let remedy = format!(
+                "start them: offramp run --queue {}; if they do run, their logs say what they wait for",
+                self.queue.name
+            );
+            return self.add(Code::ServiceMissing, message.to_owned(), remedy);
+        }
         for (service, effect) in needed {
             if !self.redis.processes.iter().any(|process| process.service == service) {
                 let message = format!("no {service} is running, so {effect}");
@@ -229,13 +237,14 @@ impl Diagnosis<'_> {
             );
         }
         if let Some(rate) = queue.rate_limit
-            && status.ready > 0
+            // Less than a second of work is no backlog.
+            && status.ready as f64 > rate
             && vitals.next_start + Duration::from_millis(100) >= self.redis.now
         {
             let wait =
                 Duration::try_from_secs_f64(status.ready as f64 / rate).unwrap_or(Duration::MAX);
             let message = format!(
-                "{} are ready, which takes {} at the rate limit",
+                "with {} ready, the rate limit makes for a wait of {}",
                 count(status.ready),
                 roughly(wait)
             );

@@ -24,6 +24,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Run a Kafka topic as a work queue
 #[derive(Parser)]
 #[command(name = "offramp", version)]
+#[command(after_help = "\
+Examples:
+  offramp demo                                     watch a sample workload
+  offramp run --topic emails --http http://localhost:8000/send
+  offramp init && offramp check && offramp run     with a configuration file
+  offramp status --watch                           what holds each queue back")]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -23,10 +23,13 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Verb {
     /// Say where a message is, and why
+    #[command(after_help = "Example:\n  offramp message show emails emails/0/42")]
     Show(Which),
     /// Run a delayed, failed or held message now
+    #[command(after_help = "Example:\n  offramp message retry emails emails/0/42")]
     Retry(Which),
     /// Give up on a message, which releases its key
+    #[command(after_help = "Example:\n  offramp message dead-letter emails emails/0/42")]
     DeadLetter(Which),
 }
 

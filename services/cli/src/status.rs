@@ -1,23 +1,35 @@
 //! `offramp status`.
 
-use std::fmt::Write;
+mod view;
+
+use std::collections::HashMap;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use offramp_admin::{Admin, count, roughly};
+use futures_util::future::join_all;
+use offramp_admin::{Admin, Checkup};
 use offramp_kafka::Cluster;
-use offramp_protocol::status::{QueueStatus, Status};
+use offramp_protocol::status::Status;
+use tokio::time::MissedTickBehavior;
 
+use self::view::{Pace, Screen};
 use crate::output;
 use crate::target::Target;
 
 /// Show every queue, and what holds it back
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  offramp status                     problems first, each with its remedy
+  offramp status --watch             live, with rates, until Ctrl-C
+  offramp status --json | jq '.queues[].problems'
+  offramp status --topic emails      the queue of `offramp run --topic emails`
+
+It needs no service running, and exits 1 only if Redis gives no figures.")]
 pub struct Args {
     #[command(flatten)]
     target: Target,
     /// Only this queue; may be repeated
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
     queue: Vec<String>,
     /// The queue that `offramp run --topic` makes, in place of those in the file
     #[arg(long, conflicts_with = "queue")]
@@ -29,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Show it again every second
-    #[arg(long)]
+    #[arg(long, short)]
     watch: bool,
 }
 
@@ -40,62 +52,26 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if args.queue.is_empty() { config.queues.keys().cloned().collect() } else { args.queue };
     let admins = names.iter().map(|name| Admin::new(&config, config.queue(name)?, &cluster));
     let admins = admins.collect::<Result<Vec<_>, _>>()?;
+
+    let mut paces = HashMap::<String, Pace>::new();
+    let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let surveys = try_join_all(admins.iter().map(Admin::survey)).await?;
-        let status = Status { queues: surveys.into_iter().map(|survey| survey.status).collect() };
-        output::line(match args.json {
-            true => serde_json::to_string(&status)?,
-            false => Vec::from_iter(status.queues.iter().map(render)).join("\n"),
+        seconds.tick().await;
+        let queues = join_all(admins.iter().map(Admin::checkup)).await;
+        let (screen, is_first) = (Screen::of_stdout(), paces.is_empty());
+        for queue in queues.iter().filter(|_| args.watch) {
+            paces.entry(queue.name().to_owned()).or_default().add(queue.figures());
+        }
+        let is_unknown = queues.iter().any(|queue: &Checkup| queue.figures().is_none());
+        output::line(match (args.json, args.watch) {
+            (true, _) => serde_json::to_string(&Status { queues })?,
+            (false, false) => screen.page(&queues, &paces).join("\n"),
+            (false, true) => screen.frame(&queues, &paces, is_first),
         })?;
         if !args.watch {
+            anyhow::ensure!(!is_unknown, "without Redis the figures are unknown");
             return Ok(());
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
     }
-}
-
-fn render(queue: &QueueStatus) -> String {
-    let unread = queue.unread.map_or_else(|| "unknown".to_owned(), count);
-    let mut text = format!("{}: {} workers\n  unread {unread}", queue.name, queue.workers);
-    let figures = [
-        ("ready", queue.ready),
-        ("running", queue.running),
-        ("blocked", queue.blocked),
-        ("parked", queue.parked),
-        ("done", queue.done_total),
-        ("dead", queue.dead_total),
-    ];
-    for (name, figure) in figures {
-        let _ = write!(text, "  {name} {}", count(figure));
-    }
-    for level in queue.priorities.iter().filter(|_| queue.priorities.len() > 1) {
-        let _ = write!(
-            text,
-            "\n  {:<10} ready {}  running {}  parked {}",
-            level.name,
-            count(level.ready),
-            count(level.running),
-            count(level.parked)
-        );
-        if let Some(age) = level.oldest_ready_age_seconds {
-            let _ = write!(text, "  oldest {}", roughly(Duration::from_secs_f64(age)));
-        }
-    }
-    for problem in &queue.problems {
-        let place = match (&problem.topic, problem.partition, problem.offset) {
-            (Some(topic), Some(partition), Some(offset)) => {
-                format!(" {topic}/{partition}/{offset}")
-            }
-            (Some(topic), Some(partition), None) => format!(" {topic}/{partition}"),
-            _ => String::new(),
-        };
-        let _ = write!(
-            text,
-            "\n  {}{place}: {}\n    → {}",
-            problem.code,
-            output::printable(&problem.message),
-            problem.remedy
-        );
-    }
-    text
 }

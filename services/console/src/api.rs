@@ -2,23 +2,22 @@
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Path, State};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use futures_util::future::join_all;
 use offramp_admin::{Checkup, roughly};
-use offramp_protocol::status::Status;
+use offramp_protocol::status::{QueueStatus, Status};
 use offramp_protocol::{Scale, instant};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
-use crate::messages;
+use crate::input::Query;
 use crate::queues::Queues;
+use crate::{assets, dead, messages, pausing};
 
 pub(crate) type Shared = State<Arc<Queues>>;
 pub(crate) type Answer = Result<Json<Value>, Failure>;
@@ -29,6 +28,10 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Queues>>)> {
         ("/api/scale/{queue}/{service}", get(scale)),
         ("/api/queues/{queue}", get(queue)),
         ("/api/queues/{queue}/partitions", get(partitions)),
+        ("/api/queues/{queue}/pause", post(pausing::pause)),
+        ("/api/queues/{queue}/resume", post(pausing::resume)),
+        ("/api/queues/{queue}/dead", get(dead::list)),
+        ("/api/queues/{queue}/dead/redrive", post(dead::redrive)),
         ("/api/queues/{queue}/parked", get(messages::parked)),
         ("/api/queues/{queue}/messages/{topic}/{partition}/{offset}", get(messages::show)),
         ("/api/queues/{queue}/messages/{topic}/{partition}/{offset}/retry", post(messages::retry)),
@@ -40,7 +43,7 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Queues>>)> {
 }
 
 pub(crate) fn routes(queues: Queues) -> Router {
-    let router = table().into_iter().fold(Router::new(), |all, (path, to)| all.route(path, to));
+    let router = table().into_iter().fold(assets::routes(), |all, (path, to)| all.route(path, to));
     let wrong_method = "this path takes another method; the Allow header names it";
     router
         .fallback(async || Failure::not_found("there is no such path; /openapi.json lists them"))
@@ -48,18 +51,6 @@ pub(crate) fn routes(queues: Queues) -> Router {
             Failure(StatusCode::METHOD_NOT_ALLOWED, wrong_method.to_owned())
         })
         .with_state(Arc::new(queues))
-}
-
-/// Like axum's `Query`, with a refusal in the API's own form.
-pub(crate) struct Query<T>(pub T);
-
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
-        let query = axum::extract::Query::try_from_uri(&parts.uri);
-        Ok(Self(query.map_err(|refusal| Failure::bad_request(refusal.body_text()))?.0))
-    }
 }
 
 #[derive(Deserialize)]
@@ -75,10 +66,7 @@ async fn status(State(queues): Shared, Query(query): Query<StatusQuery>) -> Resp
         return Json(status).into_response();
     }
     let brief = |checkup: &&Checkup| match checkup.figures() {
-        Some(figures) => json!(offramp_protocol::status::QueueStatus {
-            partitions: Vec::new(),
-            ..figures.clone()
-        }),
+        Some(figures) => json!(QueueStatus { partitions: Vec::new(), ..figures.clone() }),
         None => json!(checkup),
     };
     Json(Status { queues: status.queues.iter().map(brief).collect() }).into_response()
@@ -140,5 +128,22 @@ async fn partitions(State(queues): Shared, Path(queue): Path<String>) -> Answer 
         Checkup::Unmeasured { problems, .. } => {
             Err(Failure::unavailable(format!("{}; {}", problems[0].message, problems[0].remedy)))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The scenarios call each of these operations, and hold its answer against its schema.
+    #[test]
+    fn openapi_lists_exactly_the_routes() {
+        let document: Value = serde_json::from_str(include_str!("../web/openapi.json")).unwrap();
+        let listed = document["paths"].as_object().unwrap().keys().map(String::as_str);
+        let served = table().into_iter().map(|(path, _)| path);
+        assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(served));
+        assert_eq!(document["info"]["version"], env!("CARGO_PKG_VERSION"));
     }
 }

@@ -4,10 +4,15 @@
 //! while someone asks it. Any number of consoles may run, or none.
 
 mod api;
+mod assets;
+mod dead;
 mod failure;
 mod guard;
+mod input;
 mod messages;
+mod pausing;
 mod queues;
+mod record;
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};

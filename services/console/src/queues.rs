@@ -1,13 +1,17 @@
 //! The queues on show, each surveyed only when someone asks, and once for all who do.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use axum::Json;
 use offramp_admin::{Admin, Checkup};
 use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
-use tokio::sync::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
+use tracing::info;
 
 use crate::failure::Failure;
 
@@ -21,14 +25,22 @@ pub(crate) struct Queues {
 
 pub(crate) struct Watched {
     pub admin: Admin,
-    latest: Mutex<Option<(Instant, Arc<Checkup>)>>,
+    /// When it was made, and after how many actions.
+    latest: Mutex<Option<(Instant, u64, Arc<Checkup>)>>,
+    actions: AtomicU64,
+    reading: Mutex<()>,
 }
 
 impl Queues {
     pub fn new(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
         let cluster = Cluster::new(&config.kafka)?;
         let watch = |queue| {
-            Admin::new(config, queue, &cluster).map(|admin| Watched { admin, latest: None.into() })
+            Admin::new(config, queue, &cluster).map(|admin| Watched {
+                admin,
+                latest: None.into(),
+                actions: 0.into(),
+                reading: ().into(),
+            })
         };
         let all = queues.iter().map(watch).collect::<Result<_, _>>()?;
         Ok(Self { all, trace_url: config.console.trace_url.clone() })
@@ -47,17 +59,27 @@ impl Watched {
     pub async fn checkup(&self) -> Arc<Checkup> {
         // Whoever comes during a survey waits here, and then finds it fresh.
         let mut latest = self.latest.lock().await;
+        let actions = self.actions.load(Ordering::Relaxed);
         match &*latest {
-            Some((made, checkup)) if made.elapsed() < FRESH_FOR => checkup.clone(),
+            Some((made, after, checkup)) if *after == actions && made.elapsed() < FRESH_FOR => {
+                checkup.clone()
+            }
             _ => {
                 let checkup = Arc::new(self.admin.checkup().await);
-                latest.insert((Instant::now(), checkup)).1.clone()
+                latest.insert((Instant::now(), actions, checkup)).2.clone()
             }
         }
     }
 
-    /// After an action, so that the next checkup shows its effect.
-    pub async fn forget(&self) {
-        *self.latest.lock().await = None;
+    /// Listings read all that is staged or dead, so viewers take turns rather than multiply that.
+    pub async fn heavy_read(&self) -> MutexGuard<'_, ()> {
+        self.reading.lock().await
+    }
+
+    /// Logs an action and answers with it. The next checkup shows its effect.
+    pub fn acted(&self, result: String) -> Json<Value> {
+        info!(queue = %self.admin.queue.name, "on an operator's request, {result}");
+        self.actions.fetch_add(1, Ordering::Relaxed);
+        Json(json!({ "result": result }))
     }
 }

@@ -1,0 +1,49 @@
+//! Reading requests, with refusals in the API's own form.
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use crate::failure::Failure;
+
+const LONGEST_PAGE: usize = 200;
+
+pub(crate) struct Query<T>(pub T);
+
+/// JSON, whatever its `Content-Type`, as `curl -d` sends it. No body is the default.
+pub(crate) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(query.map_err(|refusal| Failure::bad_request(refusal.body_text()))?.0))
+    }
+}
+
+impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        // `?partition=3` or `?dry_run=true`, if ignored, would do far more than was meant.
+        if request.uri().query().is_some_and(|query| !query.is_empty()) {
+            return Err(Failure::bad_request("an action takes no query; send a JSON body"));
+        }
+        let bytes = Bytes::from_request(request, state).await.map_err(Failure::bad_request)?;
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        if json.is_empty() {
+            return Ok(Self(T::default()));
+        }
+        let unreadable = |error| Failure::bad_request(format!("cannot read the body: {error}"));
+        serde_json::from_slice(json).map(Self).map_err(unreadable)
+    }
+}
+
+pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, Failure> {
+    match limit.unwrap_or(25) {
+        limit @ 1..=LONGEST_PAGE => Ok(limit),
+        _ => Err(Failure::bad_request(format!("limit must be between 1 and {LONGEST_PAGE}"))),
+    }
+}

@@ -1,0 +1,87 @@
+//! A record's key, value, headers and trace, as the API shows them.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use offramp_core::TraceContext;
+use offramp_runtime::{format_traceparent, parse_traceparent};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::queues::Queues;
+
+/// How much of a key, header or value is sent, and how many headers.
+const SHOWN_BYTES: usize = 16 * 1024;
+const SHOWN_HEADERS: usize = 100;
+
+/// Without a `trace` of Offramp's own, the producer's is linked.
+pub(crate) fn contents<'a>(
+    queues: &Queues,
+    key: Option<Excerpt>,
+    value: Option<Excerpt>,
+    headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+    trace: Option<TraceContext>,
+) -> Value {
+    let headers = Vec::from_iter(headers);
+    let trace = trace.or_else(|| {
+        let (_, parent) = headers.iter().rfind(|(name, _)| *name == b"traceparent")?;
+        parse_traceparent((*parent)?).filter(|(_, sampled)| *sampled).map(|(ids, _)| ids)
+    });
+    let trace_id = trace.map(|ids| format_traceparent(&ids, true)[3..35].to_owned());
+    let link = queues.trace_url.as_ref().zip(trace_id.as_ref());
+    let headers = headers
+        .iter()
+        .take(SHOWN_HEADERS)
+        .map(|(name, value)| json!({ "name": Excerpt::of(name), "value": value.map(Excerpt::of) }));
+    json!({
+        "key": key,
+        "value": value,
+        "headers": Vec::from_iter(headers),
+        "trace_id": trace_id,
+        "trace_url": link.map(|(url, id)| url.replace("{trace_id}", id)),
+    })
+}
+
+/// The beginning of some bytes.
+#[derive(Debug, PartialEq, Serialize)]
+pub(crate) struct Excerpt {
+    text: String,
+    encoding: &'static str,
+    bytes: usize,
+    truncated: bool,
+}
+
+impl Excerpt {
+    /// From a listed dead letter, which has cut its bytes short already.
+    pub fn of_letter(text: &Option<String>, base64: &Option<String>, bytes: usize) -> Option<Self> {
+        let (text, encoding, shown) = match (text, base64) {
+            (Some(text), _) => (text.clone(), "utf-8", text.len()),
+            (None, Some(text)) => {
+                (text.clone(), "base64", text.trim_end_matches('=').len() * 3 / 4)
+            }
+            (None, None) => return None,
+        };
+        Some(Self { text, encoding, bytes, truncated: shown < bytes })
+    }
+
+    pub fn of(bytes: &[u8]) -> Self {
+        let (text, encoding) = match str::from_utf8(bytes) {
+            Ok(text) => (text[..text.floor_char_boundary(SHOWN_BYTES)].to_owned(), "utf-8"),
+            Err(_) => (BASE64_STANDARD.encode(&bytes[..bytes.len().min(SHOWN_BYTES)]), "base64"),
+        };
+        Self { text, encoding, bytes: bytes.len(), truncated: bytes.len() > SHOWN_BYTES }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_excerpt_never_splits_a_character_and_never_guesses_at_binary() {
+        let long = Excerpt::of("€".repeat(SHOWN_BYTES).as_bytes());
+        assert_eq!((long.text, long.truncated), ("€".repeat(SHOWN_BYTES / 3), true));
+        let binary = Excerpt::of(b"\xff\0");
+        assert_eq!((&*binary.text, binary.encoding, binary.bytes), ("/wA=", "base64", 2));
+        let listed = |bytes| Excerpt::of_letter(&None, &Some(binary.text.clone()), bytes).unwrap();
+        assert_eq!((listed(2).truncated, listed(3).truncated), (false, true));
+    }
+}
