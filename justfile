@@ -23,7 +23,7 @@ test *arguments:
         if [[ $argument == --full ]]; then options+=(--include-ignored); else options+=("$argument"); fi
     done
     deploy/local/kafka fetch
-    cargo build --locked --workspace
+    cargo build --locked --workspace --bins --examples
     cargo test --locked --workspace --no-fail-fast -- "${options[@]}"
 
 # Check formatting and run the linters
@@ -32,6 +32,22 @@ lint:
     cargo clippy --locked --workspace --all-targets -- -D warnings
     shellcheck {{ scripts }}
     cd services/console && npm ci --silent --no-audit --no-fund && npm run --silent lint
+    @just lint-examples
+
+[private]
+lint-examples:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    tools=$(realpath -m "${CARGO_TARGET_DIR:-target}/python")
+    cd examples/python
+    [[ -x $tools/bin/pip ]] || python3 -m venv "$tools"
+    "$tools/bin/pip" install --quiet --disable-pip-version-check --requirement requirements-lint.txt
+    "$tools/bin/ruff" format --no-cache --check
+    "$tools/bin/ruff" check --no-cache
+    "$tools/bin/mypy" --cache-dir "$tools/cache" .
+    cd ../node
+    [[ node_modules/.package-lock.json -nt package-lock.json ]] || npm ci --no-audit --no-fund
+    npm run --silent lint
 
 # Run Kafka, Redis, NATS and PostgreSQL on their usual ports, until Ctrl-C
 stack:

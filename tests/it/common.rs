@@ -3,7 +3,10 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use offramp_tests::{Process, Record, Scenario};
+use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -59,4 +62,65 @@ pub fn odd_headers(number: u64) -> Record {
         .header("empty", "")
         .header("priority", b"\xff")
         .header("traceparent", b"\xc3\x28")
+}
+
+/// Every kind of odd record, and text that a careless line reader would split.
+pub fn all_odd_records() -> Vec<Record> {
+    let text = Record::new("two\nlines \u{2028}\u{85} \"zoë\"").key("\0\u{2029}");
+    odd_records().into_iter().chain([odd_headers(9), text]).collect()
+}
+
+/// The key, value and headers of a message object, as `pipe` and `http` batches send it.
+pub fn record_of(object: &Value) -> Record {
+    let bytes =
+        |object: &Value, name| match (object.get(name), object.get(format!("{name}_base64"))) {
+            (Some(Value::Null), None) => None,
+            (Some(Value::String(text)), None) => Some(text.clone().into_bytes()),
+            (None, Some(Value::String(encoded))) => {
+                let bytes = BASE64_STANDARD.decode(encoded).unwrap();
+                assert!(str::from_utf8(&bytes).is_err(), "text must travel as text: {object}");
+                Some(bytes)
+            }
+            _ => panic!("{object} must have {name} in one form"),
+        };
+    let header = |header| (bytes(header, "name").unwrap(), bytes(header, "value"));
+    Record {
+        key: bytes(object, "key"),
+        value: bytes(object, "value"),
+        headers: object["headers"].as_array().unwrap().iter().map(header).collect(),
+        ..Record::default()
+    }
+}
+
+/// Checks the dead letters: each one's value, its reason and a part of its error.
+#[track_caller]
+pub fn assert_letters(s: &Scenario, expected: &[(&str, &str, &str)]) {
+    let mut letters = s.dead_letters();
+    letters.sort_by_key(|letter| letter.header_text("offramp-offset").parse::<i64>().unwrap());
+    let read = |letter: &Record| {
+        let value =
+            String::from_utf8_lossy(letter.value.as_deref().unwrap_or_default()).into_owned();
+        (value, letter.header_text("offramp-reason"), letter.header_text("offramp-error"))
+    };
+    let found: Vec<_> = letters.iter().map(read).collect();
+    let agree = found.iter().zip(expected).all(|(found, expected)| {
+        found.0 == expected.0 && found.1 == expected.1 && found.2.contains(expected.2)
+    });
+    assert!(agree && found.len() == expected.len(), "{found:#?} is not {expected:#?}");
+}
+
+/// Sends what the examples in `examples/` take: three emails, and every kind of odd record.
+pub fn send_emails(s: &Scenario) {
+    s.send(["ada", "zoë", "max"].map(|to| Record::new(format!(r#"{{"to":"{to}"}}"#))));
+    s.send(all_odd_records());
+}
+
+/// Checks that an example sent each of those emails once, and rejected the rest.
+#[track_caller]
+pub fn assert_emails_sent(s: &Scenario, log: &str) {
+    let sent = ["ada", "zoë", "max"].map(|to| log.matches(&format!("sent to {to}\n")).count());
+    assert_eq!(sent, [1; 3], "{log}");
+    let reasons: Vec<_> =
+        s.dead_letters().iter().map(|l| l.header_text("offramp-reason")).collect();
+    assert_eq!(reasons, vec!["rejected"; all_odd_records().len()]);
 }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 use std::{env, fs};
 
-const REMEDY: &str = "use `./run test`, or run `cargo build --workspace` first";
+const REMEDY: &str = "use `./run test`, or run `cargo build --workspace --bins --examples` first";
 
 /// The root of the checkout.
 pub fn repository() -> &'static Path {

@@ -1,7 +1,46 @@
-//! Handles the messages of an Offramp queue.
+//! Handles the messages of an Offramp queue in your own program.
 //!
-//! A worker claims runs from Redis, calls the handler and reports each message's outcome. It never
-//! talks to Kafka.
+//! Offramp turns Kafka topics into a work queue. `offramp run` reads the topics, decides what runs
+//! next and commits; a [`Worker`] takes messages from Redis, calls your function and reports each
+//! outcome. It never talks to Kafka, and builds without librdkafka.
+//!
+//! ```toml
+//! [queues.emails]
+//! topics = ["emails"]
+//! handler = { type = "rust" }
+//! ```
+//!
+//! ```no_run
+//! use offramp_worker::{Config, Error, Json, Message, Worker};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Email {
+//!     to: String,
+//! }
+//!
+//! async fn send(Json(email): Json<Email>, message: Message) -> std::io::Result<()> {
+//!     println!("to {}, attempt {}", email.to, message.attempt());
+//!     Ok(())
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Error> {
+//!     Worker::new(&Config::load()?, "emails")?.run(send, tokio::signal::ctrl_c()).await
+//! }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | call a function for each message | [`Worker::run`] |
+//! | call it for many at once | [`Worker::run_batches`] |
+//! | poll and acknowledge | [`Worker::consumer`] |
+//! | read keys and values as types | [`Decode`], [`Json`], [`Key`] |
+//! | retry later, or give up | [`Failure`] |
+//! | see every message, or what happens to partitions | [`Interceptor`], [`Event`] |
+//! | pause, resume or seek | [`Control`] |
+//!
+//! Logs go through [`tracing`]; the worker installs no subscriber and no signal handler. What this
+//! documentation does not show is internal, and may change.
 
 #![warn(missing_docs, missing_debug_implementations)]
 

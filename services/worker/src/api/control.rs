@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, anyhow};
 use offramp_config::Queue;
 use offramp_core::{Scope, Timestamp};
 use offramp_protocol::{SeekAnswer, SeekTarget};
@@ -59,7 +59,7 @@ impl Control {
         offramp_runtime::install_tls_provider();
         let queue = config.settings.queue(queue).map_err(Error::new)?.clone();
         let store = Store::new(&config.settings.redis, &queue).map_err(Error::new)?;
-        Ok(Self { queue, store, scope: Scope { topic: None, partition: None } })
+        Ok(Self { queue, store, scope: Scope::default() })
     }
 
     /// Narrows it to one topic.
@@ -76,20 +76,35 @@ impl Control {
 
     /// Starts no more messages, also after a restart. Those that are claimed still finish.
     pub async fn pause(&self) -> Result<(), Error> {
-        self.check_scope()?;
-        self.heard(self.store.pause(&self.scope, true).await)
+        let scope = self.resolve()?;
+        if scope.partition.is_some() {
+            // Without Kafka, only the partitions that are open can show that a number is wrong.
+            let open = self.heard(self.store.progress().await)?;
+            let topic = Scope { partition: None, ..scope.clone() };
+            let has_open = |scope: &Scope| open.iter().any(|open| scope.covers(&open.partition));
+            if has_open(&topic) && !has_open(&scope) {
+                return Err(self.no_such(&scope));
+            }
+        }
+        self.heard(self.store.pause(&scope, true).await)
     }
 
-    /// Lifts this pause and those within it, but none that is wider.
+    /// Lifts this pause and those within it. Fails if a wider pause still holds some of it.
     pub async fn resume(&self) -> Result<(), Error> {
-        self.check_scope()?;
-        self.heard(self.store.pause(&self.scope, false).await)
+        let scope = self.resolve()?;
+        self.heard(self.store.pause(&scope, false).await)?;
+        let pauses = self.heard(self.store.pauses().await)?;
+        let is_stopped = pauses.boundary.is_some() || self.heard(self.store.vitals().await)?.paused;
+        let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
+        is_stopped.then(Scope::default).or(wider).map_or(Ok(()), |wider| {
+            Err(Error::new(anyhow!("{scope} stays paused, because {wider} is; resume that")))
+        })
     }
 
     /// Moves the group's offsets, and returns once they have moved. The queue's committer does it,
     /// so one must be running. Under exactly-once a seek backwards is refused.
     pub async fn seek(&self, to: SeekTo) -> Result<(), Error> {
-        self.check_scope()?;
+        let scope = self.resolve()?;
         let target = match to {
             SeekTo::Earliest => SeekTarget::Earliest,
             SeekTo::Latest => SeekTarget::Latest,
@@ -105,24 +120,33 @@ impl Control {
             }
         };
         let patience = self.queue.lease + SEEK_PATIENCE;
-        match self.heard(self.store.request_seek(&self.scope, target, patience).await)? {
+        match self.heard(self.store.request_seek(&scope, target, patience).await)? {
             SeekAnswer::Moved(_) => Ok(()),
             SeekAnswer::Failed(why) => Err(Error::new(anyhow::Error::msg(why))),
         }
     }
 
-    /// A misspelt topic would pause nothing, in silence.
-    fn check_scope(&self) -> Result<(), Error> {
-        let (Queue { name, topics, .. }, Scope { topic, partition }) = (&*self.queue, &self.scope);
-        let missing = match (topic, *partition) {
-            (Some(topic), _) if !topics.matches(topic) => format!("topic {topic:?}"),
-            (_, Some(number @ ..0)) => format!("partition {number}"),
-            (Some(topic), Some(number)) if !topics.includes(topic, number) => {
-                format!("partition {topic}/{number}")
-            }
-            _ => return Ok(()),
+    /// The scope as the commands name it, so that either lifts a pause of the other.
+    fn resolve(&self) -> Result<Scope, Error> {
+        let (topics, mut scope) = (&self.queue.topics, self.scope.clone());
+        if let ([only], None, Some(_)) = (topics.names(), &scope.topic, scope.partition)
+            && !topics.has_patterns()
+        {
+            scope.topic = Some(only.clone());
+        }
+        let is_read = match (&scope.topic, scope.partition) {
+            (_, Some(..0)) => false,
+            (Some(topic), _) if *topic == self.queue.redrive_topic => true,
+            (Some(topic), Some(number)) => topics.includes(topic, number),
+            (Some(topic), None) => topics.matches(topic),
+            (None, _) => true,
         };
-        Err(Error::config(format!("queue {name} reads no {missing}; see queues.{name}.topics")))
+        if is_read { Ok(scope) } else { Err(self.no_such(&scope)) }
+    }
+
+    fn no_such(&self, scope: &Scope) -> Error {
+        let Queue { name, topics, .. } = &*self.queue;
+        Error::config(format!("the queue {name} does not read {scope}; its topics are {topics}"))
     }
 
     fn heard<T>(&self, answer: Result<T, offramp_store::Error>) -> Result<T, Error> {

@@ -1,5 +1,6 @@
 //! The message and reply objects that `pipe` and `http` batches share.
 
+use std::io::{self, Write};
 use std::time::Duration;
 
 use base64::Engine;
@@ -9,13 +10,37 @@ use offramp_core::Outcome;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
+use serde_json::ser::Formatter;
 
 use super::tail::KEPT;
 use crate::message::Message;
 
 /// Appends a message object, which has no line break in it.
 pub(super) fn write_message(message: &Message, json: &mut Vec<u8>) {
-    serde_json::to_writer(json, &Object(message)).expect("a Vec takes any write");
+    let mut serializer = serde_json::Serializer::with_formatter(json, OneLine);
+    Object(message).serialize(&mut serializer).expect("a Vec takes any write");
+}
+
+/// Also escapes the line breaks of Unicode, which JSON allows but some line readers split at.
+struct OneLine;
+
+impl Formatter for OneLine {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        json: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        let mut start = 0;
+        if !text.is_ascii() {
+            for (at, found) in text.char_indices() {
+                if matches!(found, '\u{85}' | '\u{2028}' | '\u{2029}') {
+                    write!(json, "{}\\u{:04x}", &text[start..at], u32::from(found))?;
+                    start = at + found.len_utf8();
+                }
+            }
+        }
+        json.write_all(&text.as_bytes()[start..])
+    }
 }
 
 struct Object<'a>(&'a Message);
