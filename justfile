@@ -2,8 +2,6 @@
 
 set positional-arguments
 
-scripts := "run .ci/run deploy/local/kafka deploy/local/nats deploy/local/postgres deploy/local/redis deploy/local/stack"
-
 [private]
 default:
     @just --list --unsorted
@@ -13,14 +11,20 @@ demo *arguments:
     cargo build --release --locked --workspace --bin offramp
     @exec "${CARGO_TARGET_DIR:-target}/release/offramp" demo "$@"
 
-# Test against real servers: `test [--full] [FILTER]`; `--full` adds the slow tests
+# Test against real servers: `test [--full] [FILTER]`; `--full` adds the slow ones, Jaeger, Helm and Compose
 test *arguments:
     #!/usr/bin/env bash
     set -euo pipefail
     # The scenarios mostly wait, so more of them than cores can run at once.
     options=(--test-threads "${RUST_TEST_THREADS:-4}")
     for argument in "$@"; do
-        if [[ $argument == --full ]]; then options+=(--include-ignored); else options+=("$argument"); fi
+        if [[ $argument == --full ]]; then
+            options+=(--include-ignored)
+            deploy/local/tool fetch
+            deploy/local/jaeger fetch
+        else
+            options+=("$argument")
+        fi
     done
     deploy/local/kafka fetch
     cargo build --locked --workspace --bins --examples
@@ -30,8 +34,8 @@ test *arguments:
 lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
-    shellcheck {{ scripts }}
     cd services/console && npm ci --silent --no-audit --no-fund && npm run --silent lint
+    grep -rlE '^#!/usr/bin/env bash|^# shellcheck shell' run .ci deploy | xargs shellcheck --external-sources
     @just lint-examples
 
 [private]
@@ -58,3 +62,15 @@ bench *arguments:
     deploy/local/kafka fetch
     cargo build --release --locked --workspace
     @exec "${CARGO_TARGET_DIR:-target}/release/offramp-bench" "$@"
+
+# Run the Compose stack with the scaler on the host, until Ctrl-C; needs Docker
+up *arguments:
+    @exec deploy/up "$@"
+
+# Build, check and remove the Compose stack; needs Docker
+smoke:
+    @exec deploy/smoke
+
+# Pack the release programs into dist/, with completions and a checksum
+dist *arguments:
+    @exec deploy/dist "$@"

@@ -53,4 +53,4 @@ queues: {}
 # ScaledObjects for the workers and ingestors, within each queue's `scale`. KEDA must be installed.
 keda:
   enabled: false
-  pollingInterval: 5
+  pollingInterval: 5 # Seconds until a Deployment with no replicas is woken.

@@ -1,5 +1,6 @@
 //! Private servers, started by the scripts in `deploy/local`.
 
+mod jaeger;
 mod nats;
 mod postgres;
 mod redis;
@@ -8,6 +9,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
 use std::sync::Mutex;
 
+pub use self::jaeger::Jaeger;
 pub use self::nats::Nats;
 pub use self::postgres::Postgres;
 pub use self::redis::Redis;

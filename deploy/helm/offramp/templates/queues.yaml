@@ -27,9 +27,12 @@ spec:
   scaleTargetRef: { name: {{ $name }} }
   minReplicaCount: {{ (get $settings $service).min | int }}
   maxReplicaCount: {{ (get $settings $service).max | int }}
+  {{- /* KEDA warns of these two where they have no effect. */}}
+  {{- if eq ((get $settings $service).min | int) 0 }}
   pollingInterval: {{ $.Values.keda.pollingInterval | int }}
   {{- /* The lag monitor has waited for the queue's cooldown already. */}}
   cooldownPeriod: 0
+  {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
