@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use offramp_tests::{
-    Process, Reply, Scenario, Server, command, curl, curl_json, free_port, repository, scratch_dir,
+    Nats, Process, Reply, Scenario, Server, command, curl, curl_json, free_port, repository,
+    scratch_dir,
 };
 use serde_json::{Value, json};
 
@@ -78,7 +79,12 @@ fn prometheus_counts_what_happened_and_answers_every_query_of_the_dashboard() {
         (90..100, _) => Reply::ok().after_ms(120),
         _ => Reply::ok(),
     });
-    let services = ["ingestor", "prioritizer", "prioritizer", "worker", "committer", "lag-monitor"];
+    let nats = Nats::new(&[]);
+    s.config.set("nats.url", nats.url());
+    s.config.set("scaler", json!({ "type": "command", "command": ["true", "{desired}"] }));
+    // A standby must add nothing to the counts.
+    let services =
+        ["ingestor", "prioritizer", "prioritizer", "worker", "committer", "lag-monitor,scaler"];
     let targets = services.map(|service| listen(&s, service).0);
     let prometheus = Prometheus::scraping(&targets);
     let await_value = |query: &str, value: f64| {
