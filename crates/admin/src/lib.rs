@@ -6,6 +6,7 @@
 mod checkup;
 mod dead;
 mod diagnosis;
+mod drain;
 mod kafka_problems;
 mod message;
 mod parked;
@@ -23,6 +24,7 @@ use offramp_store::Store;
 
 pub use crate::checkup::{Checkup, PartitionDetail};
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
+pub use crate::drain::{Drained, FILLING};
 pub use crate::kafka_problems::{kafka_problem, missing_topics};
 pub use crate::message::{Located, MessageAddress};
 pub use crate::redrive::Redrive;

@@ -2,15 +2,22 @@
 
 mod check;
 mod completions;
+mod dead;
+mod drain;
 mod drained;
 mod fleet;
 mod init;
 mod lines;
 mod message;
+mod meter;
+mod moment;
 mod output;
+mod pause;
 mod produce;
 mod run;
 mod schema;
+mod seek;
+mod stand_ins;
 mod status;
 mod target;
 
@@ -42,7 +49,12 @@ enum Command {
     Check(check::Args),
     Status(status::Args),
     Produce(produce::Args),
+    Pause(pause::Pause),
+    Resume(pause::Resume),
+    Drain(drain::Args),
+    Seek(seek::Args),
     Message(message::Args),
+    Dead(dead::Args),
     Schema(schema::Args),
     Completions(completions::Args),
 }
@@ -56,6 +68,11 @@ fn main() -> ExitCode {
             Command::Check(args) => check::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Produce(args) => produce::run(args).await,
+            Command::Pause(args) => pause::pause(args).await,
+            Command::Resume(args) => pause::resume(args).await,
+            Command::Drain(args) => drain::run(args).await,
+            Command::Seek(args) => seek::run(args).await,
+            Command::Dead(args) => dead::run(args).await,
             Command::Message(args) => message::run(args).await,
             Command::Schema(args) => schema::run(&args),
             Command::Completions(args) => completions::run(&args, Cli::command()),

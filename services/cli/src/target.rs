@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use offramp_admin::Admin;
 use offramp_config::{Config, Error, FlagHandler, FlagQueue, Loader};
+use offramp_core::Scope;
 use offramp_kafka::Cluster;
 
 /// The servers, where they are not those of the file.
@@ -27,6 +28,41 @@ pub struct Target {
     servers: Servers,
 }
 
+/// The one queue that a command acts on.
+#[derive(clap::Args)]
+pub struct Named {
+    /// The queue; without a file, the topic that `offramp run --topic` was given
+    queue: String,
+    /// Without a file, the group that `offramp run --group` was given
+    #[arg(long)]
+    group: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+/// A part of that queue.
+#[derive(clap::Args)]
+pub struct Part {
+    /// Only this topic
+    #[arg(long)]
+    topic: Option<String>,
+    /// Only this partition
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
+    partition: Option<i32>,
+}
+
+impl Named {
+    pub fn open(&self) -> anyhow::Result<(Config, Admin)> {
+        self.target.open(&self.queue, self.group.as_deref())
+    }
+}
+
+impl From<Part> for Scope {
+    fn from(Part { topic, partition }: Part) -> Self {
+        Self { topic, partition }
+    }
+}
+
 impl Target {
     /// With `topic`, the queue that `offramp run --topic` makes takes the place of the file's.
     pub fn load(&self, topic: Option<&str>, group: Option<&str>) -> Result<Config, Error> {
@@ -43,13 +79,21 @@ impl Target {
     /// The queue of this name. Where no queue is configured, it is the one that
     /// `offramp run --topic NAME` makes.
     pub fn queue(&self, name: &str) -> anyhow::Result<Admin> {
+        Ok(self.open(name, None)?.1)
+    }
+
+    fn open(&self, name: &str, group: Option<&str>) -> anyhow::Result<(Config, Admin)> {
         let mut config = Loader { allow_no_queues: true, ..self.loader() }.load()?;
-        if config.queues.is_empty() {
-            config = self.load(Some(name), None)?;
-            let queue = config.queues.values().next().expect("the flags make one queue");
-            return Ok(Admin::new(&config, queue, &Cluster::new(&config.kafka)?)?);
-        }
-        Ok(Admin::new(&config, config.queue(name)?, &Cluster::new(&config.kafka)?)?)
+        let queue = if config.queues.is_empty() {
+            config = self.load(Some(name), group)?;
+            config.queues.values().next().expect("the flags make one queue")
+        } else if group.is_some() {
+            return Err(Error::new("--group is for a queue that has no file; leave it out").into());
+        } else {
+            config.queue(name)?
+        };
+        let admin = Admin::new(&config, queue, &Cluster::new(&config.kafka)?)?;
+        Ok((config, admin))
     }
 
     fn loader(&self) -> Loader {

@@ -1,0 +1,138 @@
+//! `offramp dead`.
+
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use jiff::Timestamp;
+use offramp_admin::{DeadLetter, LetterCursor, LetterFilter, LetterPage, Redrive, count};
+use offramp_core::Reason;
+
+use crate::meter::Meter;
+use crate::target::Named;
+use crate::{moment, output};
+
+/// How many letters a list for people shows, and how much of each error.
+const PAGE: usize = 50;
+const ERROR_CHARS: usize = 160;
+const REASONS: [Reason; 5] =
+    [Reason::Rejected, Reason::Exhausted, Reason::Crashed, Reason::Invalid, Reason::Unknown];
+
+/// List dead letters, or run them again
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  offramp dead list emails --since 2h
+  offramp dead redrive emails --error \"mailbox full\" --dry-run")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Show dead letters, the newest first
+    List {
+        #[command(flatten)]
+        which: Which,
+        /// At most this many [default: 50; no limit with --all or --json]
+        #[arg(long, value_name = "N", conflicts_with = "all")]
+        limit: Option<usize>,
+        /// Go on where an earlier list ended
+        #[arg(long, value_name = "PLACE")]
+        after: Option<LetterCursor>,
+    },
+    /// Run the messages of dead letters again; those that were redriven before are skipped
+    #[command(group = clap::ArgGroup::new("filter").required(true).multiple(true)
+        .args(["since", "until", "reason", "error", "id", "all"]))]
+    Redrive {
+        #[command(flatten)]
+        which: Which,
+        /// Only count them
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(clap::Args)]
+struct Which {
+    #[command(flatten)]
+    queue: Named,
+    /// Failed at or after this: RFC 3339, a date in UTC, or how long ago, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    since: Option<Timestamp>,
+    /// Failed before this
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    until: Option<Timestamp>,
+    /// Given up for this reason
+    #[arg(long, ignore_case = true, value_parser = reasons())]
+    reason: Option<Reason>,
+    /// The error contains this, in any letter case
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    error: Option<String>,
+    /// This message id; may be repeated
+    #[arg(long, value_delimiter = ',')]
+    id: Vec<String>,
+    /// Every letter that the other filters leave
+    #[arg(long)]
+    all: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn reasons() -> impl TypedValueParser<Value = Reason> {
+    PossibleValuesParser::new(REASONS.map(Reason::name)).try_map(|text| {
+        let named = |reason: &Reason| reason.name().eq_ignore_ascii_case(&text);
+        REASONS.into_iter().find(named).ok_or("not a reason")
+    })
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (Verb::List { which, .. } | Verb::Redrive { which, .. }) = &args.verb;
+    let Which { queue, since, until, reason, error, id, all, json } = which;
+    let (error, ids) = (error.clone(), id.clone());
+    let filter = LetterFilter { since: *since, until: *until, reason: *reason, error, ids };
+    let ((_, admin), meter) = (queue.open()?, Meter::new());
+    let report = move |stride| meter.show(stride);
+    match args.verb {
+        Verb::List { limit, after, .. } => {
+            let limit = limit.unwrap_or(if *all || *json { usize::MAX } else { PAGE });
+            let page = admin.dead_letters(&filter, after, limit, &report).await?;
+            drop(report);
+            if *json { output::line(serde_json::to_string(&page)?) } else { list(&page) }
+        }
+        Verb::Redrive { dry_run, .. } => {
+            let redrive = admin.redrive(&filter, dry_run, &report).await?;
+            drop(report);
+            if *json { output::line(serde_json::to_string(&redrive)?) } else { sum_up(redrive) }
+        }
+    }
+}
+
+fn list(page: &LetterPage) -> anyhow::Result<()> {
+    for letter in &page.letters {
+        let DeadLetter { failed_at, topic, partition, offset, id, reason, attempts, .. } = letter;
+        let mark = if letter.redriven { "  (redriven)" } else { "" };
+        let mut error: String = letter.error.chars().take(ERROR_CHARS).collect();
+        error.extend((error.len() < letter.error.len()).then_some('…'));
+        output::line(output::printable(&format!(
+            "{failed_at:.0}  {topic}/{partition}/{offset}  {id}  {reason}, attempt {attempts}{mark}: {error}"
+        )))?;
+    }
+    let more = page.next.map(|next| format!("; for more, add --after {next}"));
+    output::note(format_args!(
+        "{} of {} letters shown; {} already redriven{}",
+        count(page.letters.len() as u64),
+        count(page.total),
+        count(page.redriven),
+        more.unwrap_or_default()
+    ));
+    Ok(())
+}
+
+fn sum_up(Redrive { matched, redriven, skipped, dry_run }: Redrive) -> anyhow::Result<()> {
+    output::line(format_args!(
+        "{} {} of {} matching letters; {} skipped, as their messages are redriven already",
+        if dry_run { "would redrive" } else { "redrove" },
+        count(redriven),
+        count(matched),
+        count(skipped)
+    ))
+}

@@ -1,0 +1,45 @@
+//! `offramp pause` and `offramp resume`.
+
+use offramp_core::Scope;
+
+use crate::output;
+use crate::target::{Named, Part};
+
+/// Stop handing out messages, in the whole fleet, until `offramp resume`
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  offramp pause emails
+  offramp pause emails --topic newsletters --partition 3")]
+pub struct Pause {
+    #[command(flatten)]
+    queue: Named,
+    #[command(flatten)]
+    part: Part,
+}
+
+/// Lift a pause, or end a drain
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  offramp resume emails")]
+pub struct Resume {
+    #[command(flatten)]
+    queue: Named,
+    #[command(flatten)]
+    part: Part,
+}
+
+pub async fn pause(args: Pause) -> anyhow::Result<()> {
+    let (_, admin) = args.queue.open()?;
+    let scope = admin.pause(&args.part.into()).await?;
+    let name = name(&admin.queue.name, &scope);
+    output::line(format_args!("{name} is paused; calls that have begun will finish"))
+}
+
+pub async fn resume(args: Resume) -> anyhow::Result<()> {
+    let (_, admin) = args.queue.open()?;
+    let scope = admin.resume(&args.part.into()).await?;
+    output::line(format_args!("{} is resumed", name(&admin.queue.name, &scope)))
+}
+
+fn name(queue: &str, scope: &Scope) -> String {
+    if scope.is_whole() { queue.to_owned() } else { format!("{queue}: {scope}") }
+}

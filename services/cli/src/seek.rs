@@ -1,0 +1,93 @@
+//! `offramp seek`.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use offramp_admin::count;
+use offramp_core::{Scope, Timestamp};
+use offramp_protocol::{Move, SeekAnswer, SeekTarget};
+use offramp_runtime::Service;
+
+use crate::meter::Meter;
+use crate::target::{Named, Part};
+use crate::{moment, output, stand_ins};
+
+/// How long a committer gets to take the request, once a dead one's lease has ended.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Move a queue's offsets, to skip messages or to run them again
+#[derive(clap::Args)]
+#[command(
+    group = clap::ArgGroup::new("to").required(true),
+    after_help = "Examples:
+  offramp seek emails --to-time 2h
+  offramp seek emails --partition 3 --to-offset 1500 --yes"
+)]
+pub struct Args {
+    #[command(flatten)]
+    queue: Named,
+    /// To the oldest record that Kafka still has
+    #[arg(long, group = "to")]
+    to_earliest: bool,
+    /// Past everything that is there now
+    #[arg(long, group = "to")]
+    to_latest: bool,
+    /// To this offset, which runs next
+    #[arg(long, group = "to", value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
+    to_offset: Option<i64>,
+    /// To the first record from this time on: RFC 3339, a date in UTC, or how long ago, such as 2h
+    #[arg(long, group = "to", value_name = "TIME", value_parser = moment::parse)]
+    to_time: Option<jiff::Timestamp>,
+    #[command(flatten)]
+    part: Part,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let target = match (args.to_offset, args.to_time) {
+        (Some(offset), _) => SeekTarget::Offset(offset),
+        (_, Some(time)) => SeekTarget::Time(Timestamp(time.as_millisecond().max(0) as u64)),
+        _ if args.to_earliest => SeekTarget::Earliest,
+        _ => SeekTarget::Latest,
+    };
+    let (scope, (config, admin)): (Scope, _) = (args.part.into(), args.queue.open()?);
+    let preview = admin.preview_seek(&scope, target).await?;
+    if !args.yes {
+        show(&preview)?;
+        ensure!(confirm().await?, "nothing has moved; answer y, or pass --yes");
+    }
+    let seek = async {
+        match admin.store.request_seek(&scope, target, admin.queue.lease + PATIENCE).await? {
+            SeekAnswer::Moved(moves) => Ok(moves),
+            SeekAnswer::Failed(why) => bail!(why),
+        }
+    };
+    let moves =
+        stand_ins::during(config, &admin, &[Service::Committer], &Meter::new(), seek).await?;
+    // The queue may have gone on since the question.
+    if args.yes || moves != preview {
+        show(&moves)?;
+    }
+    output::line(format_args!("{} has moved", admin.queue.name))
+}
+
+fn show(moves: &[Move]) -> anyhow::Result<()> {
+    for Move { partition, from, to, skipped, repeated } in moves {
+        let from = from.map_or("no offset".to_owned(), |from| from.to_string());
+        output::line(format_args!(
+            "{partition}: {from} -> {to}; skips {}, runs {} again",
+            count(*skipped),
+            count(*repeated)
+        ))?;
+    }
+    Ok(())
+}
+
+async fn confirm() -> anyhow::Result<bool> {
+    output::note("Move the offsets? [y/N]");
+    let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?;
+    let answer = answer.transpose()?.unwrap_or_default().trim().to_lowercase();
+    Ok(answer == "y" || answer == "yes")
+}

@@ -1,0 +1,82 @@
+//! Services that a command runs by itself for as long as it needs them, where the fleet has none.
+
+use std::time::Duration;
+
+use anyhow::bail;
+use offramp_admin::Admin;
+use offramp_config::{Config, Handler};
+use offramp_runtime::{CancellationToken, Context, ProcessArgs, Service};
+use tokio::time::sleep;
+
+use crate::fleet::Fleet;
+use crate::meter::Meter;
+
+const POLL: Duration = Duration::from_millis(100);
+
+struct StandIn {
+    service: Service,
+    stop: CancellationToken,
+    fleet: Fleet,
+}
+
+/// Does `work`, and meanwhile runs those of `services` that no other process does. They are stopped
+/// in the given order.
+pub async fn during<T>(
+    config: Config,
+    admin: &Admin,
+    services: &[Service],
+    meter: &Meter,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let cx = offramp_runtime::start(&ProcessArgs::default(), config).await?;
+    let mut running = Vec::new();
+    let result = tokio::select! {
+        result = work => result,
+        error = supply(&cx, admin, services, meter, &mut running) => error,
+        () = cx.stop.cancelled() => Err(anyhow::anyhow!("interrupted; it is safe to run this again")),
+    };
+    // From here on, a service that will not stop is not waited for beyond the usual time.
+    cx.stop.cancel();
+    running.sort_by_key(|of| services.iter().position(|service| *service == of.service));
+    let mut ended = Ok(());
+    for StandIn { stop, fleet, .. } in running {
+        stop.cancel();
+        ended = ended.and(fleet.join().await);
+    }
+    ended.and(result)
+}
+
+/// Goes on looking, since a process that was killed is listed until its lease ends.
+async fn supply<T>(
+    cx: &Context,
+    admin: &Admin,
+    services: &[Service],
+    meter: &Meter,
+    running: &mut Vec<StandIn>,
+) -> anyhow::Result<T> {
+    let Admin { store, queue, .. } = admin;
+    while !running.iter().any(|of| of.stop.is_cancelled()) {
+        // The work meets the same errors, and reports them.
+        if let (Ok(vitals), Ok(processes)) = (store.vitals().await, store.processes().await) {
+            // The handler is not started without need, nor while the boundary is unknown.
+            let has_work = !vitals.paused
+                && !vitals.heads.is_empty()
+                && store.pauses().await.is_ok_and(|pauses| pauses.boundary.is_some());
+            let needs_worker = has_work && !matches!(queue.handler, Handler::Rust);
+            for &service in services {
+                let is_running = running.iter().any(|of| of.service == service)
+                    || processes.iter().any(|process| process.service == service.name());
+                if is_running || (service == Service::Worker && !needs_worker) {
+                    continue;
+                }
+                meter.note(format_args!("no {service} is running, so this command runs one"));
+                let stop = CancellationToken::new();
+                let queues = std::slice::from_ref(queue);
+                let fleet = Fleet::start(&cx.with_stop(stop.clone()), queues, &[service])?;
+                running.push(StandIn { service, stop, fleet });
+            }
+        }
+        sleep(POLL).await;
+    }
+    bail!("a service has failed")
+}
