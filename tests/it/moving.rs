@@ -96,3 +96,16 @@ fn a_stopped_queue_is_drained_of_what_look_ahead_passed_over() {
     s.offramp(&["drain", QUEUE]).assert_code(0).assert_says(&["up to 401", "committed 401"]);
     assert_the_rest_is_left(&s, Vec::new(), 420);
 }
+
+#[test]
+fn at_most_once_is_drained_up_to_what_it_has_committed_ahead() {
+    let s = Scenario::new();
+    s.set("delivery", "at-most-once").set("concurrency", 2);
+    s.handler.reply(|_| Reply::ok().after_ms(50));
+    s.produce(0..2_000);
+    let run = s.run();
+    s.await_successes(10);
+    s.offramp(&["drain", QUEUE]).assert_code(0);
+    run.stop();
+    assert_the_rest_is_left(&s, Vec::new(), 2_000);
+}

@@ -1,6 +1,6 @@
 //! `offramp pause` and `offramp resume`.
 
-use offramp_tests::{QUEUE, Record, Scenario, wait};
+use offramp_tests::{QUEUE, Record, Reply, Scenario, wait};
 use serde_json::json;
 
 use crate::common::{produce_bulky, seconds, stage};
@@ -42,6 +42,7 @@ fn a_paused_partition_waits_in_order_while_the_others_run() {
 
     let status = s.await_status("nothing ready", |queue| queue.ready + queue.running == 0);
     assert_eq!((status.paused, status.parked, status.unread), (false, 50, Some(50)));
+    assert_eq!(status.other["unread_paused"], 50);
     assert_eq!(status.problem("paused").unwrap().partition, Some(1));
     let address = format!("{}/1/3", s.topic);
     s.offramp(&["message", "show", QUEUE, &address]).assert_says(&["paused"]);
@@ -71,4 +72,23 @@ fn a_paused_urgent_topic_neither_fills_the_budget_nor_holds_back_the_rest() {
     s.offramp(&["resume", QUEUE]).assert_code(0);
     s.await_drained();
     s.handler.assert_each_once(0..600);
+}
+
+#[test]
+fn pausing_and_resuming_under_load_loses_repeats_and_reorders_nothing() {
+    let s = Scenario::with_partitions(2);
+    s.set("order", "key").set("max_staged", "64KiB").set("concurrency", 8);
+    s.handler
+        .reply(|call| Reply::fail_if(call.number() % 50 == 0 && call.attempt() == 1).after_ms(5));
+    s.run();
+    for round in 0..6 {
+        s.produce_keyed(round * 300..(round + 1) * 300, 20);
+        s.await_successes(round as usize * 300 + 1);
+        for verb in ["pause", "resume"] {
+            s.offramp(&[verb, QUEUE, "--partition", &(round % 2).to_string()]).assert_code(0);
+        }
+    }
+    s.await_drained();
+    s.handler.assert_each_succeeded_once(0..1_800);
+    s.handler.assert_key_order();
 }

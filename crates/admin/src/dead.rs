@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
 use offramp_core::{Offset, Partition, Reason};
-use offramp_kafka::{Extent, Fetched, Scan};
+use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
 use offramp_protocol::RecordWriter;
 use offramp_protocol::letter::{Envelope, ID};
 use serde::{Deserialize, Serialize};
@@ -85,6 +85,7 @@ pub struct DeadLetter {
 }
 
 /// For the hash of each redriven message's id, when the newest letter that was copied had failed.
+#[derive(Default)]
 pub(crate) struct Redriven(HashMap<u128, Timestamp>);
 
 impl Admin {
@@ -96,7 +97,12 @@ impl Admin {
         limit: usize,
         report: Report<'_>,
     ) -> Result<LetterPage, Error> {
-        let (redriven, extent) = tokio::try_join!(self.redriven(report), self.letter_extent())?;
+        let (redriven, extent) = tokio::join!(self.redriven(report), self.letter_extent());
+        let (extent, redriven) = match (extent?, redriven) {
+            // Whoever may not see the redrive topic cannot have redriven anything.
+            (extent, Err(Error::Kafka(KafkaError::Denied { .. }))) => (extent, Redriven::default()),
+            (extent, redriven) => (extent, redriven?),
+        };
         let matches = filter.matcher();
         let mut page = LetterPage { total: 0, redriven: 0, letters: Vec::new(), next: None };
         let (mut newest, mut more) = (BTreeMap::new(), false);

@@ -93,7 +93,8 @@ impl Diagnosis<'_> {
                 ));
             }
         }
-        let waiting = self.status.ready + self.status.running + self.status.unread.unwrap_or(0);
+        let waiting =
+            self.status.ready + self.status.running + self.status.unread_runnable().unwrap_or(0);
         if self.status.workers == 0 && waiting > 0 {
             let message = format!("no worker is running, with {} waiting", count(waiting));
             let remedy = match self.queue.handler {
@@ -211,7 +212,7 @@ impl Diagnosis<'_> {
         }
         let budget =
             Budget::new(&self.redis.usage, &queue.labelling(), queue.max_staged, queue.max_parked);
-        if let Some(unread @ 1..) = status.unread
+        if let Some(unread @ 1..) = status.unread_runnable()
             && queue.rules.priorities().any(|account| budget.is_full(account))
         {
             let message = format!(

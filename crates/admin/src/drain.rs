@@ -180,7 +180,9 @@ impl Admin {
             return Err(self.disturbed());
         }
         let mut problems = redis.processes.iter().flat_map(|process| &process.problems);
-        match problems.find(|problem| matches!(problem.code, Code::GroupInUse | Code::NoOffsets)) {
+        match problems.find(|problem| {
+            matches!(problem.code, Code::GroupInUse | Code::NoOffsets | Code::OtherOrigin)
+        }) {
             Some(problem) => {
                 Err(Error::Refused(format!("{}; {}", problem.message, problem.remedy)))
             }

@@ -101,7 +101,7 @@ impl Admin {
             let (commit, stored) = (commits.get(&partition), stored.get(&partition));
             let mark = commit.and_then(|commit| {
                 let mark = decode_mark(&commit.metadata).ok()??;
-                (mark.standing.position() == commit.offset).then_some(mark)
+                (mark.standing.commit() == commit.offset).then_some(mark)
             });
             if let Some(mark) = mark.as_ref().filter(|mark| mark.queue != queue.name) {
                 return refuse(format!(
@@ -113,7 +113,8 @@ impl Admin {
             let newest = ours.max_by_key(|standing| (standing.generation, standing.position()));
             let generation = newest.map_or(0, |newest| newest.generation + 1);
             let known = newest.filter(|newest| !newest.topic_id.contradicts(topic_id));
-            let reached = known.map(Standing::position).max(commit.map(|commit| commit.offset));
+            // Without a commit, what Redis has is of another group.
+            let reached = commit.map(|of| of.offset.max(known.map_or(0, Standing::position)));
             if let Some(reached) = reached.filter(|&reached| to < reached && reached <= end)
                 && queue.delivery == Delivery::ExactlyOnce
             {

@@ -100,6 +100,11 @@ impl Admin {
             committed: kafka.and_then(|kafka| kafka.committed.get(partition).copied()),
             end: kafka.and_then(|kafka| kafka.ends.get(partition).copied()),
         };
+        let paused = |partition: &Partition| {
+            let from = redis.cursors.get(partition).map_or(0, |cursors| cursors.slowest());
+            let allowed = u64::try_from(redis.pauses.limit(partition) - from).unwrap_or(0);
+            Some(self.unread(partition, redis, kafka?)?.saturating_sub(allowed))
+        };
         let services = redis.processes.iter().map(|process| ServiceStatus {
             service: process.service.clone(),
             name: process.name.clone(),
@@ -112,6 +117,7 @@ impl Admin {
             unread: kafka.and_then(|kafka| {
                 partitions.iter().map(|partition| self.unread(partition, redis, kafka)).sum()
             }),
+            unread_paused: partitions.iter().filter_map(paused).sum(),
             ready: sum(|of| of.ready),
             running: sum(|of| of.running),
             blocked: sum(|of| of.blocked),

@@ -18,6 +18,9 @@ pub struct QueueStatus {
     pub paused: bool,
     /// In Kafka and not staged.
     pub unread: Option<u64>,
+    /// How many of those are in paused topics and partitions, or beyond the boundary of a drain.
+    #[serde(default)]
+    pub unread_paused: u64,
     pub ready: u64,
     /// Claimed by a worker.
     pub running: u64,
@@ -37,6 +40,13 @@ pub struct QueueStatus {
     pub problems: Vec<Problem>,
     pub partitions: Vec<PartitionStatus>,
     pub services: Vec<ServiceStatus>,
+}
+
+impl QueueStatus {
+    /// The unread records that the ingestors may stage.
+    pub fn unread_runnable(&self) -> Option<u64> {
+        self.unread.map(|unread| unread.saturating_sub(self.unread_paused))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

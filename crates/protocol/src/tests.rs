@@ -148,6 +148,28 @@ proptest! {
     }
 
     #[test]
+    fn a_redriven_record_keeps_its_origin(
+        topic in prop::sample::select(vec!["t".to_owned(), "t".repeat(249)]),
+        copy in 0..i64::MAX,
+        damage in any::<Damage>(),
+    ) {
+        let topic_id = TopicId([7; 16]);
+        let letter = letter::Envelope { id: "m1", topic: &topic, topic_id, partition: 3, offset: 7, ..Default::default() };
+        let copied = Record { offset: copy, timestamp: 1, trace: None, key: Some(b"k"), headers: Headers::default(), value: None, origin: None };
+        let (mut buffer, mut batch) = (Vec::new(), Vec::new());
+        letter.revive(copied, &mut buffer).write(&mut batch);
+        let record = Record::read(&batch).unwrap();
+        let origin = record.origin.unwrap();
+        prop_assert_eq!((record.offset, record.position(), record.key), (7, copy, copied.key));
+        prop_assert_eq!((origin.id(), origin.topic(), origin.partition(), origin.topic_id()), ("m1", &*topic, 3, topic_id));
+        for bytes in damaged(batch.clone(), &damage) {
+            if let Some(origin) = Record::read(&bytes).ok().and_then(|record| record.origin) {
+                prop_assert!(origin.id().len() + origin.topic().len() < bytes.len());
+            }
+        }
+    }
+
+    #[test]
     fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in standing(), damage in any::<Damage>()) {
         let mut fitted = whole.clone();
         fit_mark("q", &mut fitted, MARK_LIMIT);

@@ -46,6 +46,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (name, group) = (&admin.queue.name, &admin.queue.group);
     match drained {
         Drained::At(commits) => {
+            if gaps.into_inner() == 0 {
+                output::note("there were no gaps to finish");
+            }
             for (partition, offset) in commits {
                 output::line(format_args!("{partition}: committed {offset}"))?;
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use offramp_admin::{Admin, count, roughly};
 use offramp_config::Queue;
-use offramp_core::{Offset, Partition, Totals};
+use offramp_core::{Offset, Partition, Pauses, Totals};
 use offramp_kafka::{Bound, Cluster};
 use offramp_runtime::Context;
 use tokio::time::{Instant, sleep};
@@ -35,6 +35,7 @@ struct Watched {
     totals: Option<(Totals, Totals)>,
     left: u64,
     parked: u64,
+    paused: bool,
 }
 
 impl Drain {
@@ -49,6 +50,7 @@ impl Drain {
                 totals: None,
                 left: 0,
                 parked: 0,
+                paused: false,
             })
         };
         Ok(Self {
@@ -75,8 +77,13 @@ impl Drain {
             }
             let (finished, left, parked) =
                 (self.sum(Watched::finished), self.sum(|q| q.left), self.sum(|q| q.parked));
-            let remark =
-                if parked > 0 { format!("{} parked", count(parked)) } else { String::new() };
+            let remark = if self.queues.iter().any(|queue| queue.paused) {
+                "paused; see offramp status".to_owned()
+            } else if parked > 0 {
+                format!("{} parked", count(parked))
+            } else {
+                String::new()
+            };
             if bar.is_hidden() && Instant::now() >= next_line {
                 output::note(
                     format!("{} finished, {} left  {remark}", count(finished), count(left))
@@ -137,6 +144,7 @@ impl Watched {
         let (totals, unfinished) = (vitals.summary.totals, vitals.summary.unfinished());
         self.totals = Some((self.totals.map_or(totals, |(first, _)| first), totals));
         self.parked = vitals.summary.priorities.iter().map(|level| level.parked).sum();
+        self.paused = vitals.paused || store.pauses().await.ok()? != Pauses::default();
         let unread = |ends: &BTreeMap<Partition, Offset>| -> Option<u64> {
             ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()
         };

@@ -3,6 +3,7 @@
 mod budget;
 mod cursors;
 mod offsets;
+mod pauses;
 mod position;
 mod queue;
 mod reconcile;

@@ -202,7 +202,7 @@ impl Job {
                 "the outcome of {}/{} was refused, so the message may run again: the job timed \
                  out, or the worker has stopped or lost its claim",
                 message.source(),
-                message.offset()
+                message.record().position()
             ))
         })
     }
