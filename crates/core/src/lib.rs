@@ -15,6 +15,7 @@ mod offsets;
 mod pauses;
 mod retry;
 mod run;
+mod scaling;
 mod scheduler;
 mod settings;
 mod time;
@@ -30,6 +31,7 @@ pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, Trace
 pub use offsets::{Offset, Offsets};
 pub use pauses::{Boundary, Pauses, Scope};
 pub use run::{Lane, Letter, Run, RunHeader, Ticket};
+pub use scaling::{Load, ScalePolicy, Sizer, Wish, Wishes};
 pub use scheduler::{
     Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Snapshot,
     Summary, Totals, Traced, Wait, Whereabouts,

@@ -1,0 +1,162 @@
+//! How many workers and ingestors a queue wants, and why.
+
+mod hold;
+mod ingestors;
+mod meter;
+mod workers;
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use self::hold::Hold;
+use self::ingestors::IngestorRule;
+use self::meter::Meter;
+use self::workers::WorkerRule;
+use crate::{Order, Timestamp, Totals};
+
+/// After this long without a measurement, nothing is known of the time between.
+const BLIND_AFTER: Duration = Duration::from_secs(10);
+/// Replicas go only if the rest have this much to spare, or a load near a whole number would flap.
+const HEADROOM: f64 = 1.15;
+
+/// The settings that bear on scaling.
+#[derive(Clone, Debug)]
+pub struct ScalePolicy {
+    pub workers: RangeInclusive<u32>,
+    pub ingestors: RangeInclusive<u32>,
+    pub concurrency: u32,
+    pub drain_within: Duration,
+    pub cooldown: Duration,
+    /// Attempts per second.
+    pub rate_limit: Option<f64>,
+    pub order: Order,
+}
+
+/// One measurement of a queue. Commit positions play no part: one stuck message holds those back.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub now: Timestamp,
+    /// Without paused partitions. `None` if Kafka did not answer.
+    pub unread: Option<u64>,
+    pub ready: u64,
+    pub running: u64,
+    pub blocked: u64,
+    pub totals: Totals,
+    pub workers: u32,
+    pub ingestors: u32,
+    pub partitions: u32,
+    pub paused: bool,
+    /// The workers have backed off from a handler that fails every call.
+    pub handler_down: bool,
+    /// Nothing more can be staged until some work is finished.
+    pub staging_full: bool,
+    /// What is unread waits for parked messages, and so not for workers.
+    pub parked_full: bool,
+}
+
+/// The replicas that one service should have.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wish {
+    pub desired: u32,
+    pub backlog: u64,
+    pub reason: String,
+}
+
+/// `None` where all that could be said is a zero that nobody has measured.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wishes {
+    pub workers: Option<Wish>,
+    pub ingestors: Option<Wish>,
+}
+
+/// Turns a series of measurements into replica counts.
+#[derive(Debug)]
+pub struct Sizer {
+    policy: ScalePolicy,
+    meter: Meter,
+    workers: (WorkerRule, Hold),
+    ingestors: (IngestorRule, Hold),
+    measured: Option<Timestamp>,
+    last_unread: u64,
+}
+
+/// What one measurement calls for, before bounds and cooldown.
+struct Need {
+    replicas: u32,
+    /// So many stay for now, without starting a cooldown.
+    kept: u32,
+    reason: String,
+}
+
+impl Need {
+    fn new(replicas: u32, reason: impl Into<String>) -> Self {
+        Self { replicas, kept: 0, reason: reason.into() }
+    }
+}
+
+impl Sizer {
+    /// `workers` and `ingestors` are the counts that were last asked for, or 0. It keeps those,
+    /// and whatever it finds running, for a cooldown, so that a new monitor causes no dip.
+    pub fn new(policy: ScalePolicy, workers: u32, ingestors: u32) -> Self {
+        Self {
+            meter: Meter::new(policy.drain_within),
+            workers: (WorkerRule::default(), Hold::new(workers)),
+            ingestors: (IngestorRule::default(), Hold::new(ingestors)),
+            measured: None,
+            last_unread: 0,
+            policy,
+        }
+    }
+
+    pub fn decide(&mut self, load: &Load) -> Wishes {
+        let (policy, now) = (&self.policy, load.now);
+        let ((worker_rule, workers), (ingestor_rule, ingestors)) =
+            (&mut self.workers, &mut self.ingestors);
+        match self.measured.replace(now) {
+            None => {
+                workers.renew(load.workers, now);
+                ingestors.renew(load.ingestors, now);
+            }
+            // The cooldown counts only time in which the queue was seen to need less.
+            Some(last) if load.unread.is_none() || now.since(last) > BLIND_AFTER => {
+                workers.renew(0, now);
+                ingestors.renew(0, now);
+            }
+            Some(_) => {}
+        }
+        self.last_unread = load.unread.unwrap_or(self.last_unread);
+        let unread = self.last_unread;
+        self.meter.record(load, unread, policy.concurrency);
+
+        let wish = |hold: &mut Hold, need, bounds, backlog| {
+            let (desired, mut reason) = hold.settle(need, bounds, policy.cooldown, now);
+            if load.unread.is_none() {
+                reason = format!("Kafka does not answer, so the count cannot fall; {reason}");
+            }
+            (load.unread.is_some() || backlog > 0).then_some(Wish { desired, backlog, reason })
+        };
+        let for_workers = worker_rule.need(policy, load, unread, &self.meter, workers.last());
+        let for_ingestors = ingestor_rule.need(policy, load, unread, &self.meter, ingestors.last());
+        Wishes {
+            workers: wish(workers, for_workers, &policy.workers, unread + load.ready),
+            ingestors: wish(ingestors, for_ingestors, &policy.ingestors, unread),
+        }
+    }
+}
+
+/// Rounds up, but not for the sake of a rounding error.
+fn whole(replicas: f64) -> u32 {
+    (replicas - 1e-6).ceil() as u32
+}
+
+/// 48000 as "48,000".
+fn count(number: u64) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        thousands => format!("{},{:03}", count(thousands), number % 1000),
+    }
+}
+
+fn per_second(rate: f64) -> String {
+    if rate < 9.95 { format!("{rate:.1}/s") } else { format!("{}/s", count(rate.round() as u64)) }
+}

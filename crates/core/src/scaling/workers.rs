@@ -1,0 +1,103 @@
+//! Workers = handler time × (arrival rate + backlog ÷ `drain_within`) ÷ `concurrency`.
+
+use super::meter::{Meter, Sample};
+use super::{HEADROOM, Load, Need, ScalePolicy, count, per_second, whole};
+use crate::{Order, Timestamp};
+
+/// A handler that says "busy" to more than this share of its calls gains nothing from more.
+const REFUSING: f64 = 0.1;
+
+#[derive(Debug, Default)]
+pub(super) struct WorkerRule {
+    /// The count that a backlog was given, and when it should be gone. Without this the count
+    /// would sink with the backlog, and the last of it would take many times `drain_within`.
+    promise: (u32, Timestamp),
+}
+
+impl WorkerRule {
+    /// `last` is the count that was last asked for.
+    pub fn need(
+        &mut self,
+        policy: &ScalePolicy,
+        load: &Load,
+        unread: u64,
+        meter: &Meter,
+        last: u32,
+    ) -> Need {
+        let unread = if load.parked_full { 0 } else { unread };
+        let waiting = unread + load.ready + load.blocked;
+        // A trickle is seldom caught in the act, so what has just been handled counts too.
+        let is_active = waiting + load.running > 0 || meter.has_moved(|totals| totals.handled);
+        let for_slots = |slots: f64| whole(slots / f64::from(policy.concurrency));
+        if !is_active {
+            return Need::new(0, "nothing is waiting or running");
+        }
+        if load.paused {
+            let replicas = for_slots(load.running as f64).min(last).max(u32::from(load.ready > 0));
+            return Need::new(replicas, "the queue is paused");
+        }
+        let Some(seconds) = meter.handler_time() else {
+            let reason = format!("{} waiting, and no call has ended yet", count(waiting));
+            return Need::new(for_slots(load.running as f64).min(last).max(1), reason);
+        };
+
+        let (arriving, limit) = (meter.rate(Sample::arrived), policy.rate_limit);
+        let to_drain_in = |time: f64| {
+            let rate = arriving + waiting as f64 / time;
+            for_slots(seconds * rate.min(limit.unwrap_or(f64::INFINITY)))
+        };
+        let drain_within = policy.drain_within.as_secs_f64();
+        let (mut replicas, mut kept) = (to_drain_in(drain_within), 0);
+        let (promised, deadline) = self.promise;
+        if replicas >= promised || deadline <= load.now {
+            self.promise = (replicas, load.now + policy.drain_within);
+        } else {
+            kept = to_drain_in(deadline.since(load.now).as_secs_f64()).min(promised);
+        }
+
+        let mut reason = format!("{} waiting at {} each", count(waiting), duration(seconds));
+        if arriving >= 0.05 {
+            reason += &format!(", {} arriving", per_second(arriving));
+        }
+        if let Some(limit) = limit.filter(|&limit| arriving + waiting as f64 / drain_within > limit)
+        {
+            reason += &format!("; the rate limit is {}", per_second(limit));
+        }
+        let at_once = at_once(policy.order, load, unread);
+        let most = for_slots(at_once as f64);
+        if most < replicas {
+            replicas = most;
+            reason += &format!("; only {} can run at once", count(at_once));
+        }
+        let flow = arriving.min(meter.rate(|sample| sample.load.totals.handled));
+        // Long calls show in no rate, yet stopping their workers would cut them short.
+        let long_calls = if seconds >= 1.0 { load.running } else { 0 };
+        let in_use = (seconds * flow * HEADROOM).max(long_calls as f64);
+        replicas = replicas.max(for_slots(in_use).min(last));
+        if (load.handler_down || meter.refused_share() > REFUSING) && replicas > load.workers {
+            (replicas, kept) = (load.workers.min(last), 0);
+            reason += "; the handler is busy, so more workers would not help";
+        }
+        Need { replicas: replicas.max(1), kept: kept.min(most), reason }
+    }
+}
+
+/// How many calls could be open at this moment.
+fn at_once(order: Order, load: &Load, unread: u64) -> u64 {
+    let staged = load.ready + load.running;
+    match order {
+        Order::None => staged + unread,
+        // Where keys already wait their turn, the unread messages will mostly have those keys.
+        Order::Key if load.blocked > 0 => staged,
+        Order::Key => staged + unread,
+        Order::Partition => (staged + unread).min(load.partitions.into()),
+    }
+}
+
+fn duration(seconds: f64) -> String {
+    match seconds {
+        ..0.000_95 => format!("{:.0} µs", seconds * 1e6),
+        ..0.9995 => format!("{:.0} ms", seconds * 1e3),
+        _ => format!("{seconds:.1} s"),
+    }
+}
