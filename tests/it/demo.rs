@@ -17,6 +17,7 @@ impl Demo {
         let dir = scratch_dir("demo");
         let mut demo = command(binary("offramp"));
         demo.arg("demo").args(arguments).current_dir(&dir).env("TMPDIR", &dir);
+        demo.env("OFFRAMP_CONFIG", "mine.toml").env("OFFRAMP_REDIS__PREFIX", "mine");
         let process = Process::spawn("offramp demo", &mut demo);
         let servers = wait::some("the demo to show something", || {
             assert!(process.is_running(), "the demo ended at once");
@@ -25,23 +26,52 @@ impl Demo {
         Self { process, servers, dir }
     }
 
-    fn assert_nothing_left(&self) {
+    fn await_servers_ended(&self) {
         wait::until("the demo's servers to end", || !self.servers.iter().any(|&id| is_alive(id)));
+    }
+
+    fn assert_nothing_left(&self) {
+        self.await_servers_ended();
         assert_eq!(fs::read_dir(&self.dir).unwrap().count(), 0, "it left files behind");
     }
 }
 
 #[test]
-fn the_demo_shows_its_story_and_ends_by_itself() {
-    let demo = Demo::start(&["--duration", "10s"]);
-    demo.process.wait().assert_code(0).assert_says(&["urgent", "retr", "delay", "dead"]);
+fn the_demo_shows_its_story_and_cleans_up_on_ctrl_c() {
+    let demo = Demo::start(&[]);
+    for text in [
+        "attempt 2 of the invoice fails",
+        "attempt 3 of the invoice succeeds",
+        "now holds 1 dead letter",
+        "the reminder arrives after",
+        "older newsletters",
+        "NATS     workers 0 → 1",
+        "stopped worker process",
+        "→ 0: nothing is waiting",
+    ] {
+        wait::until(text, || demo.process.stdout().contains(text));
+    }
+    let shown = demo.process.stdout();
+    let after =
+        |text: &str| shown.split_once(text).unwrap().1.split(' ').next().unwrap().replace(',', "");
+    assert!(after("the reminder arrives after ").parse::<f64>().unwrap() >= 3.0, "{shown}");
+    assert!(after("ahead of ").parse::<u64>().unwrap() > 0, "{shown}");
+    assert!(shown.contains("●●"), "no second worker came:\n{shown}");
+    demo.process.interrupt();
+    demo.process.wait().assert_code(0);
     demo.assert_nothing_left();
 }
 
 #[test]
-fn the_demo_cleans_up_on_ctrl_c() {
-    let demo = Demo::start(&[]);
-    demo.process.interrupt();
-    demo.process.wait().assert_code(0);
+fn the_demo_ends_by_itself_whatever_the_user_has_set() {
+    let demo = Demo::start(&["--duration", "1s"]);
+    demo.process.wait().assert_code(0).assert_says(&["dashboard  http://127.0.0.1:"]);
     demo.assert_nothing_left();
+}
+
+#[test]
+fn the_demos_servers_end_even_if_it_is_killed() {
+    let demo = Demo::start(&[]);
+    demo.process.kill();
+    demo.await_servers_ended();
 }

@@ -1,29 +1,59 @@
 //! librdkafka's embedded broker, for the demo. It keeps 5 MiB of each partition.
+//!
+//! rdkafka's safe wrapper can neither name a controller nor shorten a group's first rebalance.
+#![allow(unsafe_code)]
 
-use rdkafka::error::KafkaError;
-use rdkafka::mocking::MockCluster;
-use rdkafka::producer::DefaultProducerContext;
+use rdkafka::ClientConfig;
+use rdkafka::bindings as sys;
+use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::producer::{BaseProducer, Producer};
 
 use crate::Error;
+use crate::admin::{Owned, c_string, text};
+use crate::client::creation_error;
+use rdkafka::config::RDKafkaLogLevel;
 
 /// A broker on loopback that lives as long as this.
-pub struct MockBroker(MockCluster<'static, DefaultProducerContext>);
+pub struct MockBroker {
+    // Declared, and so dropped, before the client that it runs in.
+    cluster: Owned<sys::rd_kafka_mock_cluster_t>,
+    _client: BaseProducer,
+}
 
 impl MockBroker {
     /// Starts it with these topics and their numbers of partitions; it cannot create any later.
     pub fn start(topics: &[(&str, i32)]) -> Result<Self, Error> {
-        let failed = |error: KafkaError| Error::Other {
-            what: "starting its embedded broker".to_owned(),
-            reason: error.to_string(),
-        };
-        let cluster = MockCluster::new(1).map_err(failed)?;
-        for (name, partitions) in topics {
-            cluster.create_topic(name, *partitions, 1).map_err(failed)?;
+        let failed = |reason| Error::Other { what: "starting its embedded broker".into(), reason };
+        // It would complain of having no broker to connect to.
+        let client: BaseProducer = (ClientConfig::new().set("log_level", "0"))
+            .set_log_level(RDKafkaLogLevel::Emerg)
+            .create()
+            .map_err(creation_error)?;
+        // SAFETY: the cluster is freed once, before the client, and copies each name.
+        unsafe {
+            let cluster = sys::rd_kafka_mock_cluster_new(client.client().native_ptr(), 1);
+            let cluster = Owned::new(cluster, sys::rd_kafka_mock_cluster_destroy);
+            if cluster.0.is_null() {
+                return Err(failed("cannot listen on loopback".to_owned()));
+            }
+            // It starts with none, and requests to describe topics would wait for one.
+            sys::rd_kafka_mock_set_controller_id(cluster.0, 1);
+            sys::rd_kafka_mock_group_initial_rebalance_delay_ms(cluster.0, 0);
+            for &(name, partitions) in topics {
+                let name = c_string(name);
+                match sys::rd_kafka_mock_topic_create(cluster.0, name.as_ptr(), partitions, 1)
+                    .into()
+                {
+                    RDKafkaErrorCode::NoError => {}
+                    code => return Err(failed(code.to_string())),
+                }
+            }
+            Ok(Self { cluster, _client: client })
         }
-        Ok(Self(cluster))
     }
 
     pub fn address(&self) -> String {
-        self.0.bootstrap_servers()
+        // SAFETY: the text lives as long as the cluster.
+        unsafe { text(sys::rd_kafka_mock_cluster_bootstraps(self.cluster.0)) }
     }
 }

@@ -5,6 +5,7 @@
 //! made of own the signals, the global logger and the exit. This crate knows no server.
 
 mod args;
+mod child;
 mod endpoints;
 mod exporter;
 mod health;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use offramp_config::Config;
 
 pub use args::{LogFormat, ProcessArgs};
+pub use child::Tethered;
 pub use health::{Dependency, Health};
 pub use logs::init_logs;
 pub use metrics::{Counter, Gauge, Histogram, Metrics};

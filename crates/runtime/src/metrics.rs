@@ -51,6 +51,18 @@ impl Metrics {
         self.gauge("leading", "1 if this replica is the active one, 0 if it stands by", &labels)
     }
 
+    /// Sets a gauge that no scrape ever finds at 0 first.
+    pub fn set_gauge(&self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
+        self.with(name, help, |family: &Family<Labels, Gauge>| {
+            family.get_or_create(&label_set(labels)).set(value);
+        });
+    }
+
+    /// Takes away a gauge whose value is no longer known.
+    pub fn remove_gauge(&self, name: &str, labels: &[(&str, &str)]) {
+        self.with(name, "", |family: &Family<Labels, Gauge>| family.remove(&label_set(labels)));
+    }
+
     /// Everything, in the OpenMetrics text format.
     pub fn render(&self) -> String {
         let mut text = String::new();
@@ -63,6 +75,16 @@ impl Metrics {
     where
         M: EncodeMetric + TypedMetric + Clone + Debug + Default + Send + Sync + 'static,
     {
+        self.with(name, help, |family: &Family<_, M>| {
+            family.get_or_create(&label_set(labels)).clone()
+        })
+    }
+
+    /// No scrape runs during `act`.
+    fn with<M, T>(&self, name: &str, help: &str, act: impl FnOnce(&Family<Labels, M>) -> T) -> T
+    where
+        M: EncodeMetric + TypedMetric + Clone + Debug + Default + Send + Sync + 'static,
+    {
         let name = format!("offramp_{}", name.strip_prefix("offramp_").unwrap_or(name));
         let Families { registry, by_name } = &mut *lock(&self.0);
         let family = by_name.entry(name).or_insert_with_key(|name| {
@@ -70,13 +92,16 @@ impl Metrics {
             registry.register(name, help.trim_end_matches('.'), family.clone());
             Box::new(family)
         });
-        let family: &Family<Labels, M> = family.downcast_ref().expect("one kind for each name");
-        // The encoder writes label values as they are.
-        let escape = |v: &str| v.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let mut labels: Labels = labels.iter().map(|&(k, v)| (k.to_owned(), escape(v))).collect();
-        labels.sort();
-        family.get_or_create(&labels).clone()
+        act(family.downcast_ref().expect("one kind for each name"))
     }
+}
+
+fn label_set(labels: &[(&str, &str)]) -> Labels {
+    // The encoder writes label values as they are.
+    let escape = |v: &str| v.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let mut labels: Labels = labels.iter().map(|&(k, v)| (k.to_owned(), escape(v))).collect();
+    labels.sort();
+    labels
 }
 
 /// From a handler that does nothing to a backlog of a day; the encoder reads `MAX` as infinity.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_config::{Error, Handler, Queue};
+use offramp_config::{Error, Handler, Queue, Scaler};
 use offramp_runtime::{CancellationToken, Context, Service, Tasks};
+use offramp_scaler::Host;
 use offramp_store::Store;
 use tokio::time::sleep;
 
@@ -14,23 +15,46 @@ struct Stage {
     tasks: Tasks,
 }
 
-/// Workers and ingestors, then prioritizers, which take in the last outcomes, then committers,
-/// which commit them.
+/// Workers, ingestors and what scales them, then prioritizers, which take in the last outcomes,
+/// then committers, which commit them.
 pub struct Fleet([Stage; 3]);
 
 impl Fleet {
     /// Starts the services of `only`, or else all that the configuration calls for.
-    pub fn start(cx: &Context, queues: &[Arc<Queue>], only: &[Service]) -> Result<Self, Error> {
-        let wanted = |service| only.is_empty() || only.contains(&service);
+    pub fn start(
+        cx: &Context,
+        queues: &[Arc<Queue>],
+        only: &[Service],
+        mut host: Host,
+    ) -> Result<Self, Error> {
+        let has_scaler = cx.config.scaler.is_some();
+        let wanted = |service| match service {
+            _ if !only.is_empty() => only.contains(&service),
+            // Where there is a scaler, the workers are the scaler's.
+            Service::Worker => !has_scaler,
+            Service::Scaler => has_scaler,
+            _ => true,
+        };
+        if wanted(Service::Scaler) {
+            offramp_scaler::check(&cx.config)?;
+        }
+        host.residents = Service::ALL.into_iter().filter(|&service| wanted(service)).collect();
+        let is_built_in = |queue: &Arc<Queue>| !matches!(queue.handler, Handler::Rust);
+        // Where a worker is asked for and no queue has one, its check says why.
+        let insists = only.contains(&Service::Worker) && !queues.iter().any(is_built_in);
+        let starts_workers = wanted(Service::Worker)
+            || wanted(Service::Scaler) && matches!(cx.config.scaler, Some(Scaler::Process));
+        for queue in queues.iter().filter(|queue| starts_workers && (is_built_in(queue) || insists))
+        {
+            offramp_worker::check(queue)?;
+        }
+        let checks_first = wanted(Service::Committer);
         let stage = |stop| Stage { cx: cx.with_stop(stop), tasks: Tasks::new(cx.stop.clone()) };
         let mut stages =
             [cx.stop.clone(), CancellationToken::new(), CancellationToken::new()].map(stage);
         let [first, second, third] = &mut stages;
         for queue in queues {
-            let has_worker = !matches!(queue.handler, Handler::Rust) || only == [Service::Worker];
-            if wanted(Service::Worker) && has_worker {
-                offramp_worker::check(queue)?;
-                let checks_first = wanted(Service::Committer);
+            if wanted(Service::Worker) && is_built_in(queue) {
                 first.tasks.spawn_queue(
                     Service::Worker,
                     &first.cx,
@@ -41,6 +65,28 @@ impl Fleet {
                         }
                         offramp_worker::serve(cx, queue).await
                     },
+                );
+            }
+            if wanted(Service::Scaler) {
+                let host = host.clone();
+                first.tasks.spawn_queue(
+                    Service::Scaler,
+                    &first.cx,
+                    queue,
+                    |cx, queue| async move {
+                        if checks_first && !await_check(&cx, &queue).await? {
+                            return Ok(());
+                        }
+                        offramp_scaler::run(cx, queue, host).await
+                    },
+                );
+            }
+            if wanted(Service::LagMonitor) {
+                first.tasks.spawn_queue(
+                    Service::LagMonitor,
+                    &first.cx,
+                    queue,
+                    offramp_lag_monitor::run,
                 );
             }
             if wanted(Service::Ingestor) {

@@ -3,6 +3,7 @@
 mod check;
 mod completions;
 mod dead;
+mod demo;
 mod drain;
 mod drained;
 mod fleet;
@@ -45,6 +46,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Demo(demo::Args),
     Init(init::Args),
     Check(check::Args),
     Status(status::Args),
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
     offramp_runtime::block_on(async {
         match cli.command {
             Command::Run(args) => run::run(args).await,
+            Command::Demo(args) => demo::run(args).await,
             Command::Init(args) => init::run(&args),
             Command::Check(args) => check::run(args).await,
             Command::Status(args) => status::run(args).await,

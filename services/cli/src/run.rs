@@ -2,6 +2,7 @@
 
 use offramp_config::{FlagHandler, FlagQueue, Loader};
 use offramp_runtime::{ProcessArgs, Service};
+use offramp_scaler::Host;
 
 use crate::drained::Drain;
 use crate::fleet::Fleet;
@@ -48,7 +49,34 @@ pub struct Args {
     command: Vec<String>,
 }
 
+impl Args {
+    /// What a scaler must pass on for its replicas to find the same servers and queue.
+    fn host(&self) -> Host {
+        let flags = [
+            ("topic", self.topic.clone()),
+            ("http", self.http.clone()),
+            ("group", self.group.clone()),
+            ("start", self.start.clone()),
+            ("concurrency", self.concurrency.map(|calls| calls.to_string())),
+            ("brokers", self.servers.brokers.clone()),
+        ];
+        let flags =
+            flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
+        let command =
+            self.command.first().map(|_| "--".to_owned()).into_iter().chain(self.command.clone());
+        // A flag is taken as it stands, while a variable is searched for `${NAME}`.
+        let redis = self.servers.redis.iter().map(|url| url.replace("${", "$${"));
+        Host {
+            log_format: self.process.log_format,
+            run_arguments: Some(flags.chain(command).collect()),
+            variables: redis.map(|url| ("OFFRAMP_REDIS__URL", url)).collect(),
+            residents: Vec::new(),
+        }
+    }
+}
+
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    let host = args.host();
     let Args {
         process,
         only,
@@ -68,7 +96,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             .load()?;
     let queues = process.queues(&config)?;
     let cx = offramp_runtime::start(&process, config).await?;
-    let fleet = Fleet::start(&cx, &queues, &only)?;
+    let fleet = Fleet::start(&cx, &queues, &only, host)?;
     if !until_drained {
         return fleet.join().await;
     }

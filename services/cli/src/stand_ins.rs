@@ -72,7 +72,12 @@ async fn supply<T>(
                 meter.note(format_args!("no {service} is running, so this command runs one"));
                 let stop = CancellationToken::new();
                 let queues = std::slice::from_ref(queue);
-                let fleet = Fleet::start(&cx.with_stop(stop.clone()), queues, &[service])?;
+                let fleet = Fleet::start(
+                    &cx.with_stop(stop.clone()),
+                    queues,
+                    &[service],
+                    Default::default(),
+                )?;
                 running.push(StandIn { service, stop, fleet });
             }
         }

@@ -4,6 +4,7 @@
 
 mod http;
 mod kafka;
+mod nats;
 mod redis;
 mod report;
 mod settings;
@@ -46,6 +47,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let queues = names.iter().map(|name| config.queue(name).cloned());
     let queues: Vec<Arc<Queue>> = queues.collect::<Result<_, _>>()?;
+    config.nats.as_ref().map(offramp_nats::Server::new).transpose()?;
+    if config.scaler.is_some() {
+        offramp_scaler::check(&config)?;
+    }
     settings::check(&config, &queues)?.print()?;
     if args.offline {
         return Ok(());
@@ -54,6 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let servers = [
         kafka::check(&config, &queues).boxed_local(),
         redis::check(&config, &queues).boxed_local(),
+        nats::check(&config).boxed_local(),
         http::check(&queues).boxed_local(),
     ];
     let mut failures = 0;

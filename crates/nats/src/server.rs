@@ -1,0 +1,165 @@
+//! Where NATS is, how to log in, and what a failure to connect means.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
+use offramp_config::Nats;
+use percent_encoding::percent_decode_str;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use url::Url;
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Why NATS cannot be used. Each ends with its remedy, after a semicolon.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it cannot be reached: {0}; check nats.url, and that the server is running")]
+    Unreachable(String),
+    #[error("it refused the login; check {0}")]
+    Refused(&'static str),
+    #[error(
+        "TLS failed: {0}; check that the server has TLS on, that nats.ca_file is the CA of its \
+         certificate, and that the certificate names the host in nats.url"
+    )]
+    Tls(String),
+    #[error(transparent)]
+    Config(#[from] offramp_config::Error),
+}
+
+/// A NATS server that has not been contacted yet.
+#[derive(Clone)]
+pub struct Server {
+    /// Without the login, which async-nats would otherwise log.
+    url: Url,
+    login: Login,
+    ca_file: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+enum Login {
+    None,
+    Token(String),
+    Password(String, String),
+    File(PathBuf),
+}
+
+impl Server {
+    /// Finds whatever is wrong with the settings and the files that they name.
+    pub fn new(nats: &Nats) -> Result<Self, offramp_config::Error> {
+        let malformed = |problem: &dyn std::fmt::Display| {
+            nats.url.error(format_args!(
+                "{problem}; write nats://HOST:PORT, and percent-encode any / ? # in a password"
+            ))
+        };
+        let mut url = Url::parse(&nats.url.expose()?).map_err(|problem| malformed(&problem))?;
+        let has_more = url.path().len() > 1 || url.query().is_some() || url.fragment().is_some();
+        if has_more || url.host_str().is_none_or(|host| host.contains(',')) {
+            return Err(malformed(&"is not the address of one server"));
+        }
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let login = match (url.username(), url.password(), &nats.credentials_file) {
+            ("", None, None) => Login::None,
+            ("", None, Some(path)) => Login::File(path.clone()),
+            (token, None, None) | ("", Some(token), None) => Login::Token(decode(token)),
+            (user, Some(password), None) => Login::Password(decode(user), decode(password)),
+            (_, _, Some(_)) => {
+                let problem = "has a login, and so has nats.credentials_file; keep one of them";
+                return Err(nats.url.error(problem));
+            }
+        };
+        // These fail only for a URL without a host.
+        let _ = (url.set_password(None), url.set_username(""));
+        let server = Self { url, login, ca_file: nats.ca_file.clone() };
+        server.options()?;
+        Ok(server)
+    }
+
+    /// "NATS at …", without secrets.
+    pub fn name(&self) -> String {
+        let host = self.url.host_str().unwrap_or_default();
+        format!("NATS at {host}:{}", self.url.port().unwrap_or(4222))
+    }
+
+    /// Logs in once, and gives the server's version.
+    pub async fn check(&self) -> Result<String, Error> {
+        Ok(self.connect(drop).await?.server_info().version)
+    }
+
+    pub(crate) async fn connect(
+        &self,
+        on_event: impl Fn(Event) + Send + Sync + 'static,
+    ) -> Result<Client, Error> {
+        offramp_runtime::install_tls_provider();
+        let options = self.options()?.event_callback(move |event| {
+            on_event(event);
+            std::future::ready(())
+        });
+        options.connect(self.url.as_str()).await.map_err(|error| self.explain(&error))
+    }
+
+    fn options(&self) -> Result<ConnectOptions, offramp_config::Error> {
+        let mut options = ConnectOptions::new()
+            .name("offramp")
+            .connection_timeout(TIMEOUT)
+            // So that a server that has hung is noticed before its last event is stale.
+            .ping_interval(TIMEOUT)
+            .reconnect_delay_callback(|attempts| {
+                Duration::from_millis(250) * attempts.saturating_sub(1).min(4) as u32
+            });
+        if let Some(path) = &self.ca_file {
+            let pem = read("ca_file", path)?;
+            if !matches!(CertificateDer::pem_slice_iter(pem.as_bytes()).next(), Some(Ok(_))) {
+                return Err(unusable("ca_file", path, "it holds no PEM certificate"));
+            }
+            // Or else a server without TLS would be sent the login in the clear.
+            options = options.add_root_certificates(path.clone()).require_tls(true);
+        }
+        Ok(match &self.login {
+            Login::None => options,
+            Login::Token(token) => options.token(token.clone()),
+            Login::Password(user, password) => {
+                options.user_and_password(user.clone(), password.clone())
+            }
+            Login::File(path) => {
+                let problem = "it is not a .creds file with a user's JWT and seed, as nsc writes";
+                (options.credentials(&read("credentials_file", path)?))
+                    .map_err(|_| unusable("credentials_file", path, problem))?
+            }
+        })
+    }
+
+    fn explain(&self, error: &ConnectError) -> Error {
+        let cause = std::error::Error::source(error);
+        let text = cause.map_or_else(|| error.to_string(), ToString::to_string);
+        // What follows is advice on calls of async-nats, which users cannot follow.
+        let text = text.split("; ").next().unwrap_or_default().escape_debug().to_string();
+        let text = text.replace("\\\"", "\"").replace("\\'", "'");
+        let is_tls = cause
+            .and_then(|cause| cause.downcast_ref::<std::io::Error>()?.get_ref())
+            .is_some_and(|inner| inner.is::<rustls::Error>());
+        match error.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                Error::Refused(match self.login {
+                    Login::None => "how it wants one: in nats.url, or by nats.credentials_file",
+                    Login::Token(_) => "the token in nats.url",
+                    Login::Password(..) => "the user and password in nats.url",
+                    Login::File(_) => "the user in nats.credentials_file",
+                })
+            }
+            ConnectErrorKind::Tls => Error::Tls(text),
+            _ if is_tls => Error::Tls(text),
+            _ => Error::Unreachable(text),
+        }
+    }
+}
+
+fn read(setting: &str, path: &Path) -> Result<String, offramp_config::Error> {
+    let text = std::fs::read_to_string(path).map_err(|error| unusable(setting, path, error))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+fn unusable(setting: &str, path: &Path, problem: impl std::fmt::Display) -> offramp_config::Error {
+    offramp_config::Error::new(format!("nats.{setting}: cannot use {}: {problem}", path.display()))
+}

@@ -1,0 +1,60 @@
+//! Child processes that end gracefully, and never outlive this one.
+
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use tokio::process::{Child, Command};
+
+/// A child in a process group of its own, so that Ctrl-C reaches only its parent, which then stops
+/// things in order. Dropping it kills it.
+#[derive(Debug)]
+pub struct Tethered(Child);
+
+impl Tethered {
+    /// On Linux the child gets SIGTERM even if this process is killed. The kernel ties that to the
+    /// calling thread, so this must not be called from `spawn_blocking`.
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+        #[cfg(target_os = "linux")]
+        {
+            let parent = rustix::process::getpid();
+            let tether = move || {
+                rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+                // The parent may have died before the signal was asked for.
+                let is_orphan = rustix::process::getppid() != Some(parent);
+                if is_orphan { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
+            };
+            // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+            #[allow(unsafe_code)]
+            unsafe {
+                command.pre_exec(tether);
+            }
+        }
+        command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn().map(Self)
+    }
+
+    /// `None` once it has been waited for.
+    pub fn id(&self) -> Option<u32> {
+        self.0.id()
+    }
+
+    pub async fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.0.wait().await
+    }
+
+    /// Sends SIGTERM, and after `grace` SIGKILL to its whole group. False if it came to that.
+    pub async fn stop(mut self, grace: Duration) -> bool {
+        let Some(id) = self.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) else {
+            return true;
+        };
+        // These fail only if it is gone.
+        let _ = kill_process(id, Signal::TERM);
+        let ended = tokio::time::timeout(grace, self.wait()).await.is_ok();
+        if !ended {
+            let _ = kill_process_group(id, Signal::KILL);
+            let _ = self.wait().await;
+        }
+        ended
+    }
+}

@@ -1,0 +1,18 @@
+//! NATS: its address, its certificate and the login.
+
+use offramp_config::Config;
+use offramp_nats::Server;
+
+use super::report::Report;
+
+pub async fn check(config: &Config) -> anyhow::Result<Report> {
+    let mut report = Report::default();
+    if let Some(nats) = &config.nats {
+        let server = Server::new(nats)?;
+        match server.check().await {
+            Ok(version) => report.ok(format_args!("{}: version {version}", server.name())),
+            Err(error) => report.fail(format_args!("{}: {error}", server.name())),
+        }
+    }
+    Ok(report)
+}

@@ -1,0 +1,38 @@
+//! The demo's messages.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Receipt,
+    Newsletter,
+    PasswordReset,
+    Reminder,
+    Invoice,
+    Welcome,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mail {
+    pub kind: Kind,
+    pub to: String,
+    /// Milliseconds since 1970.
+    produced: u64,
+}
+
+impl Mail {
+    pub fn new(kind: Kind, to: impl Into<String>) -> Self {
+        Self { kind, to: to.into(), produced: now() }
+    }
+
+    pub fn age(&self) -> Duration {
+        Duration::from_millis(now().saturating_sub(self.produced))
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

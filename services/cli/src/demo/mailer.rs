@@ -1,0 +1,110 @@
+//! The demo's HTTP handler: it pretends to send mail, and reports what it is really given.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use offramp_admin::count;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use super::mail::{Kind, Mail};
+use super::screen::{Screen, Tag, time};
+use crate::output::printable;
+
+const SENDING_TAKES: Duration = Duration::from_millis(50);
+/// The mail server turns an invoice away this many times.
+const FAILURES: u32 = 2;
+
+pub struct Mailer {
+    screen: Screen,
+    sent: watch::Sender<u64>,
+    /// Newsletters that Kafka has confirmed, and those that have reached the handler.
+    pub newsletters_produced: AtomicU64,
+    newsletters_seen: AtomicU64,
+}
+
+impl Mailer {
+    pub fn new(screen: Screen) -> Self {
+        let (sent, newsletters_produced, newsletters_seen) = Default::default();
+        Self { screen, sent, newsletters_produced, newsletters_seen }
+    }
+
+    pub fn sent(&self) -> u64 {
+        *self.sent.borrow()
+    }
+
+    /// Waits until so many mails are sent in all.
+    pub async fn await_sent(&self, count: u64) {
+        // The sender lives as long as `self`.
+        let _ = self.sent.subscribe().wait_for(|&sent| sent >= count).await;
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) -> std::io::Result<()> {
+        axum::serve(listener, Router::new().route("/send", post(send)).with_state(self)).await
+    }
+
+    /// Gives the response, unless the mail is sent.
+    fn refuse(&self, mail: &Mail, attempt: u32, place: &str) -> Option<Response> {
+        let (screen, age, to) = (&self.screen, time(mail.age()), printable(&mail.to));
+        match mail.kind {
+            _ if !to.contains('@') => {
+                screen
+                    .event(Tag::Failed, format!("{place}: the handler rejects the address {to:?}"));
+                let outcome = [("Offramp-Outcome", "reject")];
+                return Some((StatusCode::BAD_REQUEST, outcome, "no such address").into_response());
+            }
+            Kind::Invoice if attempt <= FAILURES => {
+                let text = format!("{place}: attempt {attempt} of the invoice fails with HTTP 500");
+                screen.event(Tag::Failed, text);
+                return Some((StatusCode::INTERNAL_SERVER_ERROR, "mailbox locked").into_response());
+            }
+            Kind::Invoice => {
+                let text =
+                    format!("{place}: attempt {attempt} of the invoice succeeds, after {age}");
+                screen.event(Tag::Retry, text);
+            }
+            Kind::Reminder => {
+                screen.event(Tag::Delay, format!("{place}: the reminder arrives after {age}"));
+            }
+            Kind::PasswordReset => {
+                let produced = self.newsletters_produced.load(Relaxed);
+                let passed = count(produced.saturating_sub(self.newsletters_seen.load(Relaxed)));
+                let text =
+                    format!("{place}: arrives after {age}, ahead of {passed} older newsletters");
+                screen.event(Tag::Urgent, text);
+            }
+            Kind::Newsletter if attempt == 1 => _ = self.newsletters_seen.fetch_add(1, Relaxed),
+            Kind::Newsletter | Kind::Receipt | Kind::Welcome => {}
+        }
+        None
+    }
+}
+
+async fn send(State(mailer): State<Arc<Mailer>>, headers: HeaderMap, body: Bytes) -> Response {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("?");
+    let place = ["offramp-topic", "offramp-partition", "offramp-offset"].map(header).join("/");
+    match serde_json::from_slice::<Mail>(&body) {
+        Ok(mail) => {
+            let attempt = header("offramp-attempt").parse().unwrap_or(1);
+            if let Some(refusal) = mailer.refuse(&mail, attempt, &place) {
+                return refusal;
+            }
+        }
+        // Someone is trying `offramp produce`.
+        Err(_) => {
+            let text = printable(&String::from_utf8_lossy(&body[..body.len().min(40)]));
+            mailer.screen.event(Tag::Yours, format!("{place}: the handler got {text}"));
+        }
+    }
+    tokio::time::sleep(SENDING_TAKES).await;
+    mailer.sent.send_modify(|sent| *sent += 1);
+    StatusCode::OK.into_response()
+}

@@ -1,0 +1,121 @@
+//! The metrics of a whole queue. A figure that is not known now has no series at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use offramp_admin::Survey;
+use offramp_config::Queue;
+use offramp_protocol::Scale;
+use offramp_runtime::Metrics;
+
+/// A name and its help.
+type Metric = (&'static str, &'static str);
+type Series = (Metric, Vec<(&'static str, String)>);
+
+const UNREAD: Metric = ("unread", "Records in Kafka that are not staged");
+const READY: Metric = ("ready", "Messages that wait only for a worker");
+const RUNNING: Metric = ("running", "Messages that a worker has claimed");
+const BLOCKED: Metric = ("blocked", "Messages that wait their key's turn");
+const PARKED: Metric = ("parked", "Messages that wait for their time, a retry or an operator");
+const AGE: Metric = ("oldest_ready_age_seconds", "How long the oldest ready message has waited");
+const STAGED_BYTES: Metric = ("staged_bytes", "Bytes in Redis that count against max_staged");
+const PARKED_BYTES: Metric = ("parked_bytes", "Bytes in Redis that count against max_parked");
+const MAX_STAGED: Metric = ("max_staged_bytes", "The setting max_staged");
+const MAX_PARKED: Metric = ("max_parked_bytes", "The setting max_parked");
+const COMMIT_LAG: Metric = ("commit_lag", "End offsets minus commits, as Kafka's lag tools see it");
+const WORKERS: Metric = ("workers", "Workers that Redis has heard from");
+const DESIRED: Metric = ("desired_replicas", "Replicas that the lag monitor asks for");
+const PROBLEMS: Metric = ("problems", "Problems that status shows");
+const MEASURED: Metric =
+    ("measured_timestamp_seconds", "When Kafka and Redis were last both measured");
+
+pub(crate) struct Gauges {
+    metrics: Metrics,
+    queue: Arc<Queue>,
+    shown: BTreeSet<Series>,
+    /// Seconds since 1970. It stays through an outage, which is how an alert learns of one.
+    measured: Option<f64>,
+}
+
+impl Gauges {
+    pub fn new(metrics: &Metrics, queue: &Arc<Queue>) -> Self {
+        let (metrics, queue) = (metrics.clone(), queue.clone());
+        Self { metrics, queue, shown: BTreeSet::new(), measured: None }
+    }
+
+    pub fn show<'a>(
+        &mut self,
+        Survey { redis, kafka, status }: &Survey,
+        unread: Option<u64>,
+        scales: impl Iterator<Item = &'a Scale>,
+    ) {
+        let mut values = BTreeMap::<Series, f64>::new();
+        let mut add = |metric, labels: &[(&'static str, &str)], value: f64| {
+            let labels = labels.iter().map(|&(name, value)| (name, value.to_owned())).collect();
+            *values.entry((metric, labels)).or_default() += value;
+        };
+        for level in &status.priorities {
+            let labels = [("priority", level.name.as_str())];
+            add(READY, &labels, level.ready as f64);
+            add(RUNNING, &labels, level.running as f64);
+            add(BLOCKED, &labels, level.blocked as f64);
+            add(PARKED, &labels, level.parked as f64);
+            add(AGE, &labels, level.oldest_ready_age_seconds.unwrap_or(0.0));
+        }
+        add(STAGED_BYTES, &[], status.staged_bytes as f64);
+        add(PARKED_BYTES, &[], status.parked_bytes as f64);
+        add(MAX_STAGED, &[], self.queue.max_staged as f64);
+        add(MAX_PARKED, &[], self.queue.max_parked as f64);
+        add(WORKERS, &[], status.workers as f64);
+        for scale in scales {
+            add(DESIRED, &[("service", &scale.service)], scale.desired.into());
+        }
+        for problem in &status.problems {
+            let severity = format!("{:?}", problem.severity).to_lowercase();
+            add(PROBLEMS, &[("code", &problem.code.to_string()), ("severity", &severity)], 1.0);
+        }
+        if let (Some(unread), Ok(kafka)) = (unread, kafka) {
+            let lag = kafka.ends.iter().map(|(partition, end)| {
+                let from = kafka.committed.get(partition).max(kafka.starts.get(partition));
+                (end - from.unwrap_or(end)).max(0)
+            });
+            add(COMMIT_LAG, &[], lag.sum::<i64>() as f64);
+            add(UNREAD, &[], unread as f64);
+            self.measured = Some(redis.now.0 as f64 / 1000.0);
+        }
+        self.replace(values);
+    }
+
+    /// For a measurement that failed.
+    pub fn withdraw(&mut self) {
+        self.replace(BTreeMap::new());
+    }
+
+    /// For when another monitor speaks for the queue.
+    pub fn stand_by(&mut self) {
+        self.measured = None;
+        self.withdraw();
+    }
+
+    fn replace(&mut self, mut values: BTreeMap<Series, f64>) {
+        values.extend(self.measured.map(|seconds| ((MEASURED, Vec::new()), seconds)));
+        for series in self.shown.iter().filter(|series| !values.contains_key(series)) {
+            self.metrics.remove_gauge(series.0.0, &self.labels(series));
+        }
+        for (series @ ((name, help), _), &value) in &values {
+            self.metrics.set_gauge(name, help, &self.labels(series), value);
+        }
+        self.shown = values.into_keys().collect();
+    }
+
+    fn labels<'a>(&'a self, (_, labels): &'a Series) -> Vec<(&'a str, &'a str)> {
+        let labels = labels.iter().map(|(name, value)| (*name, value.as_str()));
+        labels.chain([("queue", self.queue.name.as_str())]).collect()
+    }
+}
+
+impl Drop for Gauges {
+    fn drop(&mut self) {
+        self.stand_by();
+    }
+}

@@ -1,0 +1,162 @@
+//! The lag monitor measures a queue and says how many replicas it wants. Internal: nothing here is
+//! a stable API.
+//!
+//! It is a thin loop around [`Sizer`]. It starts and stops nothing, and no work waits for it.
+
+mod gauges;
+mod load;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_admin::{Admin, Survey};
+use offramp_config::Queue;
+use offramp_core::{Load, Sizer, Timestamp, Wish};
+use offramp_kafka::Cluster;
+use offramp_nats::{Link, Server};
+use offramp_protocol::{Scale, ScaleEvent};
+use offramp_runtime::{Context, Dependency, Service, instance_name};
+use offramp_store::{Presence, new_token};
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::info;
+
+use crate::gauges::Gauges;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// For a queue that has nothing to do, and workers standing by in case that changes.
+const IDLE_INTERVAL: Duration = Duration::from_secs(3);
+
+/// Measures the queue or stands by, until it is stopped.
+pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
+    let nats = cx.config.nats.as_ref().map(Server::new).transpose()?;
+    let admin = Admin::new(&cx.config, &queue, &Cluster::new(&cx.config.kafka)?)?;
+    let service = Service::LagMonitor.name();
+    let monitor = Monitor {
+        presence: Presence::contend(&admin.store, &queue, service, instance_name()),
+        redis: cx.health.watch(admin.store.name()),
+        kafka: cx.health.watch(admin.cluster.name()),
+        link: OnceCell::new(),
+        admin,
+    };
+    let linking = async {
+        if let Some(nats) = &nats {
+            monitor.link.get_or_init(|| nats.link(&cx.health)).await;
+        }
+    };
+    cx.stop.run_until_cancelled(async { tokio::join!(linking, monitor.run(&cx)) }).await;
+    monitor.presence.leave().await;
+    Ok(())
+}
+
+struct Monitor {
+    admin: Admin,
+    presence: Presence,
+    redis: Dependency,
+    kafka: Dependency,
+    /// Empty without NATS, and until it first answers.
+    link: OnceCell<Link>,
+}
+
+impl Monitor {
+    async fn run(&self, cx: &Context) {
+        let mut gauges = Gauges::new(&cx.metrics, &self.admin.queue);
+        let leading = cx.metrics.leading(Service::LagMonitor.name(), &self.admin.queue.name);
+        loop {
+            let takes_over = tokio::time::timeout(IDLE_INTERVAL, self.presence.lead()).await;
+            // A standby asks too, or an outage of Redis would pass for another monitor's lease.
+            let Some(earlier) = self.redis.observe(self.admin.store.scales().await) else {
+                gauges.withdraw();
+                sleep(INTERVAL).await;
+                continue;
+            };
+            if takes_over.is_ok() {
+                leading.set(1.0);
+                self.lead(&earlier, &mut gauges).await;
+                leading.set(0.0);
+                gauges.withdraw();
+            } else {
+                gauges.stand_by();
+            }
+        }
+    }
+
+    /// Returns when the lease is lost. `earlier` are the decisions of whoever led before.
+    async fn lead(&self, earlier: &[(Scale, Timestamp)], gauges: &mut Gauges) {
+        let (queue, now) = (&self.admin.queue, self.admin.store.now());
+        let mut desired = [Service::Worker, Service::Ingestor].map(|service| {
+            let holds = |(scale, at): &&(Scale, Timestamp)| {
+                scale.service == service.name()
+                    && now.since(*at) <= queue.scale.cooldown.max(Scale::FRESH_FOR)
+            };
+            earlier.iter().find(holds).map(|(scale, _)| scale.desired)
+        });
+        let [workers, ingestors] = desired.map(Option::unwrap_or_default);
+        let mut sizer = Sizer::new(load::policy(queue), workers, ingestors);
+        while self.presence.leads() {
+            let began = Instant::now();
+            let mut interval = INTERVAL;
+            match self.measure().await {
+                // A measurement may outlast the lease, and then another monitor speaks.
+                Some(survey) if self.presence.leads() => {
+                    let load = load::of(queue, &survey);
+                    let wishes = sizer.decide(&load);
+                    let scales = [
+                        wishes.workers.map(|wish| self.scale(Service::Worker, load.workers, wish)),
+                        (wishes.ingestors)
+                            .map(|wish| self.scale(Service::Ingestor, load.ingestors, wish)),
+                    ];
+                    gauges.show(
+                        &survey,
+                        load.unread.and(survey.status.unread),
+                        scales.iter().flatten(),
+                    );
+                    for (scale, last) in scales.into_iter().zip(&mut desired) {
+                        let Some(scale) = scale else { continue };
+                        if last.replace(scale.desired).unwrap_or(scale.current) != scale.desired {
+                            info!(
+                                "{}s wanted: {} ({})",
+                                scale.service, scale.desired, scale.reason
+                            );
+                        }
+                        self.announce(scale, load.now).await;
+                    }
+                    if is_idle(&load) && desired[0] <= Some(queue.scale.min) {
+                        interval = IDLE_INTERVAL;
+                    }
+                }
+                _ => gauges.withdraw(),
+            }
+            sleep_until(began + interval).await;
+        }
+    }
+
+    async fn measure(&self) -> Option<Survey> {
+        let survey = self.admin.survey().await.map_err(|error| match error {
+            offramp_admin::Error::Redis { error, .. } => error.to_string(),
+            other => other.to_string(),
+        });
+        let survey = self.redis.observe(survey)?;
+        self.kafka.observe(survey.kafka.as_ref());
+        Some(survey)
+    }
+
+    fn scale(&self, service: Service, current: u32, wish: Wish) -> Scale {
+        let Wish { desired, backlog, reason } = wish;
+        let (queue, service) = (self.admin.queue.name.clone(), service.name().to_owned());
+        Scale { queue, service, current, desired, backlog, reason }
+    }
+
+    async fn announce(&self, scale: Scale, now: Timestamp) {
+        let event = ScaleEvent::new(new_token().to_string(), now, scale);
+        if let Some(link) = self.link.get() {
+            link.publish(&event).await;
+        }
+        self.redis.observe(self.admin.store.store_scale(&event.data, now).await);
+    }
+}
+
+fn is_idle(load: &Load) -> bool {
+    let is_staffed = load.workers > 0 && load.ingestors > 0;
+    is_staffed && load.unread == Some(0) && load.ready + load.running + load.blocked == 0
+}

@@ -1,0 +1,57 @@
+//! A queue's settings and figures, in the terms of the scaling rule.
+
+use offramp_admin::Survey;
+use offramp_config::Queue;
+use offramp_core::{Budget, Load, ScalePolicy};
+use offramp_kafka::Error;
+use offramp_protocol::Code;
+use offramp_runtime::Service;
+
+pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
+    let scale = queue.scale;
+    ScalePolicy {
+        workers: scale.min..=scale.max,
+        ingestors: scale.ingestors.min..=scale.ingestors.max,
+        concurrency: narrow(queue.concurrency),
+        drain_within: scale.drain_within,
+        cooldown: scale.cooldown,
+        rate_limit: queue.rate_limit,
+        order: queue.order,
+    }
+}
+
+pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> Load {
+    let replicas = |service: Service| {
+        narrow(redis.processes.iter().filter(|process| process.service == service.name()).count())
+    };
+    // A topic that does not exist is empty. One that may not be described is unknown.
+    let sees_all = kafka.as_ref().is_ok_and(|kafka| {
+        let is_absent = |error: &Error| {
+            matches!(error, Error::UnknownTopic { .. } | Error::UnknownPartition { .. })
+        };
+        kafka.catalog.unusable.values().all(is_absent)
+    });
+    let budget = Budget::new(&redis.usage, &queue.labelling(), queue.max_staged, queue.max_parked);
+    let has = |code| status.problems.iter().any(|problem| problem.code == code);
+    let staging_full =
+        has(Code::RedisFull) || queue.rules.priorities().any(|account| budget.is_full(account));
+    Load {
+        now: redis.now,
+        unread: status.unread_runnable().filter(|_| sees_all),
+        ready: status.ready,
+        running: status.running,
+        blocked: status.blocked,
+        totals: redis.vitals.summary.totals,
+        workers: replicas(Service::Worker),
+        ingestors: replicas(Service::Ingestor),
+        partitions: narrow(status.partitions.len()),
+        paused: status.paused,
+        handler_down: has(Code::HandlerDown),
+        staging_full,
+        parked_full: has(Code::ParkedFull),
+    }
+}
+
+fn narrow(number: usize) -> u32 {
+    u32::try_from(number).unwrap_or(u32::MAX)
+}

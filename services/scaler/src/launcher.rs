@@ -1,0 +1,87 @@
+//! The command line that starts one more replica on this machine.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use offramp_config::{Config, Error, Queue};
+use offramp_runtime::{LogFormat, Service};
+use tokio::process::Command;
+
+/// Beyond `shutdown_timeout`, and within what the scaler itself is given to stop.
+const LAST_WORDS: Duration = Duration::from_millis(2500);
+
+/// The process that the scaler is part of.
+#[derive(Clone, Default)]
+pub struct Host {
+    pub log_format: LogFormat,
+    /// If it is `offramp run`: the arguments that describe its queue, which replicas need too.
+    pub run_arguments: Option<Vec<String>>,
+    /// Settings for the replicas that may be secret, and so stay off their command lines.
+    pub variables: Vec<(&'static str, String)>,
+    /// The services that it runs itself. Each counts as one replica.
+    pub residents: Vec<Service>,
+}
+
+pub(crate) struct Launcher {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    variables: Vec<(&'static str, String)>,
+    pub service: Service,
+    /// How many replicas run inside the scaler's own process.
+    pub resident: u32,
+    /// How long a replica has between SIGTERM and SIGKILL.
+    pub grace: Duration,
+}
+
+impl Launcher {
+    pub fn new(
+        host: &Host,
+        config: &Config,
+        queue: &Queue,
+        service: Service,
+    ) -> anyhow::Result<Self> {
+        let own = std::env::current_exe().context("cannot find this program's own file")?;
+        let [single, whole] = [service.program(), "offramp"].map(|name| own.with_file_name(name));
+        let run = ["run", "--only", service.name()].map(OsString::from).to_vec();
+        let (program, mut arguments) = match &host.run_arguments {
+            Some(_) => (own, run),
+            None if single.is_file() => (single, Vec::new()),
+            None if whole.is_file() => (whole, run),
+            None => {
+                let problem = format!(
+                    "scaler.type: \"process\" starts {} or {}, and neither exists; install one",
+                    single.display(),
+                    whole.display()
+                );
+                return Err(Error::new(problem).into());
+            }
+        };
+        let log_format = match host.log_format {
+            LogFormat::Text => "text",
+            LogFormat::Json => "json",
+        };
+        // With `=`, since a queue's name may start with a hyphen.
+        arguments.push(format!("--queue={}", queue.name).into());
+        arguments.push(format!("--log-format={log_format}").into());
+        if let Some(path) = &config.path {
+            arguments.extend(["--config".into(), std::path::absolute(path)?.into()]);
+        }
+        arguments.extend(host.run_arguments.iter().flatten().map(OsString::from));
+        Ok(Self {
+            program,
+            arguments,
+            variables: host.variables.clone(),
+            service,
+            resident: host.residents.contains(&service).into(),
+            grace: queue.shutdown_timeout + LAST_WORDS,
+        })
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).envs(self.variables.iter().cloned());
+        command
+    }
+}

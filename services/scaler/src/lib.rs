@@ -1,0 +1,71 @@
+//! The scaler applies the replica counts that the lag monitor asks for. Internal: nothing here is
+//! a stable API.
+//!
+//! It measures nothing, and trusts no event further than its own configuration's bounds.
+
+mod command;
+mod events;
+mod launcher;
+mod pool;
+
+use std::sync::Arc;
+
+use offramp_config::{Bounds, Config, Error, Handler, Queue, Scaler};
+use offramp_nats::Server;
+use offramp_runtime::{Context, Service, Tasks};
+use tokio::sync::watch;
+use tracing::{Instrument, warn};
+
+use crate::command::Template;
+use crate::events::Target;
+pub use crate::launcher::Host;
+use crate::launcher::Launcher;
+
+/// Finds what would keep a scaler from starting.
+pub fn check(config: &Config) -> Result<(), Error> {
+    settings(config).map(drop)
+}
+
+/// Scales one queue's workers and ingestors until it is stopped.
+pub async fn run(cx: Context, queue: Arc<Queue>, host: Host) -> anyhow::Result<()> {
+    let (nats, template) = settings(&cx.config)?;
+    let workers = Bounds { min: queue.scale.min, max: queue.scale.max };
+    let (mut tasks, mut targets) = (Tasks::new(cx.stop.clone()), Vec::new());
+    for (service, bounds) in
+        [(Service::Worker, workers), (Service::Ingestor, queue.scale.ingestors)]
+    {
+        let (desired, counts) = watch::channel(None);
+        targets.push(Target::new(service, bounds, desired));
+        let (what, stop) = (format!("scaling {service}s"), cx.stop.clone());
+        if let Some(template) = &template {
+            let applying = template.clone().apply(queue.name.clone(), service, counts, stop);
+            tasks.spawn(what, applying.in_current_span());
+        } else if service == Service::Worker && matches!(queue.handler, Handler::Rust) {
+            warn!(
+                "the workers are your own program, which only scaler.type = \"command\" can \
+                 start; scaling the ingestors alone"
+            );
+        } else {
+            let launcher = Launcher::new(&host, &cx.config, &queue, service)?;
+            tasks.spawn(what, pool::keep(launcher, bounds.min, counts, stop).in_current_span());
+        }
+    }
+    let listening = events::listen(cx.clone(), queue, nats, targets);
+    tasks.spawn("listening to NATS", listening.in_current_span());
+    tasks.join().await
+}
+
+/// Where the events come from, and the command that applies them, unless processes do.
+fn settings(config: &Config) -> Result<(Server, Option<Template>), Error> {
+    let scaler = config.scaler.as_ref().ok_or_else(|| {
+        Error::new("scaler: is not configured; add [scaler] with type = \"process\" or \"command\"")
+    })?;
+    let nats = config.nats.as_ref().ok_or_else(|| {
+        Error::new("nats.url: the scaler gets its counts over NATS; set it, or remove [scaler]")
+    })?;
+    let template = match scaler {
+        Scaler::Process => None,
+        Scaler::Command(words) => Some(Template::new(words)?),
+    };
+    Ok((Server::new(nats)?, template))
+}
