@@ -1,17 +1,20 @@
 //! Key order: one chain of a key is out at a time.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU32;
 
 use foldhash::HashMap;
 
 use super::messages::{At, State};
 use super::{Recall, Scheduler};
-use crate::{Fate, Lane, Priority, Timestamp};
+use crate::{Entry, Fate, Lane, Offset, Order, Priority, Timestamp};
 
+/// A position in [`Chains::all`], from 1.
+pub(super) type ChainId = NonZeroU32;
 /// A source and a key hash.
-pub(super) type ChainId = (u32, u64);
+type Key = (u32, u64);
 
-/// A chain ends at a multiple of this many offsets. All keys then cross a partition in step, and
+/// A chain ends where its batches pass a multiple of this many offsets. All keys then cross a partition in step, and
 /// a claim's messages lie in a few neighbouring batches.
 const WINDOW: i64 = 1 << 14;
 const MAX_MESSAGES: usize = 1024;
@@ -20,6 +23,9 @@ const MAX_BYTES: u32 = 1 << 20;
 /// The unfinished messages of one key.
 #[derive(Debug, Default)]
 pub(super) struct Chain {
+    key: Key,
+    /// No offset in it is higher.
+    highest: Offset,
     /// In the order of their offsets.
     pub queue: VecDeque<At>,
     /// How many of them are with the workers.
@@ -42,48 +48,87 @@ impl Chain {
 
 #[derive(Debug, Default)]
 pub(super) struct Chains {
-    by_id: HashMap<ChainId, Chain>,
+    /// A chain that has ended is left in place, for the next key to use.
+    all: Vec<Chain>,
+    vacant: Vec<ChainId>,
+    by_key: HashMap<Key, ChainId>,
     touched: Vec<ChainId>,
 }
 
 impl Chains {
+    #[inline]
     pub fn get(&self, id: ChainId) -> &Chain {
-        &self.by_id[&id]
+        &self.all[id.get() as usize - 1]
     }
 
+    #[inline]
     pub fn get_mut(&mut self, id: ChainId) -> &mut Chain {
-        self.by_id.get_mut(&id).expect("an unfinished message has its chain")
+        &mut self.all[id.get() as usize - 1]
     }
 
     /// Has the chain looked at before the next decisions.
+    #[inline]
     pub fn touch(&mut self, id: ChainId) -> &mut Chain {
-        let chain = self.by_id.entry(id).or_default();
-        if !std::mem::replace(&mut chain.touched, true) {
+        if !std::mem::replace(&mut self.get_mut(id).touched, true) {
             self.touched.push(id);
         }
-        chain
+        self.get_mut(id)
+    }
+
+    fn of_key(&mut self, key: Key) -> ChainId {
+        *self.by_key.entry(key).or_insert_with(|| {
+            let id = self.vacant.pop().unwrap_or_else(|| {
+                self.all.push(Chain::default());
+                ChainId::new(self.all.len() as u32).expect("one was just pushed")
+            });
+            self.all[id.get() as usize - 1].key = key;
+            id
+        })
+    }
+
+    fn end(&mut self, id: ChainId) {
+        let chain = self.get_mut(id);
+        let (key, mut queue) = (chain.key, std::mem::take(&mut chain.queue));
+        queue.shrink_to(4);
+        *chain = Chain { queue, ..Chain::default() };
+        self.by_key.remove(&key);
+        self.vacant.push(id);
     }
 }
 
 impl Scheduler {
     /// Adds a new message to its chain, if it has one, and says how it would wait there.
+    #[inline]
     pub(super) fn join_chain(&mut self, at: At) -> State {
-        let Some(id) = self.chain_of(at) else { return State::Blocked };
-        let (messages, chain) = (&self.messages, self.chains.touch(id));
-        let offset = messages.entry(at).offset;
-        // It is the last, unless look-ahead staged its key before order was asked for.
-        let earlier = |other: &At| messages.entry(*other).offset < offset;
-        let place = match chain.queue.back() {
-            Some(last) if !earlier(last) => chain.queue.partition_point(earlier),
-            _ => chain.queue.len(),
+        let (source, &Entry { key, offset, .. }) =
+            (self.messages.batch(at.batch).source, self.messages.entry(at));
+        let id = match self.settings.order {
+            Order::Partition => self.chains.of_key((source, 0)),
+            Order::Key if key != 0 => self.chains.of_key((source, key)),
+            Order::Key | Order::None => return State::Blocked,
         };
+        self.messages.set_chain(at, id);
+        let (messages, chain) = (&self.messages, self.chains.touch(id));
+        // It is the last, unless look-ahead staged its key before order was asked for.
+        let place = match offset >= chain.highest {
+            true => chain.queue.len(),
+            false => chain.queue.partition_point(|other| messages.entry(*other).offset < offset),
+        };
+        chain.highest = chain.highest.max(offset);
         chain.queue.insert(place, at);
         chain.priorities[messages.priority(at).index()] += 1;
-        match place.checked_sub(1) {
-            _ if chain.resting => State::Behind,
-            Some(before) if messages.state(chain.queue[before]).is_parked() => State::Behind,
-            _ => State::Blocked,
+        let is_parked =
+            |before| messages.has_parked() && messages.state(chain.queue[before]).is_parked();
+        if chain.resting || place.checked_sub(1).is_some_and(is_parked) {
+            State::Behind
+        } else {
+            State::Blocked
         }
+    }
+
+    #[inline]
+    pub(super) fn chain_of(&self, at: At) -> Option<ChainId> {
+        self.messages.cell(at).chain
     }
 
     /// Notes that a message was claimed before this scheduler was loaded.
@@ -108,8 +153,9 @@ impl Scheduler {
             chain.out -= 1;
         }
         if finished {
-            let place = chain.queue.iter().position(|other| *other == at);
-            chain.queue.remove(place.expect("an unfinished message is in its chain"));
+            if chain.queue.pop_front_if(|head| *head == at).is_none() {
+                chain.queue.retain(|other| *other != at);
+            }
             chain.priorities[self.messages.priority(at).index()] -= 1;
         }
     }
@@ -119,7 +165,7 @@ impl Scheduler {
             let chain = self.chains.get_mut(id);
             chain.touched = false;
             let Some(&head) = chain.queue.front() else {
-                self.chains.by_id.remove(&id);
+                self.chains.end(id);
                 continue;
             };
             match self.messages.state(head) {
@@ -175,20 +221,23 @@ impl Scheduler {
         let chain = self.chains.get_mut(id);
         chain.resting = false;
         let (head, priority) = (chain.queue[0], chain.priority());
-        let window = self.messages.entry(head).offset / WINDOW;
+        let window = self.messages.batch(head.batch).first_offset / WINDOW;
         let single = self.settings.rate_limited || self.messages.runs_alone(head);
         // What follows the last message of that priority has no claim to it.
         let mut urgent = chain.priorities[priority.index()];
         let mut bytes = 0;
         for &at in chain.queue.iter().take(if single { 1 } else { MAX_MESSAGES }) {
-            let entry = *self.messages.entry(at);
-            let fits = urgent > 0 && bytes < MAX_BYTES && entry.offset / WINDOW == window;
-            let runnable = self.messages.state(at).is_waiting() && !self.messages.runs_alone(at);
-            if at != head && !(fits && runnable) {
+            let batch = self.messages.batch(at.batch);
+            let fits = urgent > 0 && bytes < MAX_BYTES && batch.first_offset / WINDOW == window;
+            if at != head
+                && !(fits
+                    && batch.cell(at.slot).state.is_waiting()
+                    && !self.messages.runs_alone(at))
+            {
                 break;
             }
-            urgent -= u32::from(self.messages.priority(at) == priority);
-            bytes += entry.bytes;
+            urgent -= u32::from(batch.cell(at.slot).priority == priority);
+            bytes += batch.cell(at.slot).bytes;
             chain.out += 1;
             self.messages.set(at, if at == head { State::Out } else { State::Following });
         }

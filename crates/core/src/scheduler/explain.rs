@@ -93,7 +93,7 @@ impl Scheduler {
             let position =
                 batch.index.entries.binary_search_by_key(&offset, |entry| entry.offset).ok()?;
             let at = At { batch: handle, slot: batch.index.entries[position].slot };
-            (batch.states[position] != State::Finished).then_some(at)
+            (batch.cells[position].state != State::Finished).then_some(at)
         })
     }
 
@@ -114,12 +114,12 @@ impl Scheduler {
         };
         Explanation {
             offset: entry.offset,
-            priority: self.settings.rules.name(batch.priority(entry)).to_owned(),
+            priority: self.settings.rules.name(batch.cell(at.slot).priority).to_owned(),
             staged_at: batch.index.staged_at,
             whereabouts,
             history: self.messages.note(at).cloned().unwrap_or_default(),
             message: MessageRef { batch: batch.index.id.batch, slot: at.slot },
-            payload: (batch.index.id, batch.starts[batch.position(at.slot)], entry.bytes),
+            payload: (batch.index.id, batch.cell(at.slot).start, entry.bytes),
             trace: batch.index.traces.get(&at.slot).copied(),
         }
     }

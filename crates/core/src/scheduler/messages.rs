@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 
 use super::Counts;
+use super::chains::ChainId;
 use crate::{
     BatchId, Charge, Entry, Fate, Index, Marks, MessageRef, Note, Offset, Priority, Rules,
     Timestamp,
@@ -57,18 +58,30 @@ impl State {
     }
 }
 
+/// What is asked of a message on every step of its way, small enough to stay in the cache.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cell {
+    /// Where its payload starts, and its size.
+    pub start: u32,
+    pub bytes: u32,
+    pub chain: Option<ChainId>,
+    pub state: State,
+    /// Under today's levels, which need not be the index's.
+    pub priority: Priority,
+}
+
 #[derive(Debug)]
 pub(super) struct Batch {
     pub index: Index,
-    /// For each entry, its state and where its payload starts.
-    pub states: Vec<State>,
-    pub starts: Vec<u32>,
+    /// One for each entry.
+    pub cells: Vec<Cell>,
+    /// Every slot is its own position, as in a first edition.
+    dense: bool,
+    pub first_offset: Offset,
     pub notes: BTreeMap<u16, Note>,
     pub source: u32,
     /// Its place in line: when it was staged, but never before an earlier batch of its partition.
     pub turn: Timestamp,
-    /// Today's priority for each of the index's levels.
-    priorities: [Priority; Priority::LIMIT],
     pub payload_bytes: u32,
     pub stored_bytes: u64,
     pub unfinished: u32,
@@ -103,10 +116,15 @@ impl Batch {
         };
         let level =
             |n| index.levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
+        let priorities: [Priority; Priority::LIMIT] = std::array::from_fn(level);
+        let cell = |(n, entry): (usize, &Entry)| {
+            let priority = priorities[entry.priority.index() % Priority::LIMIT];
+            Cell { start: 0, bytes: entry.bytes, chain: None, state: state(n), priority }
+        };
         let mut batch = Self {
-            states: (0..index.entries.len()).map(state).collect(),
-            starts: Vec::new(),
-            priorities: std::array::from_fn(level),
+            cells: index.entries.iter().enumerate().map(cell).collect(),
+            dense: false,
+            first_offset: 0,
             index,
             notes: marks.notes,
             source,
@@ -130,20 +148,24 @@ impl Batch {
     /// Derives the sizes from the index and the states.
     pub fn measure(&mut self) {
         (self.payload_bytes, self.unfinished, self.unfinished_bytes) = (0, 0, 0);
-        self.starts = Vec::with_capacity(self.states.len());
-        for (entry, state) in self.index.entries.iter().zip(&self.states) {
-            self.starts.push(self.payload_bytes);
-            self.payload_bytes += entry.bytes;
-            if *state != State::Finished {
+        for cell in &mut self.cells {
+            cell.start = self.payload_bytes;
+            self.payload_bytes += cell.bytes;
+            if cell.state != State::Finished {
                 self.unfinished += 1;
-                self.unfinished_bytes += entry.bytes;
+                self.unfinished_bytes += cell.bytes;
             }
         }
+        let entries = &self.index.entries;
+        self.dense = entries.last().is_some_and(|last| usize::from(last.slot) + 1 == entries.len());
+        self.first_offset = entries.first().map_or(0, |first| first.offset);
         self.stored_bytes = self.index.stored_bytes();
     }
 
-    pub fn first_offset(&self) -> Offset {
-        self.index.entries.first().map_or(0, |entry| entry.offset)
+    /// The offset of the last finished message.
+    pub fn newest_finished(&self) -> Option<Offset> {
+        let position = self.cells.iter().rposition(|cell| cell.state == State::Finished)?;
+        Some(self.index.entries[position].offset)
     }
 
     pub fn last_offset(&self) -> Offset {
@@ -152,7 +174,7 @@ impl Batch {
 
     /// The unfinished entries, with their states.
     pub fn open(&self) -> impl Iterator<Item = (&Entry, State)> {
-        let all = self.index.entries.iter().zip(self.states.iter().copied());
+        let all = self.index.entries.iter().zip(self.cells.iter().map(|cell| cell.state));
         all.filter(|(_, state)| *state != State::Finished)
     }
 
@@ -162,28 +184,29 @@ impl Batch {
 
     /// The invalid messages that have not been given up yet.
     pub fn unnoted_refusals(&self) -> Vec<(u16, String)> {
-        let is_open = |slot| self.find(slot).is_some_and(|n| self.states[n] != State::Finished);
+        let is_open =
+            |slot| self.find(slot).is_some_and(|n| self.cells[n].state != State::Finished);
         let refusals = self.index.invalid.iter().map(|(slot, why)| (*slot, why.clone()));
         refusals.filter(|(slot, _)| !self.notes.contains_key(slot) && is_open(*slot)).collect()
     }
 
     pub fn marks(&self) -> Marks {
-        let byte = |states: &[State]| {
-            states
+        let byte = |cells: &[Cell]| {
+            cells
                 .iter()
                 .rev()
-                .fold(0, |bits, state| bits << 1 | u8::from(*state == State::Finished))
+                .fold(0, |bits, cell| bits << 1 | u8::from(cell.state == State::Finished))
         };
-        let finished = self.states.chunks(8).map(byte).collect();
+        let finished = self.cells.chunks(8).map(byte).collect();
         Marks { finished, notes: self.notes.clone(), charge: self.charge }
     }
 
-    /// Where a slot's entry is. In the first edition, that is the slot itself.
+    /// Where a slot's entry and cell are.
     #[inline]
     fn find(&self, slot: u16) -> Option<usize> {
-        match self.index.entries.get(usize::from(slot)) {
-            Some(entry) if entry.slot == slot => Some(usize::from(slot)),
-            _ => self.index.entries.binary_search_by_key(&slot, |entry| entry.slot).ok(),
+        match self.dense {
+            true => Some(usize::from(slot)).filter(|&position| position < self.cells.len()),
+            false => self.index.entries.binary_search_by_key(&slot, |entry| entry.slot).ok(),
         }
     }
 
@@ -193,8 +216,8 @@ impl Batch {
     }
 
     #[inline]
-    pub fn priority(&self, entry: &Entry) -> Priority {
-        self.priorities[entry.priority.index() % Priority::LIMIT]
+    pub fn cell(&self, slot: u16) -> &Cell {
+        &self.cells[self.position(slot)]
     }
 }
 
@@ -205,13 +228,14 @@ pub(super) struct Messages {
     handles: HashMap<BatchId, u32>,
     /// By priority and state.
     counts: [[u64; STATES]; Priority::LIMIT],
+    parked: u64,
     touched: Vec<u32>,
 }
 
 impl Messages {
     pub fn insert(&mut self, batch: Batch) -> u32 {
-        for (entry, state) in batch.open() {
-            self.counts[batch.priority(entry).index()][state as usize] += 1;
+        for cell in &batch.cells {
+            self.counts[cell.priority.index()][cell.state as usize] += 1;
         }
         let handle = self.vacant.pop().unwrap_or_else(|| {
             self.batches.push(None);
@@ -259,19 +283,35 @@ impl Messages {
 
     #[inline]
     pub fn priority(&self, at: At) -> Priority {
-        self.batch(at.batch).priority(self.entry(at))
+        self.cell(at).priority
+    }
+
+    #[inline]
+    pub fn cell(&self, at: At) -> &Cell {
+        self.batch(at.batch).cell(at.slot)
+    }
+
+    pub fn set_chain(&mut self, at: At, chain: ChainId) {
+        let batch = self.batch_mut(at.batch);
+        let position = batch.position(at.slot);
+        batch.cells[position].chain = Some(chain);
+    }
+
+    /// Whether any message at all is parked.
+    #[inline]
+    pub fn has_parked(&self) -> bool {
+        self.parked > 0
     }
 
     #[inline]
     pub fn state(&self, at: At) -> State {
-        let batch = self.batch(at.batch);
-        batch.states[batch.position(at.slot)]
+        self.cell(at).state
     }
 
     #[inline]
     pub fn state_if_present(&self, at: At) -> Option<State> {
         let batch = self.batches[at.batch as usize].as_ref()?;
-        Some(batch.states[batch.find(at.slot)?])
+        Some(batch.cells[batch.find(at.slot)?].state)
     }
 
     #[inline]
@@ -298,15 +338,16 @@ impl Messages {
         self.touch(at.batch);
         let batch = self.batches[at.batch as usize].as_mut().expect("it was just touched");
         let position = batch.position(at.slot);
-        let entry = &batch.index.entries[position];
-        let old = std::mem::replace(&mut batch.states[position], state);
-        let counts = &mut self.counts[batch.priority(entry).index()];
+        let cell = &mut batch.cells[position];
+        let old = std::mem::replace(&mut cell.state, state);
+        let counts = &mut self.counts[cell.priority.index() % Priority::LIMIT];
         counts[old as usize] -= 1;
         counts[state as usize] += 1;
+        self.parked = self.parked + u64::from(state.is_parked()) - u64::from(old.is_parked());
         batch.parked = batch.parked + u32::from(state.is_parked()) - u32::from(old.is_parked());
         if state == State::Finished {
             batch.unfinished -= 1;
-            batch.unfinished_bytes -= entry.bytes;
+            batch.unfinished_bytes -= cell.bytes;
             batch.marked = true;
             if !batch.notes.is_empty() {
                 batch.notes.remove(&at.slot);

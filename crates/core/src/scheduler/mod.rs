@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
-use self::chains::{ChainId, Chains};
+use self::chains::Chains;
 pub use self::decisions::{Copying, Counts, Decisions, Recall, Summary, Totals, Traced, Wait};
 pub use self::explain::{Explanation, Whereabouts};
 use self::messages::{At, Batch, Messages, State};
@@ -245,7 +245,7 @@ impl Scheduler {
         source.last_turn = source.last_turn.max(index.staged_at);
         let batch = Batch::new(index, marks, number, source.last_turn, &self.settings.rules, now);
         let (id, first, unfinished) =
-            (batch.index.id.batch, batch.first_offset(), batch.open_slots());
+            (batch.index.id.batch, batch.first_offset, batch.open_slots());
         let refused = batch.unnoted_refusals();
         let handle = self.messages.insert(batch);
         source.batches.insert((first, handle));
@@ -319,15 +319,6 @@ impl Scheduler {
     fn is_paused(&self, at: At) -> bool {
         let limit = self.sources[self.messages.batch(at.batch).source as usize].limit;
         limit != Offset::MAX && self.messages.entry(at).offset >= limit
-    }
-
-    fn chain_of(&self, at: At) -> Option<ChainId> {
-        let source = self.messages.batch(at.batch).source;
-        match self.settings.order {
-            Order::None => None,
-            Order::Partition => Some((source, 0)),
-            Order::Key => Some((source, self.messages.entry(at).key)).filter(|&(_, key)| key != 0),
-        }
     }
 
     fn topic_priority(&self, source: u32) -> Priority {

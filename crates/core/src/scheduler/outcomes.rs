@@ -103,11 +103,8 @@ impl Scheduler {
     fn finish(&mut self, at: At, letters: bool, now: Timestamp) {
         *if letters { &mut self.totals.dead } else { &mut self.totals.done } += 1;
         self.return_to_chain(at, true);
-        let offset = self.messages.entry(at).offset;
         let batch = self.messages.batch_mut(at.batch);
         batch.last_finish = now;
-        let source = &mut self.sources[batch.source as usize];
-        source.newest_finished = source.newest_finished.max(offset);
         if !batch.index.traces.is_empty() {
             self.decisions.finished_traces.extend(self.traced(at, now));
         }

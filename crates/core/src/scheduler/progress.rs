@@ -105,8 +105,8 @@ impl Scheduler {
 /// Adds ranges that cover the batch's unfinished messages and none of its finished ones.
 fn add_unfinished(batch: &Batch, ranges: &mut Vec<Range<Offset>>) {
     // In a later edition, messages that were neighbours have finished ones between them.
-    if batch.unfinished as usize == batch.states.len() && batch.index.id.edition == 0 {
-        return ranges.push(batch.first_offset()..batch.last_offset() + 1);
+    if batch.unfinished as usize == batch.cells.len() && batch.index.id.edition == 0 {
+        return ranges.push(batch.first_offset..batch.last_offset() + 1);
     }
     let mut next_slot = None;
     for (entry, _) in batch.open() {

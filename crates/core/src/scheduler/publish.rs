@@ -94,8 +94,7 @@ impl Scheduler {
     #[inline]
     fn add_ticket(&self, run: &mut Run, at: At, follows: bool) -> u64 {
         let batch = self.messages.batch(at.batch);
-        let position = batch.position(at.slot);
-        let (entry, note) = (&batch.index.entries[position], batch.notes.get(&at.slot));
+        let (cell, note) = (batch.cell(at.slot), batch.notes.get(&at.slot));
         let payloads = &mut run.header.payloads;
         let payload = payloads.iter().rposition(|id| *id == batch.index.id).unwrap_or_else(|| {
             payloads.push(batch.index.id);
@@ -103,11 +102,11 @@ impl Scheduler {
         });
         run.tickets.push(Ticket {
             payload: payload as u16,
-            start: batch.starts[position],
-            bytes: entry.bytes,
+            start: cell.start,
+            bytes: cell.bytes,
             slot: at.slot,
             attempt: note.map_or(0, |note| note.attempts).min(Ticket::MAX_ATTEMPT - 1) + 1,
-            priority: batch.priority(entry),
+            priority: cell.priority,
             follows,
         });
         if let (Lane::Dead, Some(note)) = (run.header.lane, note)
@@ -121,6 +120,6 @@ impl Scheduler {
                 error: note.error.clone(),
             });
         }
-        u64::from(entry.bytes)
+        u64::from(cell.bytes)
     }
 }

@@ -37,6 +37,10 @@ impl Scheduler {
             let batch = self.messages.batch_mut(handle);
             batch.returned = false;
             self.progressed.insert(batch.source);
+            if batch.marked {
+                let newest = &mut self.sources[batch.source as usize].newest_finished;
+                *newest = batch.newest_finished().unwrap_or(-1).max(*newest);
+            }
             if batch.unfinished == 0 {
                 self.free(handle);
                 continue;
@@ -66,7 +70,7 @@ impl Scheduler {
 
     fn free(&mut self, handle: u32) {
         let batch = self.messages.remove(handle);
-        self.sources[batch.source as usize].batches.remove(&(batch.first_offset(), handle));
+        self.sources[batch.source as usize].batches.remove(&(batch.first_offset, handle));
         self.decisions.recharge(&batch.index, batch.charge, Charge::default());
         self.decisions.freed.push(batch.index.id);
     }
@@ -91,9 +95,10 @@ impl Scheduler {
         let batch = self.messages.batch_mut(handle);
         let (from, ranges) = (batch.index.id, open_ranges(batch));
         let by_offset = &mut self.sources[batch.source as usize].batches;
-        by_offset.remove(&(batch.first_offset(), handle));
-        (batch.index.entries, batch.states) =
-            batch.open().map(|(entry, state)| (*entry, state)).unzip();
+        by_offset.remove(&(batch.first_offset, handle));
+        batch.index.entries = batch.open().map(|(entry, _)| *entry).collect();
+        batch.cells.retain(|cell| cell.state != State::Finished);
+        batch.cells.shrink_to_fit();
         let entries = &batch.index.entries;
         let is_kept = |slot: &u16| entries.binary_search_by_key(slot, |entry| entry.slot).is_ok();
         batch.index.invalid.retain(|slot, _| is_kept(slot));
@@ -102,7 +107,7 @@ impl Scheduler {
         batch.index.id.edition += 1;
         batch.measure();
         batch.marked = true;
-        by_offset.insert((batch.first_offset(), handle));
+        by_offset.insert((batch.first_offset, handle));
         Copying { from, ranges, index: batch.index.clone() }
     }
 
@@ -124,12 +129,10 @@ impl Scheduler {
 /// The byte ranges of the unfinished payloads, neighbours joined.
 fn open_ranges(batch: &Batch) -> Vec<Range<u32>> {
     let mut ranges: Vec<Range<u32>> = Vec::new();
-    for ((entry, state), &start) in batch.index.entries.iter().zip(&batch.states).zip(&batch.starts)
-    {
+    for cell in batch.cells.iter().filter(|cell| cell.state != State::Finished) {
         match ranges.last_mut() {
-            _ if *state == State::Finished => {}
-            Some(last) if last.end == start => last.end += entry.bytes,
-            _ => ranges.push(start..start + entry.bytes),
+            Some(last) if last.end == cell.start => last.end += cell.bytes,
+            _ => ranges.push(cell.start..cell.start + cell.bytes),
         }
     }
     ranges
