@@ -98,6 +98,20 @@ fn processes_are_started_restarted_stopped_gently_and_never_orphaned() {
 }
 
 #[test]
+fn replicas_get_the_queue_and_servers_that_run_was_given_as_flags() {
+    let (s, nats) = (Scenario::new(), Nats::new(&[]));
+    s.config.set("nats.url", nats.url());
+    s.config.set("scaler.type", "process");
+    s.config.set("redis.url", format!("redis://127.0.0.1:{}", offramp_tests::free_port()));
+    s.produce(0..3);
+    let (redis, handler) = (s.redis.url(), "echo $MESSAGE_OFFSET >>handled");
+    let flags = ["--topic", &s.topic, "--redis", &redis, "--until-drained"];
+    let output = s.offramp(&[&["run"][..], &flags[..], &["--", "sh", "-c", handler]].concat());
+    output.assert_code(0).assert_says(&["started worker", "stopped worker"]);
+    assert_eq!(s.lines("handled").len(), 3);
+}
+
+#[test]
 fn a_service_that_cannot_run_is_refused() {
     let s = Scenario::new();
     let refused = |only, says: &[&str]| {

@@ -75,6 +75,9 @@ fn a_partition_that_starts_at_ten_thousand_has_no_backlog_until_a_record_comes()
     seen.dedup();
     assert_eq!(seen, [(0, 0), (1, 1)]);
     assert_eq!(events.of("ingestor")[0].desired, 1);
+
+    s.offramp(&["pause", "jobs", "--partition", "0"]).assert_code(0);
+    events.await_workers("a paused partition left out", |scale| scale.backlog == 0);
 }
 
 #[test]
@@ -98,6 +101,11 @@ fn a_stuck_message_that_holds_the_commit_is_no_backlog() {
     ] {
         s.until(&format!("{series} {value}"), || gauge(port, series) == Some(value));
     }
+
+    // A full Redis still takes the counts.
+    s.redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    s.redis.query::<u32>(&["DEL", &s.redis.keys("*:scales")[0]]);
+    s.until("the counts to be stored again", || !s.redis.keys("*:scales").is_empty());
 
     // A figure that cannot be measured has no series.
     s.redis.kill();

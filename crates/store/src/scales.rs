@@ -3,6 +3,7 @@
 use offramp_core::Timestamp;
 use offramp_protocol::{Scale, Stored};
 
+use crate::script::SCALE;
 use crate::{Error, Store};
 
 impl Store {
@@ -21,8 +22,8 @@ impl Store {
 
     /// Replaces the decision for one service.
     pub async fn store_scale(&self, scale: &Scale, at: Timestamp) -> Result<(), Error> {
-        let mut call = redis::cmd("HSET");
-        call.arg(self.keys().scales()).arg(&scale.service).arg((scale.clone(), at).encode());
-        self.0.connection.query(&call).await
+        let mut call = SCALE.call();
+        call.key(self.keys().scales()).arg(&scale.service).bytes((scale.clone(), at).encode());
+        self.run::<(u8,)>(&call).await.map(drop)
     }
 }

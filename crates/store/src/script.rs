@@ -35,6 +35,7 @@ scripts! {
     TELL: "tell.lua",
     LOOK: "look.lua",
     CHECKED: "checked.lua",
+    SCALE: "scale.lua",
 }
 
 /// The keys and arguments of one call, beyond the common keys.
