@@ -11,7 +11,7 @@ fn layer(folder: &str, name: &str) -> u8 {
     match (folder, name) {
         ("services", "cli") => 6,
         ("services", _) => 5,
-        (_, "admin") => 4,
+        (_, "admin" | "nats") => 4,
         (_, "store" | "kafka" | "runtime") => 3,
         (_, "config") => 2,
         (_, "protocol") => 1,
