@@ -183,7 +183,8 @@ fn param(text: &str) -> Result<Param, String> {
     })
 }
 
-fn table_name(text: &str) -> Result<String, String> {
+/// Checks the name of a table of receipts.
+pub fn table_name(text: &str) -> Result<String, String> {
     let is_identifier = |part: &str| {
         part.len() <= 56
             && part.starts_with(|c: char| !c.is_ascii_digit())

@@ -29,7 +29,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use error::Error;
-pub use handler::{Exec, Handler, Http, Noop, Param, Pipe, Postgres};
+pub use handler::{Exec, Handler, Http, Noop, Param, Pipe, Postgres, table_name};
 pub use loader::{DEFAULT_FILE, FlagHandler, FlagQueue, Loader};
 pub use names::check_topic_name;
 pub use offramp_core::Start;

@@ -104,6 +104,8 @@ pub struct Note {
     pub failed_at: Timestamp,
     pub error: String,
     pub fate: Fate,
+    /// Since it was given up, a worker has seen that it has no receipt.
+    pub unreceipted: bool,
 }
 
 /// Whether a message will be tried again.

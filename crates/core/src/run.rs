@@ -30,6 +30,7 @@ pub struct RunHeader {
     pub ready_at: Timestamp,
     pub partition: Partition,
     pub topic_id: TopicId,
+    pub generation: u32,
     /// The names that the tickets' priorities stand for.
     pub levels: Vec<String>,
     /// Nobody else may run these keys, so a worker that cannot renew its lease must stop.
@@ -58,6 +59,9 @@ pub struct Ticket {
 
 impl Ticket {
     pub const MAX_ATTEMPT: u32 = (1 << 24) - 1;
+    /// The attempt of a message that is given up under exactly-once. Its worker does not run it, but
+    /// answers "done" if it has a receipt and "reject" if it has none.
+    pub const GIVEN_UP: u32 = 0;
 }
 
 /// What a dead letter says about its message.

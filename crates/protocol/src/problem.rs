@@ -55,6 +55,7 @@ pub enum Code {
     DeadLetterFailing,
     RetentionLoss,
     MessagesLost,
+    BelowFloor,
     KeyHeld,
     ParkedFull,
     RedisFull,

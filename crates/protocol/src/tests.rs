@@ -49,6 +49,7 @@ fn run() -> impl Strategy<Value = Run> {
             levels: index.levels,
             ordered: true,
             alone: false,
+            generation: 0,
             payloads: vec![index.id],
             letters: Vec::new(),
         },

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use offramp_core::{Cursors, Partition, Progress, Staged, Timestamp, Traced};
-use offramp_protocol::{Problem, Stored, instant};
+use offramp_protocol::{Code, Problem, Stored, instant};
 use redis::Value;
 
 use crate::script::{CHECKED, OPEN};
@@ -95,10 +95,7 @@ impl Store {
 
     /// Keeps something that happened once in `status` for a day.
     pub async fn notify(&self, notice: &Problem) -> Result<(), Error> {
-        let (code, topic, partition) = notice.subject();
-        let range = notice.until.and(notice.offset).unwrap_or(-1);
-        let field =
-            format!("{code} {}/{}/{range}", topic.unwrap_or_default(), partition.unwrap_or(-1));
+        let field = notice_field(notice);
         let (key, mut commands) = (self.keys().notices(), redis::pipe());
         commands.cmd("HSET").arg(&key).arg(field).arg(notice.encode());
         commands.cmd("EXPIRE").arg(&key).arg(NOTICE_LIFE.as_secs());
@@ -107,6 +104,12 @@ impl Store {
             Err(error) if error.is_full() => Ok(()),
             other => other.map(drop),
         }
+    }
+
+    /// Takes back the notice about a partition, once its cause is gone.
+    pub async fn retract(&self, code: Code, partition: &Partition) -> Result<(), Error> {
+        let field = notice_field(&Problem::new(code, self.now(), "", "").in_partition(partition));
+        self.0.connection.query(redis::cmd("HDEL").arg(self.keys().notices()).arg(field)).await
     }
 
     pub(crate) async fn notices(&self) -> Result<Vec<Problem>, Error> {
@@ -118,4 +121,11 @@ impl Store {
         notices.retain(|notice| notice.since > oldest);
         Ok(notices)
     }
+}
+
+fn notice_field(notice: &Problem) -> String {
+    let (code, topic, partition) = notice.subject();
+    let range = notice.until.and(notice.offset).unwrap_or(-1);
+
+    format!("{code} {}/{}/{range}", topic.unwrap_or_default(), partition.unwrap_or(-1))
 }

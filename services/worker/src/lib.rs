@@ -48,6 +48,7 @@ mod api;
 mod engine;
 mod handlers;
 mod message;
+mod postgres;
 
 pub use api::config::Config;
 pub use api::consumer::{Consumer, Job};
@@ -62,3 +63,8 @@ pub use api::worker::{Metrics, Worker};
 #[doc(hidden)]
 pub use handlers::{check, reach_http, serve};
 pub use message::Message;
+#[doc(hidden)]
+pub use postgres::reach_postgres;
+pub use postgres::{Postgres, TransactionHandler};
+/// The client whose `Transaction` a [`Postgres`] worker's handler is given.
+pub use tokio_postgres;

@@ -67,6 +67,19 @@ impl Message {
             .expect("a claim is checked before its messages are handed out")
     }
 
+    pub(crate) fn generation(&self) -> u32 {
+        self.parcel.claim.run.header.generation
+    }
+
+    pub(crate) fn is_redriven(&self) -> bool {
+        self.record().origin.is_some()
+    }
+
+    /// It must not run: the worker is only to look for its receipt.
+    pub(crate) fn is_given_up(&self) -> bool {
+        self.ticket().attempt == Ticket::GIVEN_UP
+    }
+
     fn ticket(&self) -> &Ticket {
         &self.parcel.claim.run.tickets[self.position]
     }

@@ -139,6 +139,7 @@ impl Scheduler {
                 chain.out += 1;
                 if chain.out == 1 { State::Out } else { State::Following }
             }
+            (Fate::Dead(_), None) if self.may_have_receipt(at) => State::Out,
             (Fate::Dead(_), None) => State::Dying,
             (_, None) => State::Out,
         };
@@ -149,7 +150,7 @@ impl Scheduler {
     pub(super) fn return_to_chain(&mut self, at: At, finished: bool) {
         let Some(id) = self.chain_of(at) else { return };
         let chain = self.chains.touch(id);
-        if self.messages.state(at) != State::Dying {
+        if !matches!(self.messages.state(at), State::Dying | State::Doubted) {
             chain.out -= 1;
         }
         if finished {

@@ -29,6 +29,8 @@ pub(super) enum State {
     Blocked,
     /// In the dead lane, or claimed from it.
     Dying,
+    /// Given up under exactly-once, and out for a worker to look for its receipt.
+    Doubted,
     /// Under at-most-once, waits for the commit to pass it.
     Withheld,
     /// Waits for its due time.
@@ -49,7 +51,7 @@ impl State {
 
     /// Whether a ticket for it exists.
     pub fn is_out(self) -> bool {
-        matches!(self, Self::Out | Self::Following | Self::Dying)
+        matches!(self, Self::Out | Self::Following | Self::Dying | Self::Doubted)
     }
 
     /// Whether only its chain keeps it from running.
@@ -382,7 +384,7 @@ impl Messages {
             let sum = |states: &[State]| states.iter().map(|state| counts[*state as usize]).sum();
             Counts {
                 name: name.clone(),
-                out: sum(&[State::Out, State::Withheld]),
+                out: sum(&[State::Doubted, State::Out, State::Withheld]),
                 blocked: sum(&[State::Following, State::Blocked]),
                 parked: sum(&[State::Parked, State::Held, State::Behind]),
                 dying: sum(&[State::Dying]),

@@ -40,6 +40,8 @@ pub struct Settings {
     pub weighted: bool,
     /// Each attempt needs its own permit, so chains go out one message at a time.
     pub rate_limited: bool,
+    /// A message may have had its effect, whatever was reported: only its receipt can tell.
+    pub exactly_once: bool,
     pub at_most_once: bool,
 }
 
@@ -277,6 +279,10 @@ impl Scheduler {
                 self.timers.push(Reverse((due, at)));
                 State::Parked
             }
+            Fate::Dead(_) if self.may_have_receipt(at) => {
+                self.make_ready(at, Lane::Work(self.messages.priority(at)), 0);
+                State::Doubted
+            }
             Fate::Dead(_) => {
                 self.make_ready(at, Lane::Dead, 0);
                 State::Dying
@@ -319,6 +325,10 @@ impl Scheduler {
     fn is_paused(&self, at: At) -> bool {
         let limit = self.sources[self.messages.batch(at.batch).source as usize].limit;
         limit != Offset::MAX && self.messages.entry(at).offset >= limit
+    }
+
+    fn may_have_receipt(&self, at: At) -> bool {
+        self.settings.exactly_once && !self.messages.note(at).is_some_and(|note| note.unreceipted)
     }
 
     fn topic_priority(&self, source: u32) -> Priority {

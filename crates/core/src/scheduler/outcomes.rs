@@ -78,7 +78,7 @@ impl Scheduler {
         match (action, self.messages.prospects(at).0) {
             (Action::Retry, _) if matches!(state, State::Parked | State::Held) => {
                 let note = self.messages.note_mut(at);
-                (note.fate, note.due) = (Fate::Open, now);
+                (note.fate, note.due, note.unreceipted) = (Fate::Open, now, false);
             }
             (Action::Retry, _) | (Action::DeadLetter, Fate::Dead(_)) => return,
             (Action::DeadLetter, fate) => {
@@ -130,7 +130,13 @@ impl Scheduler {
             }
             // Its dead letter could not be written. The history stays that of the message.
             (Outcome::Busy { after, .. }, Fate::Dead(_)) => {
-                self.messages.note_mut(at).due = now + after.unwrap_or_default();
+                self.messages.note_mut(at).due = now + after.unwrap_or(Duration::from_secs(1));
+            }
+            // The answer to another ticket says nothing of a receipt, so that one is asked anew.
+            (Outcome::Reject { .. }, Fate::Dead(_))
+                if self.messages.state(at) == State::Doubted =>
+            {
+                self.messages.note_mut(at).unreceipted = true;
             }
             (_, Fate::Dead(_) | Fate::Held(_)) => {}
             (Outcome::Retry { after, error }, Fate::Open) => {

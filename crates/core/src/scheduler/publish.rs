@@ -59,7 +59,7 @@ impl Scheduler {
     }
 
     fn is_alone(&self, ready: &Ready) -> bool {
-        ready.lane != Lane::Dead && self.messages.runs_alone(ready.at)
+        self.messages.runs_alone(ready.at) && self.messages.prospects(ready.at).0 == Fate::Open
     }
 
     fn header(&self, first: &Ready) -> RunHeader {
@@ -72,6 +72,7 @@ impl Scheduler {
             ready_at: staged_at.max(self.messages.prospects(first.at).1),
             partition: staged.partition.clone(),
             topic_id: staged.standing.topic_id,
+            generation: staged.standing.generation,
             levels: self.settings.rules.levels.clone(),
             ordered: self.settings.order != Order::None,
             alone: self.is_alone(first),
@@ -105,7 +106,10 @@ impl Scheduler {
             start: cell.start,
             bytes: cell.bytes,
             slot: at.slot,
-            attempt: note.map_or(0, |note| note.attempts).min(Ticket::MAX_ATTEMPT - 1) + 1,
+            attempt: match cell.state {
+                State::Doubted => Ticket::GIVEN_UP,
+                _ => note.map_or(0, |note| note.attempts).min(Ticket::MAX_ATTEMPT - 1) + 1,
+            },
             priority: cell.priority,
             follows,
         });

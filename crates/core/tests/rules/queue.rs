@@ -41,6 +41,7 @@ pub fn settings(order: Order) -> Settings {
         lease,
         weighted: false,
         rate_limited: false,
+        exactly_once: false,
         at_most_once: false,
     }
 }

@@ -33,6 +33,7 @@ pub fn random(rng: &mut Rng) -> Settings {
         },
         lease: Duration::from_secs(1),
         weighted: rng.u8(..5) == 0,
+        exactly_once: false,
         rate_limited: rng.u8(..5) == 0,
     }
 }

@@ -5,6 +5,7 @@
 mod http;
 mod kafka;
 mod nats;
+mod postgres;
 mod redis;
 mod report;
 mod settings;
@@ -61,6 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         redis::check(&config, &queues).boxed_local(),
         nats::check(&config).boxed_local(),
         http::check(&queues).boxed_local(),
+        postgres::check(&queues).boxed_local(),
     ];
     let mut failures = 0;
     for report in join_all(servers).await {

@@ -59,6 +59,10 @@ impl<H> Intercepted<H> {
     }
 
     fn enter(&self, message: &Message) -> Result<(), Failure> {
+        // Looking for a receipt is no attempt.
+        if message.is_given_up() {
+            return Ok(());
+        }
         for (depth, interceptor) in self.interceptors.iter().enumerate() {
             catch_panic_now(|| interceptor.before(message))
                 .inspect_err(|failure| self.leave(depth, message, Err(failure)))?;
@@ -67,6 +71,9 @@ impl<H> Intercepted<H> {
     }
 
     fn leave(&self, depth: usize, message: &Message, result: Result<(), &Failure>) {
+        if message.is_given_up() {
+            return;
+        }
         let took = self.began.elapsed();
         for interceptor in self.interceptors[..depth].iter().rev() {
             // The handler has had its effect, so a panic here must not change the outcome.
@@ -83,6 +90,14 @@ impl<H: engine::Handler> engine::Handler for Intercepted<H> {
 
     fn batch(&self) -> usize {
         self.handler.batch()
+    }
+
+    fn call_time(&self) -> Option<Duration> {
+        self.handler.call_time()
+    }
+
+    fn single_out(&self, messages: &[Message]) -> Option<usize> {
+        self.handler.single_out(messages)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {

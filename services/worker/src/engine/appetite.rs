@@ -19,7 +19,6 @@ const LIMIT_LEAD: Duration = Duration::from_millis(10);
 
 pub(super) struct Appetite {
     slots: usize,
-    batch: usize,
     lease: Duration,
     /// What the lanes held at the last call.
     left: Left,
@@ -29,15 +28,8 @@ pub(super) struct Appetite {
 }
 
 impl Appetite {
-    pub fn new(slots: usize, batch: usize, lease: Duration) -> Self {
-        Self {
-            slots,
-            batch,
-            lease,
-            left: Left::More,
-            not_before: Instant::now(),
-            alone_until: None,
-        }
+    pub fn new(slots: usize, lease: Duration) -> Self {
+        Self { slots, lease, left: Left::More, not_before: Instant::now(), alone_until: None }
     }
 
     /// `None` if the worker has enough.
@@ -48,7 +40,7 @@ impl Appetite {
             return None;
         }
         let slots = self.slots - load.away_slots;
-        let free = (slots - load.busy_slots) * self.batch;
+        let free = (slots - load.busy_slots) * load.batch;
         let ahead = load
             .pace
             .map_or(0, |pace| slots.max(1) as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));

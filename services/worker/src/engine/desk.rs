@@ -28,6 +28,7 @@ pub(super) struct Desk {
     pub news: Notify,
     /// How many messages one call takes.
     pub batch: usize,
+    call_time: Option<Duration>,
     pub metrics: Metrics,
     /// With weights, the order of claiming is the order of starting.
     by_priority: bool,
@@ -61,6 +62,8 @@ pub(super) struct Load {
     pub bytes: usize,
     /// The recent time for one message; unknown at first and after a surprise.
     pub pace: Option<Duration>,
+    /// How many messages a call takes at that pace.
+    pub batch: usize,
     pub last_start: Instant,
     pub closed: bool,
 }
@@ -86,7 +89,7 @@ pub(super) struct Hand {
 }
 
 impl Desk {
-    pub fn new(queue: &Queue, metrics: Metrics, batch: usize) -> Self {
+    pub fn new(queue: &Queue, metrics: Metrics, batch: usize, call_time: Option<Duration>) -> Self {
         let born = Instant::now();
         let load = Load {
             busy_slots: 0,
@@ -95,6 +98,7 @@ impl Desk {
             messages: 0,
             bytes: 0,
             pace: None,
+            batch: 1,
             last_start: born,
             closed: false,
         };
@@ -110,6 +114,7 @@ impl Desk {
             work: Notify::new(),
             news: Notify::new(),
             batch,
+            call_time,
             metrics,
             by_priority: queue.weights.is_none(),
             born,
@@ -124,11 +129,8 @@ impl Desk {
                 self.hand_in(&mut state, hand, now);
                 let fits =
                     state.load.pace.map_or(1, |pace| HAND.as_nanos() / pace.as_nanos().max(1));
-                state.deal(
-                    &mut hand.unstarted,
-                    (fits as usize).clamp(1, MAX_HAND).max(self.batch),
-                    now,
-                );
+                let batch = self.batch_at(state.load.pace);
+                state.deal(&mut hand.unstarted, (fits as usize).clamp(1, MAX_HAND).max(batch), now);
                 let was_busy = std::mem::replace(&mut hand.is_busy, !hand.unstarted.is_empty());
                 state.load.busy_slots =
                     state.load.busy_slots + usize::from(hand.is_busy) - usize::from(was_busy);
@@ -193,6 +195,7 @@ impl Desk {
     pub fn collect(&self, ended: &mut Ended, now: Instant) -> (Load, Admission) {
         let mut state = self.lock();
         state.return_stale(now);
+        state.load.batch = self.batch_at(state.load.pace);
         std::mem::swap(&mut state.ended, ended);
         (state.load, state.breaker.admission(self.time(now)))
     }
@@ -268,6 +271,12 @@ impl Desk {
         let stack = Stack { parcel, tickets };
         state.load.add(&stack);
         state.waiting[rank].push_front(stack);
+    }
+
+    fn batch_at(&self, pace: Option<Duration>) -> usize {
+        let Some(call_time) = self.call_time else { return self.batch };
+        let fits = pace.map_or(1, |pace| call_time.as_nanos() / pace.as_nanos().max(1));
+        fits.clamp(1, self.batch as u128) as usize
     }
 
     fn rank(&self, parcel: &Parcel) -> usize {

@@ -69,7 +69,7 @@ impl Link {
             presence: Presence::serve(&store, &queue, Service::Worker.name(), instance_name()),
             redis: cx.health.watch(store.name()),
             session: Session::for_work(),
-            appetite: Appetite::new(queue.concurrency, desk.batch, queue.lease),
+            appetite: Appetite::new(queue.concurrency, queue.lease),
             fetcher: Fetcher::default(),
             lease: Lease {
                 length: queue.lease,
@@ -149,9 +149,10 @@ impl Link {
         let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
         for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
             let parcel = same[0].0.parcel.clone();
-            self.desk.metrics.ended(&parcel, same.iter().map(|(_, outcome)| outcome));
+            let attempts = same.iter().filter(|(message, _)| !message.is_given_up());
+            self.desk.metrics.ended(&parcel, attempts.map(|(_, outcome)| outcome));
             let take = |(message, outcome): &mut (Message, Outcome)| {
-                if let Some(error) = outcome.error() {
+                if let Some(error) = outcome.error().filter(|_| !message.is_given_up()) {
                     log_failure(&mut self.logged, message, error, now);
                 }
                 (message.position, std::mem::replace(outcome, Outcome::Done))

@@ -46,6 +46,16 @@ pub(crate) trait Handler: Send + 'static {
         1
     }
 
+    /// How long a call should take, if calls are to be smaller than `batch` when that is longer.
+    fn call_time(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Which of these messages needs a call of its own. The others go to other slots.
+    fn single_out(&self, _: &[Message]) -> Option<usize> {
+        None
+    }
+
     /// Runs the messages, and pushes one outcome for each, in their order.
     fn call(
         &mut self,
@@ -91,6 +101,7 @@ pub(crate) async fn run_with_acks<H: Handler>(
         &queue,
         Metrics::new(&cx, &queue),
         handlers.first().map_or(1, H::batch),
+        handlers.first().and_then(H::call_time),
     ));
     if H::ON_DEMAND {
         desk.send_away(queue.concurrency);

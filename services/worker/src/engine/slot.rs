@@ -48,6 +48,11 @@ impl<H: Handler> Slot<H> {
                     let Some(message) = self.hand.unstarted.pop_front() else { break };
                     self.calling.push(message);
                 }
+                if let Some(n) = self.handler.single_out(&self.calling) {
+                    let alone = self.calling.remove(n);
+                    self.hand.unstarted.extend(self.calling.splice(.., [alone]));
+                    self.desk.put_down(&mut self.hand);
+                }
                 if let Some(last) =
                     self.calling.last().filter(|last| !last.parcel.interval.is_zero())
                     && let start = last.parcel.start_of(last.position)

@@ -11,7 +11,6 @@ mod tail;
 use std::sync::Arc;
 
 use offramp_config::{Error, Handler, Queue};
-use offramp_core::Delivery;
 use offramp_runtime::Context;
 
 use self::exec::Exec;
@@ -20,6 +19,7 @@ use self::http::{Batches, Http};
 use self::noop::Noop;
 use self::pipe::Pipe;
 use crate::engine;
+use crate::postgres::Sql;
 
 /// The worker service: runs the queue's configured handler until it is stopped.
 pub async fn serve(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
@@ -28,6 +28,7 @@ pub async fn serve(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
         BuiltIn::Batches(batches) => engine::run(cx, queue, || batches.clone()).await,
         BuiltIn::Pipe(pipe) => engine::run(cx, queue, || pipe.another()).await,
         BuiltIn::Exec(exec) => engine::run(cx, queue, || exec.another()).await,
+        BuiltIn::Postgres(sql) => sql.serve(cx, queue).await,
         BuiltIn::Noop(noop) => engine::run(cx, queue, || noop.clone()).await,
     }
 }
@@ -42,16 +43,13 @@ enum BuiltIn {
     Batches(Batches),
     Exec(Exec),
     Pipe(Box<Pipe>),
+    Postgres(Sql),
     Noop(Noop),
 }
 
 impl BuiltIn {
     fn new(queue: &Queue) -> Result<Self, Error> {
-        let unsupported = |setting: &str| {
-            Error::new(format!("queues.{}.{setting} is not supported yet", queue.name))
-        };
         match &queue.handler {
-            _ if queue.delivery == Delivery::ExactlyOnce => Err(unsupported("delivery")),
             Handler::Http(http) if http.batch > 1 => {
                 Ok(Self::Batches(Batches { http: Http::new(http)?, size: http.batch }))
             }
@@ -63,7 +61,7 @@ impl BuiltIn {
                 queue.name
             ))),
             Handler::Noop(noop) => Ok(Self::Noop(Noop(noop.clone()))),
-            Handler::Postgres(_) => Err(unsupported("handler.type")),
+            Handler::Postgres(postgres) => Sql::new(queue, postgres).map(Self::Postgres),
         }
     }
 }

@@ -1,0 +1,23 @@
+//! PostgreSQL handlers: the connection, the statement and the tables of receipts. Nothing is run.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use offramp_config::{Handler, Queue};
+
+use super::Report;
+
+pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    let attempts = queues.iter().filter_map(|queue| {
+        let Handler::Postgres(postgres) = &queue.handler else { return None };
+        Some(async move { (&queue.name, offramp_worker::reach_postgres(queue, postgres).await) })
+    });
+    let mut report = Report::default();
+    for (queue, attempt) in join_all(attempts).await {
+        match attempt? {
+            Ok(server) => report.ok(format_args!("queue {queue}: {server} takes the statement")),
+            Err(reason) => report.fail(format_args!("queue {queue}: {reason}")),
+        }
+    }
+    Ok(report)
+}

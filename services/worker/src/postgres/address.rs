@@ -1,0 +1,147 @@
+//! Where the database is, and how its certificate is verified.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::{Client, Config};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
+
+use super::fault::{explain, is_idle_timeout};
+
+/// How long a server that has vanished without a word is waited for.
+const SILENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Address {
+    config: Config,
+    tls: MakeRustlsConnect,
+}
+
+impl Address {
+    /// The error never quotes the URL, which may hold a password.
+    pub fn new(url: &str, ca_file: Option<&Path>) -> Result<Self, String> {
+        if url.contains("sslrootcert") {
+            return Err("give the authority's certificate as ca_file, not as sslrootcert".into());
+        }
+        // Every TLS connection is verified in full, so these ask for no more than "require".
+        let url = ["sslmode=verify-full", "sslmode=verify-ca"]
+            .iter()
+            .fold(url.trim().to_owned(), |url, mode| url.replace(mode, "sslmode=require"));
+        let mut config: Config = url.parse().map_err(|_| {
+            "is not of the form postgres://USER:PASSWORD@HOST:PORT/DATABASE, or has an option \
+             that is unknown; percent-encode the password's special characters"
+        })?;
+        if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
+            return Err("names no host; write postgres://USER@HOST/DATABASE".into());
+        }
+        let mut roots = RootCertStore::empty();
+        match (ca_file, config.get_ssl_mode()) {
+            (Some(_), SslMode::Disable) => {
+                return Err("has sslmode=disable, so ca_file has no effect; remove either".into());
+            }
+            (Some(path), _) => {
+                config.ssl_mode(SslMode::Require);
+                roots = authorities(path)
+                    .map_err(|error| format!("ca_file {}: {error}", path.display()))?;
+            }
+            (None, SslMode::Disable) => {}
+            (None, _) => {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            }
+        }
+        if config.get_application_name().is_none() {
+            config.application_name("offramp");
+        }
+        if config.get_tcp_user_timeout().is_none() {
+            config.tcp_user_timeout(SILENCE);
+        }
+        config.keepalives_idle(config.get_keepalives_idle().min(SILENCE));
+        offramp_runtime::install_tls_provider();
+        let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
+    }
+
+    /// The connection closes when its task is dropped, whatever it was doing.
+    pub async fn connect(&self) -> Result<(Client, AbortOnDropHandle<()>), String> {
+        let (client, connection) =
+            self.config.connect(self.tls.clone()).await.map_err(|error| {
+                let error = explain(&error);
+                match error.contains("certificate") {
+                    true => format!(
+                        "{error}; ca_file must name the certificate's authority and the URL a host \
+                     in it, or else add sslmode=disable to go without TLS"
+                    ),
+                    false => error,
+                }
+            })?;
+        let task = tokio::spawn(async {
+            // Any other end is reported by the statement that meets it.
+            if connection.await.is_err_and(|error| is_idle_timeout(&error)) {
+                warn!(
+                    "PostgreSQL ended a transaction that was idle for two thirds of the lease; \
+                     if the handler needs that long between statements, raise the lease"
+                );
+            }
+        });
+        Ok((client, AbortOnDropHandle::new(task)))
+    }
+
+    /// Asks the server to end the statement that this client is running.
+    pub async fn cancel(&self, client: &Client) {
+        // If this fails, the server still rolls back once it finds the connection closed.
+        let _ = client.cancel_token().cancel_query(self.tls.clone()).await;
+    }
+}
+
+fn authorities(path: &Path) -> Result<RootCertStore, Box<dyn std::error::Error>> {
+    let pem = std::fs::read(path)?;
+    let mut roots = RootCertStore::empty();
+    for certificate in
+        CertificateDer::pem_slice_iter(pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem))
+    {
+        roots.add(certificate?)?;
+    }
+    match roots.is_empty() {
+        true => Err("it holds no certificate in PEM form".into()),
+        false => Ok(roots),
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = match self.config.get_hosts().first() {
+            Some(Host::Tcp(name)) => name.clone(),
+            Some(Host::Unix(folder)) => folder.display().to_string(),
+            None => self.config.get_hostaddrs()[0].to_string(),
+        };
+        write!(f, "PostgreSQL at {host}:{}", self.config.get_ports().first().unwrap_or(&5432))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libpqs_strict_modes_require_tls() {
+        for url in ["postgres://u:p@db/x?sslmode=verify-full", "host=db sslmode=verify-ca"] {
+            let address = Address::new(url, None).unwrap();
+            assert_eq!(address.config.get_ssl_mode(), SslMode::Require);
+            assert_eq!(address.to_string(), "PostgreSQL at db:5432");
+        }
+    }
+
+    #[test]
+    fn a_wrong_url_is_refused_without_quoting_it() {
+        for url in ["postgres://u:hunter2@db:port/x", "password=a hunter2=b", "user=hunter2"] {
+            assert!(!Address::new(url, None).err().unwrap().contains("hunter2"), "{url}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A statement's parameters, taken from a message and sent as text.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::error::Error;
+
+use bytes::BytesMut;
+use offramp_config::Param;
+use serde_json::value::RawValue;
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+
+use crate::Message;
+
+/// A value that PostgreSQL reads as whichever type it needs. `None` is NULL.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Text<'a>(Option<Cow<'a, [u8]>>);
+
+/// The error is why the message can never fill the parameter.
+pub(super) fn fill<'a>(
+    param: &Param,
+    kind: &Type,
+    message: &'a Message,
+) -> Result<Text<'a>, String> {
+    let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
+    let is_json = matches!(*kind, Type::JSON | Type::JSONB);
+    Ok(Text(match param {
+        Param::Id => owned(message.id()),
+        Param::Topic => Some(message.topic().as_bytes().into()),
+        Param::Partition => owned(message.partition().to_string()),
+        Param::Offset => owned(message.offset().to_string()),
+        Param::Key => message.key().map(Cow::from),
+        Param::Value if is_json => message.value().map(without_bom).map(Cow::from),
+        Param::Value => message.value().map(Cow::from),
+        Param::Pointer(pointer) => {
+            let value = message.value().ok_or(format!("the value is null, so it has no {pointer}"));
+            return field(value?, pointer, is_json);
+        }
+    }))
+}
+
+/// Numbers keep their digits, which a float would not.
+fn field<'a>(value: &'a [u8], pointer: &str, is_json: bool) -> Result<Text<'a>, String> {
+    let not_json = |error: serde_json::Error| format!("the value is not JSON: {error}");
+    let mut json: &RawValue = serde_json::from_slice(without_bom(value)).map_err(not_json)?;
+    for step in pointer.split('/').skip(1) {
+        // A NULL in its place would quietly turn a sum into NULL.
+        json = child(json, &step.replace("~1", "/").replace("~0", "~"))
+            .ok_or_else(|| format!("the value has no {pointer}"))?;
+    }
+    Ok(Text(match json.get() {
+        "null" => None,
+        text if text.starts_with('"') && !is_json => {
+            Some(serde_json::from_str::<String>(text).map_err(not_json)?.into_bytes().into())
+        }
+        text => Some(text.as_bytes().into()),
+    }))
+}
+
+fn child<'a>(json: &'a RawValue, name: &str) -> Option<&'a RawValue> {
+    if json.get().starts_with('[') {
+        let items: Vec<&RawValue> = serde_json::from_str(json.get()).ok()?;
+        return items.get(name.parse::<usize>().ok()?).copied();
+    }
+    serde_json::from_str::<HashMap<String, &RawValue>>(json.get()).ok()?.remove(name)
+}
+
+fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
+}
+
+impl ToSql for Text<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Send + Sync>> {
+        let Some(bytes) = &self.0 else { return Ok(IsNull::Yes) };
+        out.extend_from_slice(bytes);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    /// As text, a `bytea` would have its backslashes read as escapes.
+    fn encode_format(&self, kind: &Type) -> Format {
+        if *kind == Type::BYTEA { Format::Binary } else { Format::Text }
+    }
+
+    to_sql_checked!();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pointer_gives_the_fields_own_text() {
+        let value = "\u{feff} {\"a/b\": [1, {\"n\": 12345678901234567890.10}], \"s\": \"x\\\"é\", \"z\": null}\r\n";
+        let read = |pointer, is_json| {
+            let text = field(value.as_bytes(), pointer, is_json)?.0;
+            Ok::<_, String>(text.map(|text| String::from_utf8(text.into_owned()).unwrap()))
+        };
+        assert_eq!(read("/a~1b/1/n", false), Ok(Some("12345678901234567890.10".into())));
+        assert_eq!(read("/s", false), Ok(Some("x\"é".into())));
+        assert_eq!(read("/s", true), Ok(Some("\"x\\\"é\"".into())));
+        assert_eq!(read("/z", false), Ok(None));
+        assert_eq!(read("/s/t", false), Err("the value has no /s/t".into()));
+        assert!(field(b"{", "/s", false).unwrap_err().contains("not JSON"));
+    }
+}

@@ -1,0 +1,232 @@
+//! The tables that make delivery exactly-once, and every statement on them.
+//!
+//! A receipt's key is the message id without its timestamp: `source`, which is a hash of group,
+//! topic id and partition, and `offset`. Its state is one of
+//!
+//! - `done`: the effect is committed;
+//! - `dead`: a worker saw no effect, and none may follow unless the dead letter is redriven;
+//! - `redriven`: the effect of a redriven message is committed. These are never pruned.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use futures_util::future::try_join;
+use offramp_core::{Offset, Partition};
+use offramp_protocol::Confirmed;
+use tokio_postgres::{Error, Row, Statement, Transaction};
+
+use crate::Message;
+
+/// The quoted names.
+pub(super) struct Tables {
+    receipts: String,
+    floors: String,
+}
+
+/// One connection's prepared statements.
+pub(super) struct Receipts {
+    insert: Statement,
+    read_floors: Statement,
+    read_dead: Statement,
+    raise: Statement,
+}
+
+/// What names a message's receipt.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Key {
+    pub source: String,
+    offset: Offset,
+}
+
+/// Below this offset a partition's receipts are pruned, and every message is finished.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Floor {
+    pub generation: i64,
+    pub offset: Offset,
+}
+
+/// What the tables say of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Finding {
+    /// It has had no effect, and this transaction holds its receipt.
+    Ours,
+    Finished,
+    Dead,
+    /// Its partition was moved, and no worker has compared that with the floor yet.
+    Moved,
+}
+
+impl Key {
+    /// A redriven message keeps its id, and so its receipt.
+    pub fn of(id: &str) -> Self {
+        let mut parts = id.rsplitn(3, '_').skip(1);
+        match (parts.next().and_then(|offset| offset.parse().ok()), parts.next()) {
+            (Some(offset), Some(source)) => Self { source: source.to_owned(), offset },
+            _ => Self { source: id.to_owned(), offset: 0 },
+        }
+    }
+
+    fn read(row: &Row) -> Self {
+        Self { source: row.get(0), offset: row.get(1) }
+    }
+}
+
+impl Tables {
+    /// The name is `table` or `schema.table`, and is folded to lower case as SQL would.
+    pub fn new(name: &str) -> Self {
+        let name = name.to_lowercase().replace('.', "\".\"");
+        Self { receipts: format!("\"{name}\""), floors: format!("\"{name}_floors\"") }
+    }
+
+    pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<Receipts, Error> {
+        let Self { receipts, floors } = self;
+        // Asked first, since even IF NOT EXISTS needs the right to create.
+        let missing = "SELECT to_regclass($1) IS NULL OR to_regclass($2) IS NULL";
+        if transaction.query_one(missing, &[receipts, floors]).await?.get(0) {
+            transaction.batch_execute(&self.definition()).await?;
+        }
+        // Updating locks a receipt that is there, so it cannot be pruned before `read_dead`.
+        let insert = format!(
+            r#"INSERT INTO {receipts} AS old (source, "offset", state)
+               SELECT * FROM unnest($1::text[], $2::bigint[], $3::text[])
+               ON CONFLICT (source, "offset") DO UPDATE SET state = excluded.state
+               WHERE old.state = 'dead' AND excluded.state <> 'done'
+               RETURNING source, "offset""#
+        );
+        let read_floors =
+            format!("SELECT source, generation, floor FROM {floors} WHERE source = ANY($1)");
+        let read_dead = format!(
+            r#"SELECT source, "offset" FROM {receipts}
+               WHERE source = ANY($1) AND "offset" = ANY($2) AND state = 'dead'"#
+        );
+        let raise = format!(
+            r#"WITH before AS (
+                 SELECT generation, floor FROM {floors} WHERE source = $1
+               ), raised AS (
+                 INSERT INTO {floors} AS old
+                   (source, consumer_group, topic, partition, generation, floor)
+                 VALUES ($1, $2, $3, $4, $5, $6)
+                 ON CONFLICT (source) DO UPDATE
+                 SET generation = excluded.generation, floor = excluded.floor
+                 WHERE old.floor < excluded.floor
+                    OR old.floor = excluded.floor AND old.generation < excluded.generation
+                 RETURNING floor
+               ), pruned AS (
+                 DELETE FROM {receipts}
+                 WHERE source = $1 AND state <> 'redriven'
+                   AND "offset" >= coalesce((SELECT floor FROM before), 0)
+                   AND "offset" < (SELECT floor FROM raised)
+               )
+               SELECT generation, floor FROM before"#
+        );
+        Ok(Receipts {
+            insert: transaction.prepare(&insert).await?,
+            read_floors: transaction.prepare(&read_floors).await?,
+            read_dead: transaction.prepare(&read_dead).await?,
+            raise: transaction.prepare(&raise).await?,
+        })
+    }
+
+    /// The lock is there because two sessions that create one table at once collide.
+    fn definition(&self) -> String {
+        let Self { receipts, floors } = self;
+        format!(
+            r#"SELECT pg_advisory_xact_lock(hashtext('offramp tables'));
+               CREATE TABLE IF NOT EXISTS {receipts} (
+                 source text COLLATE "C", "offset" bigint, state text NOT NULL,
+                 PRIMARY KEY (source, "offset"));
+               CREATE TABLE IF NOT EXISTS {floors} (
+                 source text COLLATE "C" PRIMARY KEY,
+                 consumer_group text NOT NULL, topic text NOT NULL, partition integer NOT NULL,
+                 generation bigint NOT NULL, floor bigint NOT NULL)"#
+        )
+    }
+}
+
+impl fmt::Display for Tables {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} and {}", self.receipts, self.floors)
+    }
+}
+
+impl Receipts {
+    /// Inserts the messages' receipts. The transaction may go on only if all are [`Finding::Ours`].
+    pub async fn take(
+        &self,
+        transaction: &Transaction<'_>,
+        messages: &[(&Message, &Key)],
+    ) -> Result<Vec<Finding>, Error> {
+        // In one order everywhere, so that two workers with the same messages do not deadlock.
+        let mut sorted = messages.to_vec();
+        sorted.sort_unstable_by_key(|(_, key)| *key);
+        let mut sources: Vec<_> = sorted.iter().map(|(_, key)| key.source.as_str()).collect();
+        let offsets: Vec<_> = sorted.iter().map(|(_, key)| key.offset).collect();
+        let states: Vec<_> = sorted.iter().map(|(message, _)| state(message)).collect();
+        let each_source = sources.clone();
+        sources.dedup();
+        // The floor is read by a later statement than the insert, and so with a later snapshot:
+        // if the insert found no receipt because it was pruned, this sees the floor that did it.
+        let (inserted, floors) = try_join(
+            transaction.query(&self.insert, &[&each_source, &offsets, &states]),
+            transaction.query(&self.read_floors, &[&sources]),
+        )
+        .await?;
+        let floor = |row: &Row| (row.get(0), Floor { generation: row.get(1), offset: row.get(2) });
+        let floors: HashMap<String, Floor> = floors.iter().map(floor).collect();
+        let all_inserted = inserted.len() == messages.len();
+        let (mut ours, mut dead) = (HashSet::new(), HashSet::new());
+        if !all_inserted {
+            ours.extend(inserted.iter().map(Key::read));
+            let rows = transaction.query(&self.read_dead, &[&sources, &offsets]).await?;
+            dead.extend(rows.iter().map(Key::read));
+        }
+        let find = |&(message, key): &(&Message, &Key)| match floors
+            .get(&key.source)
+            .filter(|_| !message.is_redriven())
+        {
+            Some(floor) if i64::from(message.generation()) > floor.generation => Finding::Moved,
+            Some(floor) if key.offset < floor.offset => Finding::Finished,
+            _ if all_inserted || ours.contains(key) => Finding::Ours,
+            _ if dead.contains(key) => Finding::Dead,
+            _ => Finding::Finished,
+        };
+        Ok(messages.iter().map(find).collect())
+    }
+
+    /// Raises a floor to the commit and prunes what is below. Gives the floor as it was.
+    pub async fn raise(
+        &self,
+        transaction: &Transaction<'_>,
+        source: &str,
+        (group, partition): (&str, &Partition),
+        commit: Confirmed,
+    ) -> Result<Option<Floor>, Error> {
+        let (topic, generation) = (&*partition.topic, i64::from(commit.generation));
+        let before = transaction
+            .query_opt(
+                &self.raise,
+                &[&source, &group, &topic, &partition.number, &generation, &commit.position],
+            )
+            .await?;
+        Ok(before.map(|row| Floor { generation: row.get(0), offset: row.get(1) }))
+    }
+}
+
+fn state(message: &Message) -> &'static str {
+    match (message.is_given_up(), message.is_redriven()) {
+        (true, _) => "dead",
+        (false, true) => "redriven",
+        (false, false) => "done",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_the_id_without_its_timestamp() {
+        assert_eq!(Key::of("mA_b-_7_-1"), Key { source: "mA_b-".into(), offset: 7 });
+        assert_eq!(Key::of("foreign"), Key { source: "foreign".into(), offset: 0 });
+    }
+}
