@@ -74,3 +74,9 @@ smoke:
 # Pack the release programs into dist/, with completions and a checksum
 dist *arguments:
     @exec deploy/dist "$@"
+
+# Break a running fleet by a seeded schedule, and check its promises; `chaos --help` lists the flags
+chaos *arguments:
+    deploy/local/kafka fetch
+    cargo build --release --locked --workspace
+    @exec "${CARGO_TARGET_DIR:-target}/release/offramp-chaos" "$@"

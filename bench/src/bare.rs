@@ -32,6 +32,9 @@ pub enum Bare {
     /// Posts so many messages, spread over tasks
     #[command(hide = true)]
     Post { url: String, tasks: usize, count: i64 },
+    /// Books each payment in a transaction of its own, up to each partition's end
+    #[command(hide = true)]
+    Book { brokers: String, topic: String, url: String, ends: String, count: i64 },
     /// Answers 200 to everything
     #[command(hide = true)]
     Serve { port: u16 },
@@ -58,6 +61,11 @@ impl Bare {
                 runtime().block_on(repeat(tasks, count, sleep));
             }
             Self::Post { url, tasks, count } => runtime().block_on(post(&url, tasks, count)),
+            Self::Book { brokers, topic, url, ends, count } => {
+                let ends: Vec<i64> = ends.split(',').map(|end| end.parse().unwrap()).collect();
+                assert_eq!(ends.iter().sum::<i64>(), count);
+                crate::cases::exactly_once::book(&brokers, &topic, &url, &ends);
+            }
             Self::Serve { port } => runtime().block_on(serve(port)),
         }
     }

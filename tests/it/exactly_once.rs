@@ -179,7 +179,7 @@ fn an_offset_that_is_moved_below_the_floor_stops_its_partition() {
         process = s.run();
         let problem = s.await_problem("below_floor");
         assert!(problem.mentions(&format!("--to-offset {floor}")), "{problem:?}");
-        s.await_status("nothing going on", |queue| queue.parked == floor - 10);
+        s.await_problem("paused");
         assert_eq!(s.committed(0), Some(20));
         ledger.assert_booked_once(0..floor);
 
@@ -188,5 +188,33 @@ fn an_offset_that_is_moved_below_the_floor_stops_its_partition() {
         offramp(&s, &format!("resume {target}"));
         await_floor(&s, &ledger, floor as i64 + 10);
         ledger.assert_booked_once(0..floor + 10);
+    }
+}
+
+#[test]
+fn a_rust_handlers_failure_undoes_its_own_effect_and_no_other() {
+    let (s, ledger) = ledger_queue();
+    s.set("handler", serde_json::json!({ "type": "rust" }));
+    pay(&s, &ledger, 0..500);
+    s.send(
+        [
+            r#"{"account":1,"amount":-999999999999999}"#,
+            r#"{"account":1,"amount":9223372036854775807}"#,
+            "{}",
+        ]
+        .map(Record::new),
+    );
+    pay(&s, &ledger, 500..1000);
+    s.run_without_workers();
+    s.spawn(s.command("examples/ledger").arg(QUEUE).env("DATABASE_URL", ledger.db.url()));
+    await_floor(&s, &ledger, 1003);
+
+    ledger.assert_booked_once(0..1000);
+    let mut letters = s.dead_letters();
+    letters.sort_by_key(|letter| letter.header_text("offramp-offset"));
+    assert_eq!(letters.len(), 3);
+    for (letter, cause) in letters.iter().zip(["overdrawn", "22003", "cannot decode"]) {
+        assert_eq!(letter.header_text("offramp-reason"), "rejected");
+        assert!(letter.header_text("offramp-error").contains(cause), "{letter:?}");
     }
 }

@@ -2,6 +2,7 @@
 
 mod at_most_once;
 mod budgets;
+mod chaos;
 mod commands;
 mod common;
 mod compose;

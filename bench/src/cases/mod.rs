@@ -1,5 +1,6 @@
 //! What is measured, and the target of each case.
 
+pub mod exactly_once;
 mod footprint;
 mod latency;
 mod pacing;
@@ -31,6 +32,8 @@ pub enum Case {
     Http,
     /// `noop` with metrics on and one message in 1,000 traced, beside plain `noop`
     Telemetry,
+    /// The `postgres` handler with receipts, beside a transaction per message
+    ExactlyOnce,
     /// Urgent messages behind the backlog
     Urgent,
     /// From produce to the handler, at 1,000 a second
@@ -62,6 +65,7 @@ impl Case {
             }
             Self::Http => throughput::http(bench),
             Self::Telemetry => throughput::telemetry(bench),
+            Self::ExactlyOnce => exactly_once::exactly_once(bench),
             Self::Urgent => latency::urgent(bench),
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),

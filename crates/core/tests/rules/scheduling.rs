@@ -164,3 +164,27 @@ fn a_deposed_prioritizer_survives_the_outcomes_of_its_successor() {
     queue.report(0, Outcome::Done);
     assert_eq!(queue.decide().runs, []);
 }
+
+#[test]
+fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
+    for (order, has_receipt) in [(Order::None, true), (Order::None, false), (Order::Key, false)] {
+        let mut settings = settings(order);
+        settings.exactly_once = true;
+        settings.retry.on_failure = offramp_core::OnFailure::DeadLetter;
+        let mut queue = Queue::new(settings);
+        let mut runs = queue.stage(&[message(0)]).runs;
+        // Two losses make it a suspect, three spend its attempts, and the last is of the look.
+        for _ in 0..6 {
+            queue.handle(Event::Revoked(runs.remove(0)));
+            runs = queue.wait(2_000).runs;
+        }
+        let look = (USUAL, offramp_core::Ticket::GIVEN_UP);
+        assert_eq!((runs[0].header.lane, runs[0].tickets[0].attempt), look);
+        queue.report(0, if has_receipt { Outcome::Done } else { reject() });
+        let decisions = queue.decide();
+        let letters = decisions.runs.iter().flat_map(|run| &run.header.letters);
+        let reasons: Vec<_> = letters.map(|letter| letter.reason).collect();
+        assert_eq!(reasons, if has_receipt { vec![] } else { vec![Reason::Crashed] });
+        assert_eq!(decisions.summary.totals.done, u64::from(has_receipt));
+    }
+}

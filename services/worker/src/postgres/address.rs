@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
@@ -64,7 +65,12 @@ impl Address {
         }
         config.keepalives_idle(config.get_keepalives_idle().min(SILENCE));
         offramp_runtime::install_tls_provider();
-        let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let provider = CryptoProvider::get_default().expect("one was just installed").clone();
+        let tls = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
 

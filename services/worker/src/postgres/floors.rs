@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use offramp_config::Queue;
-use offramp_core::{Partition, Scope};
+use offramp_core::{Partition, Scope, Timestamp};
 use offramp_protocol::{Code, Confirmed, IdPrefix, Problem};
 use offramp_runtime::Context;
 use offramp_store::Store;
@@ -28,8 +28,8 @@ pub(super) struct Floors {
     alarm: Arc<Notify>,
     /// The commits that the floors are known to have reached.
     reached: BTreeMap<Partition, Confirmed>,
-    /// The commits that were found below their floors.
-    stopped: BTreeMap<Partition, Confirmed>,
+    /// The commits that were found below their floors, and when.
+    stopped: BTreeMap<Partition, (Confirmed, Timestamp)>,
 }
 
 impl Floors {
@@ -130,10 +130,15 @@ impl Floors {
              and resume",
             self.source(&partition, &commit)
         );
-        if self.stopped.insert(partition.clone(), commit) != Some(commit) {
-            error!("{message}; {remedy}");
-        }
-        let problem = Problem::new(Code::BelowFloor, self.store.now(), message, remedy);
+        let since = match self.stopped.get(&partition) {
+            Some(&(known, since)) if known == commit => since,
+            _ => {
+                error!("{message}; {remedy}");
+                self.store.now()
+            }
+        };
+        self.stopped.insert(partition.clone(), (commit, since));
+        let problem = Problem::new(Code::BelowFloor, since, message, remedy);
         self.store.notify(&problem.at(&partition, position)).await?;
         let scope = Scope { topic: Some(topic.to_string()), partition: Some(*number) };
         if !self.store.pauses().await?.scopes.contains(&scope) {

@@ -1,0 +1,183 @@
+//! Compares what was produced with what the handler saw. It asks Offramp for nothing but the
+//! dead letters and the ranges that it has reported as lost.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use offramp_tests::{Ledger, Record};
+use serde::Deserialize;
+
+use crate::Mode;
+use crate::schedule::Fault;
+use crate::witness::Sighting;
+use crate::world::{Handler, KEYS, Struck, World};
+
+/// A call that began this long after a fault's end may still be one of its victims.
+const AFTERMATH: Duration = Duration::from_secs(2);
+
+/// The cells of the row, and the promises that were not kept.
+#[derive(Default)]
+pub struct Verdict {
+    pub lost: String,
+    pub repeated: String,
+    pub broken: Vec<String>,
+}
+
+/// What became of the numbered messages.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Tally {
+    unseen: Vec<u64>,
+    /// Each with the time of the run before, and its own.
+    repeats: Vec<(u64, Range<Instant>)>,
+    /// First runs that came after the first run of a later message of their key.
+    out_of_order: Vec<u64>,
+}
+
+/// A line of the committer's log.
+#[derive(Deserialize)]
+struct Loss {
+    lost_partition: String,
+    lost_from: i64,
+    lost_until: i64,
+}
+
+pub fn check(world: &World, messages: u64, struck: &[Struck]) -> Verdict {
+    let s = &world.s;
+    let (in_kafka, letters) = (s.kafka.ends(&s.topic).iter().sum::<i64>(), s.dead_letters());
+    assert_eq!(in_kafka as u64, messages, "the broker must hold each message once");
+    let mut verdict = Verdict::default();
+    match &world.handler {
+        Handler::Postgres(ledger) => verdict.balances(ledger, messages),
+        Handler::Http(witness) => {
+            let tally = Tally::of(&witness.sightings(), messages);
+            let repeated: Vec<_> = tally.repeats.iter().map(|(number, _)| *number).collect();
+            if world.mode == Mode::AtMostOnce || world.spare {
+                verdict.forbid("ran twice", &repeated);
+            }
+            verdict.repeated = by_cause(&tally.repeats, struck);
+            if world.mode == Mode::AtMostOnce && !world.spare {
+                verdict.account_for(world, &tally.unseen, &letters);
+            } else {
+                verdict.forbid("never ran", &tally.unseen);
+                verdict.lost = tally.unseen.len().to_string();
+            }
+            if world.mode == Mode::AtLeastOnce {
+                verdict.forbid("first ran out of their key's order", &tally.out_of_order);
+                verdict.lost += &format!("; {} first runs out of order", tally.out_of_order.len());
+            }
+        }
+    }
+    if world.mode != Mode::AtMostOnce && !letters.is_empty() {
+        let error = letters[0].header_text("offramp-error");
+        verdict.broken.push(format!("{} dead letters, the first for: {error}", letters.len()));
+    }
+    verdict
+}
+
+impl Tally {
+    fn of(sightings: &[Sighting], messages: u64) -> Self {
+        let mut tally = Self::default();
+        let mut last_run = vec![None; messages as usize];
+        let mut newest_of_key = vec![0; KEYS as usize];
+        for &Sighting { number, at } in sightings {
+            let newest = &mut newest_of_key[(number % KEYS) as usize];
+            match last_run[number as usize].replace(at) {
+                Some(before) => tally.repeats.push((number, before..at)),
+                None if number < *newest => tally.out_of_order.push(number),
+                None => *newest = number,
+            }
+        }
+        tally.unseen = (0..messages).filter(|&n| last_run[n as usize].is_none()).collect();
+        tally
+    }
+}
+
+impl Verdict {
+    fn forbid(&mut self, what: &str, numbers: &[u64]) {
+        if !numbers.is_empty() {
+            let some = &numbers[..numbers.len().min(5)];
+            self.broken.push(format!("{} messages {what}, such as {some:?}", numbers.len()));
+        }
+    }
+
+    fn balances(&mut self, ledger: &Ledger, messages: u64) {
+        let rows = ledger.db.query("SELECT payments FROM accounts ORDER BY id");
+        let mut surplus: Vec<i64> =
+            rows.iter().map(|row| row[0].as_ref().unwrap().parse().unwrap()).collect();
+        (0..messages).for_each(|number| surplus[ledger.terms(number).0 as usize] -= 1);
+        let lost: i64 = surplus.iter().map(|more| (-more).max(0)).sum();
+        let repeated: i64 = surplus.iter().map(|&more| more.max(0)).sum();
+        let wrong = ledger.wrong_balances(0..messages);
+        self.lost = lost.to_string();
+        self.repeated = format!("{repeated}; {wrong} of {KEYS} balances wrong");
+        if (lost, repeated, wrong) != (0, 0, 0) {
+            self.broken.push(format!("payments lost: {lost}; repeated: {}", self.repeated));
+        }
+    }
+
+    /// Under at-most-once, each message that never ran is a dead letter or in a reported range.
+    fn account_for(&mut self, world: &World, unseen: &[u64], letters: &[Record]) {
+        let dead: HashSet<_> = letters.iter().map(Record::number).collect();
+        let mut rest: Vec<_> = unseen.iter().copied().filter(|n| !dead.contains(n)).collect();
+        let (as_letters, mut in_ranges) = (unseen.len() - rest.len(), 0);
+        if !rest.is_empty() {
+            let logs = world.logs();
+            let lines = logs.iter().flat_map(|(_, log)| log.lines());
+            let losses: Vec<Loss> =
+                lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
+            let records = world.s.kafka.read(&world.s.topic);
+            let place: HashMap<_, _> =
+                records.iter().map(|record| (record.number(), record)).collect();
+            let is_reported = |record: &Record| {
+                let partition = format!("{}/{}", world.s.topic, record.partition.unwrap());
+                losses.iter().any(|loss| {
+                    loss.lost_partition == partition
+                        && (loss.lost_from..loss.lost_until).contains(&record.offset.unwrap())
+                })
+            };
+            in_ranges = rest.extract_if(.., |number| is_reported(place[number])).count();
+        }
+        self.forbid("were lost in silence", &rest);
+        self.lost = format!(
+            "{}: {as_letters} dead letters, {in_ranges} only in reported ranges, {} in silence",
+            unseen.len(),
+            rest.len()
+        );
+    }
+}
+
+/// Faults overlap, so a repeat is put down to a loss of Redis between its two runs if there was
+/// one, and otherwise to the first fault in that time that can cause repeats.
+fn by_cause(repeats: &[(u64, Range<Instant>)], struck: &[Struck]) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for (_, runs) in repeats {
+        let between =
+            struck.iter().filter(|s| s.from <= runs.end && runs.start <= s.until + AFTERMATH);
+        let causes = between.filter_map(|s| {
+            let is_loss = matches!(s.fault, Fault::FlushRedis | Fault::RestoreRedis { .. });
+            let is_over = s.until < runs.start;
+            Some((is_over, !is_loss, s.from, s.fault.cause_of_repeats()?))
+        });
+        *counts.entry(causes.min().map_or("no such fault", |cause| cause.3)).or_default() += 1;
+    }
+    let counts: Vec<_> = counts.iter().map(|(cause, count)| format!("{count} {cause}")).collect();
+    match repeats.len() {
+        0 => "0".to_owned(),
+        all => format!("{all}: {}", counts.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_a_repeat_and_a_wrong_order_are_each_found() {
+        let at = Instant::now();
+        let numbers = (2..KEYS + 2).chain([0, 5]);
+        let sightings: Vec<_> = numbers.map(|number| Sighting { number, at }).collect();
+        let expected = Tally { unseen: vec![1], repeats: vec![(5, at..at)], out_of_order: vec![0] };
+        assert_eq!(Tally::of(&sightings, KEYS + 2), expected);
+    }
+}

@@ -1,0 +1,33 @@
+//! Short runs of `./run chaos`, each with every kind of fault that it knows.
+
+use offramp_tests::{Output, Process, binary, command, wait};
+
+fn chaos(arguments: &str) -> Output {
+    let mut command = command(binary("offramp-chaos"));
+    command.args("--messages 20000 --faults 21 --every-ms 700 --seed 1".split(' '));
+    let process = Process::spawn("offramp-chaos", command.args(arguments.split(' ')));
+    let output = process.wait_within(wait::patience() * 10);
+    output.assert_code(0);
+    output
+}
+
+#[test]
+fn at_least_once_loses_nothing_and_keeps_key_order() {
+    chaos("--mode at-least-once").assert_says(&["| 0; 0 first runs out of order |"]);
+}
+
+#[test]
+fn at_most_once_repeats_nothing_and_names_each_loss() {
+    chaos("--mode at-most-once").assert_says(&[" 0 in silence | 0 |"]);
+}
+
+#[test]
+fn exactly_once_keeps_every_balance_exact() {
+    chaos("--mode exactly-once").assert_says(&["| 0 | 0; 0 of 10000 balances wrong |"]);
+}
+
+#[test]
+#[ignore = "starts one more broker"]
+fn nothing_repeats_while_redis_and_the_workers_are_spared() {
+    chaos("--mode at-least-once --spare").assert_says(&["| 0; 0 first runs out of order | 0 |"]);
+}
