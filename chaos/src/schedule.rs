@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::Mode;
 
 /// Each runs as two processes, so that a fault also tests the take-over.
-pub const SERVICES: [&str; 4] = ["ingestor", "prioritizer", "worker", "committer"];
+pub const SERVICES: [&str; 5] = ["ingestor", "prioritizer", "worker", "committer", "lag-monitor"];
 pub const REPLICAS: usize = 2;
 const WORKER: usize = 2;
 
