@@ -1,8 +1,8 @@
 //! `status` names whatever holds a queue back. The other themes check the problems that are theirs.
 
-use offramp_tests::{QUEUE, Record, Reply, Scenario};
+use offramp_tests::{QUEUE, QueueStatus, Record, Reply, Scenario};
 
-use crate::common::{stage, use_priorities};
+use crate::common::{park_failures, stage, use_priorities};
 
 #[test]
 fn status_works_with_no_service_running() {
@@ -36,6 +36,23 @@ fn ready_messages_without_workers() {
     s.offramp(&["status"]).assert_says(&[&problem.remedy]);
     s.run_only("worker");
     s.await_no_problem("no_workers");
+}
+
+#[test]
+fn a_retry_at_the_front_does_not_hide_how_long_the_rest_has_waited() {
+    let s = Scenario::new();
+    park_failures(&s);
+    s.handler.reply(|_| Reply::status(500));
+    s.produce(0..1);
+    s.run_without_workers();
+    let worker = s.run_only("worker");
+    s.await_status("one parked", |queue| queue.parked == 1);
+    worker.stop();
+    s.produce(1..10);
+    let waited = |queue: &QueueStatus| queue.priority("normal").oldest_ready_age_seconds;
+    s.await_status("a long wait", |queue| waited(queue) > Some(2.0));
+    s.offramp(&["message", "retry", QUEUE, &format!("{}/0/0", s.topic)]).assert_code(0);
+    assert!(waited(&s.await_status("the retry ready", |queue| queue.ready == 10)) > Some(2.0));
 }
 
 #[test]

@@ -22,7 +22,7 @@ pub struct Vitals {
     pub checked: Timestamp,
     /// How many events the prioritizer has yet to handle.
     pub inbox: u64,
-    /// The first run of each lane that has one.
+    /// For each lane that has runs, the one near its front that has waited longest.
     pub heads: Vec<RunHeader>,
 }
 
@@ -61,13 +61,21 @@ impl Store {
         let ((summary, paused, next_start, checked), inbox, heads): (State, u64, Vec<Vec<u8>>) =
             self.run(&LOOK.call()).await?;
         let header = |run: &Vec<u8>| Run::decode(run).map(|run| run.header);
+        let mut heads = heads.iter().map(header).collect::<Result<Vec<_>, _>>()?;
+        // A retry that has just fallen due goes to the front, and would hide the wait behind it.
+        heads.dedup_by(|later, kept| {
+            if later.lane == kept.lane && later.ready_at < kept.ready_at {
+                std::mem::swap(later, kept);
+            }
+            later.lane == kept.lane
+        });
         Ok(Vitals {
             summary: summary.as_deref().map(Summary::decode).transpose()?.unwrap_or_default(),
             paused: paused.is_some(),
             next_start: Timestamp((next_start.unwrap_or(0.0) / 1000.0) as u64),
             checked: Timestamp(checked.unwrap_or(0)),
             inbox,
-            heads: heads.iter().map(header).collect::<Result<_, _>>()?,
+            heads,
         })
     }
 

@@ -28,6 +28,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Verb {
     /// Show dead letters, the newest first
+    #[command(after_help = "Example:\n  offramp dead list emails --since 2h --reason rejected")]
     List {
         #[command(flatten)]
         which: Which,
@@ -41,6 +42,9 @@ enum Verb {
     /// Run the messages of dead letters again; those that were redriven before are skipped
     #[command(group = clap::ArgGroup::new("filter").required(true).multiple(true)
         .args(["since", "until", "reason", "error", "id", "all"]))]
+    #[command(
+        after_help = "Example:\n  offramp dead redrive emails --error \"mailbox full\" --dry-run"
+    )]
     Redrive {
         #[command(flatten)]
         which: Which,
