@@ -63,8 +63,8 @@ fn the_stack_is_valid_private_and_scalable() {
 #[ignore = "needs Compose and Jaeger"]
 fn the_stacks_own_commands_pass_its_smoke_test_and_scale() {
     let (stack, dir) = (stack(), scratch_dir("compose"));
-    // Private, since the stack names its own topic and group.
-    let kafka = Kafka::private(&[]);
+    // No other scenario may use the stack's topic and group, `emails`.
+    let kafka = Kafka::shared();
     let (redis, nats, jaeger) = (Redis::new(&[]), Nats::new(&[]), Jaeger::new(&[]));
     let local = |port: u16| format!("127.0.0.1:{port}");
     let (handler, console) = (local(free_port()), local(free_port()));

@@ -96,7 +96,9 @@ fn prometheus_counts_what_happened_and_answers_every_query_of_the_dashboard() {
     await_value("sum(offramp_attempts_total)", 0.0);
     await_value("sum(offramp_ingested_total)", 0.0);
     let count_series = r#"count({__name__=~"offramp_.*_(total|bucket)"})"#;
-    await_value("sum(offramp_leading)", 2.0);
+    await_value("count(offramp_leading)", 4.0);
+    await_value("sum(offramp_leading)", 3.0);
+    await_value("sum(offramp_scale_events_ignored_total)", 0.0);
     let series = prometheus.query(count_series);
 
     s.produce_with(0..90, |record| record.priority("low"));
@@ -177,7 +179,7 @@ fn a_process_without_its_server_is_alive_but_not_ready() {
     s.redis.kill();
     await_page("/readyz", &format!("waiting for Redis at {}", s.redis.address()));
     await_page("/readyz", "\n503");
-    await_page("/metrics", "offramp_servers_down 1");
+    await_page("/metrics", "offramp_servers_down{} 1");
     await_page("/healthz", "ok\n200");
     s.redis.start();
     await_page("/readyz", "ready\n200");
