@@ -93,6 +93,8 @@ fn the_stacks_own_commands_pass_its_smoke_test_and_scale() {
             .unwrap();
 
     let topics = words(&stack["services"]["topics"]["command"]).skip(1).map(relocate);
+    // The harness passes this one itself.
+    let topics = topics.filter(|word| *word != format!("--bootstrap-server={}", kafka.brokers()));
     Process::spawn("topics", kafka.tool("TopicCommand").args(topics)).wait().assert_code(0);
     let mut processes = Vec::new();
     let services = stack["services"].as_object().unwrap();

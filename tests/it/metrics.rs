@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_tests::{
     Nats, Process, Reply, Scenario, Server, command, curl, curl_json, free_port, repository,
@@ -72,10 +73,11 @@ fn names_in(text: &str) -> BTreeSet<&str> {
 fn prometheus_counts_what_happened_and_answers_every_query_of_the_dashboard() {
     let s = Scenario::with_partitions(2);
     use_priorities(&s);
-    s.handler.reply(|call| match (call.number(), call.attempt()) {
+    let is_busy = AtomicBool::new(true);
+    s.handler.reply(move |call| match (call.number(), call.attempt()) {
         (0..3, 1) => Reply::status(500),
         (3, _) => Reply::reject(),
-        (4, 1) => Reply::status(503),
+        (4, _) if is_busy.swap(false, Ordering::Relaxed) => Reply::status(503),
         (90..100, _) => Reply::ok().after_ms(120),
         _ => Reply::ok(),
     });
