@@ -106,7 +106,9 @@ fn every_way_of_handling_keeps_odd_bytes_and_obeys_each_outcome() {
         let attempts = [0, 1, 2, 3 + odd.len() as u64].map(|offset| attempts_of(&worker, offset));
         assert_eq!(attempts, [vec![1, 2], vec![], vec![1], vec![1]], "{way}");
         assert!(worker.log().contains(r#"after 2: Err("told to reject")"#), "{way}");
-        assert!(!worker.log().contains("after 1:"), "{way}");
+        let log = worker.log();
+        assert!(!log.contains("after 1:") && log.contains("audit 1: false"), "{way}");
+        assert!(log.find("after 3: Ok").unwrap() < log.find("audit 3: true").unwrap(), "{way}");
         for (offset, Record { key, value, headers, .. }) in (3..).zip(odd) {
             let expected = json!({"offset": offset, "attempt": 1, "key": key, "value": value, "headers": headers});
             let seen = calls(&worker).into_iter().filter(|call| call["offset"] == offset);
@@ -174,6 +176,21 @@ fn an_acknowledgement_is_refused_once_the_claim_is_lost() {
     s.await_drained();
     worker.stop();
     assert_eq!(worker.log().matches("refused 0").count(), 1);
+}
+
+#[test]
+fn a_job_that_times_out_spends_its_attempt_and_cannot_be_acknowledged() {
+    let s = scenario(1);
+    s.set("timeout", "1s").set("retry.max_attempts", 1);
+    s.send([Record::new("wait")]);
+    s.run();
+    let worker = example(&s, "mischief", &["consumer"]);
+    s.await_drained();
+    assert_letters(&s, &[("wait", "exhausted", "timed out after 1s")]);
+    worker.await_log("audit 0: false");
+    release(&s);
+    worker.await_log("reported 0: Err");
+    worker.await_log("refused 0");
 }
 
 #[test]

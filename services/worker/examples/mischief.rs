@@ -67,6 +67,14 @@ async fn obey_job(job: Job) {
     eprintln!("reported {}: {reported:?}", message.offset());
 }
 
+struct Audit;
+
+impl Interceptor for Audit {
+    fn after(&self, message: &Message, result: Result<(), &Failure>, _: Duration) {
+        eprintln!("audit {}: {}", message.offset(), result.is_ok());
+    }
+}
+
 struct Guard;
 
 impl Interceptor for Guard {
@@ -90,7 +98,7 @@ async fn main() -> anyhow::Result<()> {
     let [queue, way] = &arguments[..] else { anyhow::bail!("give QUEUE and run|batches|consumer") };
     let mut terminate = signal(SignalKind::terminate())?;
     let stop = async move { terminate.recv().await };
-    let worker = Worker::new(&Config::load()?, queue)?.wrap(Guard).on_event(|event| {
+    let worker = Worker::new(&Config::load()?, queue)?.wrap(Audit).wrap(Guard).on_event(|event| {
         if let Event::Refused { message, .. } = event {
             eprintln!("refused {}", message.offset());
         }
