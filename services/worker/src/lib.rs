@@ -34,6 +34,7 @@
 //! | call a function for each message | [`Worker::run`] |
 //! | call it for many at once | [`Worker::run_batches`] |
 //! | poll and acknowledge | [`Worker::consumer`] |
+//! | commit each effect exactly once | [`Worker::postgres`] |
 //! | read keys and values as types | [`Decode`], [`Json`], [`Key`] |
 //! | retry later, or give up | [`Failure`] |
 //! | see every message, or what happens to partitions | [`Interceptor`], [`Event`] |
