@@ -171,7 +171,10 @@ impl Diagnosis<'_> {
             let is_overtaken = progress.newest_finished > holder.offset;
             let is_news = match holder.whereabouts {
                 Whereabouts::Out => {
-                    is_overtaken && self.is_lingering(holder, claimed.contains(&holder.message))
+                    // In a backlog, the calls that run side by side overtake each other all the time.
+                    let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
+                    progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
+                        && self.is_lingering(holder, claimed.contains(&holder.message))
                 }
                 Whereabouts::Due(_) => is_overtaken || !holder.history.error.is_empty(),
                 Whereabouts::Held(_) => true,

@@ -30,6 +30,7 @@ const TITLES = {
   dead_letter_failing: "Dead letters cannot be written",
   retention_loss: "Retention deleted unhandled messages",
   messages_lost: "Messages may not have run",
+  below_floor: "A replay cannot run exactly once",
   key_held: "A failed message holds up its key",
   parked_full: "Too much is parked",
   redis_full: "Redis is full",
@@ -45,7 +46,8 @@ const TITLES = {
 };
 
 /** A command in a remedy, or the name of a setting. */
-const CODE = /(offramp [a-z][^,;]*|\b(?:queues|redis|kafka)\.[\w.-]*\w|\bmax_\w+|maxmemory[\w-]*)/;
+const CODE =
+  /(`[^`]+`|offramp [a-z](?:(?! to )[^,;])*|\b(?:queues|redis|kafka)\.[\w.-]*\w|\bmax_\w+|maxmemory[\w-]*)/;
 
 let showsAll = false;
 
@@ -152,7 +154,7 @@ function card({ problem, queue, others }, namesQueues) {
         h(
           "span",
           {},
-          remedy.map((part, index) => (index % 2 ? h("code", {}, part) : part)),
+          remedy.map((part, index) => (index % 2 ? h("code", {}, part.replaceAll("`", "")) : part)),
         ),
       ),
     ),
