@@ -68,6 +68,8 @@ pub fn draw(seed: u64, count: u32, every: Duration, mode: Mode, spare: bool) -> 
             fault => !spare || fault.cause_of_repeats().is_none(),
         });
         random.shuffle(&mut deck);
+        // Last, or in a short run every other fault might fall into its outage.
+        deck.sort_by_key(|fault| *fault == Fault::RestartKafka);
         faults.extend(deck);
     }
     let plan = |(n, fault)| Planned {
