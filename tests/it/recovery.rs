@@ -231,3 +231,19 @@ fn offsets_that_expire_while_idle_are_committed_again() {
     s.await_committed(0, 10);
     assert!(worker.is_running() && has_calls(&s, 10));
 }
+
+#[test]
+fn staged_work_waits_while_plain_consumers_are_back_in_the_group() {
+    let s = Scenario::new();
+    s.produce(0..10);
+    stage(&s, 10).stop();
+    let member = s.group.join(&s.topic);
+    s.group.await_members(1);
+    s.run();
+    s.await_problem("group_in_use");
+    s.await_status("a worker", |queue| queue.workers == 1);
+    wait::throughout(seconds(1), "nothing runs", || has_calls(&s, 0));
+    drop(member);
+    s.await_drained();
+    s.handler.assert_each_once(0..10);
+}

@@ -93,8 +93,15 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
         standing.topic_id.contradicts(log.topic_id)
             || standing.furthest().max(standing.ahead) > log.end
     };
+    // The same log, cut short, has had everything below the standing handled already.
+    let restart = |standing: &Standing| match standing.topic_id == log.topic_id
+        && log.topic_id != TopicId::default()
+    {
+        true => anew(standing.commit().min(log.end).max(log.start), Cause::Recreated),
+        false => anew(log.start, Cause::Recreated),
+    };
     let follow = |ours: &Standing, cause| match is_void(ours) {
-        true => anew(log.start, Cause::Recreated),
+        true => restart(ours),
         false => Step::Open(ours.clone(), cause),
     };
 
@@ -106,10 +113,11 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
         (Some(stored), _, Some(ours)) if ours.generation > stored.generation => {
             follow(ours, Cause::Sought)
         }
-        (Some(stored), ..) if is_void(stored) => anew(log.start, Cause::Recreated),
+        (Some(stored), ..) if is_void(stored) => restart(stored),
         // Redis came back with an older state than was committed from it.
         (Some(stored), _, Some(ours))
-            if ours.generation == stored.generation && ours.position() > stored.position() =>
+            if ours.generation == stored.generation
+                && (ours.position() > stored.position() || ours.version > stored.version) =>
         {
             follow(ours, Cause::StateLost)
         }
@@ -174,9 +182,22 @@ mod tests {
     #[test]
     fn another_log_starts_a_new_generation() {
         let recreated = Step::Open(at(10, 2), Cause::Recreated);
-        assert_eq!(step(Some(at(101, 1)), None), recreated);
         assert_eq!(step(Some(Standing::at(50, 1, TopicId([2; 16]))), None), recreated);
-        assert_eq!(step(None, ours(101, 1)), recreated);
+    }
+
+    #[test]
+    fn a_truncated_log_is_not_read_again() {
+        let truncated = Step::Open(at(100, 2), Cause::Recreated);
+        assert_eq!(step(Some(at(101, 1)), None), truncated);
+        assert_eq!(step(None, ours(101, 1)), truncated);
+    }
+
+    #[test]
+    fn an_older_state_is_noticed_while_one_message_holds_the_position() {
+        let newer = Standing { version: 9, ..at(50, 1) };
+        let commit =
+            Commit { offset: 50, mark: Some(Mark { queue: "q".into(), standing: newer.clone() }) };
+        assert_eq!(step(Some(at(50, 1)), Some(commit)), Step::Open(newer, Cause::StateLost));
     }
 
     #[test]

@@ -60,8 +60,9 @@ pub struct Cursors {
     eras: Vec<Era>,
     /// How many records look-ahead has passed over that are still to be staged.
     passed_over: u64,
-    /// [`Standing::ahead`] when the partition was opened.
+    /// [`Standing::ahead`] and [`Standing::version`] when the partition was opened.
     ahead: Offset,
+    version: u64,
 }
 
 /// What is left of a partition, in the form that Kafka's commit can hold.
@@ -75,6 +76,8 @@ pub struct Standing {
     pub left: Vec<Offsets>,
     /// Under at-most-once, what is left below this offset may have been handed out. Else zero.
     pub ahead: Offset,
+    /// Grows with each finished message, so that an older standing of one generation can be told.
+    pub version: u64,
 }
 
 impl Standing {
@@ -86,6 +89,7 @@ impl Standing {
             labelling: 0,
             left: vec![Offsets::from_start(start)],
             ahead: 0,
+            version: 0,
         }
     }
 
@@ -136,6 +140,7 @@ impl Cursors {
             eras: vec![Era { labelling: labelling.clone(), hash, end: Offset::MAX, cursors }],
             passed_over: 0,
             ahead: standing.ahead,
+            version: standing.version,
         };
         opened.passed_over = all.count_below(opened.furthest());
         opened
@@ -250,6 +255,7 @@ impl Cursors {
             topic_id: self.topic_id,
             labelling: current.hash,
             ahead: self.ahead,
+            version: self.version,
             left: current.cursors.iter().map(with_older).collect(),
         }
     }

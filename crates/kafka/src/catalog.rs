@@ -26,6 +26,17 @@ impl Catalog {
         self.partitions.keys().map(|partition| partition.topic.to_string()).collect()
     }
 
+    /// The topics that may well exist, but cannot be looked at.
+    pub fn hidden(&self) -> impl Iterator<Item = &str> {
+        let is_absent = |error: &Error| {
+            matches!(error, Error::UnknownTopic { .. } | Error::UnknownPartition { .. })
+        };
+        self.unusable
+            .iter()
+            .filter(move |(_, error)| !is_absent(error))
+            .map(|(topic, _)| topic.as_str())
+    }
+
     pub fn list(&self) -> Vec<Partition> {
         self.partitions.keys().cloned().collect()
     }

@@ -12,9 +12,9 @@ pub const MARK_LIMIT: usize = 4000;
 const PREFIX: &str = "offramp:";
 const WHAT: &str = "commit's metadata";
 
-/// Queue, generation, topic id, labelling, how far the commit is ahead and, for each cursor, the steps from one edge of its
+/// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each cursor, the steps from one edge of its
 /// ranges to the next. The last range has no end.
-type Packed = (String, u32, TopicId, [u8; 8], Offset, Vec<Vec<u64>>);
+type Packed = (String, u32, TopicId, [u8; 8], Offset, u64, Vec<Vec<u64>>);
 
 pub fn encode_mark(queue: &str, standing: &Standing) -> String {
     let steps = |left: &Offsets| {
@@ -23,10 +23,10 @@ pub fn encode_mark(queue: &str, standing: &Standing) -> String {
             |last: &mut Offset, edge: Offset| Some(edge.abs_diff(std::mem::replace(last, edge)));
         edges.filter(|&edge| edge != Offset::MAX).scan(0, step).collect()
     };
-    let Standing { generation, topic_id, labelling, left, ahead } = standing;
+    let Standing { generation, topic_id, labelling, left, ahead, version } = standing;
     let left = left.iter().map(steps).collect();
     let packed: Packed =
-        (queue.to_owned(), *generation, *topic_id, labelling.to_le_bytes(), *ahead, left);
+        (queue.to_owned(), *generation, *topic_id, labelling.to_le_bytes(), *ahead, *version, left);
     format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(append(vec![VERSION], &packed)))
 }
 
@@ -35,7 +35,7 @@ pub fn decode_mark(metadata: &[u8]) -> Result<Option<Mark>, Error> {
     const DAMAGED: Error = Error::Damaged { what: WHAT };
     let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
     let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
-    let (queue, generation, topic_id, labelling, ahead, left): Packed =
+    let (queue, generation, topic_id, labelling, ahead, version, left): Packed =
         take(&mut body(&bytes, WHAT)?, WHAT)?;
     let offsets = |steps: Vec<u64>| {
         let mut edges = vec![0_i64];
@@ -49,8 +49,14 @@ pub fn decode_mark(metadata: &[u8]) -> Result<Option<Mark>, Error> {
     };
     let left: Option<Vec<Offsets>> = left.into_iter().map(offsets).collect();
     let left = left.filter(|left| !left.is_empty()).ok_or(DAMAGED)?;
-    let standing =
-        Standing { generation, topic_id, labelling: u64::from_le_bytes(labelling), left, ahead };
+    let standing = Standing {
+        generation,
+        topic_id,
+        labelling: u64::from_le_bytes(labelling),
+        left,
+        ahead,
+        version,
+    };
     Ok(Some(Mark { queue, standing }))
 }
 

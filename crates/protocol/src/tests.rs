@@ -80,6 +80,7 @@ fn standing() -> impl Strategy<Value = Standing> {
     (vec(left, 1..4), any::<u64>()).prop_map(|(left, labelling)| Standing {
         generation: 2,
         ahead: 7,
+        version: 300,
         topic_id: TopicId([1; 16]),
         labelling,
         left,

@@ -41,8 +41,9 @@ call('HSET', SESSIONS, session, struct.pack('<dd', sequence, now + lease))
 
 local mode = arg()
 wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
-local gate, paused, interval, next_start, weights, recorded_run =
-  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id'))
+local gate, paused, interval, next_start, weights, recorded_run, halted =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id', 'halted'))
+paused = paused or halted
 local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
 interval = tonumber(interval) or 0
 if mode == 'dead' then

@@ -75,8 +75,13 @@ impl Store {
     }
 
     /// Notes that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
-    pub async fn mark_checked(&self, began: Timestamp) -> Result<(), Error> {
-        self.run::<Value>(CHECKED.call().arg(began.0)).await.map(drop)
+    /// `halt` says whether workers must claim nothing, if that is known.
+    pub async fn mark_checked(&self, began: Timestamp, halt: Option<bool>) -> Result<(), Error> {
+        self.run::<Value>(
+            CHECKED.call().arg(began.0).arg(halt.map_or("", |halt| if halt { "1" } else { "0" })),
+        )
+        .await
+        .map(drop)
     }
 
     /// Takes the sampled messages that have finished since the last call.

@@ -33,6 +33,7 @@ struct Watched {
     ends: Option<(BTreeMap<Partition, Offset>, Instant)>,
     /// The totals at the first look, and at the last.
     totals: Option<(Totals, Totals)>,
+    looked_drained: bool,
     left: u64,
     parked: u64,
     paused: bool,
@@ -48,6 +49,7 @@ impl Drain {
                 began: Instant::now(),
                 ends: None,
                 totals: None,
+                looked_drained: false,
                 left: 0,
                 parked: 0,
                 paused: false,
@@ -149,13 +151,15 @@ impl Watched {
             ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()
         };
         let is_idle = unfinished == 0 && vitals.inbox == 0;
-        let is_current = |(ends, asked): &(_, Instant)| {
-            asked.elapsed() < ENDS_REFRESH && !(is_idle && unread(ends) == Some(0))
-        };
-        if !self.ends.as_ref().is_some_and(is_current) {
+        // Kafka is asked again as soon as the queue looks drained, but not for as long as it does.
+        let looks_drained =
+            is_idle && self.ends.as_ref().is_some_and(|(ends, _)| unread(ends) == Some(0));
+        let is_news = !std::mem::replace(&mut self.looked_drained, looks_drained) && looks_drained;
+        if is_news || self.ends.as_ref().is_none_or(|(_, asked)| asked.elapsed() >= ENDS_REFRESH) {
             self.ends = Some((self.ends().await?, Instant::now()));
         }
         self.left = unread(&self.ends.as_ref()?.0)? + unfinished;
+        self.looked_drained &= self.left == 0;
         // Until the committer has looked, the cursors may be about to move.
         let is_checked = store.now().since(vitals.checked) <= self.began.elapsed() + POLL;
         Some(self.left == 0 && is_idle && is_checked)

@@ -135,7 +135,7 @@ pub(crate) fn opened(
                 Code::TopicRecreated,
                 now,
                 format!(
-                    "topic {} was re-created or truncated, so it is read again from its start",
+                    "topic {} was re-created or truncated, so it is read from the first record that may be new",
                     partition.topic
                 ),
                 "whatever was unfinished in the old log is gone with it",

@@ -1,6 +1,6 @@
 //! One round: compare Kafka with Redis, commit, and open what needs opening.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use offramp_core::{Cause, Cursors, Found, Log, Offset, Partition, Start, Step, reconcile};
@@ -33,6 +33,10 @@ pub(crate) struct Rounds<'a> {
     catalog: Option<(Catalog, Instant)>,
     /// Where each partition starts if it has no offsets, as decided when it was first seen.
     starts: Option<HashMap<Partition, Start>>,
+    /// The group is not known to be empty. Once it is, a commit that fails will tell.
+    expects_members: bool,
+    /// Topics that were there from the start, but could not be looked at.
+    hidden: BTreeSet<String>,
     mark_limit: usize,
     next_recommit: Instant,
     problems: Vec<Problem>,
@@ -70,6 +74,8 @@ impl<'a> Rounds<'a> {
             committer,
             catalog: None,
             starts: None,
+            expects_members: true,
+            hidden: BTreeSet::new(),
             mark_limit: MARK_LIMIT,
             next_recommit: Instant::now(),
             problems: Vec::new(),
@@ -83,6 +89,7 @@ impl<'a> Rounds<'a> {
         let result = self.round().await;
         metrics.round.observe(store.now().since(began));
         metrics.round_failures.inc_by(result.is_err().into());
+        let is_sound = result.is_ok();
         match result {
             Ok(()) => {}
             Err(Halt::Redis(error)) => return redis.failed(&error),
@@ -104,7 +111,14 @@ impl<'a> Rounds<'a> {
             warn!("{}; {}", problem.message, problem.remedy);
         }
         presence.report(PROBLEMS, self.problems.clone());
-        redis.observe(store.mark_checked(began).await);
+        // Someone else is handling these records, or the offsets are not this state's.
+        let must_halt = self
+            .problems
+            .iter()
+            .any(|problem| matches!(problem.code, Code::GroupInUse | Code::OtherOrigin));
+        let halt = (must_halt || (is_sound && presence.leads())).then_some(must_halt);
+        self.expects_members = halt.unwrap_or(self.expects_members);
+        redis.observe(store.mark_checked(began, halt).await);
     }
 
     async fn round(&mut self) -> Result<(), Halt> {
@@ -120,19 +134,23 @@ impl<'a> Rounds<'a> {
         if let Some(recorded) = store.other_origin(&origin, sides.stored.is_empty()).await? {
             return Err(notices::other_origin(queue, &recorded, &origin, store.now()).into());
         }
-        self.choose_starts(&partitions, &sides);
+        self.choose_starts(&catalog, &sides);
+        self.drop_strays(&catalog, &sides).await?;
 
         let mut steps = self.steps(&catalog, &sides, &ends, None);
         if let Some(Step::Taken(other)) = steps.values().find(|step| matches!(step, Step::Taken(_)))
         {
             return Err(notices::group_taken(queue, other, store.now()).into());
         }
-        if steps.values().any(|step| matches!(step, Step::Open(..))) {
+        let opens = steps.values().any(|step| matches!(step, Step::Open(..)));
+        if opens || self.expects_members {
             // Where the broker cannot say, the commit before opening finds any members too.
             let members = cluster.members(&queue.group).await.unwrap_or_default();
             if !members.is_empty() {
                 return Err(notices::group_in_use(queue, &members, store.now()).into());
             }
+        }
+        if opens {
             let starts = cluster.offsets(&partitions, Bound::Start).await?;
             // A consumer that has only just left has committed since, and a committer that was
             // frozen may have been overtaken by another.
@@ -170,7 +188,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// `start` is for the partitions that a new group finds. What appears later is read whole.
-    fn choose_starts(&mut self, partitions: &[Partition], sides: &Sides) {
+    fn choose_starts(&mut self, catalog: &Catalog, sides: &Sides) {
         let configured = self.committer.queue.start;
         let has_run =
             !sides.stored.is_empty() || sides.commits.values().any(|commit| commit.mark.is_some());
@@ -180,13 +198,43 @@ impl<'a> Rounds<'a> {
         } else {
             Start::Earliest
         };
+        if self.starts.is_none() && !has_run {
+            self.hidden = catalog.hidden().map(str::to_owned).collect();
+        }
         let starts = self.starts.get_or_insert_default();
         starts.retain(|_, start| *start != Start::Committed);
-        for partition in partitions {
+        for partition in catalog.partitions.keys() {
+            let was_hidden = self.hidden.contains(&*partition.topic) && configured == Start::Latest;
+            let start = if was_hidden { configured } else { start };
             let is_redrive = *partition.topic == self.committer.queue.redrive_topic;
             let start = if is_redrive && !refuses { Start::Earliest } else { start };
             starts.entry(partition.clone()).or_insert(start);
         }
+    }
+
+    /// Under at-most-once, drops what is staged of partitions that the queue no longer reads. No
+    /// commit would ever release it, and the group's offset still lies before it.
+    async fn drop_strays(&self, catalog: &Catalog, sides: &Sides) -> Result<(), Halt> {
+        let Committer { store, queue, presence, .. } = self.committer;
+        let is_stray = |partition: &&Partition| {
+            !catalog.partitions.contains_key(partition)
+                && catalog.hidden().all(|topic| topic != &*partition.topic)
+        };
+        for partition in sides.withholding.iter().filter(is_stray).filter(|_| presence.leads()) {
+            let standing = &sides.stored[partition];
+            let cursors = Cursors::open(standing, &queue.labelling(), new_token());
+            store
+                .open(&[Opening {
+                    partition: partition.clone(),
+                    replaces: Some(standing.generation),
+                    cursors,
+                }])
+                .await?;
+            warn!(
+                "{partition} is no longer one of the queue's, so what was staged of it will not run"
+            );
+        }
+        Ok(())
     }
 
     /// Only opening needs to know where the logs start.

@@ -15,6 +15,8 @@ pub(crate) struct Sides {
     pub stored: BTreeMap<Partition, Standing>,
     /// Under at-most-once, the commits that the prioritizer knows of.
     pub released: BTreeMap<Partition, Offset>,
+    /// Under at-most-once, the partitions whose next message waits for a commit.
+    pub withholding: Vec<Partition>,
 }
 
 impl Sides {
@@ -25,8 +27,12 @@ impl Sides {
         mark_limit: usize,
     ) -> Result<Self, Halt> {
         let Committer { store, queue, cluster, .. } = committer;
-        let mut sides =
-            Self { commits: BTreeMap::new(), stored: BTreeMap::new(), released: BTreeMap::new() };
+        let mut sides = Self {
+            commits: BTreeMap::new(),
+            stored: BTreeMap::new(),
+            released: BTreeMap::new(),
+            withholding: Vec::new(),
+        };
         for (partition, GroupOffset { offset, metadata }) in
             cluster.committed(&queue.group, partitions).await?
         {
@@ -55,6 +61,12 @@ impl Sides {
                     .map(|mark| &mark.standing)
                     .filter(|ours| ours.generation == standing.generation);
                 standing.ahead = standing.ahead.max(same.map_or(0, |ours| ours.ahead));
+                if progress
+                    .holder
+                    .is_some_and(|holder| holder.offset >= standing.ahead.min(progress.released))
+                {
+                    sides.withholding.push(partition.clone());
+                }
                 sides.released.insert(partition.clone(), progress.released);
             }
             fit_mark(&queue.name, &mut standing, mark_limit);

@@ -27,6 +27,7 @@ use crate::share::Share;
 /// How much one call stages at most, and at least when Redis is short of memory.
 const CALL_BYTES: u64 = 2 << 20;
 const SMALLEST_CALL_BYTES: u64 = 8 << 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Ingestor<'a> {
@@ -54,6 +55,7 @@ pub(crate) struct Ingestor<'a> {
     /// A blocking read cannot be called off, so it is kept until it returns.
     awaiting_room: Option<AbortOnDropHandle<()>>,
     call_bytes: u64,
+    full_pause: Duration,
     troubles: Troubles,
     next_check: Instant,
 }
@@ -87,6 +89,7 @@ impl<'a> Ingestor<'a> {
             budget: None,
             awaiting_room: None,
             call_bytes: CALL_BYTES,
+            full_pause: RETRY_PAUSE,
             troubles: Troubles::default(),
             next_check: Instant::now(),
         }
@@ -209,6 +212,7 @@ impl<'a> Ingestor<'a> {
         };
         self.redis.ok();
         if writes {
+            self.full_pause = RETRY_PAUSE;
             self.call_bytes = (self.call_bytes + self.call_bytes / 4).min(CALL_BYTES);
         }
         for (stage, _) in stages.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
@@ -237,7 +241,9 @@ impl<'a> Ingestor<'a> {
         self.troubles.redis_full = Some(Instant::now());
         self.report();
         self.forget(&Vec::from_iter(stages.iter().map(|stage| stage.partition.clone())))?;
-        self.cx.stop.run_until_cancelled(sleep(RETRY_PAUSE)).await;
+        // Each try fetches from Kafka again, so they grow rarer for as long as none succeeds.
+        self.cx.stop.run_until_cancelled(sleep(self.full_pause)).await;
+        self.full_pause = (self.full_pause * 2).min(LONGEST_PAUSE);
         self.open().await;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! One partition on its way into Redis.
 
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use offramp_config::Queue;
 use offramp_core::{
@@ -33,6 +33,8 @@ pub(crate) struct Intake {
     pub end: Option<Offset>,
     /// Nothing is staged from this offset on: the partition is paused, or being drained.
     pub limit: Offset,
+    /// When a reader last got something, or the partition was taken on.
+    pub last_read: Instant,
     unknown_priorities: u64,
 }
 
@@ -79,6 +81,7 @@ impl Intake {
             more_coming: true,
             end: None,
             limit,
+            last_read: Instant::now(),
             unknown_priorities: 0,
         }
     }
@@ -149,7 +152,9 @@ impl Intake {
             tools.budget.spend(partition, account, spent[account.index()]);
         }
         cursors.advance(pass, limit.min(*position));
-        self.moved |= *position > from;
+        if *position > from {
+            (self.moved, self.last_read) = (true, Instant::now());
+        }
         passed
     }
 

@@ -58,6 +58,7 @@ impl Scheduler {
     pub(super) fn progress(&self, source: u32) -> Progress {
         let source = &self.sources[source as usize];
         let mut standing = source.staged.standing.clone();
+        standing.version += self.totals.done + self.totals.dead;
         standing.ahead = match self.settings.at_most_once {
             true => standing.ahead.max(source.release.wanted).max(source.release.confirmed),
             false => 0,

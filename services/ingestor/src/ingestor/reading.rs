@@ -122,9 +122,12 @@ impl Ingestor<'_> {
                     && self.readers.known_end(partition).is_none_or(|end| next < end)
             };
             // Without room, waiting for it could be waiting for the very work that is held back.
+            // Nor is anyone kept waiting for a reader that gets nothing.
             let more_coming = next.is_some_and(is_unread)
                 && budget.has_room(partition, account)
-                && !self.troubles.has(partition);
+                && !self.readers.is_resting(partition, account)
+                && !self.troubles.has(partition)
+                && intake.last_read.elapsed() < self.queue.lease;
             if std::mem::replace(&mut intake.more_coming, more_coming) != more_coming
                 || (more_coming && check)
             {

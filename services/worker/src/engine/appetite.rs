@@ -25,11 +25,20 @@ pub(super) struct Appetite {
     not_before: Instant,
     /// A message is running alone. If it takes longer than this, it is slow rather than deadly.
     alone_until: Option<Instant>,
+    /// It has claimed only suspects since it was last quiet, and the last of them has ended.
+    between_suspects: bool,
 }
 
 impl Appetite {
     pub fn new(slots: usize, lease: Duration) -> Self {
-        Self { slots, lease, left: Left::More, not_before: Instant::now(), alone_until: None }
+        Self {
+            slots,
+            lease,
+            left: Left::More,
+            not_before: Instant::now(),
+            alone_until: None,
+            between_suspects: false,
+        }
     }
 
     /// `None` if the worker has enough.
@@ -46,7 +55,8 @@ impl Appetite {
             .map_or(0, |pace| slots.max(1) as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));
         let ahead = ahead.min(MAX_AHEAD_MESSAGES as u128) as usize;
         // Calls that have outlasted a lease are no danger to a suspect, nor it to be waited for.
-        let is_quiet = is_idle || (load.chains == 0 && load.last_start + self.lease <= now);
+        let is_quiet = is_idle
+            || (load.chains == 0 && (self.between_suspects || load.last_start + self.lease <= now));
         let want = Want {
             mode: if is_quiet { Mode::Alone } else { Mode::Work },
             chains: free.saturating_sub(load.chains),
@@ -70,6 +80,11 @@ impl Appetite {
         self.alone_until
     }
 
+    /// Notes that a message that ran alone has its outcome.
+    pub fn suspect_ended(&mut self) {
+        self.between_suspects = self.alone_until.take().is_some();
+    }
+
     pub fn hear(&mut self, asked: &Want, answer: &Answer, now: Instant) {
         self.left = answer.left;
         self.not_before = match (answer.left, answer.pace) {
@@ -79,6 +94,7 @@ impl Appetite {
             (Left::More, Some(_)) if asked.chains == 0 => now + AHEAD,
             _ => now,
         };
+        self.between_suspects &= answer.claims.is_empty();
         if answer.claims.iter().any(|claim| claim.run.header.alone) {
             self.alone_until = Some(now + self.lease);
         }

@@ -149,6 +149,9 @@ impl Link {
         let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
         for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
             let parcel = same[0].0.parcel.clone();
+            if parcel.claim.run.header.alone {
+                self.appetite.suspect_ended();
+            }
             let attempts = same.iter().filter(|(message, _)| !message.is_given_up());
             self.desk.metrics.ended(&parcel, attempts.map(|(_, outcome)| outcome));
             let take = |(message, outcome): &mut (Message, Outcome)| {
