@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use offramp_core::{Offset, Partition, Reason};
 use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
 use offramp_protocol::RecordWriter;
-use offramp_protocol::letter::{Envelope, ID};
+use offramp_protocol::letter::Envelope;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -214,7 +214,8 @@ impl DeadLetter {
             value_base64,
             key_bytes: record.key().map_or(0, <[u8]>::len),
             value_bytes: record.value().map_or(0, <[u8]>::len),
-            headers: (record.headers().take_while(|(name, _)| *name != ID.as_bytes()))
+            headers: letter
+                .own
                 .map(|(name, value)| (name.to_vec(), value.map(Vec::from)))
                 .collect(),
             truncated: is_long(record.key()) || is_long(record.value()),
