@@ -60,7 +60,12 @@ proptest! {
         if let Step::Commit(next) | Step::Open(next, _) = step(&stored, &Some(ours(before.clone()))) {
             assert!((next.generation, next.position()) >= (before.generation, before.position()));
             assert!(next.position() <= LOG.end && !next.topic_id.contradicts(LOG.topic_id));
-            assert!(next == before || Some(&next) == stored.as_ref() || next.position() == LOG.start);
+            // In a log that was cut short, it goes on at the first unfinished record that is left.
+            let resumes = |old: &Standing| {
+                old.furthest() > LOG.end && next.position() == old.position().clamp(LOG.start, LOG.end)
+            };
+            let is_known = next == before || Some(&next) == stored.as_ref();
+            assert!(is_known || next.position() == LOG.start || stored.iter().chain([&before]).any(resumes));
         }
     }
 }
