@@ -1,6 +1,6 @@
 //! `status` names whatever holds a queue back. The other themes check the problems that are theirs.
 
-use offramp_tests::{QUEUE, QueueStatus, Record, Reply, Scenario};
+use offramp_tests::{Gate, QUEUE, QueueStatus, Record, Reply, Scenario};
 
 use crate::common::{park_failures, stage, use_priorities};
 
@@ -53,6 +53,29 @@ fn a_retry_at_the_front_does_not_hide_how_long_the_rest_has_waited() {
     s.await_status("a long wait", |queue| waited(queue) > Some(2.0));
     s.offramp(&["message", "retry", QUEUE, &format!("{}/0/0", s.topic)]).assert_code(0);
     assert!(waited(&s.await_status("the retry ready", |queue| queue.ready == 10)) > Some(2.0));
+}
+
+#[test]
+fn a_running_message_holds_the_commit_only_once_more_than_its_neighbours_have_passed() {
+    let s = Scenario::new();
+    s.set("concurrency", 2);
+    let (first, rest) = (Gate::default(), Gate::default());
+    let gates = (first.clone(), rest.clone());
+    s.handler.reply(move |call| match call.number() {
+        0 => Reply::ok().held_by(&gates.0),
+        1 => Reply::ok(),
+        _ => Reply::ok().held_by(&gates.1),
+    });
+    s.produce(0..300);
+    s.run();
+    let backlog = s.await_status("a wait longer than the lease", |queue| {
+        queue.done_total == 1 && queue.priority("normal").oldest_ready_age_seconds > Some(3.0)
+    });
+    assert!(backlog.problem("commit_held").is_none(), "{backlog:?}");
+    rest.open();
+    assert_eq!(s.await_problem("commit_held").offset, Some(0));
+    first.open();
+    s.await_drained();
 }
 
 #[test]
