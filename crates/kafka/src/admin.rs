@@ -101,6 +101,34 @@ impl Admin {
             *mut sys::rd_kafka_queue_t,
         ),
     ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
+        self.request_living(TIMEOUT, what, send)
+    }
+
+    /// The same for a request to a group's coordinator. librdkafka aborts the process if one times
+    /// out and the coordinator then appears within a second, so only the wait for it ends early.
+    /// A commit may therefore arrive late, as that of a frozen committer may.
+    pub fn request_of_coordinator(
+        &self,
+        what: &str,
+        send: impl FnOnce(
+            *mut sys::rd_kafka_t,
+            *mut sys::rd_kafka_AdminOptions_t,
+            *mut sys::rd_kafka_queue_t,
+        ),
+    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
+        self.request_living(Duration::from_secs(3600), what, send)
+    }
+
+    fn request_living(
+        &self,
+        life: Duration,
+        what: &str,
+        send: impl FnOnce(
+            *mut sys::rd_kafka_t,
+            *mut sys::rd_kafka_AdminOptions_t,
+            *mut sys::rd_kafka_queue_t,
+        ),
+    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
         let (client, millis) = (self.client.client().native_ptr(), TIMEOUT.as_millis() as i32);
         // SAFETY: the client outlives the queue, the options and the event, each freed once.
         let (event, code, reason) = unsafe {
@@ -112,7 +140,7 @@ impl Admin {
             let options = Owned::new(options, sys::rd_kafka_AdminOptions_destroy);
             sys::rd_kafka_AdminOptions_set_request_timeout(
                 options.0,
-                millis,
+                life.as_millis() as i32,
                 std::ptr::null_mut(),
                 0,
             );

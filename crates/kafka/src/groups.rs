@@ -65,7 +65,7 @@ impl Admin {
             let request =
                 sys::rd_kafka_ListConsumerGroupOffsets_new(c_string(group).as_ptr(), list.0);
             let mut request = Owned::new(request, sys::rd_kafka_ListConsumerGroupOffsets_destroy);
-            let event = self.request(&what, |client, options, queue| {
+            let event = self.request_of_coordinator(&what, |client, options, queue| {
                 sys::rd_kafka_ListConsumerGroupOffsets(
                     client,
                     &raw mut request.0,
@@ -119,7 +119,7 @@ impl Admin {
             let request =
                 sys::rd_kafka_AlterConsumerGroupOffsets_new(c_string(group).as_ptr(), list.0);
             let mut request = Owned::new(request, sys::rd_kafka_AlterConsumerGroupOffsets_destroy);
-            let event = self.request(&what, |client, options, queue| {
+            let event = self.request_of_coordinator(&what, |client, options, queue| {
                 sys::rd_kafka_AlterConsumerGroupOffsets(
                     client,
                     &raw mut request.0,
@@ -153,7 +153,7 @@ impl Admin {
         let mut members = Vec::new();
         // SAFETY: the request copies the name, and the results live as long as the event.
         unsafe {
-            let event = self.request(&what, |client, options, queue| {
+            let event = self.request_of_coordinator(&what, |client, options, queue| {
                 sys::rd_kafka_DescribeConsumerGroups(
                     client,
                     [name.as_ptr()].as_mut_ptr(),
