@@ -29,6 +29,13 @@ test *arguments:
     deploy/local/kafka fetch
     cargo build --locked --workspace --bins --examples
     cargo test --locked --workspace --no-fail-fast -- "${options[@]}"
+    if [[ $* == --full ]]; then just test-on redis-server=8 && just test-on valkey-server=9; fi
+
+# Run the scenarios that depend on Redis on a build from conda-forge, such as `valkey-server=9`
+test-on package:
+    cargo build --locked --workspace --bins --examples
+    bin=$(deploy/local/conda "$1") && REDIS_SERVER=$bin/${1%=*} cargo test --locked --workspace --test it -- \
+        --test-threads "${RUST_TEST_THREADS:-4}" redis budgets:: crashes:: delays:: order:: priority:: rate_limit::
 
 # Check formatting and run the linters
 lint:

@@ -1,6 +1,7 @@
 //! Scenarios with real processes against real servers, a module for each theme.
 
 mod at_most_once;
+mod brokers;
 mod budgets;
 mod chaos;
 mod commands;
@@ -22,6 +23,7 @@ mod http_batches;
 mod jaeger;
 mod layers;
 mod manners;
+mod limits;
 mod metrics;
 mod moving;
 mod offsets;
@@ -45,6 +47,9 @@ mod scaler;
 mod scaling;
 mod secured_nats;
 mod seeking;
+mod redis_fleets;
+mod secured;
+mod secured_kafka;
 mod settings;
 mod shutdown;
 mod sources;

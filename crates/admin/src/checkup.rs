@@ -127,16 +127,10 @@ fn redis_problem(server: &str, error: &offramp_store::Error, now: Timestamp) -> 
             format!("cannot read the queue's state in {server}: {error}"),
             "use the same version of Offramp as the services, and a redis.prefix of Offramp's own",
         ),
-        _ if error.is_denied() => (
-            Code::RedisDenied,
-            format!("{server} refuses the user or password: {error}"),
-            "correct the user and password in redis.url, or that user's ACL, and restart what has the wrong ones",
-        ),
-        _ => (
-            Code::RedisDown,
-            format!("cannot reach {server}: {error}"),
-            "start Redis, or correct redis.url; the services wait for it and go on by themselves",
-        ),
+        _ if error.is_denied() => {
+            (Code::RedisDenied, format!("cannot use {server}: {error}"), error.remedy())
+        }
+        _ => (Code::RedisDown, format!("cannot reach {server}: {error}"), error.remedy()),
     };
     Problem::new(code, now, message, remedy)
 }

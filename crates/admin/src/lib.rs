@@ -53,7 +53,7 @@ pub type Report<'a> = &'a (dyn Fn(Stride) + Sync);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use {server}: {error}; check redis.url and that it is running")]
+    #[error("cannot use {server}: {error}; {}", error.remedy())]
     Redis { server: String, error: offramp_store::Error },
     #[error(transparent)]
     Kafka(#[from] offramp_kafka::Error),

@@ -86,11 +86,15 @@ impl Admin {
     pub async fn act_on(&self, address: &MessageAddress, action: Action) -> Result<bool, Error> {
         let Located { words, staged, .. } = self.locate(address).await?;
         let refuse = |why: &str| Err(Error::Refused(format!("{address} {why}: {words}")));
+        let is_stub = staged
+            .as_ref()
+            .is_some_and(|staged| staged.history.error.starts_with(offramp_core::Index::TOO_LARGE));
         match (action, staged.map(|staged| staged.whereabouts)) {
             (_, None) => return refuse("is not waiting in the queue"),
             (Action::Retry, Some(Whereabouts::Behind { .. })) => {
                 return refuse("cannot overtake its key");
             }
+            (Action::Retry, _) if is_stub => return refuse("can only be given up"),
             (Action::Retry, Some(Whereabouts::Paused)) => return refuse("cannot run now"),
             _ => {}
         }

@@ -20,6 +20,11 @@ pub struct Redis {
     pub url: Secret,
     pub prefix: String,
     pub ca_file: Option<PathBuf>,
+    /// Set together with `key_file`.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub sentinel_user: Option<String>,
+    pub sentinel_password: Option<Secret>,
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +89,32 @@ impl Redis {
             }
             Err(format!("{prefix:?} may hold only letters, digits and _ - . : /"))
         })?;
-        Ok(Self { ca_file: ca_file(&table.get("ca_file"), &url, "rediss")?, url, prefix })
+        for (name, needs) in [
+            ("cert_file", "key_file"),
+            ("key_file", "cert_file"),
+            ("sentinel_user", "sentinel_password"),
+        ] {
+            if table.get(name).is_set() && !table.get(needs).is_set() {
+                return Err(table.get(name).error(format!("needs redis.{needs} too")));
+            }
+        }
+        let password = table.get("sentinel_password");
+        if password.is_set() && url.literal().is_some_and(|url| !url.contains("+sentinel://")) {
+            return Err(
+                password.error("has no effect unless the url starts with redis+sentinel://")
+            );
+        }
+        let file = |name| ca_file(&table.get(name), &url, "rediss");
+        Ok(Self {
+            ca_file: file("ca_file")?,
+            cert_file: file("cert_file")?,
+            key_file: file("key_file")?,
+            sentinel_user: table.get("sentinel_user").optional(Node::text)?,
+            sentinel_password: password
+                .optional(|node| node.secret(Show::Nothing, |word| Ok(word.to_owned())))?,
+            url,
+            prefix,
+        })
     }
 }
 

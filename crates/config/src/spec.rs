@@ -130,6 +130,10 @@ const REDIS: &[Setting] = &[
     set("url", Text, Is("redis://localhost:6379"), "Also rediss://, redis+sentinel://a,b/name and redis+cluster://a,b"),
     set("prefix", Text, Is("offramp"), "The start of every key"),
     CA_FILE,
+    set("cert_file", Text, Optional, "A PEM file with the client's certificate, for a server that asks for one"),
+    set("key_file", Text, Optional, "A PEM file with that certificate's key, not encrypted"),
+    set("sentinel_user", Text, Optional, "The user for the sentinels, if not the one in the url"),
+    set("sentinel_password", Text, Optional, "The password for the sentinels, if not the one in the url"),
 ];
 
 #[rustfmt::skip]

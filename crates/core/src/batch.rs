@@ -45,6 +45,8 @@ pub struct Entry {
 }
 
 impl Index {
+    /// How the refusal starts of a record that was staged without its value, and so must never run.
+    pub const TOO_LARGE: &str = "the record is too large ever to run";
     /// The most messages that a batch holds.
     pub const MAX_ENTRIES: usize = 1024;
     /// What Redis spends on a batch's keys and fields, and on a message's entry and ticket.
@@ -63,6 +65,10 @@ impl Index {
             + entries * Self::ENTRY_OVERHEAD
             + refusals as u64
             + self.payload_bytes()
+    }
+
+    pub(crate) fn is_stub(&self, slot: u16) -> bool {
+        self.invalid.get(&slot).is_some_and(|why| why.starts_with(Self::TOO_LARGE))
     }
 }
 

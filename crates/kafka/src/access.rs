@@ -32,6 +32,7 @@ pub enum Resource {
 pub enum Operation {
     Read,
     Write,
+    Create,
 }
 
 /// Creates a client of each kind, with no broker to contact. Only that shows a file that cannot be
@@ -117,6 +118,7 @@ impl Admin {
             let known = slice(operations, count).iter().filter_map(|operation| match operation {
                 Acl::RD_KAFKA_ACL_OPERATION_READ => Some(Operation::Read),
                 Acl::RD_KAFKA_ACL_OPERATION_WRITE => Some(Operation::Write),
+                Acl::RD_KAFKA_ACL_OPERATION_CREATE => Some(Operation::Create),
                 _ => None,
             });
             // Whoever got this answer may describe, so an empty list means "not said".

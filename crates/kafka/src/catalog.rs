@@ -11,7 +11,8 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::admin::{Admin, Owned, c_string, code_of, slice, text};
-use crate::{Cluster, Error, RECORD_LIMIT_BYTES};
+use crate::producer::LETTER_LIMIT_BYTES;
+use crate::{Cluster, Error};
 
 /// The partitions of some topics.
 #[derive(Clone, Debug, Default)]
@@ -151,7 +152,7 @@ impl Admin {
 
     pub fn create(&self, topic: &str, only_validate: bool) -> Result<(), Error> {
         let what = format!("creating topic {topic}");
-        let limit = RECORD_LIMIT_BYTES.to_string();
+        let limit = LETTER_LIMIT_BYTES.to_string();
         let settings = [
             ("retention.ms", "-1"),
             ("retention.bytes", "-1"),

@@ -11,12 +11,17 @@ use rdkafka::{ClientConfig, ClientContext};
 use tracing::debug;
 
 use crate::Error;
+use crate::error::LOGIN;
 
 /// The brokers and the user's properties, each of which librdkafka has accepted.
 pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", kafka.brokers.expose()?);
     config.set("client.id", "offramp").set("socket.keepalive.enable", "true");
+    // A broker that hangs up, as on a wrong security.protocol, is only logged, and at this level.
+    if !matches!(config.log_level, RDKafkaLogLevel::Debug) {
+        config.set_log_level(RDKafkaLogLevel::Info);
+    }
     for (name, secret) in &kafka.properties {
         let value = secret.expose()?;
         // One at a time, so that the error can name the setting and leave out its value.
@@ -79,10 +84,18 @@ impl Complaints {
         let brokers = brokers.to_owned();
         match self.last.lock().unwrap_or_else(PoisonError::into_inner).clone() {
             Some((RDKafkaErrorCode::Authentication, reason)) => {
-                Error::Denied { what: "the login".to_owned(), reason }
+                Error::Denied { what: LOGIN.to_owned(), reason }
             }
             Some((_, reason)) => Error::Unreachable { brokers, reason },
             None => Error::Unreachable { brokers, reason: "no answer in time".to_owned() },
+        }
+    }
+
+    fn note(&self, code: RDKafkaErrorCode, reason: &str) {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        // A refusal says more than the hang-up after it, or than another broker that is down.
+        if is_refusal(code) || !last.as_ref().is_some_and(|(code, _)| is_refusal(*code)) {
+            *last = Some((code, reason.split(" (after ").next().unwrap_or(reason).to_owned()));
         }
     }
 
@@ -95,6 +108,10 @@ impl Complaints {
 impl ClientContext for Complaints {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         debug!(target: "librdkafka", "{facility}: {message}");
+        if facility == "FAIL" && message.contains("Disconnected") {
+            let reason = message.split_once("]: ").map_or(message, |(_thread, reason)| reason);
+            self.note(RDKafkaErrorCode::BrokerTransportFailure, reason);
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
@@ -102,13 +119,16 @@ impl ClientContext for Complaints {
         // "All brokers are down" follows the real cause and would hide it.
         let code = error.rdkafka_error_code().filter(|c| *c != RDKafkaErrorCode::AllBrokersDown);
         if let Some(code) = code {
-            let reason = reason.split(" (after ").next().unwrap_or(reason).to_owned();
-            *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Some((code, reason));
+            self.note(code, reason);
         }
     }
 }
 
 impl ConsumerContext for Complaints {}
+
+fn is_refusal(code: RDKafkaErrorCode) -> bool {
+    matches!(code, RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL)
+}
 
 #[cfg(test)]
 mod tests {

@@ -16,8 +16,10 @@ use tokio::sync::oneshot;
 use crate::Error;
 use crate::client::{Complaints, client_config, creation_error, set_default};
 
-/// The largest record that is sent at all. A topic's own limit is usually far lower, 1 MiB.
+/// The largest record that is handled. A topic's own limit is usually far lower, 1 MiB.
 pub const RECORD_LIMIT_BYTES: usize = 64 << 20;
+/// With room for the headers that a dead letter adds.
+pub(crate) const LETTER_LIMIT_BYTES: usize = RECORD_LIMIT_BYTES + (1 << 20);
 
 /// A record to write. `None` is null, which Kafka keeps apart from empty.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,7 +54,7 @@ impl Producer {
         let mut config = client_config(kafka)?;
         config.set("enable.idempotence", "true").set("partitioner", "murmur2_random");
         // The topic's limit should decide: a dead letter is larger than its original.
-        set_default(&mut config, "message.max.bytes", RECORD_LIMIT_BYTES + (64 << 10));
+        set_default(&mut config, "message.max.bytes", LETTER_LIMIT_BYTES);
         set_default(&mut config, "queue.buffering.max.kbytes", 2 * (RECORD_LIMIT_BYTES >> 10));
         set_default(&mut config, "topic.metadata.propagation.max.ms", 5000);
         // A denied topic stays denied until the next refresh, also once its ACL is mended.

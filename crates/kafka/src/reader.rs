@@ -68,6 +68,9 @@ impl Reader {
         if config.get("message.max.bytes").is_none() {
             set_default(&mut config, "fetch.max.bytes", 4 << 20);
         }
+        // A batch above this, packed or unpacked, is fetched and refused for ever, and the broker's
+        // other partitions wait with it. The default is less than brokers accept.
+        set_default(&mut config, "receive.message.max.bytes", i32::MAX);
         // The default would stop for a second whenever that much is fetched ahead.
         set_default(&mut config, "fetch.queue.backoff.ms", 10);
         // A partition that is added waits for the fetch in flight.

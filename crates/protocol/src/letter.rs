@@ -16,6 +16,8 @@ pub const FAILED_AT: &str = "offramp-failed-at";
 pub const ATTEMPTS: &str = "offramp-attempts";
 pub const REASON: &str = "offramp-reason";
 pub const ERROR: &str = "offramp-error";
+/// Only on the letter of a record that was too large, whose value it lacks: that record's size.
+pub const OMITTED: &str = "offramp-omitted";
 pub const PRIORITY: &str = "offramp-priority";
 pub const TOPIC_ID: &str = "offramp-topic-id";
 

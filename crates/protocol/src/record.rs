@@ -126,6 +126,12 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Headers<'a> {
+    /// Their names and values, and eight bytes for each.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.0.len()
+    }
+
     /// The value of the last header of this name, whatever its letter case.
     #[inline]
     pub fn get(self, name: &str) -> Option<&'a [u8]> {

@@ -1,44 +1,72 @@
-//! A connection that is made when it is needed, and made again after anything doubtful.
+//! A connection to the node that holds a queue: made when it is needed, and made again after
+//! anything doubtful.
+//!
+//! A queue's keys share a slot, so even in a cluster one plain connection serves them all, and
+//! `INFO` describes the right node. Topologies differ only in how that node is found.
+
+mod address;
+mod cluster;
+mod dialer;
+mod sentinel;
 
 use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use offramp_config::Redis;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
-use redis::io::tcp::TcpSettings;
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, FromRedisValue, IntoConnectionInfo, Pipeline, RedisError,
-    RedisResult, TlsCertificates, Value,
-};
-use tokio::sync::Mutex;
+use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisResult, Value};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::address::{Address, Topology};
+use self::cluster::Cluster;
+use self::dialer::{Dialer, Node};
+use self::sentinel::Sentinels;
 use crate::Error;
 
 /// Longer than any blocking read.
 const TIMEOUT: Duration = Duration::from_secs(4);
+/// A large record gets longer, or on a slow network it would never get through.
+const SLOWEST_BYTES_PER_MILLI: u64 = 2 << 10;
 
 pub(crate) struct Connection {
-    client: Client,
     name: String,
-    open: Mutex<Option<MultiplexedConnection>>,
+    dialer: Dialer,
+    route: Route,
+    open: Mutex<Option<Arc<Link>>>,
+}
+
+enum Route {
+    Direct(Node),
+    Sentinel(Arc<Sentinels>),
+    Cluster(Cluster),
+}
+
+struct Link {
+    socket: MultiplexedConnection,
+    /// Cancelled when the sentinels name another primary. The old one may go on taking writes.
+    deposed: CancellationToken,
+    _watcher: Option<AbortOnDropHandle<()>>,
 }
 
 impl Connection {
-    pub fn new(redis: &Redis) -> Result<Self, offramp_config::Error> {
-        let refuse = |error: RedisError| redis.url.error(format_args!("{}", error.category()));
-        let info = redis.url.expose()?.into_connection_info().map_err(refuse)?;
-        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let name = format!("Redis at {}", info.addr());
-        let client = match &redis.ca_file {
-            None => Client::open(info),
-            Some(path) => {
-                let unreadable =
-                    |error| redis.url.error(format_args!("{}: {error}", path.display()));
-                let root_cert = Some(std::fs::read(path).map_err(unreadable)?);
-                Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert })
+    /// `key` is any key of the queue.
+    pub fn new(redis: &Redis, key: String) -> Result<Self, offramp_config::Error> {
+        let address = Address::parse(&redis.url.expose()?).map_err(|why| redis.url.error(why))?;
+        let dialer = Dialer::new(redis, &address)?;
+        let nodes = Vec::from_iter(address.nodes.iter().map(Node::to_string)).join(",");
+        let (name, route) = match &address.topology {
+            Topology::Single => ("Redis".to_owned(), Route::Direct(address.nodes[0].clone())),
+            Topology::Sentinel { service } => (
+                format!("Redis {service} of the sentinels"),
+                Route::Sentinel(Sentinels::shared(redis, &dialer, &address.nodes, service)?),
+            ),
+            Topology::Cluster => {
+                ("Redis Cluster".to_owned(), Route::Cluster(Cluster::new(address.nodes, key)))
             }
         };
-        Ok(Self { client: client.map_err(refuse)?, name, open: Mutex::new(None) })
+        Ok(Self { name: format!("{name} at {nodes}"), dialer, route, open: Mutex::new(None) })
     }
 
     pub fn name(&self) -> &str {
@@ -46,35 +74,93 @@ impl Connection {
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
-        let reply = self.get().await?.req_packed_command(command).await;
-        convert(self.judge(reply.and_then(Value::extract_error)).await?)
+        self.send(0, |mut socket| async move { socket.req_packed_command(command).await }).await
     }
 
     /// Sends the commands at once, and gives each one's reply. The first error fails them all.
     pub async fn query_all<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, Error> {
-        let replies = self.get().await?.req_packed_commands(commands, 0, commands.len()).await;
-        convert(self.judge(replies.map(Value::Array).and_then(Value::extract_error)).await?)
+        let size = |arg: Arg<&[u8]>| if let Arg::Simple(bytes) = arg { bytes.len() } else { 0 };
+        let bytes: usize = commands.cmd_iter().flat_map(Cmd::args_iter).map(size).sum();
+        self.query_bulk(commands, bytes as u64).await
     }
 
-    async fn get(&self) -> RedisResult<MultiplexedConnection> {
-        if let Some(connection) = &*self.open.lock().await {
-            return Ok(connection.clone());
-        }
-        // The lock is not held meanwhile, so that callers do not wait out each other's time-outs.
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(TIMEOUT))
-            .set_response_timeout(Some(TIMEOUT));
-        let made = self.client.get_multiplexed_async_connection_with_config(&config).await?;
-        Ok(self.open.lock().await.get_or_insert(made).clone())
+    /// The same, for commands that move about so many bytes.
+    pub async fn query_bulk<T: FromRedisValue>(
+        &self,
+        commands: &Pipeline,
+        bytes: u64,
+    ) -> Result<T, Error> {
+        self.send(bytes, |mut socket| async move {
+            socket.req_packed_commands(commands, 0, commands.len()).await.map(Value::Array)
+        })
+        .await
     }
 
-    /// After a time-out or `READONLY` the other end may be dead or demoted, with its socket open.
-    async fn judge(&self, reply: RedisResult<Value>) -> RedisResult<Value> {
-        if reply.as_ref().is_err_and(|error| !matches!(error.code(), Some("NOSCRIPT" | "OOM"))) {
-            *self.open.lock().await = None;
+    async fn send<T: FromRedisValue, Reply: Future<Output = RedisResult<Value>>>(
+        &self,
+        bytes: u64,
+        request: impl Fn(MultiplexedConnection) -> Reply,
+    ) -> Result<T, Error> {
+        let mut may_follow = !matches!(self.route, Route::Direct(_));
+        loop {
+            let link = self.link().await?;
+            let mut socket = link.socket.clone();
+            let transfer = Duration::from_millis(bytes / SLOWEST_BYTES_PER_MILLI);
+            socket.set_response_timeout(TIMEOUT + transfer);
+            let error = match link.deposed.run_until_cancelled(request(socket)).await {
+                Some(reply) => match reply.and_then(Value::extract_error) {
+                    Ok(value) => return convert(value),
+                    Err(error) => error,
+                },
+                None => return Err(Error::NoPrimary("the sentinels are replacing it".to_owned())),
+            };
+            // A slot that migrates is waited for: scripts could not run on either node meanwhile.
+            if matches!(error.code(), Some("NOSCRIPT" | "OOM" | "ASK" | "TRYAGAIN")) {
+                return Err(error.into());
+            }
+            // After a time-out or `READONLY` the other end may be dead or demoted, with its socket open.
+            self.open().take_if(|open| Arc::ptr_eq(open, &link));
+            let has_moved = matches!(error.code(), Some("MOVED" | "READONLY"));
+            if !(has_moved && std::mem::take(&mut may_follow)) {
+                return Err(error.into());
+            }
         }
-        reply
     }
+
+    async fn link(&self) -> Result<Arc<Link>, Error> {
+        let is_current = |link: &Arc<Link>| !link.deposed.is_cancelled();
+        if let Some(link) = self.open().clone().filter(is_current) {
+            return Ok(link);
+        }
+        // No lock is held meanwhile, so that callers do not wait out each other's time-outs.
+        let made = Box::pin(self.connect()).await?;
+        let mut open = self.open();
+        open.take_if(|link| !is_current(link));
+        Ok(open.get_or_insert_with(|| Arc::new(made)).clone())
+    }
+
+    async fn connect(&self) -> Result<Link, Error> {
+        let deposed = CancellationToken::new();
+        let (socket, watcher) = match &self.route {
+            Route::Direct(node) => (self.dialer.dial(node).await?, None),
+            Route::Cluster(cluster) => (cluster.connect(&self.dialer).await?, None),
+            Route::Sentinel(sentinels) => {
+                let (socket, primary) = sentinels.connect(&self.dialer).await?;
+                let watching = sentinels.clone().watch(primary, deposed.clone());
+                (socket, Some(AbortOnDropHandle::new(tokio::spawn(watching))))
+            }
+        };
+        Ok(Link { socket, deposed, _watcher: watcher })
+    }
+
+    fn open(&self) -> MutexGuard<'_, Option<Arc<Link>>> {
+        lock(&self.open)
+    }
+}
+
+/// What is locked here stays whole even if a holder panics.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn convert<T: FromRedisValue>(value: Value) -> Result<T, Error> {

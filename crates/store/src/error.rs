@@ -1,14 +1,30 @@
-//! What can go wrong with Redis.
+//! What can go wrong with Redis, and what to do about it.
 
-const LOGIN: &str = "correct the user and password in redis.url";
+use std::fmt::Display;
 
-/// All of these may pass, so services wait and try again.
+use redis::{ErrorKind, RedisError};
+
+/// All of these may pass, so services wait and try again. None holds a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
-    Redis(#[from] redis::RedisError),
+    #[error("{}", describe(.0))]
+    Redis(RedisError),
+    #[error("the sentinel at {node}: {}", describe(error))]
+    Sentinel { node: String, error: RedisError },
+    /// The sentinels or the cluster point to a node that cannot be used.
+    #[error("its primary is announced at {node}: {}", describe(error))]
+    Announced { node: String, error: RedisError },
+    #[error("it has no primary, as {0}")]
+    NoPrimary(String),
     #[error(transparent)]
     Format(#[from] offramp_protocol::Error),
+}
+
+// Not `#[from]`: as a source, the server's own words would be printed too.
+impl From<RedisError> for Error {
+    fn from(error: RedisError) -> Self {
+        Self::Redis(error)
+    }
 }
 
 impl Error {
@@ -17,35 +33,108 @@ impl Error {
         matches!(self, Self::Redis(error) if error.code() == Some("OOM"))
     }
 
+    /// Redis answers, but not to this user or password.
+    pub fn is_denied(&self) -> bool {
+        self.cause().is_some_and(|error| is_login(error) || is_forbidden(error))
+    }
+
     /// The user is logged in, and may not run this command or touch this key.
     pub fn is_forbidden(&self) -> bool {
-        // Within a script, Redis 7.0 says so only in words.
-        matches!(self, Self::Redis(error) if error.code() == Some("NOPERM")
-            || error.detail().is_some_and(|text| text.contains("ACL") || text.contains("user executing")))
+        matches!(self, Self::Redis(error) if is_forbidden(error))
     }
 
     /// What an operator can do about it.
     pub fn remedy(&self) -> &'static str {
-        let Self::Redis(error) = self else { return "run the same version of Offramp everywhere" };
+        const FAILOVER: &str = "wait for the failover, and see the nodes' logs if it does not end";
+        let error = match (self, self.cause()) {
+            (_, Some(error)) => error,
+            (Self::Format(_), _) => return "run the same version of Offramp everywhere",
+            _ => return FAILOVER,
+        };
+        let says = |words| error.to_string().contains(words);
+        let is_sentinel = matches!(self, Self::Sentinel { .. });
         match error.code() {
-            _ if self.is_forbidden() => {
-                "grant Redis's user the commands and keys that Offramp needs"
+            _ if is_login(error) && is_sentinel => {
+                "correct redis.sentinel_user and redis.sentinel_password"
             }
-            _ if error.kind() == redis::ErrorKind::AuthenticationFailed => LOGIN,
-            Some("NOAUTH" | "WRONGPASS") => LOGIN,
-            _ => "check redis.url, and that Redis is running",
+            _ if is_login(error) => {
+                "correct the user and password in redis.url, and restart what has the wrong ones"
+            }
+            _ if is_forbidden(error) => "grant the user the commands and keys that Offramp needs",
+            Some("MOVED") => "this is a cluster, so start redis.url with redis+cluster://",
+            Some("READONLY") => "this is a replica, so name the primary in redis.url",
+            Some("ASK" | "TRYAGAIN") => "let the migration finish, as the queue waits for it",
+            Some("CLUSTERDOWN" | "MASTERDOWN") => FAILOVER,
+            Some("LOADING") => "wait until it has loaded its data",
+            Some("OOM") => "raise its maxmemory",
+            Some(_) if says("No such master") => {
+                "correct the primary's name at the end of redis.url"
+            }
+            Some(_) if says("unknown command") => {
+                "name sentinels with redis+sentinel://, and Redis 7.0 or newer with redis://"
+            }
+            Some(_) => "see Redis's log",
+            None if says("peer certificate") => {
+                "name its authority in redis.ca_file, and use a host name that is in its certificate"
+            }
+            None if says("alert") => "give a certificate that it trusts in redis.cert_file",
+            None if matches!(self, Self::Announced { .. }) => {
+                "check that this node is running, and announces an address that Offramp can reach"
+            }
+            None if error.is_connection_refusal() => "start Redis, or correct redis.url",
+            None => {
+                "check redis.url and that it is running (TLS needs rediss://, and often redis.cert_file)"
+            }
+        }
+    }
+
+    fn cause(&self) -> Option<&RedisError> {
+        match self {
+            Self::Redis(error) | Self::Sentinel { error, .. } | Self::Announced { error, .. } => {
+                Some(error)
+            }
+            Self::NoPrimary(_) | Self::Format(_) => None,
         }
     }
 
     pub(crate) fn damaged(what: &'static str) -> Self {
         offramp_protocol::Error::Damaged { what }.into()
     }
+
+    pub(crate) fn announced(node: impl Display, error: RedisError) -> Self {
+        Self::Announced { node: node.to_string(), error }
+    }
+
+    /// Of the failures of several nodes, one from a node that answered, if any did.
+    pub(crate) fn most_telling(failures: Vec<Self>) -> Self {
+        let answered = |failure: &Self| {
+            matches!(failure, Self::Announced { .. })
+                || failure.cause().is_none_or(|error| error.code().is_some())
+        };
+        failures.into_iter().max_by_key(answered).expect("an address has a node")
+    }
 }
 
-impl Error {
-    /// Redis answers, but not to this user or password.
-    pub fn is_denied(&self) -> bool {
-        matches!(self, Self::Redis(error) if error.kind() == redis::ErrorKind::AuthenticationFailed
-            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM")))
+fn is_login(error: &RedisError) -> bool {
+    error.kind() == ErrorKind::AuthenticationFailed
+        || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"))
+}
+
+fn is_forbidden(error: &RedisError) -> bool {
+    // Within a script, Redis says so only in words.
+    let says = |words| error.detail().is_some_and(|detail| detail.contains(words));
+    error.code() == Some("NOPERM") || says("ACL failure") || says("The user executing the script")
+}
+
+fn describe(error: &RedisError) -> String {
+    match (error.code(), error.detail()) {
+        (Some("NOAUTH"), _) => "it asks for a password".to_owned(),
+        _ if is_login(error) => "it refused the user and password".to_owned(),
+        (Some("ASK" | "TRYAGAIN"), _) => "the queue's slot is migrating".to_owned(),
+        // Redis quotes the arguments of a command that it does not know.
+        (Some(code), Some(detail)) => {
+            format!("{code} {}", detail.split(", with args").next().unwrap_or_default())
+        }
+        _ => error.to_string(),
     }
 }

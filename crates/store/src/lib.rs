@@ -59,10 +59,11 @@ struct Shared {
 
 impl Store {
     pub fn new(redis: &Redis, queue: &Queue) -> Result<Self, offramp_config::Error> {
+        let keys = Keys::new(&redis.prefix, &queue.name);
         Ok(Self(Arc::new(Shared {
-            connection: Connection::new(redis)?,
-            blocking: Connection::new(redis)?,
-            keys: Keys::new(&redis.prefix, &queue.name),
+            connection: Connection::new(redis, keys.inbox())?,
+            blocking: Connection::new(redis, keys.inbox())?,
+            keys,
             clock: Clock::default(),
             lease: queue.lease,
         })))

@@ -29,7 +29,8 @@ impl Store {
                 commands.cmd("GETRANGE").arg(&key).arg(range.start).arg(range.end - 1);
             }
         }
-        let replies: Vec<Value> = self.0.connection.query_all(&commands).await?;
+        let size = spans.iter().map(|span| span.range.len() as u64).sum();
+        let replies: Vec<Value> = self.0.connection.query_bulk(&commands, size).await?;
         let bytes = |reply| match reply {
             Value::BulkString(bytes) => Ok(Bytes::from(bytes)),
             _ => Err(Error::damaged("batch")),

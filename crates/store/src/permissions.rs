@@ -22,10 +22,13 @@ const COMMANDS: &[&str] = &[
     "hmget @ x",
     "hscan @ 0",
     "hset @ x x",
+    "hvals @",
     "info",
     "llen @",
     "lpop @",
+    "lrem @ 0 x",
     "persist @",
+    "pexpire @ 1",
     "rpush @ x",
     "sadd @ x",
     "set @ x",
@@ -53,5 +56,43 @@ impl Store {
         let mut command = redis::cmd("EVAL");
         command.arg(include_str!("../lua/permissions.lua")).arg(1).arg(self.keys().inbox());
         self.0.connection.query(command.arg(COMMANDS)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::fs;
+    use std::path::Path;
+
+    use super::*;
+
+    /// The word after each `call('` of the scripts and each `cmd("` of the code.
+    fn collect(path: &Path, used: &mut BTreeSet<String>) {
+        if path.is_dir() {
+            return fs::read_dir(path)
+                .unwrap()
+                .for_each(|entry| collect(&entry.unwrap().path(), used));
+        }
+        let text = fs::read_to_string(path).unwrap();
+        for call in ["call('", "cmd(\""].iter().flat_map(|start| text.split(start).skip(1)) {
+            let name: String = call.chars().take_while(char::is_ascii_uppercase).collect();
+            used.extend((!name.is_empty()).then(|| name.to_lowercase()));
+        }
+    }
+
+    #[test]
+    fn the_list_and_the_manual_have_exactly_the_commands_that_are_used() {
+        // These two are built without `cmd`.
+        let mut used = BTreeSet::from(["evalsha", "set"].map(str::to_owned));
+        collect(Path::new(env!("CARGO_MANIFEST_DIR")), &mut used);
+        used.retain(|name| name != "sentinel" && name != "role");
+
+        let listed = COMMANDS.iter().filter_map(|command| command.split(' ').next());
+        let manual = include_str!("../../../docs/servers.md").split("ACL SETUSER").nth(1).unwrap();
+        let rules = manual.split("```").next().unwrap().split_whitespace();
+        let documented = rules.filter_map(|rule| rule.strip_prefix('+'));
+        assert_eq!(Vec::from_iter(listed), Vec::from_iter(&used), "COMMANDS");
+        assert_eq!(Vec::from_iter(documented), Vec::from_iter(&used), "docs/servers.md");
     }
 }

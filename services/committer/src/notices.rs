@@ -11,6 +11,7 @@ pub(crate) fn kafka_failure(queue: &Queue, error: &Error, now: Timestamp) -> Pro
     match error {
         Error::GroupInUse { .. } => group_in_use(queue, &[], now),
         Error::Unreachable { .. } => kafka_problem(Code::KafkaDown, error, now),
+        _ if error.is_refused_login() => kafka_problem(Code::KafkaDenied, error, now),
         _ => kafka_problem(Code::CommitFailing, error, now),
     }
 }

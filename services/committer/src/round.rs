@@ -17,6 +17,7 @@ use crate::{Committer, confirmed, notices};
 /// The kinds of problem that a round finds.
 pub(crate) const PROBLEMS: &[Code] = &[
     Code::KafkaDown,
+    Code::KafkaDenied,
     Code::GroupInUse,
     Code::TopicMissing,
     Code::NoOffsets,
@@ -105,8 +106,11 @@ impl<'a> Rounds<'a> {
         }
         let is_new =
             |problem: &&Problem| !known.iter().any(|old| old.subject() == problem.subject());
-        for problem in
-            self.problems.iter().filter(is_new).filter(|problem| problem.code != Code::KafkaDown)
+        for problem in self
+            .problems
+            .iter()
+            .filter(is_new)
+            .filter(|problem| !matches!(problem.code, Code::KafkaDown | Code::KafkaDenied))
         {
             warn!("{}; {}", problem.message, problem.remedy);
         }

@@ -15,6 +15,7 @@ use offramp_store::{Stage, new_token};
 
 use crate::draft::{Drafts, Labelled};
 use crate::due::due;
+use crate::oversized;
 
 /// How many records one pass looks at, so that it ends even if it stages none.
 const PASS_RECORDS: usize = 4096;
@@ -96,6 +97,7 @@ impl Intake {
         let Self { partition, cursors, drafts, end, unknown_priorities, .. } = self;
         let (queue, from, limit) = (tools.queue, *position, self.limit);
         let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
+        let mut stub_headers = RecordWriter::default();
         let pass = cursors
             .begin(&partition.topic, from, |account| tools.budget.has_room(partition, account));
         let topic_account = queue.rules.of_topic(&partition.topic);
@@ -137,6 +139,10 @@ impl Intake {
                 let (record, due) = match &letter {
                     Some(letter) => (letter.revive(record, &mut origin), Ok(Timestamp(0))),
                     None => (record, due(&record, queue.delay, tools.now)),
+                };
+                let (record, due) = match oversized::size_if_refused(&record) {
+                    None => (record, due),
+                    Some(bytes) => oversized::stub(record, bytes, &mut stub_headers),
                 };
                 let labelled = Labelled { labelling, hash, priority: label.priority, due };
                 let bytes = drafts.add(&record, labelled, tools.now, tools.batch_bytes);

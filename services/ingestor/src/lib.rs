@@ -8,6 +8,7 @@ mod due;
 mod ingestor;
 mod intake;
 mod metrics;
+mod oversized;
 mod readers;
 mod share;
 

@@ -3,6 +3,8 @@
 mod group;
 mod producer;
 mod record;
+mod replicated;
+mod secured;
 
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
@@ -20,6 +22,8 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 pub use self::group::{Commit, Group, Member};
 pub use self::producer::Producer;
 pub use self::record::Record;
+pub use self::replicated::ReplicatedKafka;
+pub use self::secured::SecuredKafka;
 use crate::servers::script;
 use crate::{Server, free_port, scratch_dir, unique, wait};
 
@@ -121,7 +125,8 @@ impl Kafka {
 
     /// Creates a topic, and waits until every partition is served.
     pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        // -1 leaves the replicas to the broker.
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
         topic.config = settings.to_vec();
         wait::block_on(self.admin.create_topics([&topic], &options())).unwrap().remove(0).unwrap();
         self.await_partitions(name, partitions);

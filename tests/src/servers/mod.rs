@@ -4,6 +4,7 @@ mod jaeger;
 mod nats;
 mod postgres;
 mod redis;
+mod redis_fleets;
 
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
@@ -13,6 +14,7 @@ pub use self::jaeger::Jaeger;
 pub use self::nats::Nats;
 pub use self::postgres::Postgres;
 pub use self::redis::Redis;
+pub use self::redis_fleets::{RedisCluster, RedisSentinels};
 use crate::{Process, repository, wait};
 
 /// A server that can be stopped, frozen and started again, on the same port and data.

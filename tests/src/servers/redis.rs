@@ -11,9 +11,17 @@ pub struct Redis(Server);
 impl Redis {
     /// Starts one with extra arguments, such as `["--maxmemory", "4mb"]`.
     pub fn new(arguments: &[&str]) -> Self {
-        let port = free_port();
+        Self::with_file("", arguments)
+    }
+
+    /// Starts one with this text as its configuration file.
+    pub fn with_file(file: &str, arguments: &[&str]) -> Self {
+        let (port, dir) = (free_port(), scratch_dir("redis"));
+        if !file.is_empty() {
+            std::fs::write(dir.join("redis.conf"), file).unwrap();
+        }
         let mut command = script("redis");
-        command.arg(scratch_dir("redis")).arg(port.to_string()).args(arguments);
+        command.arg(dir).arg(port.to_string()).args(arguments);
         let server = Server::new("redis", port, command);
         server.start();
         Self(server)
@@ -60,7 +68,7 @@ impl Redis {
         reply.unwrap_or_else(|error| panic!("Redis failed {words:?}: {error}"))
     }
 
-    fn try_query<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+    pub(crate) fn try_query<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
         let client = redis::Client::open(self.url())?;
         let mut connection = client.get_connection_with_timeout(wait::patience())?;
         connection.set_read_timeout(Some(wait::patience()))?;

@@ -76,6 +76,7 @@ impl Scheduler {
         let Some(at) = self.find(partition, offset) else { return };
         let state = self.messages.state(at);
         match (action, self.messages.prospects(at).0) {
+            (Action::Retry, _) if self.messages.batch(at.batch).index.is_stub(at.slot) => return,
             (Action::Retry, _) if matches!(state, State::Parked | State::Held) => {
                 let note = self.messages.note_mut(at);
                 (note.fate, note.due, note.unreceipted) = (Fate::Open, now, false);

@@ -75,7 +75,14 @@ impl QueueCheck<'_> {
                 queue.name, queue.topics
             ));
         }
-        catalog.unusable.values().for_each(|error| self.fail(error));
+        for (topic, error) in &catalog.unusable {
+            match error {
+                Error::Denied { .. } => {
+                    self.lacks(&Resource::Topic(topic.clone()), Operation::Read)
+                }
+                _ => self.fail(error),
+            }
+        }
         // Unlike the requests before, this one goes to each partition's leader.
         let ends = self.cluster.offsets(&catalog.list(), Bound::End).await?;
         for topic in catalog.topics() {
@@ -113,22 +120,31 @@ impl QueueCheck<'_> {
 
     async fn dead(&mut self) -> Result<(), Error> {
         let topic = &self.queue.dead_letter;
+        let resource = Resource::Topic(topic.clone());
         if let Err(Error::UnknownTopic { .. }) = self.cluster.topic(topic).await {
-            self.cluster.could_create(topic).await?;
-            self.ok(format_args!("dead letters go to topic {topic}, which will be created"));
-        } else if self.may(Resource::Topic(topic.clone()), Operation::Write).await? {
+            match self.cluster.could_create(topic).await {
+                Ok(()) => {
+                    self.ok(format_args!("dead letters go to {resource}, which will be created"))
+                }
+                Err(Error::Denied { .. }) => self.lacks(&resource, Operation::Create),
+                Err(error) => return Err(error),
+            }
+        } else if self.may(resource, Operation::Write).await? {
             self.ok(format_args!("dead letters go to topic {topic}"));
         }
         Ok(())
     }
 
-    /// It is one more source, once the first redrive has created it.
+    /// Once it exists it is one of the sources. The queue runs without it.
     async fn redrive(&mut self) -> Result<(), Error> {
-        let topic = &self.queue.redrive_topic;
-        match self.cluster.topic(topic).await {
-            Err(Error::UnknownTopic { .. }) => Ok(()),
-            _ => self.may(Resource::Topic(topic.clone()), Operation::Read).await.map(drop),
+        let Queue { name, redrive_topic, .. } = &**self.queue;
+        if let Err(Error::Denied { .. }) = self.cluster.topic(redrive_topic).await {
+            self.report.warn(format_args!(
+                "queue {name}: redriven messages would not run, as Kafka's user lacks the \
+                 permission Read on topic {redrive_topic}; grant it with an ACL"
+            ));
         }
+        Ok(())
     }
 
     /// Reports a permission that is missing.
@@ -139,11 +155,15 @@ impl QueueCheck<'_> {
         };
         let allowed = granted.is_none_or(|granted| granted.contains(&operation));
         if !allowed {
-            self.fail(format_args!(
-                "Kafka's user lacks the permission {operation:?} on {resource}; grant it with an ACL"
-            ));
+            self.lacks(&resource, operation);
         }
         Ok(allowed)
+    }
+
+    fn lacks(&mut self, resource: &Resource, operation: Operation) {
+        self.fail(format_args!(
+            "Kafka's user lacks the permission {operation:?} on {resource}; grant it with an ACL"
+        ));
     }
 
     fn ok(&mut self, text: impl std::fmt::Display) {

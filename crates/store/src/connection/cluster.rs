@@ -1,0 +1,87 @@
+//! Finding a queue's node in a Redis Cluster, by asking for one of its keys and following `MOVED`.
+
+use std::sync::Mutex;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use redis::aio::MultiplexedConnection;
+
+use super::dialer::{Dialer, Node};
+use super::lock;
+use crate::Error;
+
+/// Nodes that disagree about a slot could send a client round in circles.
+const HOPS: usize = 4;
+
+pub(super) struct Cluster {
+    seeds: Vec<Node>,
+    key: String,
+    /// Asked too, since the seeds may have been retired since.
+    last_owner: Mutex<Option<Node>>,
+}
+
+impl Cluster {
+    pub fn new(seeds: Vec<Node>, key: String) -> Self {
+        Self { seeds, key, last_owner: Mutex::new(None) }
+    }
+
+    /// Asks every seed at once, so that a dead one costs no time.
+    pub async fn connect(&self, dialer: &Dialer) -> Result<MultiplexedConnection, Error> {
+        let last_owner = lock(&self.last_owner).clone().filter(|node| !self.seeds.contains(node));
+        let mut attempts = FuturesUnordered::new();
+        for seed in self.seeds.iter().chain(&last_owner) {
+            attempts.push(self.follow(dialer, seed));
+        }
+        let mut failures = Vec::new();
+        while let Some(attempt) = attempts.next().await {
+            match attempt {
+                Ok(socket) => return Ok(socket),
+                Err(error) => failures.push(error),
+            }
+        }
+        Err(Error::most_telling(failures))
+    }
+
+    async fn follow(&self, dialer: &Dialer, seed: &Node) -> Result<MultiplexedConnection, Error> {
+        let mut node = seed.clone();
+        for _ in 0..HOPS {
+            let mut socket = match dialer.dial(&node).await {
+                Err(error) if node != *seed => return Err(Error::announced(&node, error)),
+                dialled => dialled?,
+            };
+            match redis::cmd("EXISTS").arg(&self.key).exec_async(&mut socket).await {
+                Err(error) if error.code() == Some("MOVED") => {
+                    node = redirect(&node, error.detail().unwrap_or_default()).ok_or(error)?;
+                }
+                // `ASK` comes from the node that still owns a migrating slot.
+                Err(error) if error.code() != Some("ASK") => return Err(error.into()),
+                _ => {
+                    *lock(&self.last_owner) = Some(node);
+                    return Ok(socket);
+                }
+            }
+        }
+        Err(Error::NoPrimary("the nodes disagree on who holds the queue".to_owned()))
+    }
+}
+
+/// Reads "SLOT HOST:PORT". An empty host is the one that was asked.
+fn redirect(asked: &Node, detail: &str) -> Option<Node> {
+    let (host, port) = detail.split_once(' ')?.1.rsplit_once(':')?;
+    let host = match asked {
+        Node::Tcp(asked, _) if host.is_empty() => asked,
+        _ => host,
+    };
+    Some(Node::Tcp(host.to_owned(), port.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_may_name_any_kind_of_host_or_none() {
+        let to = |detail| redirect(&Node::Tcp("a".into(), 1), detail).unwrap().to_string();
+        assert_eq!(["7 b:2", "7 :2", "7 ::1:2"].map(to), ["b:2", "a:2", "[::1]:2"]);
+    }
+}

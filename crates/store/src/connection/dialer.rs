@@ -1,0 +1,105 @@
+//! Opening a socket to any node, with the configured certificates and login.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use offramp_config::Redis;
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
+    RedisConnectionInfo, RedisResult, TlsCertificates,
+};
+
+use super::TIMEOUT;
+use super::address::Address;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    Tcp(String, u16),
+    Unix(PathBuf),
+}
+
+#[derive(Clone)]
+pub(super) struct Dialer {
+    tls: Option<TlsCertificates>,
+    pub login: RedisConnectionInfo,
+}
+
+impl Dialer {
+    pub fn new(redis: &Redis, address: &Address) -> Result<Self, offramp_config::Error> {
+        let read = |setting: &str, path: &Option<PathBuf>, label: &str| {
+            let refuse =
+                |problem: String| offramp_config::Error::new(format!("{setting}: {problem}"));
+            match path {
+                Some(_) if !address.tls => {
+                    Err(refuse("has no effect without TLS; start the url with rediss".to_owned()))
+                }
+                path => path.as_deref().map(|path| pem(path, label).map_err(refuse)).transpose(),
+            }
+        };
+        let root_cert = read("redis.ca_file", &redis.ca_file, "CERTIFICATE")?;
+        let client_tls = read("redis.cert_file", &redis.cert_file, "CERTIFICATE")?
+            .zip(read("redis.key_file", &redis.key_file, "PRIVATE KEY")?)
+            .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
+        let tls = address.tls.then_some(TlsCertificates { client_tls, root_cert });
+        let dialer = Self { tls, login: address.login.clone() };
+        // The parser's own message could quote a line of the key.
+        dialer.client(&address.nodes[0]).map_err(|_| {
+            redis
+                .url
+                .error("its ca_file, cert_file or key_file is damaged, or the key is encrypted")
+        })?;
+        Ok(dialer)
+    }
+
+    pub fn with_login(&self, login: RedisConnectionInfo) -> Self {
+        Self { tls: self.tls.clone(), login }
+    }
+
+    pub async fn dial(&self, node: &Node) -> RedisResult<MultiplexedConnection> {
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(TIMEOUT))
+            .set_response_timeout(Some(TIMEOUT));
+        self.client(node)?.get_multiplexed_async_connection_with_config(&config).await
+    }
+
+    fn client(&self, node: &Node) -> RedisResult<Client> {
+        let address = match node.clone() {
+            Node::Unix(path) => ConnectionAddr::Unix(path),
+            Node::Tcp(host, port) if self.tls.is_none() => ConnectionAddr::Tcp(host, port),
+            Node::Tcp(host, port) => {
+                ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
+            }
+        };
+        // Naming the library would take a permission more.
+        let info = (address.into_connection_info()?)
+            .set_redis_settings(self.login.clone().set_skip_set_lib_name())
+            .set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        match &self.tls {
+            Some(certificates) => Client::build_with_tls(info, certificates.clone()),
+            None => Client::open(info),
+        }
+    }
+}
+
+/// The file, without a byte order mark, if it has a section with this label.
+fn pem(path: &Path, label: &str) -> Result<Vec<u8>, String> {
+    let name = path.display();
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    let text = String::from_utf8_lossy(&bytes);
+    if !text.contains(&format!("{label}-----")) {
+        return Err(format!("{name} holds no {}; it must be a PEM file", label.to_lowercase()));
+    }
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp(host, port) => write!(f, "{host}:{port}"),
+            Self::Unix(path) => path.display().fmt(f),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Finding the primary through Redis Sentinel, and noticing when it is replaced.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use offramp_config::Redis;
+use redis::aio::MultiplexedConnection;
+use redis::{RedisConnectionInfo, RedisResult, Value};
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::dialer::{Dialer, Node};
+use super::lock;
+use crate::Error;
+
+/// What is written to a deposed primary is lost, so this bounds what a failover repeats.
+const POLL: Duration = Duration::from_millis(250);
+/// How long the other sentinels are waited for after the first answer.
+const STRAGGLERS: Duration = Duration::from_millis(250);
+
+pub(super) struct Sentinels {
+    service: String,
+    dialer: Dialer,
+    /// With the primary's login, for sentinels that ask for one when none is configured.
+    fallback: Option<Dialer>,
+    nodes: Vec<(Node, Mutex<Option<MultiplexedConnection>>)>,
+    /// When a watcher last began to ask, and the last answer.
+    polled: Mutex<(Instant, Option<Primary>)>,
+}
+
+#[derive(Clone)]
+pub(super) struct Primary {
+    node: Node,
+    /// Each failover raises it, so a sentinel that has missed one can be overruled.
+    epoch: u64,
+}
+
+impl Sentinels {
+    /// One for each configuration, or every service of every queue would poll by itself.
+    pub fn shared(
+        redis: &Redis,
+        dialer: &Dialer,
+        nodes: &[Node],
+        service: &str,
+    ) -> Result<Arc<Self>, offramp_config::Error> {
+        static ALL: Mutex<BTreeMap<String, Weak<Sentinels>>> = Mutex::new(BTreeMap::new());
+        let login = |user: Option<&str>, password: &str| {
+            let login = RedisConnectionInfo::default().set_password(password);
+            dialer.with_login(user.into_iter().fold(login, RedisConnectionInfo::set_username))
+        };
+        let password =
+            redis.sentinel_password.as_ref().map(|secret| secret.expose()).transpose()?;
+        let (dialer, fallback) = match &password {
+            Some(password) => (login(redis.sentinel_user.as_deref(), password), None),
+            None => {
+                let same = dialer.login.password().map(|word| login(dialer.login.username(), word));
+                (dialer.with_login(RedisConnectionInfo::default()), same)
+            }
+        };
+        let mut all = lock(&ALL);
+        let entry =
+            all.entry(format!("{redis:?} {} {password:?}", redis.url.expose()?)).or_default();
+        let sentinels = entry.upgrade().unwrap_or_else(|| {
+            Arc::new(Self {
+                service: service.to_owned(),
+                dialer,
+                fallback,
+                nodes: nodes.iter().map(|node| (node.clone(), Mutex::new(None))).collect(),
+                polled: Mutex::new((Instant::now(), None)),
+            })
+        });
+        *entry = Arc::downgrade(&sentinels);
+        Ok(sentinels)
+    }
+
+    pub async fn connect(
+        &self,
+        dialer: &Dialer,
+    ) -> Result<(MultiplexedConnection, Primary), Error> {
+        let primary = self.ask_all().await?;
+        let node = &primary.node;
+        let mut socket = dialer.dial(node).await.map_err(|error| Error::announced(node, error))?;
+        let role: Vec<Value> = redis::cmd("ROLE").query_async(&mut socket).await?;
+        if role.first() != Some(&Value::BulkString(b"master".to_vec())) {
+            return Err(Error::NoPrimary(format!("the sentinels name {node}, which is a replica")));
+        }
+        Ok((socket, primary))
+    }
+
+    /// Cancels `deposed` when a later failover has chosen another node. While no sentinel answers
+    /// there can be none, and the connection stays.
+    pub async fn watch(self: Arc<Self>, primary: Primary, deposed: CancellationToken) {
+        let succeeds =
+            |latest: &Primary| latest.epoch > primary.epoch && latest.node != primary.node;
+        while !lock(&self.polled).1.as_ref().is_some_and(succeeds) {
+            sleep(POLL / 5).await;
+            if self.take_turn() {
+                let _ = self.ask_all().await;
+            }
+        }
+        deposed.cancel();
+    }
+
+    /// Whether it is time to ask again. Only one of the watchers hears yes.
+    fn take_turn(&self) -> bool {
+        let (began, _) = &mut *lock(&self.polled);
+        let is_due = began.elapsed() >= POLL;
+        if is_due {
+            *began = Instant::now();
+        }
+        is_due
+    }
+
+    async fn ask_all(&self) -> Result<Primary, Error> {
+        let mut asking: FuturesUnordered<_> = (0..self.nodes.len()).map(|n| self.ask(n)).collect();
+        let mut failures = Vec::new();
+        let mut latest = loop {
+            match asking.next().await {
+                Some(Ok(primary)) => break primary,
+                Some(Err(error)) => failures.push(error),
+                None => return Err(Error::most_telling(failures)),
+            }
+        };
+        let deadline = Instant::now() + STRAGGLERS;
+        while let Ok(Some(answer)) = timeout_at(deadline, asking.next()).await {
+            latest = answer.ok().filter(|other| other.epoch > latest.epoch).unwrap_or(latest);
+        }
+        lock(&self.polled).1 = Some(latest.clone());
+        Ok(latest)
+    }
+
+    async fn ask(&self, number: usize) -> Result<Primary, Error> {
+        let (node, idle) = &self.nodes[number];
+        let failed = |error| Error::Sentinel { node: node.to_string(), error };
+        // Taken out meanwhile, so that one that has failed or hangs is not used again.
+        let known = lock(idle).take();
+        let mut socket = match known {
+            Some(socket) => socket,
+            None => self.log_in(node).await.map_err(failed)?,
+        };
+        let primary = self.query(&mut socket).await.map_err(failed)?;
+        *lock(idle) = Some(socket);
+        Ok(primary)
+    }
+
+    async fn log_in(&self, node: &Node) -> RedisResult<MultiplexedConnection> {
+        let mut socket = self.dialer.dial(node).await?;
+        if let Some(fallback) = &self.fallback
+            && self.query(&mut socket).await.is_err_and(|error| error.code() == Some("NOAUTH"))
+        {
+            return fallback.dial(node).await;
+        }
+        Ok(socket)
+    }
+
+    async fn query(&self, socket: &mut MultiplexedConnection) -> RedisResult<Primary> {
+        // During a failover the first reply has the new epoch beside the old address. Asked in
+        // this order, the address is never older than the epoch.
+        let about: HashMap<String, String> =
+            redis::cmd("SENTINEL").arg("MASTER").arg(&self.service).query_async(socket).await?;
+        let mut address = redis::cmd("SENTINEL");
+        address.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.service);
+        let (host, port) = address.query_async(socket).await?;
+        let epoch = about.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
+        Ok(Primary { node: Node::Tcp(host, port), epoch })
+    }
+}

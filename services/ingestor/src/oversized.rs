@@ -1,0 +1,48 @@
+//! Records that are too large to stage. A stub stands in for each, and is refused as invalid.
+
+use offramp_core::{Index, Timestamp};
+use offramp_kafka::RECORD_LIMIT_BYTES;
+use offramp_protocol::letter::OMITTED;
+use offramp_protocol::{Record, RecordWriter};
+
+/// The most that a stub keeps of the key, and of the headers.
+const KEPT_BYTES: usize = 64 << 10;
+
+/// The size of a record past the limit. A redriven stub counts as the record that it stands for,
+/// or it would run as a tombstone.
+#[inline]
+pub(crate) fn size_if_refused(record: &Record<'_>) -> Option<usize> {
+    let bytes = match record.value {
+        None if record.origin.is_some() => omitted(record)?,
+        value => {
+            let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+            length(record.key) + length(value) + record.headers.bytes()
+        }
+    };
+    (bytes > RECORD_LIMIT_BYTES).then_some(bytes)
+}
+
+fn omitted(record: &Record<'_>) -> Option<usize> {
+    str::from_utf8(record.headers.get(OMITTED)?).ok()?.parse().ok()
+}
+
+/// The record without its value, and the text of its dead letter.
+#[cold]
+pub(crate) fn stub<'a>(
+    record: Record<'a>,
+    bytes: usize,
+    writer: &'a mut RecordWriter,
+) -> (Record<'a>, Result<Timestamp, String>) {
+    let (size, fits) = (bytes.to_string(), record.headers.bytes() <= KEPT_BYTES);
+    let kept = record.headers.filter(|(name, _)| fits && *name != OMITTED.as_bytes());
+    let added = (OMITTED.as_bytes(), Some(size.as_bytes()));
+    let headers = writer.headers(kept.chain([added]));
+    let key = record.key.filter(|key| key.len() <= KEPT_BYTES);
+    let why = format!(
+        "{}: {bytes} bytes, and the limit is {} MiB; its dead letter leaves the value in the \
+         source topic",
+        Index::TOO_LARGE,
+        RECORD_LIMIT_BYTES >> 20
+    );
+    (Record { key, headers, value: None, ..record }, Err(why))
+}

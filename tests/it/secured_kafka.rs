@@ -1,0 +1,179 @@
+//! Kafka behind TLS, logins and ACLs. The scenarios share one private broker.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use offramp_tests::{Certificates, Process, QUEUE, Reply, Scenario, SecuredKafka, repository};
+use serde_json::{Value, json};
+
+const PASSWORD: &str = "hunter2";
+
+static BROKER: LazyLock<SecuredKafka> = LazyLock::new(|| SecuredKafka::new(PASSWORD));
+
+fn scenario() -> Scenario {
+    Scenario::builder().kafka(BROKER.kafka.clone()).build()
+}
+
+/// The operation, resource and name in each row of the manual's table, for running a queue or
+/// only for commands.
+fn documented(topic: &str, group: &str, for_commands: bool) -> Vec<[String; 3]> {
+    let manual = fs::read_to_string(repository().join("docs/servers.md")).unwrap();
+    let mut tables = manual.split("| Operation | Resource | Name |").skip(1);
+    let rows = tables.nth(for_commands.into()).unwrap().lines().skip(2);
+    let cells = |row: &str| {
+        let mut cells = row.split('|').skip(1).map(|cell| cell.trim().trim_matches('`'));
+        [(); 3].map(|()| cells.next().unwrap().replace("TOPIC", topic).replace("GROUP", group))
+    };
+    rows.take_while(|row| !row.is_empty()).map(cells).collect()
+}
+
+fn grant<'a>(permissions: impl IntoIterator<Item = &'a [String; 3]>) {
+    permissions.into_iter().for_each(|[operation, kind, name]| BROKER.grant(operation, kind, name));
+}
+
+fn sasl(mechanism: &str, password: &str) -> Value {
+    json!({
+        "security.protocol": "SASL_SSL",
+        "ssl.ca.location": BROKER.certificates.ca,
+        "sasl.mechanism": mechanism,
+        "sasl.username": "offramp",
+        "sasl.password": password,
+    })
+}
+
+fn client_certificate() -> Value {
+    json!({
+        "security.protocol": "SSL",
+        "ssl.ca.location": BROKER.certificates.ca,
+        "ssl.certificate.location": BROKER.certificates.client.certificate,
+        "ssl.key.location": BROKER.certificates.client.key,
+    })
+}
+
+fn connect(s: &Scenario, brokers: &str, properties: Value) {
+    s.config.set("kafka", json!({ "brokers": brokers, "properties": properties }));
+}
+
+#[test]
+fn every_login_works_with_the_documented_permissions() {
+    let s = scenario();
+    grant(&documented(&s.topic, s.group.name(), false));
+    s.handler.reply(|call| if call.number() % 10 == 0 { Reply::reject() } else { Reply::ok() });
+    let logins = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+        .map(|mechanism| (&BROKER.sasl, sasl(mechanism, PASSWORD)));
+    for (round, (brokers, mut properties)) in
+        (0..).zip(logins.into_iter().chain([(&BROKER.tls, client_certificate())]))
+    {
+        properties["debug"] = "security,conf".into();
+        connect(&s, brokers, properties);
+        s.offramp(&["check"]).assert_code(0);
+        s.produce(round * 10..round * 10 + 10);
+        let mut run = s.command("offramp");
+        let run = s.spawn(run.env("RUST_LOG", "debug").args(["run", "--until-drained"])).wait();
+        assert!(!run.assert_code(0).text().contains(PASSWORD));
+    }
+    s.handler.assert_each_once(0..40);
+    assert_eq!((s.committed(0), s.dead_letters().len()), (Some(40), 4));
+
+    grant(&documented(&s.topic, s.group.name(), true));
+    s.handler.reply(|_| Reply::ok());
+    s.offramp(&["dead", "redrive", QUEUE, "--all"]).assert_code(0);
+    s.run();
+    s.await_successes(40);
+}
+
+#[test]
+fn each_documented_permission_is_needed_and_named_when_it_is_missing() {
+    let s = scenario();
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    s.config.set("queues", Value::Null);
+    // A queue for each permission, which lacks that one.
+    let lacking = |row: usize| {
+        let (name, topic) = (format!("lacks-{row}"), s.add_topic(1));
+        let (group, handler) = s.add_queue(&name, &topic);
+        handler.reply(|_| Reply::reject());
+        s.send_to(&topic, [offramp_tests::Record::numbered(0)]);
+        let mut permissions = documented(&topic, group.name(), false);
+        let missing = permissions.remove(row);
+        grant(&permissions);
+        (name, topic, group, handler, missing)
+    };
+    let queues: Vec<_> = (0..documented("", "", false).len()).map(lacking).collect();
+    s.run();
+    for (name, topic, group, _, [_, _, resource]) in &queues {
+        s.until(&format!("status to name {resource}"), || {
+            let problems = s.status_of_all().queue(name).problems;
+            problems.iter().any(|problem| {
+                problem.mentions(resource) && problem.message.to_lowercase().contains("authoriz")
+            })
+        });
+        assert_ne!(group.committed(topic, 0), Some(1));
+    }
+    let check = s.offramp(&["check"]);
+    for (.., [operation, kind, resource]) in &queues {
+        check.assert_code(1).assert_says(&[&format!("{operation} on {kind} {resource};")]);
+    }
+
+    grant(queues.iter().map(|(.., missing)| missing));
+    queues.iter().for_each(|(_, topic, group, ..)| s.await_drained_by(group, topic));
+    s.offramp(&["check"]).assert_code(0);
+}
+
+#[test]
+fn check_tells_the_ways_of_not_getting_in_apart() {
+    let s = scenario();
+    let changed = |mut properties: Value, names: &[&str], value: Option<&str>| {
+        for &name in names {
+            properties.as_object_mut().unwrap().remove(name);
+            value.inspect(|&value| properties[name] = value.into());
+        }
+        properties
+    };
+    let strange_ca =
+        changed(client_certificate(), &["ssl.ca.location"], Some(&Certificates::new().ca));
+    let anonymous =
+        changed(client_certificate(), &["ssl.certificate.location", "ssl.key.location"], None);
+    let cases: [(&str, Value, &[&str]); 9] = [
+        (&BROKER.sasl, sasl("PLAIN", "hunter3"), &["refused the login", "sasl.password"]),
+        (&BROKER.sasl, sasl("SCRAM-SHA-512", "hunter3"), &["refused the login", "sasl.password"]),
+        (&BROKER.nowhere, sasl("PLAIN", PASSWORD), &["cannot reach", "check kafka.brokers"]),
+        (&BROKER.astray, json!({}), &["advertised.listeners", &BROKER.nowhere]),
+        (&BROKER.tls, strange_ca, &["; name its authority in ssl.ca.location"]),
+        (&BROKER.tls, anonymous, &["ssl.certificate.location"]),
+        (&BROKER.tls, json!({}), &["security.protocol in kafka.properties"]),
+        (&BROKER.sasl, client_certificate(), &["security.protocol in kafka.properties"]),
+        (s.kafka.brokers(), client_certificate(), &["security.protocol in kafka.properties"]),
+    ];
+    // Each waits out a time-out, so they run at once.
+    let start = |(number, (brokers, properties, _)): (usize, &(&str, Value, _))| -> Process {
+        connect(&s, brokers, properties.clone());
+        let file = format!("{number}.toml");
+        fs::copy(s.config.path(), s.dir.join(&file)).unwrap();
+        s.start(&["check", "--config", &file])
+    };
+    let checks: Vec<_> = cases.iter().enumerate().map(start).collect();
+    let outputs: Vec<_> = checks.iter().map(Process::wait).collect();
+    for (output, (.., words)) in outputs.iter().zip(&cases) {
+        assert!(!output.assert_code(1).assert_says(words).text().contains("hunter"));
+    }
+
+    connect(
+        &s,
+        &BROKER.tls,
+        changed(client_certificate(), &["ssl.key.location"], Some("gone.key")),
+    );
+    s.offramp(&["check", "--offline"]).assert_code(2).assert_says(&["ssl.key.location"]);
+    connect(&s, &BROKER.tls, json!({ "sasl.pasword": PASSWORD }));
+    s.offramp(&["check", "--offline"]).assert_code(2).assert_says(&["sasl.pasword"]);
+}
+
+#[test]
+fn a_wrong_password_is_named_in_the_log_and_the_status() {
+    let s = scenario();
+    connect(&s, &BROKER.sasl, sasl("SCRAM-SHA-256", "hunter3"));
+    let run = s.run();
+    let problem = s.await_problem("kafka_denied");
+    assert!(problem.mentions("refused the login") && problem.remedy.contains("sasl.password"));
+    run.await_log("sasl.password");
+    assert!(!(run.log() + &s.offramp(&["status", "--json"]).text()).contains("hunter"));
+}
