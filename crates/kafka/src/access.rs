@@ -85,7 +85,7 @@ impl Admin {
         let (mut names, mut results, mut count) = ([name.as_ptr()], 0, 0);
         // SAFETY: the requests copy the name, and the descriptions live as long as the event.
         unsafe {
-            let event = self.request(&what, |client, options, queue| {
+            let event = self.request_of_coordinator(&what, |client, options, queue| {
                 sys::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
                 let names = names.as_mut_ptr();
                 if let Resource::Group(_) = resource {

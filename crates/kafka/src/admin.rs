@@ -5,11 +5,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use offramp_config::Kafka;
 use offramp_core::Partition;
+use rdkafka::ClientConfig;
 use rdkafka::bindings as sys;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
@@ -21,12 +23,39 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A Kafka cluster, to ask about topics and groups. Clones share their connections.
 #[derive(Clone)]
-pub struct Cluster(Arc<Admin>);
+pub struct Cluster(Arc<Shared>);
+
+struct Shared {
+    config: ClientConfig,
+    brokers: String,
+    admin: Mutex<Arc<Admin>>,
+}
 
 pub(crate) struct Admin {
     /// It has no group and reads nothing.
     pub client: BaseConsumer<Complaints>,
     brokers: String,
+    /// A request went unanswered. librdkafka may go on sending such requests to a broker that has
+    /// died, though another has taken over its roles; a new client asks who has.
+    lost: AtomicBool,
+}
+
+impl Shared {
+    fn serve<T>(&self, requests: impl FnOnce(&Admin) -> Result<T, Error>) -> Result<T, Error> {
+        let current = || self.admin.lock().unwrap_or_else(PoisonError::into_inner);
+        let admin = current().clone();
+        let result = requests(&admin);
+        if admin.lost.load(Ordering::Relaxed) {
+            // At once, since the old client would still send a commit that was given up on.
+            let mut current = current();
+            if Arc::ptr_eq(&current, &admin) {
+                *current = Admin::new(&self.config, &self.brokers)?;
+            }
+            // Closing a client waits for its threads, which may be stuck in a name look-up.
+            std::thread::spawn(|| drop(admin));
+        }
+        result
+    }
 }
 
 impl Cluster {
@@ -34,8 +63,9 @@ impl Cluster {
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = outsider_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
-        let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
-        Ok(Self(Arc::new(Admin { client, brokers: kafka.brokers.to_string() })))
+        let brokers = kafka.brokers.to_string();
+        let admin = Mutex::new(Admin::new(&config, &brokers)?);
+        Ok(Self(Arc::new(Shared { config, brokers, admin })))
     }
 
     /// "Kafka at …".
@@ -59,14 +89,17 @@ impl Cluster {
         &self,
         requests: impl FnOnce(&Admin) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let admin = self.0.clone();
-        match tokio::task::spawn_blocking(move || requests(&admin)).await {
+        let shared = self.0.clone();
+        match tokio::task::spawn_blocking(move || shared.serve(requests)).await {
             Ok(result) => result,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Err(_) => Err(Error::Other { what: "a request".into(), reason: "stopping".into() }),
         }
     }
 }
+
+type Event = Owned<sys::rd_kafka_event_t>;
+type Options = sys::rd_kafka_AdminOptions_t;
 
 /// A librdkafka object, with the function that frees it.
 pub(crate) struct Owned<T>(pub *mut T, unsafe extern "C" fn(*mut T));
@@ -91,45 +124,54 @@ impl<T> Drop for Owned<T> {
 impl Admin {
     pub const TIMEOUT: Duration = TIMEOUT;
 
+    fn new(config: &ClientConfig, brokers: &str) -> Result<Arc<Self>, Error> {
+        let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
+        Ok(Arc::new(Self { client, brokers: brokers.to_owned(), lost: AtomicBool::new(false) }))
+    }
+
+    /// Has the client replaced if this code may come from asking a broker that no longer serves.
+    pub fn doubt(&self, code: RDKafkaErrorCode) {
+        use RDKafkaErrorCode as Code;
+        if matches!(
+            code,
+            Code::OperationTimedOut
+                | Code::TimedOutQueue
+                | Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::NotLeaderForPartition
+                | Code::NotCoordinator
+        ) {
+            self.lost.store(true, Ordering::Relaxed);
+        }
+    }
+
     /// Starts a request with `send`, and waits for its result event.
     pub fn request(
         &self,
         what: &str,
-        send: impl FnOnce(
-            *mut sys::rd_kafka_t,
-            *mut sys::rd_kafka_AdminOptions_t,
-            *mut sys::rd_kafka_queue_t,
-        ),
-    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
-        self.request_living(TIMEOUT, what, send)
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
+    ) -> Result<Event, Error> {
+        self.request_until(TIMEOUT, what, send)
     }
 
-    /// The same for a request to a group's coordinator. librdkafka aborts the process if one times
-    /// out and the coordinator then appears within a second, so only the wait for it ends early.
-    /// A commit may therefore arrive late, as that of a frozen committer may.
+    /// The same, for a request to a group's coordinator. If librdkafka 2.16 times one out itself
+    /// and then finds the coordinator, it frees the request twice and aborts. So it is given the
+    /// longest time-out that it takes, and ours ends the request by replacing the client.
     pub fn request_of_coordinator(
         &self,
         what: &str,
-        send: impl FnOnce(
-            *mut sys::rd_kafka_t,
-            *mut sys::rd_kafka_AdminOptions_t,
-            *mut sys::rd_kafka_queue_t,
-        ),
-    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
-        self.request_living(Duration::from_secs(3600), what, send)
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
+    ) -> Result<Event, Error> {
+        self.request_until(Duration::from_secs(3600), what, send)
     }
 
-    fn request_living(
+    fn request_until(
         &self,
-        life: Duration,
+        expiry: Duration,
         what: &str,
-        send: impl FnOnce(
-            *mut sys::rd_kafka_t,
-            *mut sys::rd_kafka_AdminOptions_t,
-            *mut sys::rd_kafka_queue_t,
-        ),
-    ) -> Result<Owned<sys::rd_kafka_event_t>, Error> {
-        let (client, millis) = (self.client.client().native_ptr(), TIMEOUT.as_millis() as i32);
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
+    ) -> Result<Event, Error> {
+        let (client, millis) = (self.client.client().native_ptr(), expiry.as_millis() as i32);
         // SAFETY: the client outlives the queue, the options and the event, each freed once.
         let (event, code, reason) = unsafe {
             let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
@@ -140,12 +182,12 @@ impl Admin {
             let options = Owned::new(options, sys::rd_kafka_AdminOptions_destroy);
             sys::rd_kafka_AdminOptions_set_request_timeout(
                 options.0,
-                life.as_millis() as i32,
+                millis,
                 std::ptr::null_mut(),
                 0,
             );
             send(client, options.0, queue.0);
-            let event = sys::rd_kafka_queue_poll(queue.0, millis + 500);
+            let event = sys::rd_kafka_queue_poll(queue.0, TIMEOUT.as_millis() as i32 + 250);
             if event.is_null() {
                 return Err(self.error(what, RDKafkaErrorCode::OperationTimedOut, ""));
             }
@@ -164,6 +206,7 @@ impl Admin {
 
     pub fn error(&self, what: &str, code: RDKafkaErrorCode, reason: &str) -> Error {
         use RDKafkaErrorCode as Code;
+        self.doubt(code);
         let reason = if reason.is_empty() { code.to_string() } else { reason.to_owned() };
         match code {
             Code::OperationTimedOut | Code::BrokerTransportFailure | Code::AllBrokersDown => {

@@ -75,7 +75,10 @@ impl Admin {
                             element.offset,
                         );
                     }
-                    code => failure = Some(code),
+                    code => {
+                        self.doubt(code);
+                        failure = Some(code);
+                    }
                 }
             }
         }
