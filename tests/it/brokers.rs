@@ -68,6 +68,11 @@ fn the_loss_of_a_leader_that_is_also_the_coordinator_loses_and_repeats_nothing()
             let producer = cluster.kafka.producer(&[("enable.idempotence", "true")]);
             let (mut sent, deadline) = (0, Instant::now() + wait::patience() * 5);
             while !enough.load(Ordering::Relaxed) && Instant::now() < deadline {
+                // On a slow machine a steady rate would outrun the handlers for good.
+                if protocols.iter().any(|s| sent > 500 + s.handler.count(|_| true) as u64) {
+                    thread::sleep(Duration::from_millis(50));
+                    continue;
+                }
                 let record = Record::numbered(sent).key(format!("k{}", sent % 60));
                 protocols.iter().for_each(|s| producer.enqueue(&s.topic, &record));
                 sent += 1;
