@@ -3,7 +3,6 @@
 mod at_most_once;
 mod brokers;
 mod budgets;
-mod chaos;
 mod commands;
 mod common;
 mod compose;
@@ -22,8 +21,8 @@ mod http;
 mod http_batches;
 mod jaeger;
 mod layers;
-mod manners;
 mod limits;
+mod manners;
 mod metrics;
 mod moving;
 mod offsets;

@@ -4,6 +4,7 @@
 //! call for one partition, and panic on metadata that is not UTF-8.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,6 +19,7 @@ use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
 use crate::client::{Complaints, creation_error, outsider_config};
+use crate::outsider::Outsider;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -33,11 +35,14 @@ struct Shared {
 
 pub(crate) struct Admin {
     /// It has no group and reads nothing.
-    pub client: BaseConsumer<Complaints>,
+    pub client: Arc<BaseConsumer<Complaints>>,
     brokers: String,
     /// A request went unanswered. librdkafka may go on sending such requests to a broker that has
     /// died, though another has taken over its roles; a new client asks who has.
     lost: AtomicBool,
+    config: ClientConfig,
+    /// A consumer for each group whose offsets are read or written.
+    outsiders: Mutex<HashMap<String, Arc<Outsider>>>,
 }
 
 impl Shared {
@@ -126,7 +131,22 @@ impl Admin {
 
     fn new(config: &ClientConfig, brokers: &str) -> Result<Arc<Self>, Error> {
         let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
-        Ok(Arc::new(Self { client, brokers: brokers.to_owned(), lost: AtomicBool::new(false) }))
+        let (brokers, config) = (brokers.to_owned(), config.clone());
+        Ok(Arc::new(Self {
+            client: Arc::new(client),
+            brokers,
+            lost: AtomicBool::new(false),
+            config,
+            outsiders: Mutex::default(),
+        }))
+    }
+
+    pub fn outsider(&self, group: &str) -> Result<Arc<Outsider>, Error> {
+        let mut outsiders = self.outsiders.lock().unwrap_or_else(PoisonError::into_inner);
+        if !outsiders.contains_key(group) {
+            outsiders.insert(group.to_owned(), Arc::new(Outsider::new(&self.config, group)?));
+        }
+        Ok(outsiders[group].clone())
     }
 
     /// Has the client replaced if this code may come from asking a broker that no longer serves.
@@ -154,15 +174,20 @@ impl Admin {
         self.request_until(TIMEOUT, what, send)
     }
 
-    /// The same, for a request to a group's coordinator. If librdkafka 2.16 times one out itself
-    /// and then finds the coordinator, it frees the request twice and aborts. So it is given the
-    /// longest time-out that it takes, and ours ends the request by replacing the client.
+    /// The same, for a request to a group's coordinator. librdkafka 2.16 can crash if it times one
+    /// out, or is closed with one open. So it gets the longest time-out that it takes, and a client
+    /// that has no answer is never closed. Ask only just after the coordinator has answered an
+    /// [`Outsider`], which makes that rare.
     pub fn request_of_coordinator(
         &self,
         what: &str,
         send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
     ) -> Result<Event, Error> {
-        self.request_until(Duration::from_secs(3600), what, send)
+        let result = self.request_until(Duration::from_secs(3600), what, send);
+        if result.is_err() && self.lost.load(Ordering::Relaxed) {
+            std::mem::forget(self.client.clone());
+        }
+        result
     }
 
     fn request_until(
@@ -199,7 +224,7 @@ impl Admin {
         if code != RDKafkaErrorCode::NoError {
             return Err(self.error(what, code, &reason));
         }
-        self.hear_complaints();
+        hear_complaints(&self.client);
         self.client.context().forget();
         Ok(event)
     }
@@ -210,7 +235,7 @@ impl Admin {
         let reason = if reason.is_empty() { code.to_string() } else { reason.to_owned() };
         match code {
             Code::OperationTimedOut | Code::BrokerTransportFailure | Code::AllBrokersDown => {
-                self.hear_complaints();
+                hear_complaints(&self.client);
                 self.client.context().explain_silence(&self.brokers)
             }
             Code::TopicAuthorizationFailed
@@ -220,20 +245,20 @@ impl Admin {
             _ => Error::Other { what: what.to_owned(), reason },
         }
     }
+}
 
-    /// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
-    fn hear_complaints(&self) {
-        // SAFETY: the handle is ours, and is freed before the client.
-        let queue = unsafe {
-            Owned::new(
-                sys::rd_kafka_queue_get_main(self.client.client().native_ptr()),
-                sys::rd_kafka_queue_destroy,
-            )
-        };
-        // SAFETY: as above.
-        for _ in 0..unsafe { sys::rd_kafka_queue_length(queue.0) } {
-            let _ = self.client.poll(Duration::ZERO);
-        }
+/// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
+pub(crate) fn hear_complaints(client: &BaseConsumer<Complaints>) {
+    // SAFETY: the handle is ours, and is freed before the client.
+    let queue = unsafe {
+        Owned::new(
+            sys::rd_kafka_queue_get_main(client.client().native_ptr()),
+            sys::rd_kafka_queue_destroy,
+        )
+    };
+    // SAFETY: as above.
+    for _ in 0..unsafe { sys::rd_kafka_queue_length(queue.0) } {
+        let _ = client.poll(Duration::ZERO);
     }
 }
 

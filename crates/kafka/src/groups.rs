@@ -57,39 +57,30 @@ impl Admin {
         group: &str,
         partitions: &[Partition],
     ) -> Result<BTreeMap<Partition, GroupOffset>, Error> {
-        let what = format!("reading the offsets of group {group}");
+        let (what, outsider) =
+            (format!("reading the offsets of group {group}"), self.outsider(group)?);
         let list = partition_list(partitions.iter().map(|partition| (partition, ())), |_, ()| {});
         let mut commits = BTreeMap::new();
-        // SAFETY: the request copies its arguments, and the results live as long as the event.
+        // SAFETY: the call fills in the list, which outlives its elements' use here.
         unsafe {
-            let request =
-                sys::rd_kafka_ListConsumerGroupOffsets_new(c_string(group).as_ptr(), list.0);
-            let mut request = Owned::new(request, sys::rd_kafka_ListConsumerGroupOffsets_destroy);
-            let event = self.request_of_coordinator(&what, |client, options, queue| {
-                sys::rd_kafka_ListConsumerGroupOffsets(
-                    client,
-                    &raw mut request.0,
-                    1,
-                    options,
-                    queue,
-                );
-            })?;
-            let mut count = 0;
-            let result = sys::rd_kafka_event_ListConsumerGroupOffsets_result(event.0);
-            let first =
-                sys::rd_kafka_ListConsumerGroupOffsets_result_groups(result, &raw mut count);
-            for element in self.elements(&what, group, slice(first, count))? {
-                // "No commit" must never be guessed: it would restart the partition.
-                match element.err.into() {
-                    RDKafkaErrorCode::NoError => {}
-                    code => return Err(self.group_error(&what, group, code)),
-                }
-                if element.offset >= 0 {
-                    let metadata =
-                        slice(element.metadata.cast::<u8>(), element.metadata_size).to_vec();
-                    let partition = Partition::new(text(element.topic), element.partition);
-                    commits.insert(partition, GroupOffset { offset: element.offset, metadata });
-                }
+            let code = sys::rd_kafka_committed(
+                outsider.native(),
+                list.0,
+                Self::TIMEOUT.as_millis() as i32,
+            );
+            outsider.hear_complaints();
+            let elements = slice((*list.0).elems, (*list.0).cnt as usize);
+            // "No commit" must never be guessed: it would restart the partition.
+            if let Some(code) = std::iter::once(code)
+                .chain(elements.iter().map(|element| element.err))
+                .find_map(failure)
+            {
+                return Err(self.group_error(&what, group, code));
+            }
+            for element in elements.iter().filter(|element| element.offset >= 0) {
+                let metadata = slice(element.metadata.cast::<u8>(), element.metadata_size).to_vec();
+                let partition = Partition::new(text(element.topic), element.partition);
+                commits.insert(partition, GroupOffset { offset: element.offset, metadata });
             }
         }
         Ok(commits)
@@ -100,9 +91,10 @@ impl Admin {
         group: &str,
         offsets: &[(Partition, GroupOffset)],
     ) -> Result<BTreeMap<Partition, Error>, Error> {
-        let what = format!("committing for group {group}");
-        // SAFETY: the list frees the metadata, which comes from librdkafka's allocator. The request
-        // copies its arguments, and the results live as long as the event.
+        let (what, outsider) = (format!("committing for group {group}"), self.outsider(group)?);
+        let error = |code| self.group_error(&what, group, code);
+        // SAFETY: the list frees the metadata, which comes from librdkafka's allocator. The commit
+        // copies the list, and its result lives as long as the event.
         unsafe {
             let list = partition_list(
                 offsets.iter().map(|(partition, commit)| (partition, commit)),
@@ -116,35 +108,34 @@ impl Admin {
                     (element.offset, element.metadata_size) = (commit.offset, size);
                 },
             );
-            let request =
-                sys::rd_kafka_AlterConsumerGroupOffsets_new(c_string(group).as_ptr(), list.0);
-            let mut request = Owned::new(request, sys::rd_kafka_AlterConsumerGroupOffsets_destroy);
-            let event = self.request_of_coordinator(&what, |client, options, queue| {
-                sys::rd_kafka_AlterConsumerGroupOffsets(
-                    client,
-                    &raw mut request.0,
-                    1,
-                    options,
-                    queue,
-                );
-            })?;
-            let mut count = 0;
-            let result = sys::rd_kafka_event_AlterConsumerGroupOffsets_result(event.0);
-            let first =
-                sys::rd_kafka_AlterConsumerGroupOffsets_result_groups(result, &raw mut count);
-            let failure = |element: &sys::rd_kafka_topic_partition_t| {
-                let code =
-                    Some(element.err.into()).filter(|code| *code != RDKafkaErrorCode::NoError)?;
+            let queue =
+                Owned::new(sys::rd_kafka_queue_new(outsider.native()), sys::rd_kafka_queue_destroy);
+            let code = sys::rd_kafka_commit_queue(
+                outsider.native(),
+                list.0,
+                queue.0,
+                None,
+                std::ptr::null_mut(),
+            );
+            failure(code).map_or(Ok(()), |code| Err(error(code)))?;
+            let event = sys::rd_kafka_queue_poll(queue.0, Self::TIMEOUT.as_millis() as i32);
+            if event.is_null() {
+                return Err(error(RDKafkaErrorCode::OperationTimedOut));
+            }
+            let event = Owned::new(event, sys::rd_kafka_event_destroy);
+            let result = sys::rd_kafka_event_topic_partition_list(event.0).as_ref();
+            let elements = result.map_or(&[][..], |list| slice(list.elems, list.cnt as usize));
+            let failed = |element: &sys::rd_kafka_topic_partition_t| {
                 Some((
                     Partition::new(text(element.topic), element.partition),
-                    self.group_error(&what, group, code),
+                    error(failure(element.err)?),
                 ))
             };
-            Ok(self
-                .elements(&what, group, slice(first, count))?
-                .iter()
-                .filter_map(failure)
-                .collect())
+            let failed: BTreeMap<_, _> = elements.iter().filter_map(failed).collect();
+            match failure(sys::rd_kafka_event_error(event.0)) {
+                Some(code) if failed.is_empty() => Err(error(code)),
+                _ => Ok(failed),
+            }
         }
     }
 
@@ -181,38 +172,20 @@ impl Admin {
         Ok(members)
     }
 
-    /// The partitions of a result for one group.
-    ///
-    /// # Safety
-    /// The results must live for `'a`.
-    unsafe fn elements<'a>(
-        &self,
-        what: &str,
-        group: &str,
-        results: &'a [*const sys::rd_kafka_group_result_t],
-    ) -> Result<&'a [sys::rd_kafka_topic_partition_t], Error> {
-        let &[result] = results else {
-            return Err(self.error(what, RDKafkaErrorCode::BadMessage, ""));
-        };
-        // SAFETY: promised by the caller.
-        unsafe {
-            match (
-                code_of(sys::rd_kafka_group_result_error(result)),
-                sys::rd_kafka_group_result_partitions(result).as_ref(),
-            ) {
-                (RDKafkaErrorCode::NoError, Some(list)) => Ok(slice(list.elems, list.cnt as usize)),
-                (code, _) => Err(self.group_error(what, group, code)),
-            }
-        }
-    }
-
     fn group_error(&self, what: &str, group: &str, code: RDKafkaErrorCode) -> Error {
         use RDKafkaErrorCode::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
         match code {
             UnknownMemberId | IllegalGeneration | RebalanceInProgress => {
                 Error::GroupInUse { group: group.to_owned() }
             }
+            RDKafkaErrorCode::WaitingForCoordinator => {
+                self.error(what, RDKafkaErrorCode::OperationTimedOut, "")
+            }
             _ => self.error(what, code, ""),
         }
     }
+}
+
+fn failure(code: sys::rd_kafka_resp_err_t) -> Option<RDKafkaErrorCode> {
+    Some(code.into()).filter(|code| *code != RDKafkaErrorCode::NoError)
 }

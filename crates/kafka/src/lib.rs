@@ -11,6 +11,7 @@ mod groups;
 mod logs;
 mod membership;
 mod mock;
+mod outsider;
 mod producer;
 mod reader;
 mod scan;

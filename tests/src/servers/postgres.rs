@@ -14,7 +14,9 @@ impl Postgres {
     pub fn new(arguments: &[&str]) -> Self {
         let port = free_port();
         let mut command = script("postgres");
-        command.arg(scratch_dir("postgres")).arg(port.to_string()).args(arguments);
+        command.arg(scratch_dir("postgres")).arg(port.to_string());
+        // Only the server is ever killed, and with fsync its recovery would wait for the whole disk.
+        command.args(["-c", "fsync=off"]).args(arguments);
         let postgres = Self(Server::new("postgres", port, command));
         postgres.start();
         postgres.query("SELECT 1");

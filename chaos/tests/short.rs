@@ -1,8 +1,13 @@
 //! Short runs of `./run chaos`, each with every kind of fault that it knows.
 
+use std::sync::{Mutex, PoisonError};
+
 use offramp_tests::{Output, Process, binary, command, wait};
 
 fn chaos(arguments: &str) -> Output {
+    // A run has a broker and ten processes of its own; two at once would starve each other.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let mut command = command(binary("offramp-chaos"));
     command.args("--messages 20000 --faults 21 --every-ms 700 --seed 1".split(' '));
     let process = Process::spawn("offramp-chaos", command.args(arguments.split(' ')));

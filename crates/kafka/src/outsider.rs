@@ -1,0 +1,47 @@
+//! A consumer that reads and writes a group's offsets without ever joining it.
+//!
+//! The admin interface can do the same, but crashes when the coordinator comes and goes.
+
+use rdkafka::ClientConfig;
+use rdkafka::bindings::rd_kafka_t;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+
+use crate::Error;
+use crate::admin::hear_complaints;
+use crate::client::{Complaints, creation_error};
+
+/// Holds its consumer until it is dropped.
+pub(crate) struct Outsider(Option<BaseConsumer<Complaints>>);
+
+impl Outsider {
+    pub fn new(config: &ClientConfig, group: &str) -> Result<Self, Error> {
+        let mut config = config.clone();
+        config
+            .set("group.id", group)
+            .set("enable.auto.commit", "false")
+            .remove("group.instance.id");
+        // How long a commit waits for a coordinator. One that was given up on must not go out later.
+        config.set("session.timeout.ms", "3000").set("heartbeat.interval.ms", "1000");
+        Ok(Self(Some(config.create_with_context(Complaints::default()).map_err(creation_error)?)))
+    }
+
+    pub fn native(&self) -> *mut rd_kafka_t {
+        self.consumer().client().native_ptr()
+    }
+
+    pub fn hear_complaints(&self) {
+        hear_complaints(self.consumer());
+    }
+
+    fn consumer(&self) -> &BaseConsumer<Complaints> {
+        self.0.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl Drop for Outsider {
+    fn drop(&mut self) {
+        // Closing a consumer blocks, and nothing depends on it.
+        let consumer = self.0.take();
+        std::thread::spawn(|| drop(consumer));
+    }
+}
