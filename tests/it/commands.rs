@@ -10,7 +10,9 @@ fn run_without_a_file(s: &Scenario, arguments: &[&str]) -> Output {
     fs::remove_file(s.config.path()).unwrap();
     let mut run = s.command("offramp");
     run.args(["run", "--brokers", s.kafka.brokers(), "--redis", &s.redis.url()]);
-    s.spawn(run.args(["--topic", &s.topic, "--until-drained"]).args(arguments)).wait()
+    // It may have thousands of processes to start, which takes as long as the machine is busy.
+    let run = s.spawn(run.args(["--topic", &s.topic, "--until-drained"]).args(arguments));
+    run.wait_within(offramp_tests::wait::patience() * 10)
 }
 
 #[test]

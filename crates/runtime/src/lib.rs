@@ -30,7 +30,7 @@ pub use health::{Dependency, Health};
 pub use logs::init_logs;
 pub use metrics::{Counter, Gauge, Histogram, Metrics};
 pub use opentelemetry::KeyValue;
-pub use process::{block_on, install_tls_provider, instance_name, main, start};
+pub use process::{block_on, exit, install_tls_provider, instance_name, main, start};
 pub use service::Service;
 pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use tasks::Tasks;

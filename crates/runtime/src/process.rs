@@ -52,7 +52,7 @@ impl ProcessArgs {
 
 /// Runs a process's work and reports its end: status 2 if the configuration or the call is to
 /// blame, else 1 for a failure.
-pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ! {
     install_tls_provider();
     let result = tokio::runtime::Runtime::new().context("cannot start threads").and_then(|tokio| {
         let result = tokio.block_on(work);
@@ -64,12 +64,23 @@ pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     if let Some((tracing, _)) = started {
         tracing.flush();
     }
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let Err(error) = result else { exit(0) };
     match started {
         Some((_, LogFormat::Json)) => error!("{}", describe(&error)),
         _ => _ = writeln!(std::io::stderr(), "error: {}", describe(&error)),
     }
-    ExitCode::from(exit_status(&error))
+    exit(exit_status(&error))
+}
+
+/// Ends the process at once. Returning from `main`, like `std::process::exit`, would run the C
+/// libraries' clean-up under the feet of librdkafka's threads, which can crash.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: this is the signature in POSIX, and the function has no preconditions.
+    #[allow(unsafe_code)]
+    unsafe extern "C" {
+        safe fn _exit(status: std::ffi::c_int) -> !;
+    }
+    _exit(status.into())
 }
 
 /// Sets up logs, traces, signals and `--listen`, once in a process, inside [`block_on`].

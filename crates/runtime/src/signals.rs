@@ -31,7 +31,7 @@ pub(crate) fn watch(stop: CancellationToken, grace: Duration) -> io::Result<()> 
             name = signals.next() => error!("exiting at once on {name}"),
             () = sleep(grace) => error!("not stopped after {}; exiting", format_duration(grace)),
         }
-        _exit(1)
+        crate::exit(1)
     };
     std::thread::Builder::new()
         .name("signals".to_owned())
@@ -48,11 +48,4 @@ impl Signals {
             _ = self.1.recv() => "SIGTERM",
         }
     }
-}
-
-// `std::process::exit` runs OpenSSL's clean-up under the feet of librdkafka's threads.
-// SAFETY: this is the signature in POSIX, and the function has no preconditions.
-#[allow(unsafe_code)]
-unsafe extern "C" {
-    safe fn _exit(status: std::ffi::c_int) -> !;
 }

@@ -9,7 +9,7 @@ use anyhow::Context;
 pub fn line(text: impl Display) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     match writeln!(out, "{text}").and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => offramp_runtime::exit(0),
         written => written.context("cannot write to standard output"),
     }
 }
