@@ -73,7 +73,10 @@ fn the_loss_of_a_leader_that_is_also_the_coordinator_loses_and_repeats_nothing()
                     thread::sleep(Duration::from_millis(50));
                     continue;
                 }
-                let record = Record::numbered(sent).key(format!("k{}", sent % 60));
+                // Those that are rejected never succeed, so each has a key to itself.
+                let key =
+                    if sent % 100 == 0 { format!("bad{sent}") } else { format!("k{}", sent % 60) };
+                let record = Record::numbered(sent).key(key);
                 protocols.iter().for_each(|s| producer.enqueue(&s.topic, &record));
                 sent += 1;
                 thread::sleep(Duration::from_millis(5));

@@ -248,7 +248,8 @@ impl Admin {
 }
 
 /// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
-pub(crate) fn hear_complaints(client: &BaseConsumer<Complaints>) {
+/// Gives the errors that were meant for the consumer.
+pub(crate) fn hear_complaints(client: &BaseConsumer<Complaints>) -> Vec<RDKafkaErrorCode> {
     // SAFETY: the handle is ours, and is freed before the client.
     let queue = unsafe {
         Owned::new(
@@ -257,9 +258,8 @@ pub(crate) fn hear_complaints(client: &BaseConsumer<Complaints>) {
         )
     };
     // SAFETY: as above.
-    for _ in 0..unsafe { sys::rd_kafka_queue_length(queue.0) } {
-        let _ = client.poll(Duration::ZERO);
-    }
+    let waiting = unsafe { sys::rd_kafka_queue_length(queue.0) };
+    (0..waiting).filter_map(|_| client.poll(Duration::ZERO)?.err()?.rdkafka_error_code()).collect()
 }
 
 /// A list of partitions, each filled in by `fill`.

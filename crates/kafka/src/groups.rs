@@ -68,7 +68,11 @@ impl Admin {
                 list.0,
                 Self::TIMEOUT.as_millis() as i32,
             );
-            outsider.hear_complaints();
+            if outsider.is_denied() && failure(code).is_some() {
+                // The next client will be told again, or find that it is allowed.
+                self.doubt(RDKafkaErrorCode::OperationTimedOut);
+                return Err(self.error(&what, RDKafkaErrorCode::GroupAuthorizationFailed, ""));
+            }
             let elements = slice((*list.0).elems, (*list.0).cnt as usize);
             // "No commit" must never be guessed: it would restart the partition.
             if let Some(code) = std::iter::once(code)

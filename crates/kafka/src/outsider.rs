@@ -5,6 +5,7 @@
 use rdkafka::ClientConfig;
 use rdkafka::bindings::rd_kafka_t;
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
 use crate::admin::hear_complaints;
@@ -29,8 +30,10 @@ impl Outsider {
         self.consumer().client().native_ptr()
     }
 
-    pub fn hear_complaints(&self) {
-        hear_complaints(self.consumer());
+    /// Whether Kafka has refused to name the group's coordinator, which it says once. Requests
+    /// then only time out.
+    pub fn is_denied(&self) -> bool {
+        hear_complaints(self.consumer()).contains(&RDKafkaErrorCode::GroupAuthorizationFailed)
     }
 
     fn consumer(&self) -> &BaseConsumer<Complaints> {
