@@ -34,8 +34,9 @@ pub(crate) struct Intake {
     pub end: Option<Offset>,
     /// Nothing is staged from this offset on: the partition is paused, or being drained.
     pub limit: Offset,
-    /// When a reader last got something, or the partition was taken on.
+    /// When a reader last got something, or was given room to.
     pub last_read: Instant,
+    pub could_read: bool,
     unknown_priorities: u64,
 }
 
@@ -83,6 +84,7 @@ impl Intake {
             end: None,
             limit,
             last_read: Instant::now(),
+            could_read: true,
             unknown_priorities: 0,
         }
     }

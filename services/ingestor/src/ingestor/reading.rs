@@ -109,11 +109,11 @@ impl Ingestor<'_> {
         let (Some((budget, _)), false) = (&self.budget, self.queue.rules.topics.is_empty()) else {
             return;
         };
+        let rules = &self.queue.rules;
+        let has_mixed_accounts =
+            self.labelling.united && (rules.header.is_some() || rules.field.is_some());
         for intake in self.intakes.values_mut() {
             let partition = &intake.partition;
-            if !(check || intake.moved || intake.more_coming) {
-                continue;
-            }
             let account = self.queue.rules.of_topic(&partition.topic);
             let next = intake.cursors.next_by_account(&partition.topic)[account.index()];
             let is_unread = |next| {
@@ -121,11 +121,15 @@ impl Ingestor<'_> {
                     && next < intake.limit
                     && self.readers.known_end(partition).is_none_or(|end| next < end)
             };
-            // Without room, waiting for it could be waiting for the very work that is held back.
-            // Nor is anyone kept waiting for a reader that gets nothing.
+            let can_read =
+                budget.has_room(partition, account) && !self.readers.is_resting(partition, account);
+            if std::mem::replace(&mut intake.could_read, can_read) != can_read && can_read {
+                intake.last_read = std::time::Instant::now();
+            }
+            // Nobody waits longer than a lease for a reader that gets nothing. And where a topic's
+            // room may be taken by lower messages, waiting for room would be waiting for them.
             let more_coming = next.is_some_and(is_unread)
-                && budget.has_room(partition, account)
-                && !self.readers.is_resting(partition, account)
+                && (can_read || !has_mixed_accounts)
                 && !self.troubles.has(partition)
                 && intake.last_read.elapsed() < self.queue.lease;
             if std::mem::replace(&mut intake.more_coming, more_coming) != more_coming
