@@ -21,7 +21,10 @@ if found ~= token or not intact() or (last_event ~= '' and call('XDEL', INBOX, l
 end
 call('HSET', STATE, 'token', next_token, 'summary', summary, 'gate', gate)
 if last_event ~= '' then
-  call('XTRIM', INBOX, 'MINID', last_event)
+  -- Trimming only up to the deleted event could leave an empty node in the stream. Redis 8 writes
+  -- such a stream out, and then refuses to read it back.
+  local millis, count = string.match(last_event, '(%d+)-(%d+)')
+  call('XTRIM', INBOX, 'MINID', millis .. '-' .. digits(count + 1))
 end
 
 for _ = 1, number() do
