@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use offramp_tests::{Problem, QUEUE, Record, Reply, Scenario};
+use serde_json::json;
 
 use crate::common::{epoch_ms, odd_headers, odd_records};
 
@@ -95,6 +96,17 @@ fn a_letter_that_its_topic_refuses_stays_until_the_topic_is_mended() {
     s.kafka.create_topic(&s.dead_letter_topic(), 1, &[("cleanup.policy", "compact")]);
     fail_to_bury(&s, Record::numbered(0));
     mend_and_bury(&s);
+}
+
+#[test]
+fn a_letter_that_its_topic_refuses_takes_no_other_letter_with_it() {
+    let s = Scenario::new();
+    s.kafka.create_topic(&s.dead_letter_topic(), 1, &[("cleanup.policy", "compact")]);
+    s.set("retry.max_attempts", 1).set("handler", json!({ "type": "noop", "fail_every": 2 }));
+    s.produce_with(0..40, |record| if record.number() == 10 { record } else { record.key("k") });
+    s.run();
+    s.await_status("the keyed letters written", |queue| queue.dead_total == 19);
+    s.await_committed(0, 10);
 }
 
 /// Has message 0 rejected, and checks that it holds back nothing else, not even another letter.

@@ -1,8 +1,9 @@
 //! The group's offsets: where a queue starts, and what it leaves for others.
 
 use offramp_tests::{Record, Scenario, wait};
+use serde_json::json;
 
-use crate::common::seconds;
+use crate::common::{park_failures, seconds};
 
 #[test]
 fn every_message_runs_once_and_is_committed() {
@@ -133,4 +134,30 @@ fn only_committed_transactions_run_and_the_lag_reaches_zero() {
     s.await_committed(0, 50);
     s.await_status("nothing unread", |queue| queue.is_idle());
     s.handler.assert_each_once(0..20);
+}
+
+#[test]
+#[ignore = "it parks half a million messages"]
+fn commits_that_together_outgrow_a_batch_of_the_broker_still_go_through() {
+    const PARTITIONS: u64 = 450;
+    const EACH: u64 = 2_100;
+    let s = Scenario::with_partitions(PARTITIONS as i32);
+    s.set("lease", "15s").set("handler", json!({ "type": "noop", "fail_every": 2 }));
+    park_failures(&s);
+    s.send((0..PARTITIONS * EACH).map(|n| Record::numbered(n).partition((n / EACH) as i32)));
+    let first = s.run();
+    wait::within(wait::patience() * 4, "every other message parked", || {
+        std::thread::sleep(seconds(1));
+        (s.status().parked == PARTITIONS * EACH / 2).then_some(())
+    });
+    first.stop();
+    let marks = s.group.commit_of(&s.topic, 0).unwrap().metadata.len() as u64 * PARTITIONS;
+    assert!(marks > 1 << 20, "the marks have only {marks} bytes");
+
+    // A new committer commits every partition again, and opens none until that has succeeded.
+    let topic = s.add_topic(1);
+    s.send_to(&topic, [Record::numbered(0), Record::numbered(1)]);
+    s.set("topics", json!([s.topic, topic])).set("handler", json!({ "type": "noop" }));
+    s.run();
+    s.await_drained_by(&s.group, &topic);
 }

@@ -120,6 +120,29 @@ fn each_documented_permission_is_needed_and_named_when_it_is_missing() {
 }
 
 #[test]
+fn an_ingestor_that_the_newer_group_protocol_refused_joins_once_it_is_allowed() {
+    let s = scenario();
+    let mut properties = sasl("PLAIN", PASSWORD);
+    properties["group.protocol"] = "consumer".into();
+    connect(&s, &BROKER.sasl, properties);
+    let ingest_group = s.ingest_group();
+    let permissions = documented(&s.topic, s.group.name(), false);
+    let (missing, others): (Vec<_>, Vec<_>) =
+        permissions.iter().partition(|[_, _, name]| name == ingest_group.name());
+    // Enough to find the coordinator, so that the refusal is the heartbeat's.
+    BROKER.grant("Describe", &missing[0][1], ingest_group.name());
+    grant(others);
+    s.produce(0..10);
+    s.run();
+    s.await_problem("read_failing");
+
+    grant(missing);
+    s.await_drained();
+    s.handler.assert_each_once(0..10);
+    s.await_no_problem("read_failing");
+}
+
+#[test]
 fn check_tells_the_ways_of_not_getting_in_apart() {
     let s = scenario();
     let changed = |mut properties: Value, names: &[&str], value: Option<&str>| {

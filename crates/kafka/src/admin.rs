@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use offramp_config::Kafka;
@@ -64,13 +64,23 @@ impl Shared {
 }
 
 impl Cluster {
-    /// Contacts no broker yet.
+    /// Contacts no broker yet. All who give the same settings share their clients, each of which
+    /// has threads and connections of its own.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = outsider_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
+        static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|shared| shared.strong_count() > 0);
+        let is_same = |shared: &Arc<Shared>| shared.config.config_map() == config.config_map();
+        if let Some(shared) = all.iter().filter_map(Weak::upgrade).find(is_same) {
+            return Ok(Self(shared));
+        }
         let brokers = kafka.brokers.to_string();
         let admin = Mutex::new(Admin::new(&config, &brokers)?);
-        Ok(Self(Arc::new(Shared { config, brokers, admin })))
+        let shared = Arc::new(Shared { config, brokers, admin });
+        all.push(Arc::downgrade(&shared));
+        Ok(Self(shared))
     }
 
     /// "Kafka at …".
@@ -147,6 +157,10 @@ impl Admin {
             outsiders.insert(group.to_owned(), Arc::new(Outsider::new(&self.config, group)?));
         }
         Ok(outsiders[group].clone())
+    }
+
+    pub fn drop_outsider(&self, group: &str) {
+        self.outsiders.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
     }
 
     /// Has the client replaced if this code may come from asking a broker that no longer serves.

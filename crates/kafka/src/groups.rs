@@ -10,6 +10,11 @@ use rdkafka::error::RDKafkaErrorCode;
 use crate::admin::{Admin, Owned, c_string, code_of, partition_list, slice, text};
 use crate::{Cluster, Error};
 
+/// The broker stores a request's commits as one batch, and refuses one above 1 MiB.
+const REQUEST_BYTES: usize = 768 << 10;
+/// Room for the group, the topic and the numbers of one commit.
+const NAMES_BYTES: usize = 600;
+
 /// A commit, with its metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupOffset {
@@ -37,11 +42,18 @@ impl Cluster {
         group: &str,
         offsets: Vec<(Partition, GroupOffset)>,
     ) -> Result<BTreeMap<Partition, Error>, Error> {
-        if offsets.is_empty() {
+        let Some(largest) = offsets.iter().map(|(_, commit)| commit.metadata.len()).max() else {
             return Ok(BTreeMap::new());
-        }
-        let group = group.to_owned();
-        self.ask(move |admin| admin.alter_offsets(&group, &offsets)).await
+        };
+        let (group, per_request) = (group.to_owned(), REQUEST_BYTES / (largest + NAMES_BYTES));
+        self.ask(move |admin| {
+            let mut failed = BTreeMap::new();
+            for some in offsets.chunks(per_request.max(1)) {
+                failed.extend(admin.alter_offsets(&group, some)?);
+            }
+            Ok(failed)
+        })
+        .await
     }
 
     /// The client id and host of each member.
@@ -70,7 +82,7 @@ impl Admin {
             );
             if outsider.is_denied() && failure(code).is_some() {
                 // The next client will be told again, or find that it is allowed.
-                self.doubt(RDKafkaErrorCode::OperationTimedOut);
+                self.drop_outsider(group);
                 return Err(self.error(&what, RDKafkaErrorCode::GroupAuthorizationFailed, ""));
             }
             let elements = slice((*list.0).elems, (*list.0).cnt as usize);

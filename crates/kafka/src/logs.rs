@@ -10,6 +10,8 @@ use rdkafka::error::RDKafkaErrorCode;
 use crate::admin::{Admin, partition_list, slice, text};
 use crate::{Cluster, Error};
 
+const NO_SUCH_RECORD: Offset = -1;
+
 /// A place in a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bound {
@@ -68,7 +70,12 @@ impl Admin {
             for &info in slice(first, count) {
                 let element = &*sys::rd_kafka_ListOffsetsResultInfo_topic_partition(info);
                 match element.err.into() {
-                    RDKafkaErrorCode::NoError if element.offset < 0 => {}
+                    RDKafkaErrorCode::NoError if element.offset == NO_SUCH_RECORD => {}
+                    // librdkafka drops the error of a leader that is silent, and leaves its preset.
+                    RDKafkaErrorCode::NoError if element.offset < 0 => {
+                        self.doubt(RDKafkaErrorCode::OperationTimedOut);
+                        failure = Some(RDKafkaErrorCode::OperationTimedOut);
+                    }
                     RDKafkaErrorCode::NoError => {
                         offsets.insert(
                             Partition::new(text(element.topic), element.partition),

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use offramp_config::{Kafka, Queue};
 use offramp_core::Partition;
-use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext};
 use tokio::sync::{Notify, watch};
 use tracing::debug;
 
@@ -25,6 +25,9 @@ pub struct Membership {
     event: Arc<Notify>,
     group: String,
     topics: BTreeSet<String>,
+    config: ClientConfig,
+    /// Under the newer protocol most refusals are fatal: that client never tries to join again.
+    is_dead: bool,
 }
 
 struct Assignments(watch::Sender<BTreeSet<Partition>>);
@@ -48,13 +51,9 @@ impl Membership {
             set_default(&mut config, "session.timeout.ms", session);
             set_default(&mut config, "heartbeat.interval.ms", 1000);
         }
-        let assignments = Assignments(watch::Sender::new(BTreeSet::new()));
-        let mut consumer: BaseConsumer<_> =
-            config.create_with_context(assignments).map_err(creation_error)?;
-        let event = Arc::new(Notify::new());
-        let notify = event.clone();
-        consumer.set_nonempty_callback(move || notify.notify_one());
-        Ok(Self { consumer, event, group: queue.ingest_group.clone(), topics: BTreeSet::new() })
+        let (event, group) = (Arc::new(Notify::new()), queue.ingest_group.clone());
+        let consumer = member(&config, Assignments(watch::Sender::default()), event.clone())?;
+        Ok(Self { consumer, event, group, topics: BTreeSet::new(), config, is_dead: false })
     }
 
     /// The partitions that are this member's.
@@ -62,8 +61,21 @@ impl Membership {
         self.consumer.context().0.subscribe()
     }
 
+    /// Whether it has been refused for good. The next [`Self::subscribe`] starts afresh.
+    pub fn is_dead(&self) -> bool {
+        self.is_dead
+    }
+
     /// Asks for a share of these topics from now on.
     pub fn subscribe(&mut self, topics: BTreeSet<String>) -> Result<(), Error> {
+        if self.is_dead {
+            let assignments = Assignments(self.consumer.context().0.clone());
+            let successor = member(&self.config, assignments, self.event.clone())?;
+            let dead = std::mem::replace(&mut self.consumer, successor);
+            // Closing a consumer blocks, and nothing depends on it.
+            std::thread::spawn(|| drop(dead));
+            (self.is_dead, self.topics) = (false, BTreeSet::new());
+        }
         if topics == self.topics {
             return Ok(());
         }
@@ -78,13 +90,21 @@ impl Membership {
     }
 
     /// Takes part in rebalances, until the group refuses this member.
-    pub async fn serve(&self) -> Error {
+    pub async fn serve(&mut self) -> Error {
         loop {
             // A poll serves one event and does not say whether more wait.
             for _ in 0..16 {
                 if let Some(Err(error)) = self.consumer.poll(Duration::ZERO)
                     && is_refusal(&error)
                 {
+                    if is_fatal(&error) {
+                        // librdkafka has dropped its partitions without a word.
+                        self.consumer
+                            .context()
+                            .0
+                            .send_if_modified(|ours| !std::mem::take(ours).is_empty());
+                        self.is_dead = true;
+                    }
                     return self.failure(&error);
                 }
             }
@@ -106,6 +126,22 @@ impl Membership {
     }
 }
 
+fn member(
+    config: &ClientConfig,
+    assignments: Assignments,
+    event: Arc<Notify>,
+) -> Result<BaseConsumer<Assignments>, Error> {
+    let mut consumer: BaseConsumer<_> =
+        config.create_with_context(assignments).map_err(creation_error)?;
+    consumer.set_nonempty_callback(move || event.notify_one());
+    Ok(consumer)
+}
+
+fn is_fatal(error: &KafkaError) -> bool {
+    matches!(error, KafkaError::MessageConsumptionFatal(_))
+        || error.rdkafka_error_code() == Some(RDKafkaErrorCode::Fatal)
+}
+
 /// Lost connections and topics are left to those who can say more about them.
 fn is_refusal(error: &KafkaError) -> bool {
     use RDKafkaErrorCode as Code;
@@ -114,10 +150,8 @@ fn is_refusal(error: &KafkaError) -> bool {
         Code::InvalidSessionTimeout,
         Code::InconsistentGroupProtocol,
         Code::GroupMaxSizeReached,
-        Code::Fatal,
     ];
-    matches!(error, KafkaError::MessageConsumptionFatal(_))
-        || error.rdkafka_error_code().is_some_and(|code| refusals.contains(&code))
+    is_fatal(error) || error.rdkafka_error_code().is_some_and(|code| refusals.contains(&code))
 }
 
 impl ClientContext for Assignments {

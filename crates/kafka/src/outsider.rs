@@ -2,6 +2,8 @@
 //!
 //! The admin interface can do the same, but crashes when the coordinator comes and goes.
 
+use std::sync::{Mutex, PoisonError};
+
 use rdkafka::ClientConfig;
 use rdkafka::bindings::rd_kafka_t;
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -12,7 +14,10 @@ use crate::admin::hear_complaints;
 use crate::client::{Complaints, creation_error};
 
 /// Holds its consumer until it is dropped.
-pub(crate) struct Outsider(Option<BaseConsumer<Complaints>>);
+pub(crate) struct Outsider {
+    consumer: Option<BaseConsumer<Complaints>>,
+    denied: Mutex<bool>,
+}
 
 impl Outsider {
     pub fn new(config: &ClientConfig, group: &str) -> Result<Self, Error> {
@@ -23,7 +28,8 @@ impl Outsider {
             .remove("group.instance.id");
         // How long a commit waits for a coordinator. One that was given up on must not go out later.
         config.set("session.timeout.ms", "3000").set("heartbeat.interval.ms", "1000");
-        Ok(Self(Some(config.create_with_context(Complaints::default()).map_err(creation_error)?)))
+        let consumer = config.create_with_context(Complaints::default()).map_err(creation_error)?;
+        Ok(Self { consumer: Some(consumer), denied: Mutex::new(false) })
     }
 
     pub fn native(&self) -> *mut rd_kafka_t {
@@ -33,18 +39,21 @@ impl Outsider {
     /// Whether Kafka has refused to name the group's coordinator, which it says once. Requests
     /// then only time out.
     pub fn is_denied(&self) -> bool {
-        hear_complaints(self.consumer()).contains(&RDKafkaErrorCode::GroupAuthorizationFailed)
+        let mut denied = self.denied.lock().unwrap_or_else(PoisonError::into_inner);
+        *denied |=
+            hear_complaints(self.consumer()).contains(&RDKafkaErrorCode::GroupAuthorizationFailed);
+        *denied
     }
 
     fn consumer(&self) -> &BaseConsumer<Complaints> {
-        self.0.as_ref().expect("it is taken only when dropped")
+        self.consumer.as_ref().expect("it is taken only when dropped")
     }
 }
 
 impl Drop for Outsider {
     fn drop(&mut self) {
         // Closing a consumer blocks, and nothing depends on it.
-        let consumer = self.0.take();
+        let consumer = self.consumer.take();
         std::thread::spawn(|| drop(consumer));
     }
 }

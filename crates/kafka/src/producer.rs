@@ -191,6 +191,7 @@ impl Reports {
                 Error::TooLarge { topic, bytes }
             }
             Code::UnknownTopic | Code::UnknownTopicOrPartition => Error::UnknownTopic { topic },
+            Code::InvalidDifferentRecord => Error::Bystander { topic },
             Code::UnknownPartition => Error::UnknownPartition { topic, partition },
             Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
                 Error::Denied { what, reason: code.to_string() }

@@ -45,8 +45,11 @@ pub enum Item<'a> {
     Record(&'a Fetched),
     /// Everything below this offset has been read, transaction markers and gaps too.
     End(Offset),
-    /// The offset is not in the log. Reading has stopped.
-    OutOfRange,
+    /// The offset is not in the log. Reading has stopped. If a new leader has cut the log short, it
+    /// may be known from which offset on the log is another.
+    OutOfRange {
+        diverged: Option<Offset>,
+    },
     /// Reading goes on trying.
     Failed(String),
 }
@@ -181,6 +184,12 @@ fn failed(error: KafkaError) -> Error {
     Error::Other { what: "assigning partitions".to_owned(), reason: error.to_string() }
 }
 
+/// librdkafka gives the place where a log was cut only in its words.
+fn divergence(why: &str) -> Option<Offset> {
+    let (_, rest) = why.split_once("log truncation detected")?.1.split_once("end offset is ")?;
+    rest.split(' ').next()?.parse().ok()
+}
+
 impl Fetched {
     #[inline]
     pub fn offset(&self) -> Offset {
@@ -255,13 +264,14 @@ impl Fetched {
         if self.raw().err == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR {
             return Item::Record(self);
         }
+        // SAFETY: the text lives as long as the message.
+        let why = || unsafe { text(sys::rd_kafka_message_errstr(self.0.as_ptr())) };
         match self.raw().err.into() {
             RDKafkaErrorCode::PartitionEOF => Item::End(self.offset()),
             RDKafkaErrorCode::AutoOffsetReset
             | RDKafkaErrorCode::OffsetOutOfRange
-            | RDKafkaErrorCode::LogTruncation => Item::OutOfRange,
-            // SAFETY: the text lives as long as the message.
-            _ => Item::Failed(unsafe { text(sys::rd_kafka_message_errstr(self.0.as_ptr())) }),
+            | RDKafkaErrorCode::LogTruncation => Item::OutOfRange { diverged: divergence(&why()) },
+            _ => Item::Failed(why()),
         }
     }
 }
@@ -280,4 +290,17 @@ impl Drop for Fetched {
 unsafe fn nullable<'a>(first: *const u8, size: usize) -> Option<&'a [u8]> {
     // SAFETY: promised by the caller.
     (!first.is_null()).then(|| unsafe { slice(first, size) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::divergence;
+
+    #[test]
+    fn a_truncation_is_told_from_an_offset_that_is_out_of_range() {
+        let cut = "Partition log truncation detected at offset 100 (leader epoch 0): \
+                   broker end offset is 90 (offset leader epoch 0). Reset to INVALID.";
+        assert_eq!(divergence(cut), Some(90));
+        assert_eq!(divergence("fetch failed: Broker: Offset out of range (broker 1)"), None);
+    }
 }

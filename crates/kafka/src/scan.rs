@@ -95,7 +95,7 @@ impl Scan {
                         left.start = left.start.max(record.offset() + 1);
                     }
                     Item::End(offset) => left.start = left.start.max(offset),
-                    Item::OutOfRange => gone = true,
+                    Item::OutOfRange { .. } => gone = true,
                     Item::Failed(why) => complaint = why,
                 }
                 count += 1;

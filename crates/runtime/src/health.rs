@@ -51,6 +51,9 @@ struct Outage {
 }
 
 impl Dependency {
+    /// The time between two tries at a server that has failed.
+    pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
     pub(crate) fn new(what: &str) -> Self {
         let (down, outage) = Default::default();
         Self(Arc::new(Shared { what: what.to_owned(), down, outage }))
@@ -67,6 +70,30 @@ impl Dependency {
     /// Notes how a call went, and gives its value if it has one.
     pub fn observe<T>(&self, result: Result<T, impl Display>) -> Option<T> {
         result.inspect(|_| self.ok()).inspect_err(|error| self.failed(error)).ok()
+    }
+
+    /// Notes how a call goes, and pauses if it fails, so that the caller may try again at once.
+    pub async fn attempt<T>(
+        &self,
+        call: impl Future<Output = Result<T, impl Display>>,
+    ) -> Option<T> {
+        let value = self.observe(call.await);
+        if value.is_none() {
+            tokio::time::sleep(Self::RETRY_PAUSE).await;
+        }
+        value
+    }
+
+    /// Tries a call until it succeeds.
+    pub async fn persist<T, E: Display, Call: Future<Output = Result<T, E>>>(
+        &self,
+        mut call: impl FnMut() -> Call,
+    ) -> T {
+        loop {
+            if let Some(value) = self.attempt(call()).await {
+                return value;
+            }
+        }
     }
 
     /// Cheap enough to call after every success.

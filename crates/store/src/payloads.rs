@@ -16,6 +16,11 @@ pub struct Span {
     pub range: Range<u32>,
 }
 
+impl Span {
+    /// The range of a whole batch, whatever its size.
+    pub const WHOLE: Range<u32> = 0..u32::MAX;
+}
+
 impl Store {
     /// Reads the spans in one round trip. That of a batch that is not there comes back empty.
     pub async fn read(&self, spans: &[Span]) -> Result<Vec<Bytes>, Error> {
@@ -29,12 +34,36 @@ impl Store {
                 commands.cmd("GETRANGE").arg(&key).arg(range.start).arg(range.end - 1);
             }
         }
-        let size = spans.iter().map(|span| span.range.len() as u64).sum();
-        let replies: Vec<Value> = self.0.connection.query_bulk(&commands, size).await?;
+        let replies: Vec<Value> =
+            self.0.connection.query_bulk(&commands, most_bytes(spans)).await?;
         let bytes = |reply| match reply {
             Value::BulkString(bytes) => Ok(Bytes::from(bytes)),
             _ => Err(Error::damaged("batch")),
         };
         replies.into_iter().map(bytes).collect()
+    }
+}
+
+/// How much may come back, which decides how long a silent Redis is waited for.
+fn most_bytes(spans: &[Span]) -> u64 {
+    const BATCH_BYTES: u64 = 256 << 10;
+    // A batch is closed by the record that fills it, which may be of any size.
+    const RECORD_BYTES: u64 = 64 << 20;
+    let is_whole = |span: &Span| span.range == Span::WHOLE;
+    let usual = |span| if is_whole(span) { BATCH_BYTES } else { span.range.len() as u64 };
+    spans.iter().map(usual).sum::<u64>() + if spans.iter().any(is_whole) { RECORD_BYTES } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::BatchId;
+
+    use super::*;
+
+    #[test]
+    fn a_whole_batch_does_not_count_as_four_gigabytes() {
+        let span = |range| Span { payload: PayloadId { batch: BatchId(1), edition: 0 }, range };
+        assert_eq!(most_bytes(&[span(10..30)]), 20);
+        assert_eq!(most_bytes(&vec![span(Span::WHOLE); 4]), 65 << 20);
     }
 }

@@ -10,7 +10,7 @@ use offramp_core::{MessageRef, Outcome, Run, Ticket};
 use offramp_kafka::{Error, Outgoing, Producer};
 use offramp_protocol::{Code, Problem, Record, letter};
 use offramp_store::{Answer, Claim, Left, Session, Span, Want};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tracing::{debug, warn};
 
 use crate::Committer;
@@ -19,7 +19,6 @@ const WANT: Want =
     Want { mode: offramp_store::Mode::Work, chains: 512, messages: 0, bytes: 8 << 20 };
 /// How long a letter that could not be written waits for its next try.
 const PAUSE: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// How long letters that are on their way may hold up the end of the process.
 const LAST_WRITE: Duration = Duration::from_secs(1);
 const SHOWN: usize = 10;
@@ -72,12 +71,7 @@ impl<'a> Letters<'a> {
     async fn exchange(&mut self, want: Want) -> Option<Answer> {
         let Committer { store, redis, .. } = self.committer;
         let call = self.session.exchange(store, want);
-        loop {
-            match redis.observe(store.exchange(&call).await) {
-                Some(reply) => return self.session.hear(reply),
-                None => sleep(RETRY_PAUSE).await,
-            }
-        }
+        self.session.hear(redis.persist(|| store.exchange(&call)).await)
     }
 
     async fn deliver(&mut self, claims: &[Claim]) {
@@ -154,12 +148,7 @@ async fn write_all(
         range: ticket.start..ticket.start + ticket.bytes,
     };
     let spans: Vec<_> = tickets.iter().map(span).collect();
-    let payloads = loop {
-        match redis.observe(store.read(&spans).await) {
-            Some(payloads) => break payloads,
-            None => sleep(RETRY_PAUSE).await,
-        }
-    };
+    let payloads = redis.persist(|| store.read(&spans)).await;
     let producer = match producer {
         Some(producer) => Ok(producer),
         None => cluster
@@ -170,9 +159,9 @@ async fn write_all(
     let write_one =
         |n: usize| write(committer, &producer, tickets[n].0, tickets[n].1, &payloads[n]);
     let mut written = join_all((0..tickets.len()).map(write_one)).await;
-    // The broker refuses a whole batch for one record that is too large.
+    // The broker refuses a whole batch for one record that is too large or invalid.
     for (n, written) in written.iter_mut().enumerate().filter(|_| tickets.len() > 1) {
-        if let Some(Err((Error::TooLarge { .. }, _))) = written {
+        if let Some(Err((Error::TooLarge { .. } | Error::Bystander { .. }, _))) = written {
             *written = write_one(n).await;
         }
     }

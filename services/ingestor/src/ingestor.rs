@@ -28,7 +28,6 @@ use crate::share::Share;
 const CALL_BYTES: u64 = 2 << 20;
 const SMALLEST_CALL_BYTES: u64 = 8 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Ingestor<'a> {
     cx: &'a Context,
@@ -89,7 +88,7 @@ impl<'a> Ingestor<'a> {
             budget: None,
             awaiting_room: None,
             call_bytes: CALL_BYTES,
-            full_pause: RETRY_PAUSE,
+            full_pause: Dependency::RETRY_PAUSE,
             troubles: Troubles::default(),
             next_check: Instant::now(),
         }
@@ -208,11 +207,11 @@ impl<'a> Ingestor<'a> {
                 Err(error) if error.is_full() => return self.make_do(stages).await,
                 Err(error) => self.redis.failed(&error),
             }
-            self.cx.stop.run_until_cancelled(sleep(RETRY_PAUSE)).await;
+            self.cx.stop.run_until_cancelled(sleep(Dependency::RETRY_PAUSE)).await;
         };
         self.redis.ok();
         if writes {
-            self.full_pause = RETRY_PAUSE;
+            self.full_pause = Dependency::RETRY_PAUSE;
             self.call_bytes = (self.call_bytes + self.call_bytes / 4).min(CALL_BYTES);
         }
         for (stage, _) in stages.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
@@ -258,7 +257,7 @@ impl<'a> Ingestor<'a> {
             self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
                 // The call that follows meets the same error, and reports it.
                 if store.await_room(&room, store.heartbeat()).await.is_err() {
-                    sleep(RETRY_PAUSE).await;
+                    sleep(Dependency::RETRY_PAUSE).await;
                 }
             })));
         }

@@ -59,7 +59,7 @@ pub(crate) struct Passed {
 }
 
 pub(crate) enum Trouble {
-    OutOfRange,
+    OutOfRange { diverged: Option<Offset> },
     Failed(String),
 }
 
@@ -112,7 +112,9 @@ impl Intake {
                     (*position, *end) = (offset.max(*position), Some(offset));
                     return true;
                 }
-                Item::OutOfRange => return passed.trouble.replace(Trouble::OutOfRange).is_some(),
+                Item::OutOfRange { diverged } => {
+                    return passed.trouble.replace(Trouble::OutOfRange { diverged }).is_some();
+                }
                 Item::Failed(why) => return passed.trouble.replace(Trouble::Failed(why)).is_some(),
             };
             *position = fetched.offset() + 1;

@@ -63,7 +63,7 @@ pub(crate) async fn follow(
                 }
                 refusal = Some(error);
             }
-            _ = assignment.changed() => refusal = None,
+            _ = assignment.changed() => refusal = refusal.filter(|_| membership.is_dead()),
         }
         let share = Share::of(&catalog, &assignment.borrow_and_update(), refusal.as_ref());
         if share.partitions != shares.borrow().partitions {

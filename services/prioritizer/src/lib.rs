@@ -21,7 +21,6 @@ use tracing::{info, warn};
 use crate::metrics::Metrics;
 
 const LAST_STEP: Duration = Duration::from_millis(500);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// Leads the queue or stands by, until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
@@ -87,7 +86,7 @@ impl Prioritizer {
                 Some(End::Reload) => continue,
                 Some(End::Yield) => self.store.heartbeat(),
                 // It loads everything again, which is right whatever Redis has kept.
-                None => RETRY_PAUSE,
+                None => Dependency::RETRY_PAUSE,
             };
             self.cx.stop.run_until_cancelled(sleep(pause)).await;
         }

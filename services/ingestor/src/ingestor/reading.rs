@@ -86,7 +86,9 @@ impl Ingestor<'_> {
                 (bytes, records, passes) =
                     (bytes + passed.bytes, records + passed.records, passes + 1);
                 match passed.trouble {
-                    Some(Trouble::OutOfRange) => {
+                    Some(Trouble::OutOfRange { diverged }) => {
+                        let replaced = diverged.map(|from| (partition.clone(), from..*position));
+                        self.troubles.replaced.extend(replaced);
                         head.stop(std::slice::from_ref(&partition))?;
                         if intake.moved {
                             self.touched.insert(partition.clone());

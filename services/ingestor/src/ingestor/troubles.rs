@@ -1,9 +1,10 @@
 //! What keeps a partition from being read, and what is done and said about it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
-use offramp_core::Partition;
+use offramp_core::{Offset, Partition};
 use offramp_kafka::Bound;
 use offramp_protocol::{Code, Problem};
 use tokio::time::Instant;
@@ -21,6 +22,8 @@ pub(super) struct Troubles {
     pub redis_full: Option<Instant>,
     /// Partitions whose cursor was just found not to be in their log.
     pub out_of_range: Vec<Partition>,
+    /// Offsets that were read, and that a new leader has since taken out of its log.
+    pub replaced: Vec<(Partition, Range<Offset>)>,
     failing: BTreeMap<Partition, String>,
 }
 
@@ -48,6 +51,7 @@ impl Ingestor<'_> {
         if due.is_empty() {
             return;
         }
+        self.report_replaced().await;
         let asked =
             self.cx.stop.run_until_cancelled(self.cluster.offsets(&due, Bound::Start)).await;
         let starts = asked.and_then(Result::ok).unwrap_or_default();
@@ -71,6 +75,24 @@ impl Ingestor<'_> {
             warn!("{message}");
             let notice = Problem::new(Code::RetentionLoss, self.store.now(), message, remedy);
             self.redis.observe(self.store.notify(&notice.at(&partition, from)).await);
+        }
+    }
+
+    /// Reading them again would repeat whatever else has run since, which is an operator's choice.
+    async fn report_replaced(&mut self) {
+        for (partition, Range { start, end }) in std::mem::take(&mut self.troubles.replaced) {
+            if start >= end {
+                continue;
+            }
+            let message = format!(
+                "a new leader cut {partition} back to offset {start}, so what it now has below offset {end} may not have run"
+            );
+            let remedy = format!(
+                "seek that partition to offset {start} to run it; turn unclean.leader.election.enable off to prevent this"
+            );
+            warn!("{message}");
+            let notice = Problem::new(Code::TopicRecreated, self.store.now(), message, remedy);
+            self.redis.observe(self.store.notify(&notice.at(&partition, start)).await);
         }
     }
 

@@ -35,13 +35,13 @@ impl Fetcher {
             match self.kept.get(&payload) {
                 Some(whole) => drop(found.insert(payload, vec![(0, whole.clone())])),
                 None if ranges.len() >= SCATTERED => {
-                    spans.push(Span { payload, range: 0..u32::MAX })
+                    spans.push(Span { payload, range: Span::WHOLE })
                 }
                 None => spans.extend(ranges.into_iter().map(|range| Span { payload, range })),
             }
         }
         for (span, bytes) in spans.iter().zip(store.read(&spans).await?) {
-            if span.range.end == u32::MAX && !bytes.is_empty() {
+            if span.range == Span::WHOLE && !bytes.is_empty() {
                 self.keep(span.payload, bytes.clone());
             }
             found.entry(span.payload).or_default().push((span.range.start, bytes));

@@ -19,7 +19,6 @@ use super::parcel::Tallies;
 use super::{Acks, Parcel};
 use crate::message::Message;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How many failures are logged in a second.
 const LOGGED: u32 = 10;
 
@@ -295,13 +294,7 @@ impl Lease {
         redis: &Dependency,
         request: impl Future<Output = Result<T, Error>>,
     ) -> Option<T> {
-        let mut attempt = std::pin::pin!(async {
-            let answer = redis.observe(request.await);
-            if answer.is_none() {
-                sleep(RETRY_PAUSE).await;
-            }
-            answer
-        });
+        let mut attempt = std::pin::pin!(redis.attempt(request));
         if self.ordered {
             match tokio::time::timeout_at(self.end(), &mut attempt).await {
                 Ok(answer) => return answer,
@@ -315,7 +308,7 @@ impl Lease {
 async fn await_work(store: Store) {
     // The call that follows meets the same error, and reports it.
     if store.await_work(store.heartbeat()).await.is_err() {
-        sleep(RETRY_PAUSE).await;
+        sleep(Dependency::RETRY_PAUSE).await;
     }
 }
 
