@@ -12,6 +12,7 @@ pub struct Figures {
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
+    None,
 }
 
 pub struct Row {
@@ -69,6 +70,7 @@ impl Row {
         match self.target {
             Target::AtLeast(least) => self.result.median() >= least,
             Target::AtMost(most) => self.result.median() <= most,
+            Target::None => true,
         }
     }
 }
@@ -95,8 +97,13 @@ impl fmt::Display for Row {
         let target = match self.target {
             Target::AtLeast(least) => format!("≥ {least}{}", self.result.unit),
             Target::AtMost(most) => format!("≤ {most}{}", self.result.unit),
+            Target::None => String::new(),
         };
-        let verdict = if self.is_met() { "met" } else { "**missed**" };
+        let verdict = match self.target {
+            Target::None => "",
+            _ if self.is_met() => "met",
+            _ => "**missed**",
+        };
         let brief = |figures: &Figures| number(figures.median()) + figures.unit;
         let cpu = self.cpu.as_ref().map(|(ours, other)| brief(ours) + "; " + &brief(other));
         let (beside, cpu) = (beside.unwrap_or_default(), cpu.unwrap_or_default());

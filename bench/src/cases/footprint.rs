@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Process, Scenario, wait};
+use offramp_tests::{Process, SERVICES, Scenario, wait};
 
 use crate::bench::{Bench, RUN_LIMIT, assert_finished, cpu_with_redis, is_committed};
 use crate::report::{Figures, Row, Target};
@@ -30,11 +30,7 @@ pub fn memory(bench: &Bench) -> Vec<Row> {
         let staged_mib = mib(redis_peak_bytes(&s) - empty);
 
         processes.push(s.run_only("worker"));
-        wait::within(RUN_LIMIT, "the drain", || {
-            thread::sleep(Duration::from_millis(200));
-            assert!(processes.iter().all(Process::is_running), "a service has stopped");
-            is_committed(&s).then_some(())
-        });
+        await_commit(&s, &processes);
         assert_finished(&s, topic.messages());
         // Redis trims its clients' buffers only after they have been idle for two seconds.
         thread::sleep(Duration::from_secs(4));
@@ -89,6 +85,39 @@ pub fn idle(bench: &Bench) -> Vec<Row> {
     });
     let share = Figures::of(&rounds, "% of a core", |&percent| percent);
     vec![Row::new("Ten idle queues, Redis included", share, Target::AtMost(2.0))]
+}
+
+/// For sizing: each service is a process of its own, so that its CPU can be told apart.
+pub fn parts(bench: &Bench) -> Vec<Row> {
+    let topic = bench.backlog(Mix::Last);
+    let of_order = |order: &str| {
+        let rounds = bench.rounds(|| {
+            let s = bench.queue(&topic.name);
+            s.set("order", order);
+            let mut processes = s.run_apart().to_vec();
+            await_commit(&s, &processes);
+            processes.push(s.redis.process());
+            let cpu = Vec::from_iter(processes.iter().map(Process::cpu_time));
+            assert_finished(&s, topic.messages());
+            cpu
+        });
+        let row = |(number, part): (usize, &str)| {
+            let each =
+                |cpu: &Vec<Duration>| cpu[number].as_secs_f64() * 1e6 / topic.messages() as f64;
+            let case = format!("CPU per message with `order = \"{order}\"`: {part}");
+            Row::new(&case, Figures::of(&rounds, " µs", each), Target::None)
+        };
+        Vec::from_iter(SERVICES.into_iter().chain(["Redis"]).enumerate().map(row))
+    };
+    ["none", "key"].into_iter().flat_map(of_order).collect()
+}
+
+fn await_commit(s: &Scenario, processes: &[Process]) {
+    wait::within(RUN_LIMIT, "the drain", || {
+        thread::sleep(Duration::from_millis(200));
+        assert!(processes.iter().all(Process::is_running), "a service has stopped");
+        is_committed(s).then_some(())
+    });
 }
 
 pub fn redis_peak_bytes(s: &Scenario) -> u64 {

@@ -2,6 +2,7 @@
 
 pub mod exactly_once;
 mod footprint;
+mod growth;
 mod latency;
 mod pacing;
 mod throughput;
@@ -44,6 +45,22 @@ pub enum Case {
     Memory,
     /// The CPU of ten idle queues
     Idle,
+    /// Growth: 2/5 of the backlog, and ten times that
+    MoreMessages,
+    /// Growth: 100 and 1,000 partitions
+    MorePartitions,
+    /// Growth: 100,000 and 1,000,000 keys, in key order
+    MoreKeys,
+    /// Growth: 1/50 and 1/5 of the backlog parked, and a prioritizer's take-over of them
+    MoreParked,
+    /// Growth: 10 and 100 queues in one process
+    MoreQueues,
+    /// Growth: 3 and 30 worker processes
+    MoreWorkers,
+    /// Growth: messages of 10 KB and 100 KB, as many bytes as the backlog
+    LargerMessages,
+    /// The CPU per message of each service and of Redis
+    Parts,
 }
 
 impl Case {
@@ -71,6 +88,14 @@ impl Case {
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),
             Self::Idle => footprint::idle(bench),
+            Self::MoreMessages => growth::messages(bench),
+            Self::MorePartitions => growth::partitions(bench),
+            Self::MoreKeys => growth::keys(bench),
+            Self::MoreParked => growth::parked(bench),
+            Self::MoreQueues => growth::queues(bench),
+            Self::MoreWorkers => growth::workers(bench),
+            Self::LargerMessages => growth::size(bench),
+            Self::Parts => footprint::parts(bench),
         }
     }
 }

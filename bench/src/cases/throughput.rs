@@ -1,8 +1,9 @@
 //! Messages a second.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Collector, Scenario, Server, free_port};
+use offramp_tests::{Collector, Process, Scenario, Server, free_port};
 use serde_json::json;
 
 use super::footprint::{mib, redis_peak_bytes};
@@ -100,12 +101,18 @@ pub fn stragglers(bench: &Bench) -> Vec<Row> {
 fn time_until_done(s: &Scenario, messages: u64) -> Timing {
     let start = Instant::now();
     let process = s.run();
+    await_done(s, &process, 0..messages);
+    Timing { messages, elapsed: start.elapsed(), cpu: cpu_with_redis(s, &process) }
+}
+
+/// Waits while `status` counts from the one number of done messages to the other.
+pub fn await_done(s: &Scenario, process: &Process, counts: Range<u64>) {
+    let (start, messages) = (Instant::now(), counts.end - counts.start);
     loop {
-        let done = s.status().done_total;
+        let done = s.status().done_total - counts.start;
         let elapsed = start.elapsed();
         if done >= messages {
-            assert_eq!(done, messages, "too many were handled");
-            return Timing { messages, elapsed, cpu: cpu_with_redis(s, &process) };
+            return assert_eq!(done, messages, "too many were handled");
         }
         assert!(process.is_running() && elapsed < RUN_LIMIT, "only {done} were handled");
         // Asking costs CPU, so it asks seldom until the end is near.
