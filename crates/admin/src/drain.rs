@@ -60,6 +60,7 @@ impl Admin {
         };
         self.redis(self.store.stop_at(&nothing, true).await)?;
         let (began, mut total, mut was_quiet) = (self.store.now(), 0, false);
+        self.redis(self.store.request_commit().await)?;
         loop {
             let redis = self.look(&nothing, true).await?;
             // Until the committer has looked at Kafka, the offsets may be about to move.

@@ -16,6 +16,8 @@ use tracing::debug;
 use crate::Error;
 use crate::client::{METADATA_REFRESH_MILLIS, client_config, creation_error, set_default};
 
+/// How often it polls though no event was announced.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The least that brokers accept by default, and the most.
 const SESSION: (Duration, Duration) = (Duration::from_secs(6), Duration::from_secs(30 * 60));
 
@@ -49,7 +51,7 @@ impl Membership {
                 .min(poll_limit.unwrap_or(300_000));
             set_default(&mut config, "partition.assignment.strategy", "cooperative-sticky");
             set_default(&mut config, "session.timeout.ms", session);
-            set_default(&mut config, "heartbeat.interval.ms", 1000);
+            set_default(&mut config, "heartbeat.interval.ms", (session / 6).clamp(1, 3000));
         }
         let (event, group) = (Arc::new(Notify::new()), queue.ingest_group.clone());
         let consumer = member(&config, Assignments(watch::Sender::default()), event.clone())?;
@@ -108,7 +110,7 @@ impl Membership {
                     return self.failure(&error);
                 }
             }
-            let _ = tokio::time::timeout(Duration::from_secs(1), self.event.notified()).await;
+            let _ = tokio::time::timeout(POLL_INTERVAL, self.event.notified()).await;
         }
     }
 

@@ -25,7 +25,6 @@ use self::dialer::{Dialer, Node};
 use self::sentinel::Sentinels;
 use crate::Error;
 
-/// Longer than any blocking read.
 const TIMEOUT: Duration = Duration::from_secs(4);
 /// A large record gets longer, or on a slow network it would never get through.
 const SLOWEST_BYTES_PER_MILLI: u64 = 2 << 10;
@@ -74,7 +73,16 @@ impl Connection {
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
-        self.send(0, |mut socket| async move { socket.req_packed_command(command).await }).await
+        self.query_waiting(command, Duration::ZERO).await
+    }
+
+    /// The same, for a command that blocks for up to `limit`.
+    pub async fn query_waiting<T: FromRedisValue>(
+        &self,
+        command: &Cmd,
+        limit: Duration,
+    ) -> Result<T, Error> {
+        self.send(limit, |mut socket| async move { socket.req_packed_command(command).await }).await
     }
 
     /// Sends the commands at once, and gives each one's reply. The first error fails them all.
@@ -90,7 +98,8 @@ impl Connection {
         commands: &Pipeline,
         bytes: u64,
     ) -> Result<T, Error> {
-        self.send(bytes, |mut socket| async move {
+        let transfer = Duration::from_millis(bytes / SLOWEST_BYTES_PER_MILLI);
+        self.send(transfer, |mut socket| async move {
             socket.req_packed_commands(commands, 0, commands.len()).await.map(Value::Array)
         })
         .await
@@ -98,15 +107,14 @@ impl Connection {
 
     async fn send<T: FromRedisValue, Reply: Future<Output = RedisResult<Value>>>(
         &self,
-        bytes: u64,
+        extra_time: Duration,
         request: impl Fn(MultiplexedConnection) -> Reply,
     ) -> Result<T, Error> {
         let mut may_follow = !matches!(self.route, Route::Direct(_));
         loop {
             let link = self.link().await?;
             let mut socket = link.socket.clone();
-            let transfer = Duration::from_millis(bytes / SLOWEST_BYTES_PER_MILLI);
-            socket.set_response_timeout(TIMEOUT + transfer);
+            socket.set_response_timeout(TIMEOUT + extra_time);
             let error = match link.deposed.run_until_cancelled(request(socket)).await {
                 Some(reply) => match reply.and_then(Value::extract_error) {
                     Ok(value) => return convert(value),

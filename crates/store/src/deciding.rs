@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
 use offramp_core::{
-    Decisions, Delivery, Index, Lane, Marks, Run, Snapshot, Staged, Timestamp, Token,
+    Decisions, Delivery, Index, Lane, Marks, Progress, Run, Snapshot, Staged, Timestamp, Token,
 };
 use offramp_protocol::Stored;
 use redis::Value;
@@ -143,9 +143,11 @@ impl Store {
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
-        call.arg(
-            decisions.progress.iter().any(|progress| progress.standing.ahead > progress.released),
-        );
+        // Under at-most-once a request starts a round at once, so only waiting work makes one.
+        let is_due = |progress: &Progress| {
+            self.0.delivery != Delivery::AtMostOnce || progress.standing.ahead > progress.released
+        };
+        call.arg(decisions.progress.iter().any(is_due));
         Step { call, next }
     }
 

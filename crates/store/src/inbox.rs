@@ -70,7 +70,7 @@ impl Store {
         };
         command.arg("STREAMS").arg(self.keys().inbox()).arg(after);
         // One stream, as [[name, entries]] or, under RESP3, as a map.
-        let entries = match connection.query(&command).await? {
+        let entries = match connection.query_waiting(&command, block.unwrap_or_default()).await? {
             Value::Array(streams) => {
                 streams.into_iter().find_map(|s| s.into_sequence().ok()?.pop())
             }

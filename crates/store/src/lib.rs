@@ -22,11 +22,11 @@ mod seeking;
 mod session;
 mod staging;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use offramp_config::{Queue, Redis};
-use offramp_core::{Timestamp, Token};
+use offramp_core::{Delivery, Timestamp, Token};
 
 pub use offramp_core::Scope;
 
@@ -55,6 +55,7 @@ struct Shared {
     keys: Keys,
     clock: Clock,
     lease: Duration,
+    delivery: Delivery,
 }
 
 impl Store {
@@ -66,6 +67,7 @@ impl Store {
             keys,
             clock: Clock::default(),
             lease: queue.lease,
+            delivery: queue.delivery,
         })))
     }
 
@@ -79,9 +81,19 @@ impl Store {
         self.0.clock.now()
     }
 
-    /// How often a process must be heard from for its lease to be safe.
+    /// How often a service that has work renews its lease and checks its token.
     pub fn heartbeat(&self) -> Duration {
         (self.0.lease / 4).min(Duration::from_secs(1))
+    }
+
+    /// How long a service that has nothing to do may wait before it is heard from, or looks again.
+    /// All such waits of a process end together, since waking up costs more than looking.
+    pub fn lull(&self) -> Duration {
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let period = (self.0.lease / 4).min(Duration::from_secs(4));
+        let left =
+            period - Duration::from_nanos_u128(EPOCH.elapsed().as_nanos() % period.as_nanos());
+        if left < period / 8 { left + period } else { left }
     }
 
     fn keys(&self) -> &Keys {

@@ -83,18 +83,28 @@ impl Store {
         // Cursors first: a message that is staged meanwhile then counts twice rather than never.
         let cursors = self.all_cursors().await?;
         let vitals = self.vitals().await?;
-        let usage = self.0.connection.query(redis::cmd("HGETALL").arg(self.keys().usage())).await?;
+        let mut usage = redis::cmd("HGETALL");
+        usage.arg(self.keys().usage());
+        let (usage, claims, pauses, progress, processes, notices, memory) = tokio::try_join!(
+            self.0.connection.query(&usage),
+            self.claims(),
+            self.pauses(),
+            self.progress(),
+            self.processes(),
+            self.notices(),
+            async { Ok(self.memory().await.unwrap_or_default()) },
+        )?;
         Ok(Overview {
             now: self.now(),
             cursors,
             vitals,
-            claims: self.claims().await?,
-            pauses: self.pauses().await?,
-            progress: self.progress().await?,
+            claims,
+            pauses,
+            progress,
             usage: read_usage(usage),
-            processes: self.processes().await?,
-            notices: self.notices().await?,
-            memory: self.memory().await.unwrap_or_default(),
+            processes,
+            notices,
+            memory,
         })
     }
 

@@ -116,16 +116,19 @@ impl Shared {
         while !stop.is_cancelled() {
             let sent = Instant::now();
             changes.mark_unchanged();
+            let mut is_active = false;
             // The service's own calls fail too, and name the server.
             if let Ok(holds) = self.attend(if self.exclusive { "lead" } else { "serve" }).await {
                 self.held_until.send_replace(holds.then_some(sent + self.store.0.lease));
-                let active = holds || !self.exclusive;
+                is_active = holds || !self.exclusive;
                 self.process.send_if_modified(|process| {
-                    std::mem::replace(&mut process.active, active) != active
+                    std::mem::replace(&mut process.active, is_active) != is_active
                 });
             }
-            stop.run_until_cancelled(time::timeout(self.store.heartbeat(), changes.changed()))
-                .await;
+            // One that stands by keeps asking, and one with a problem keeps its words fresh.
+            let is_calm = is_active && self.process.borrow().problems.is_empty();
+            let pause = if is_calm { self.store.lull() } else { self.store.heartbeat() };
+            stop.run_until_cancelled(time::timeout(pause, changes.changed())).await;
         }
         let _ = self.attend("leave").await;
     }

@@ -28,6 +28,7 @@ impl Store {
         let (id, expires) = (new_token(), self.now() + patience);
         let request = SeekRequest { id, scope: scope.clone(), target, expires }.encode();
         self.post(self.keys().seeks(), request.clone(), patience + WORKING).await?;
+        self.request_commit().await?;
         let failed = |why: &str| Ok(SeekAnswer::Failed(why.to_owned()));
         let (began, mut taken) = (Instant::now(), false);
         while began.elapsed() < patience + WORKING {
@@ -45,6 +46,11 @@ impl Store {
             sleep(POLL).await;
         }
         failed("the committer did not answer; offramp status shows whether the offsets have moved")
+    }
+
+    /// Wakes a committer that has had nothing to do, so that it compares Redis with Kafka.
+    pub async fn request_commit(&self) -> Result<(), Error> {
+        self.post(self.keys().wake_commits(), vec![b'1'], self.0.lease).await
     }
 
     /// Takes the oldest request off the list.

@@ -214,14 +214,19 @@ impl Store {
         self.await_wake(self.keys().wake_committer(), limit).await
     }
 
-    /// Under at-most-once, waits until the prioritizer asks for a commit, or for `limit`.
+    /// Waits until someone asks for a round of the committer, or for `limit`.
     pub async fn await_commit_request(&self, limit: Duration) -> Result<(), Error> {
         self.await_wake(self.keys().wake_commits(), limit).await
     }
 
     async fn await_wake(&self, list: String, limit: Duration) -> Result<(), Error> {
         let seconds = limit.as_secs_f64().max(0.001);
-        self.0.blocking.query::<Value>(redis::cmd("BLPOP").arg(list).arg(seconds)).await.map(drop)
+        let mut command = redis::cmd("BLPOP");
+        self.0
+            .blocking
+            .query_waiting::<Value>(command.arg(list).arg(seconds), limit)
+            .await
+            .map(drop)
     }
 
     /// What every claim has yet to report, at one moment.

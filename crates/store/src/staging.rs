@@ -94,6 +94,6 @@ impl Store {
         let mut command = redis::cmd("XREAD");
         command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);
         command.arg("STREAMS").arg(self.keys().room()).arg(&since.0);
-        self.0.blocking.query::<Value>(&command).await.map(drop)
+        self.0.blocking.query_waiting::<Value>(&command, limit).await.map(drop)
     }
 }

@@ -136,6 +136,8 @@ async fn await_check(cx: &Context, queue: &Queue) -> Result<bool, Error> {
     let store = Store::new(&cx.config.redis, queue)?;
     let (redis, began) = (cx.health.watch(store.name()), tokio::time::Instant::now());
     let checked = async {
+        // The active committer may be another process's, and in a lull.
+        redis.observe(store.request_commit().await);
         let mut pause = Duration::from_millis(2);
         // Redis's clock is known only once it has answered, so the start is counted back from it.
         let is_recent =

@@ -54,7 +54,7 @@ impl<'a> Letters<'a> {
                     self.deliver(&answer.claims).await;
                 } else if answer.left == Left::Nothing {
                     let woken =
-                        cx.stop.run_until_cancelled(store.await_letters(store.heartbeat())).await;
+                        cx.stop.run_until_cancelled(store.await_letters(self.pause())).await;
                     woken.map(|woken| redis.observe(woken));
                 }
             }
@@ -65,6 +65,12 @@ impl<'a> Letters<'a> {
         if cx.stop.run_until_cancelled(&mut work).await.is_none() {
             let _ = timeout(LAST_WRITE, work).await;
         }
+    }
+
+    /// How long to wait for letters before the next report.
+    fn pause(&self) -> Duration {
+        let store = &self.committer.store;
+        if self.failing.is_empty() { store.lull() } else { store.heartbeat() }
     }
 
     /// `None` if Redis has refused the session.

@@ -21,7 +21,7 @@ use offramp_core::Delivery;
 use offramp_kafka::Cluster;
 use offramp_runtime::{Context, Dependency, Service, instance_name};
 use offramp_store::{Presence, Store};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
 
 use crate::letters::Letters;
@@ -77,7 +77,7 @@ impl Committer {
                     self.lead().await;
                     rounds.run().await;
                     self.serve_seeks().await;
-                    self.pause().await;
+                    self.pause(rounds.is_settled()).await;
                 }
             })
             .await;
@@ -86,11 +86,16 @@ impl Committer {
         }
     }
 
-    /// Waits for the next round. Under at-most-once work waits for it too, so it may be asked for.
-    async fn pause(&self) {
-        let is_asked = self.queue.delivery == Delivery::AtMostOnce;
-        if !is_asked || self.requests.await_commit_request(INTERVAL).await.is_err() {
-            sleep(INTERVAL).await;
+    /// Waits for the next round, which after one that found nothing to do comes late unless it is
+    /// asked for. Under at-most-once work waits for it, so a request is served at once.
+    async fn pause(&self, is_settled: bool) {
+        let began = Instant::now();
+        let is_urgent = self.queue.delivery == Delivery::AtMostOnce;
+        let limit = if is_settled { self.store.lull() } else { INTERVAL };
+        let heard =
+            (is_settled || is_urgent) && self.requests.await_commit_request(limit).await.is_ok();
+        if !(heard && is_urgent) {
+            sleep_until(began + INTERVAL).await;
         }
     }
 

@@ -42,6 +42,8 @@ pub(crate) struct Rounds<'a> {
     next_recommit: Instant,
     problems: Vec<Problem>,
     traces: Traces,
+    /// The last round found Kafka and Redis to agree on every partition.
+    agreed: bool,
 }
 
 /// Why a round was cut short.
@@ -81,7 +83,13 @@ impl<'a> Rounds<'a> {
             next_recommit: Instant::now(),
             problems: Vec::new(),
             traces: Traces::new(&committer.cx),
+            agreed: false,
         }
+    }
+
+    /// Whether the last round had nothing to do, and nothing to complain of.
+    pub fn is_settled(&self) -> bool {
+        self.agreed && self.problems.is_empty()
     }
 
     pub async fn run(&mut self) {
@@ -128,6 +136,7 @@ impl<'a> Rounds<'a> {
     async fn round(&mut self) -> Result<(), Halt> {
         let Committer { store, queue, cluster, kafka, .. } = self.committer;
         let began = Instant::now();
+        self.agreed = false;
         let catalog = self.catalog().await?;
         let partitions = catalog.list();
         self.problems.extend(offramp_admin::missing_topics(queue, &catalog, store.now()));
@@ -172,7 +181,9 @@ impl<'a> Rounds<'a> {
         }
         confirmed::date_new_generations(queue, &mut steps, store.now());
         let recommit = began >= self.next_recommit;
+        let rests = steps.values().filter(|step| **step == Step::Rest).count();
         self.act(steps, &sides, recommit).await?;
+        self.agreed = rests == partitions.len();
         if recommit {
             self.next_recommit = began + RECOMMIT;
         }

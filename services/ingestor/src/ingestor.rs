@@ -56,7 +56,9 @@ pub(crate) struct Ingestor<'a> {
     call_bytes: u64,
     full_pause: Duration,
     troubles: Troubles,
-    next_check: Instant,
+    /// When every token is next checked, if there is anything to wait for, and if not.
+    busy_check: Instant,
+    idle_check: Instant,
 }
 
 impl<'a> Ingestor<'a> {
@@ -90,7 +92,8 @@ impl<'a> Ingestor<'a> {
             call_bytes: CALL_BYTES,
             full_pause: Dependency::RETRY_PAUSE,
             troubles: Troubles::default(),
-            next_check: Instant::now(),
+            busy_check: Instant::now(),
+            idle_check: Instant::now(),
         }
     }
 
@@ -98,9 +101,10 @@ impl<'a> Ingestor<'a> {
         // Something has happened in Redis that this ingestor has not looked at.
         let mut news = true;
         while !self.cx.stop.is_cancelled() {
-            let check = Instant::now() >= self.next_check;
+            let check = Instant::now() >= self.next_check();
             if check {
-                self.next_check = Instant::now() + self.store.heartbeat();
+                self.busy_check = Instant::now() + self.store.heartbeat();
+                self.idle_check = Instant::now() + self.store.lull();
                 self.touched.extend(self.intakes.keys().cloned());
             }
             if self.take_share()? || news || check {
@@ -123,6 +127,14 @@ impl<'a> Ingestor<'a> {
         }
         self.readers.close();
         Ok(())
+    }
+
+    fn next_check(&self) -> Instant {
+        let is_idle = self.unopened.is_empty()
+            && self.waiting.is_empty()
+            && self.troubles.is_empty()
+            && self.intakes.values().all(Intake::is_at_end);
+        if is_idle { self.idle_check } else { self.busy_check }
     }
 
     /// Takes in a new assignment, and says whether there was one.
@@ -263,6 +275,7 @@ impl<'a> Ingestor<'a> {
         }
         let patience =
             stalled.map(|since| since + reading::PATIENCE).filter(|end| *end > Instant::now());
+        let next_check = self.next_check();
         let room = async {
             match &mut self.awaiting_room {
                 Some(waiting) => drop(waiting.await),
@@ -276,7 +289,7 @@ impl<'a> Ingestor<'a> {
             }
             () = self.readers.arrived.notified() => {}
             Ok(()) = self.share.changed() => self.share.mark_changed(),
-            () = sleep_until(patience.map_or(self.next_check, |end| end.min(self.next_check))) => {}
+            () = sleep_until(patience.map_or(next_check, |end| end.min(next_check))) => {}
             () = self.cx.stop.cancelled() => {}
         }
         false

@@ -168,6 +168,11 @@ impl Intake {
         passed
     }
 
+    /// Whether all that the log has is staged, and all that comes may be.
+    pub fn is_at_end(&self) -> bool {
+        self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursors.slowest())
+    }
+
     /// This partition's part of the next call.
     pub fn take_stage(&mut self) -> Stage {
         let (partition, token) = (self.partition.clone(), self.token);

@@ -24,8 +24,7 @@ use tracing::info;
 use crate::gauges::Gauges;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// For a queue that has nothing to do, and workers standing by in case that changes.
-const IDLE_INTERVAL: Duration = Duration::from_secs(3);
+const STANDBY_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Measures the queue or stands by, until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
@@ -63,7 +62,7 @@ impl Monitor {
         let mut gauges = Gauges::new(&cx.metrics, &self.admin.queue);
         let leading = cx.metrics.leading(Service::LagMonitor.name(), &self.admin.queue.name);
         loop {
-            let takes_over = tokio::time::timeout(IDLE_INTERVAL, self.presence.lead()).await;
+            let takes_over = tokio::time::timeout(STANDBY_INTERVAL, self.presence.lead()).await;
             // A standby asks too, or an outage of Redis would pass for another monitor's lease.
             let Some(earlier) = self.redis.observe(self.admin.store.scales().await) else {
                 gauges.withdraw();
@@ -94,8 +93,7 @@ impl Monitor {
         let [workers, ingestors] = desired.map(Option::unwrap_or_default);
         let mut sizer = Sizer::new(load::policy(queue), workers, ingestors);
         while self.presence.leads() {
-            let began = Instant::now();
-            let mut interval = INTERVAL;
+            let mut next = Instant::now() + INTERVAL;
             match self.measure().await {
                 // A measurement may outlast the lease, and then another monitor speaks.
                 Some(survey) if self.presence.leads() => {
@@ -121,13 +119,14 @@ impl Monitor {
                         }
                         self.announce(scale, load.now).await;
                     }
+                    // Workers are standing by in case that changes.
                     if is_idle(&load) && desired[0] <= Some(queue.scale.min) {
-                        interval = IDLE_INTERVAL;
+                        next = next.max(Instant::now() + self.admin.store.lull());
                     }
                 }
                 _ => gauges.withdraw(),
             }
-            sleep_until(began + interval).await;
+            sleep_until(next).await;
         }
     }
 

@@ -131,24 +131,27 @@ impl Prioritizer {
 
     async fn serve(&self, term: &mut Term) -> Result<End, Error> {
         let (store, stop) = (&self.store, &self.cx.stop);
-        let mut next_tend = Instant::now();
+        let (mut next_tend, mut lull_end) = (Instant::now(), Instant::now());
         // A blocking read cannot be called off, so one is kept across timers.
-        let mut reading = pin!(store.await_events(store.heartbeat()));
+        let mut reading = pin!(store.await_events(store.lull()));
         while self.decide(term).await? {
             self.redis.ok();
             let deadline = term.scheduler.next_deadline().unwrap_or(Timestamp(u64::MAX));
+            // Without messages there is no claim to revoke, and no lane to lose.
+            let is_empty = term.summary.as_ref().is_some_and(|summary| summary.unfinished() == 0);
+            let tend_at = if is_empty { lull_end } else { next_tend };
             let wake =
-                next_tend.min(Instant::now() + deadline.since(store.now()).min(store.heartbeat()));
+                tend_at.min(Instant::now() + deadline.since(store.now()).min(self.queue.lease));
             tokio::select! {
                 biased;
                 () = stop.cancelled() => return self.wind_down(term).await,
                 page = &mut reading => {
                     self.handle(term, page?);
-                    reading.set(store.await_events(store.heartbeat()));
+                    reading.set(store.await_events(store.lull()));
                 }
                 () = sleep_until(wake) => {}
             }
-            if Instant::now() >= next_tend {
+            if Instant::now() >= tend_at {
                 match store.tend(term.token).await? {
                     None => break,
                     Some(0) => {}
@@ -157,7 +160,8 @@ impl Prioritizer {
                         self.metrics.revoked_claims.inc_by(claims);
                     }
                 }
-                next_tend = Instant::now() + store.heartbeat();
+                (next_tend, lull_end) =
+                    (Instant::now() + store.heartbeat(), Instant::now() + store.lull());
             }
         }
         Ok(End::Reload)

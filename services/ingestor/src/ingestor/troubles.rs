@@ -38,6 +38,10 @@ impl Troubles {
         self.failing.remove(partition);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.failing.is_empty() && self.redis_full.is_none()
+    }
+
     pub fn has(&self, partition: &Partition) -> bool {
         self.failing.contains_key(partition)
     }
@@ -98,7 +102,8 @@ impl Ingestor<'_> {
 
     pub(super) fn report(&mut self) {
         let (now, mut problems) = (self.store.now(), Vec::new());
-        if self.troubles.redis_full.is_some_and(|when| when.elapsed() < MEMORY) {
+        self.troubles.redis_full.take_if(|when| when.elapsed() >= MEMORY);
+        if self.troubles.redis_full.is_some() {
             let message =
                 "Redis has reached maxmemory, so staging waits while the workers drain it";
             problems.push(Problem::new(

@@ -9,7 +9,7 @@ use super::desk::Load;
 
 /// Beyond its free slots, a worker claims what it will start within this time.
 const AHEAD: Duration = Duration::from_millis(20);
-const MAX_AHEAD_MESSAGES: usize = 8192;
+const MAX_AHEAD_MESSAGES: usize = 16_384;
 /// The most that one call claims, and that waits for a slot.
 const MAX_BYTES: usize = 8 << 20;
 /// How often a worker that is too busy for a suspect asks whether it is still in the way.

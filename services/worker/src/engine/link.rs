@@ -307,7 +307,7 @@ impl Lease {
 
 async fn await_work(store: Store) {
     // The call that follows meets the same error, and reports it.
-    if store.await_work(store.heartbeat()).await.is_err() {
+    if store.await_work(store.lull()).await.is_err() {
         sleep(Dependency::RETRY_PAUSE).await;
     }
 }
