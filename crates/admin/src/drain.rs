@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{Boundary, Offset, Offsets, Partition, Scheduler, Settings};
+use offramp_core::{Boundary, Explanation, Offset, Offsets, Partition, Progress, Scheduler};
 use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
@@ -139,15 +139,18 @@ impl Admin {
 
     async fn obstacles(&self) -> Result<Option<Drained>, Error> {
         let ((snapshot, _), now) = (self.redis(self.store.snapshot().await)?, self.store.now());
-        let scheduler = Scheduler::load(Settings::from(&*self.queue), snapshot, 0, now);
-        let mut parked = scheduler.parked();
-        let tell = |(partition, message): (&Partition, offramp_core::Explanation)| {
-            let address = MessageAddress { partition: partition.clone(), offset: message.offset };
-            (address, describe(&message, false, now))
+        let list = move |scheduler: &Scheduler| {
+            let tell = |(partition, message): (&Partition, Explanation)| {
+                let address =
+                    MessageAddress { partition: partition.clone(), offset: message.offset };
+                (address, describe(&message, false, now))
+            };
+            let mut parked = scheduler.parked();
+            let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
+            let total = (first.len() + parked.count()) as u64;
+            (total > 0).then_some(Drained::Blocked { total, first })
         };
-        let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
-        let total = (first.len() + parked.count()) as u64;
-        Ok((total > 0).then_some(Drained::Blocked { total, first }))
+        Ok(self.ask_scheduler(snapshot, list).await)
     }
 
     async fn await_commits(&self, boundary: &Boundary, report: Report<'_>) -> Result<(), Error> {
@@ -162,7 +165,7 @@ impl Admin {
             if done == total {
                 return Ok(());
             }
-            let has_moved = |of: &offramp_core::Progress| {
+            let has_moved = |of: &Progress| {
                 boundary.get(&of.partition).is_some_and(|edge| *edge != of.standing.position())
             };
             if redis.progress.iter().any(has_moved) {

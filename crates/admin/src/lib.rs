@@ -13,6 +13,7 @@ mod parked;
 mod pause;
 mod redrive;
 mod seek;
+mod staged;
 mod status;
 mod words;
 

@@ -4,8 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use offramp_core::{Action, Explanation, Offset, Partition, Scheduler, Settings, Whereabouts};
-use offramp_store::Span;
+use offramp_core::{Action, Explanation, Index, Offset, Partition, Whereabouts};
 
 use crate::{Admin, Error, describe};
 
@@ -48,34 +47,29 @@ pub struct Located {
 
 impl Admin {
     pub async fn locate(&self, address: &MessageAddress) -> Result<Located, Error> {
-        let MessageAddress { partition, offset } = address;
+        let MessageAddress { partition, offset } = address.clone();
         let (snapshot, _) = self.redis(self.store.snapshot().await)?;
-        let Some(staged) = snapshot.partitions.iter().find(|staged| staged.partition == *partition)
+        let Some(staged) = snapshot.partitions.iter().find(|staged| staged.partition == partition)
         else {
             let name = &self.queue.name;
             return Err(Error::Refused(format!(
                 "the queue {name} has not opened {partition}; offramp status lists its partitions"
             )));
         };
-        let (standing, claimed, now) =
-            (staged.standing.clone(), snapshot.claimed.clone(), self.store.now());
-        // The prioritizer's own rules say where it is; what they decide here is thrown away.
-        let mut scheduler = Scheduler::load(Settings::from(&*self.queue), snapshot, 0, now);
-        scheduler.take_decisions(now);
-        let Some(message) = scheduler.explain(partition, *offset) else {
-            let words = match standing.left.iter().filter(|left| left.contains(*offset)).count() {
+        let (standing, claimed) = (staged.standing.clone(), snapshot.claimed.clone());
+        let found =
+            self.ask_scheduler(snapshot, move |scheduler| scheduler.explain(&partition, offset));
+        let Some(message) = found.await else {
+            let words = match standing.left.iter().filter(|left| left.contains(offset)).count() {
                 0 => "finished, or before the queue's start",
                 all if all == standing.left.len() => "not read from Kafka yet",
                 _ => "finished, unless its priority has not been read that far yet",
             };
             return Ok(Located { words: words.to_owned(), staged: None, payload: None });
         };
-        let (payload, start, size) = message.payload;
-        let read =
-            self.redis(self.store.read(&[Span { payload, range: start..start + size }]).await)?;
-        let payload = read.into_iter().next().filter(|bytes| !bytes.is_empty()).map(Vec::from);
+        let payload = self.payloads(&[&message]).await?.pop().flatten();
         Ok(Located {
-            words: describe(&message, claimed.contains(&message.message), now),
+            words: describe(&message, claimed.contains(&message.message), self.store.now()),
             staged: Some(message),
             payload,
         })
@@ -88,7 +82,7 @@ impl Admin {
         let refuse = |why: &str| Err(Error::Refused(format!("{address} {why}: {words}")));
         let is_stub = staged
             .as_ref()
-            .is_some_and(|staged| staged.history.error.starts_with(offramp_core::Index::TOO_LARGE));
+            .is_some_and(|staged| staged.history.error.starts_with(Index::TOO_LARGE));
         match (action, staged.map(|staged| staged.whereabouts)) {
             (_, None) => return refuse("is not waiting in the queue"),
             (Action::Retry, Some(Whereabouts::Behind { .. })) => {

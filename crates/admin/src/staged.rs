@@ -1,0 +1,38 @@
+//! Reading a queue's staged messages from outside the prioritizer.
+
+use offramp_core::{Explanation, Scheduler, Settings, Snapshot};
+use offramp_store::Span;
+
+use crate::{Admin, Error};
+
+impl Admin {
+    /// The prioritizer's own rules say where each message is; what they decide here is thrown away.
+    pub(crate) async fn ask_scheduler<T: Send + 'static>(
+        &self,
+        snapshot: Snapshot,
+        ask: impl FnOnce(&Scheduler) -> T + Send + 'static,
+    ) -> T {
+        let (settings, now) = (Settings::from(&*self.queue), self.store.now());
+        // It visits every staged message, which must not hold up the services of this process.
+        let asking = tokio::task::spawn_blocking(move || {
+            let mut scheduler = Scheduler::load(settings, snapshot, 0, now);
+            scheduler.take_decisions(now);
+            ask(&scheduler)
+        });
+        asking.await.expect("loading a snapshot does not panic")
+    }
+
+    /// One for each message; `None` where its batch was freed or copied meanwhile.
+    pub(crate) async fn payloads(
+        &self,
+        messages: &[&Explanation],
+    ) -> Result<Vec<Option<Vec<u8>>>, Error> {
+        let span = |message: &&Explanation| {
+            let (payload, start, size) = message.payload;
+            Span { payload, range: start..start + size }
+        };
+        let spans: Vec<_> = messages.iter().map(span).collect();
+        let payloads = self.redis(self.store.read(&spans).await)?.into_iter();
+        Ok(payloads.map(|payload| (!payload.is_empty()).then(|| Vec::from(payload))).collect())
+    }
+}
