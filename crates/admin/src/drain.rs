@@ -81,7 +81,7 @@ impl Admin {
     async fn boundary(&self, redis: &Overview) -> Result<Boundary, Error> {
         let kafka = self.kafka_view().await?;
         if let Some(problem) = crate::missing_topics(&self.queue, &kafka.catalog, redis.now).pop() {
-            return Err(Error::Refused(format!("{}; {}", problem.message, problem.remedy)));
+            return Err(Error::Refused(problem.to_string()));
         }
         let furthest: BTreeMap<_, _> =
             redis.progress.iter().map(|of| (&of.partition, of.standing.furthest())).collect();
@@ -186,9 +186,7 @@ impl Admin {
         match problems.find(|problem| {
             matches!(problem.code, Code::GroupInUse | Code::NoOffsets | Code::OtherOrigin)
         }) {
-            Some(problem) => {
-                Err(Error::Refused(format!("{}; {}", problem.message, problem.remedy)))
-            }
+            Some(problem) => Err(Error::Refused(problem.to_string())),
             None => Ok(redis),
         }
     }

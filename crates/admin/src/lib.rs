@@ -23,6 +23,8 @@ use offramp_config::{Config, Kafka, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::Store;
 
+pub use offramp_core::count;
+
 pub use crate::checkup::{Checkup, PartitionDetail};
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::drain::{Drained, FILLING};
@@ -30,7 +32,7 @@ pub use crate::kafka_problems::{kafka_problem, missing_topics};
 pub use crate::message::{Located, MessageAddress};
 pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};
-pub use crate::words::{count, describe, roughly};
+pub use crate::words::{describe, roughly};
 
 /// One queue, from outside.
 #[derive(Clone)]

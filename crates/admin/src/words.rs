@@ -4,14 +4,6 @@ use std::time::Duration;
 
 use offramp_core::{Explanation, Reason, Timestamp, Whereabouts};
 
-/// 1234567 as "1,234,567".
-pub fn count(number: u64) -> String {
-    match number / 1000 {
-        0 => number.to_string(),
-        thousands => format!("{},{:03}", count(thousands), number % 1000),
-    }
-}
-
 /// A duration in its two largest units.
 pub fn roughly(duration: Duration) -> String {
     let seconds = duration.as_secs();
@@ -68,6 +60,7 @@ pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> Stri
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::count;
 
     #[test]
     fn figures_read_well() {

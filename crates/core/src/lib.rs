@@ -19,6 +19,7 @@ mod scaling;
 mod scheduler;
 mod settings;
 mod time;
+mod words;
 
 pub use batch::{Charge, Entry, Fate, Index, Marks, Note, Reason};
 pub use breaker::{Admission, Breaker, Probe};
@@ -38,3 +39,4 @@ pub use scheduler::{
 };
 pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
 pub use time::Timestamp;
+pub use words::count;

@@ -89,6 +89,13 @@ impl fmt::Display for Code {
     }
 }
 
+/// The message and its remedy, as one line.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.message, self.remedy)
+    }
+}
+
 impl Problem {
     pub fn new(
         code: Code,

@@ -1,10 +1,11 @@
 //! How many replicas a service wants, as it is stored and as it crosses NATS.
 
+use std::time::Duration;
+
 use offramp_core::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::stored::{VERSION, body};
-use crate::{Error, Stored, instant};
+use crate::instant;
 
 /// The lag monitor's decision for one service of one queue: the `data` of a scale event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,25 +23,11 @@ pub struct Scale {
 
 impl Scale {
     /// A decision older than this says nothing about the queue.
-    pub const FRESH_FOR: std::time::Duration = std::time::Duration::from_secs(15);
+    pub const FRESH_FOR: Duration = Duration::from_secs(15);
 
     /// The NATS subject of a service's events; `*` stands for any queue or service.
     pub fn subject(queue: &str, service: &str) -> String {
         format!("offramp.scale.{queue}.{service}")
-    }
-}
-
-/// A decision and when it was made.
-impl Stored for (Scale, Timestamp) {
-    fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![VERSION];
-        serde_json::to_writer(&mut bytes, self).expect("writing to a vector cannot fail");
-        bytes
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let what = "scale decision";
-        serde_json::from_slice(body(bytes, what)?).map_err(|_| Error::Damaged { what })
     }
 }
 

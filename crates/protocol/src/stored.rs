@@ -1,7 +1,8 @@
 //! The envelope of every value in Redis: a version byte, then the value.
 
 use offramp_core::{
-    Action, Boundary, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary, Traced,
+    Action, Boundary, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary,
+    Timestamp, Traced,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -97,6 +98,7 @@ macro_rules! stored_as_json {
 stored_as_json! {
     crate::Process: "process record",
     crate::Problem: "notice",
+    (crate::Scale, Timestamp): "scale decision",
     crate::SeekRequest: "seek",
     crate::SeekAnswer: "answer to a seek",
 }

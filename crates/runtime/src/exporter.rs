@@ -16,7 +16,7 @@ use opentelemetry_sdk::trace::{
 use tokio::runtime::Handle;
 use tokio_util::sync::DropGuard;
 
-use crate::otel_env::{Destination, Protocol, otlp_file, variable};
+use crate::otel_env::{Destination, Protocol, otlp_file, unusable, variable};
 use crate::otlp_http::HttpExporter;
 use crate::{CancellationToken, Dependency, Service, instance_name};
 
@@ -93,10 +93,7 @@ fn grpc(url: &str) -> Result<opentelemetry_otlp::SpanExporter, Error> {
         crate::install_tls_provider();
         otlp = otlp.with_tls_config(tls()?);
     }
-    otlp.with_endpoint(url).build().map_err(|error| {
-        let problem = error.to_string().replace(url, "…");
-        Error::new(format!("cannot export traces: {problem}; check telemetry.otlp and OTEL_*"))
-    })
+    otlp.with_endpoint(url).build().map_err(|error| unusable(&error.to_string().replace(url, "…")))
 }
 
 fn tls() -> Result<ClientTlsConfig, Error> {

@@ -35,7 +35,7 @@ pub use service::Service;
 pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use tasks::Tasks;
 pub use tokio_util::sync::CancellationToken;
-pub use traces::{SpanIds, Tracer, Tracing};
+pub use traces::{Tracer, Tracing};
 
 /// What a service is given.
 #[derive(Clone)]

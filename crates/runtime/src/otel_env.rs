@@ -1,5 +1,7 @@
 //! What the standard `OTEL_*` variables say. They override the `[telemetry]` table.
 
+use std::fmt::Display;
+
 use offramp_config::{Error, Telemetry};
 
 /// Where spans go.
@@ -106,6 +108,10 @@ pub(crate) fn otlp_file(suffix: &str) -> Result<Option<Vec<u8>>, Error> {
         std::fs::read(&path).map_err(|e| Error::new(format!("{name}: cannot read {path}: {e}")))
     };
     otlp_variable(suffix).map(read).transpose()
+}
+
+pub(crate) fn unusable(problem: &dyn Display) -> Error {
+    Error::new(format!("cannot export traces: {problem}; check telemetry.otlp and OTEL_*"))
 }
 
 fn is_true(value: &str) -> bool {

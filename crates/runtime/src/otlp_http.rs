@@ -15,7 +15,7 @@ use prost::Message;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, Identity, Url};
 
-use crate::otel_env::{otlp_file, otlp_variable};
+use crate::otel_env::{otlp_file, otlp_variable, unusable};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -28,9 +28,6 @@ pub(crate) struct HttpExporter {
 
 impl HttpExporter {
     pub fn new(url: &str) -> Result<Self, Error> {
-        let unusable = |problem: &dyn std::fmt::Display| {
-            Error::new(format!("cannot export traces: {problem}; check telemetry.otlp and OTEL_*"))
-        };
         let url = Url::parse(url).map_err(|error| unusable(&error))?;
         crate::install_tls_provider();
         let mut builder = Client::builder().default_headers(headers()?).timeout(timeout()?);

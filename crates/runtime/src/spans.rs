@@ -1,9 +1,7 @@
 //! What the spans of all services have in common: their attributes, and `traceparent`.
 
-use offramp_core::{Offset, Partition};
+use offramp_core::{Offset, Partition, TraceContext};
 use opentelemetry::KeyValue;
-
-use crate::SpanIds;
 
 /// OpenTelemetry's messaging attributes for one operation on one message.
 pub fn message_attributes(
@@ -29,7 +27,7 @@ pub fn message_attributes(
 }
 
 /// The ids in a W3C `traceparent`, and whether it is sampled.
-pub fn parse_traceparent(header: &[u8]) -> Option<(SpanIds, bool)> {
+pub fn parse_traceparent(header: &[u8]) -> Option<(TraceContext, bool)> {
     let mut parts = str::from_utf8(header).ok()?.trim().split('-');
     let mut hex = |digits| {
         let part = parts.next().filter(|part| part.len() == digits && !part.starts_with('+'))?;
@@ -42,7 +40,7 @@ pub fn parse_traceparent(header: &[u8]) -> Option<(SpanIds, bool)> {
     (version != 0xff && trace != 0 && span != 0).then_some((ids, flags & 1 == 1))
 }
 
-pub fn format_traceparent(ids: &SpanIds, sampled: bool) -> String {
+pub fn format_traceparent(ids: &TraceContext, sampled: bool) -> String {
     let hex = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u128::from(byte));
     format!("00-{:032x}-{:016x}-{:02x}", hex(&ids[..16]), hex(&ids[16..]), u8::from(sampled))
 }

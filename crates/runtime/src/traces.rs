@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, SystemTime};
 
 use offramp_config::{Error, Telemetry};
+use offramp_core::TraceContext;
 use opentelemetry::trace::{
     Span as _, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
     Tracer as _, TracerProvider as _,
@@ -22,9 +23,6 @@ use crate::Service;
 use crate::exporter::Collector;
 use crate::health::lock;
 use crate::otel_env::Sampling;
-
-/// A trace id (16 bytes) and then a span id (8 bytes).
-pub type SpanIds = [u8; 24];
 
 pub(crate) const HANDLE_TARGET: &str = "offramp::handle";
 const FLUSH_WITHIN: Duration = Duration::from_secs(1);
@@ -135,12 +133,12 @@ impl Tracer {
     pub fn record(
         &self,
         name: &'static str,
-        parent: Option<SpanIds>,
+        parent: Option<TraceContext>,
         start: SystemTime,
         end: SystemTime,
         attributes: impl IntoIterator<Item = KeyValue>,
         error: Option<&str>,
-    ) -> SpanIds {
+    ) -> TraceContext {
         let Some(active) = &self.active else { return parent.unwrap_or_default() };
         let mut span = (active.sdk.span_builder(name))
             .with_start_time(start)
@@ -159,9 +157,9 @@ impl Tracer {
     /// `traceparent`. Logs inside it carry the trace id, even if tracing is off here.
     pub fn handle_span(
         &self,
-        parent: SpanIds,
+        parent: TraceContext,
         attributes: impl IntoIterator<Item = KeyValue>,
-    ) -> (Span, SpanIds) {
+    ) -> (Span, TraceContext) {
         let context = remote(parent);
         let trace_id = context.span().span_context().trace_id();
         // At this level the span shows beside warnings too, however quiet the log.
@@ -197,14 +195,14 @@ fn handle_layer<S: Subscriber + for<'a> LookupSpan<'a>>(sdk: SdkTracer) -> impl 
         .with_filter(Targets::new().with_target(HANDLE_TARGET, Level::ERROR))
 }
 
-fn remote(ids: SpanIds) -> Context {
+fn remote(ids: TraceContext) -> Context {
     let trace = TraceId::from_bytes(std::array::from_fn(|i| ids[i]));
     let span = SpanId::from_bytes(std::array::from_fn(|i| ids[16 + i]));
     let parent = SpanContext::new(trace, span, TraceFlags::SAMPLED, true, TraceState::NONE);
     Context::new().with_remote_span_context(parent)
 }
 
-fn ids_of(span: &SpanContext) -> SpanIds {
+fn ids_of(span: &SpanContext) -> TraceContext {
     let mut ids = [0; 24];
     ids[..16].copy_from_slice(&span.trace_id().to_bytes());
     ids[16..].copy_from_slice(&span.span_id().to_bytes());

@@ -12,7 +12,7 @@ use self::hold::Hold;
 use self::ingestors::IngestorRule;
 use self::meter::Meter;
 use self::workers::WorkerRule;
-use crate::{Order, Timestamp, Totals};
+use crate::{Order, Timestamp, Totals, count};
 
 /// After this long without a measurement, nothing is known of the time between.
 const BLIND_AFTER: Duration = Duration::from_secs(10);
@@ -147,14 +147,6 @@ impl Sizer {
 /// Rounds up, but not for the sake of a rounding error.
 fn whole(replicas: f64) -> u32 {
     (replicas - 1e-6).ceil() as u32
-}
-
-/// 48000 as "48,000".
-fn count(number: u64) -> String {
-    match number / 1000 {
-        0 => number.to_string(),
-        thousands => format!("{},{:03}", count(thousands), number % 1000),
-    }
 }
 
 fn per_second(rate: f64) -> String {
