@@ -1,15 +1,14 @@
 //! What `status` and the dashboard show of a queue, whichever servers answer.
 
-use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
-use offramp_core::{MessageRef, Offset, Partition, Run, Timestamp};
-use offramp_protocol::status::{PartitionStatus, QueueStatus};
+use offramp_core::Timestamp;
+use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem, instant};
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use crate::{Admin, Survey, describe, kafka_problem};
+use crate::{Admin, Survey, kafka_problem};
 
 /// A queue's status, in which being unable to measure it is one more problem.
 #[derive(Clone, Debug)]
@@ -21,18 +20,6 @@ pub enum Checkup {
         time: Timestamp,
         problems: Vec<Problem>,
     },
-}
-
-/// A partition, and the message that holds its commit.
-#[derive(Clone, Debug, Serialize)]
-pub struct PartitionDetail {
-    #[serde(flatten)]
-    pub status: PartitionStatus,
-    pub unread: Option<u64>,
-    /// The offset of the oldest unfinished message, if it is staged.
-    pub holder: Option<Offset>,
-    /// Where that message is, and why.
-    pub holder_state: Option<String>,
 }
 
 impl Admin {
@@ -48,27 +35,6 @@ impl Admin {
                 Checkup::Unmeasured { name: self.queue.name.clone(), time, problems }
             }
         }
-    }
-
-    pub fn partition_details(&self, survey: &Survey) -> Vec<PartitionDetail> {
-        let Survey { redis, kafka, status } = survey;
-        let claimed: HashSet<MessageRef> = redis.claims.iter().flat_map(Run::messages).collect();
-        let holders = redis.progress.iter();
-        let holders: HashMap<_, _> =
-            holders.filter_map(|of| Some((&of.partition, of.holder.as_ref()?))).collect();
-        let detail = |status: &PartitionStatus| {
-            let partition =
-                Partition { topic: status.topic.as_str().into(), number: status.partition };
-            let holder = holders.get(&partition);
-            PartitionDetail {
-                status: status.clone(),
-                unread: kafka.as_ref().ok().and_then(|kafka| self.unread(&partition, redis, kafka)),
-                holder: holder.map(|holder| holder.offset),
-                holder_state: holder
-                    .map(|holder| describe(holder, claimed.contains(&holder.message), redis.now)),
-            }
-        };
-        status.partitions.iter().map(detail).collect()
     }
 }
 

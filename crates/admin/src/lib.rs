@@ -10,8 +10,10 @@ mod drain;
 mod kafka_problems;
 mod message;
 mod parked;
+mod partitions;
 mod pause;
 mod redrive;
+mod scope;
 mod seek;
 mod staged;
 mod status;
@@ -25,11 +27,12 @@ use offramp_store::Store;
 
 pub use offramp_core::count;
 
-pub use crate::checkup::{Checkup, PartitionDetail};
+pub use crate::checkup::Checkup;
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::drain::{Drained, FILLING};
 pub use crate::kafka_problems::{kafka_problem, missing_topics};
 pub use crate::message::{Located, MessageAddress};
+pub use crate::partitions::PartitionDetail;
 pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};
 pub use crate::words::{describe, roughly};

@@ -9,7 +9,7 @@ use offramp_core::Delivery;
 use crate::node::{Node, Table};
 use crate::priority::json_pointer;
 use crate::secret::Show;
-use crate::servers::{ca_file, check_http_url, check_scheme};
+use crate::urls::{check_http_url, check_scheme, tls_file};
 use crate::{Error, Secret};
 
 /// What is done with each message.
@@ -115,7 +115,7 @@ fn http(table: &Table) -> Result<Http, Error> {
         headers.insert(name, node.secret(Show::Nothing, check_header_value)?);
     }
     Ok(Http {
-        ca_file: ca_file(&table.get("ca_file"), &url, "https")?,
+        ca_file: tls_file(&table.get("ca_file"), &url, "https")?,
         url,
         headers,
         content_type: table.get("content_type").parse(check_header_value)?,

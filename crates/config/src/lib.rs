@@ -20,6 +20,8 @@ mod sources;
 mod spec;
 mod topics;
 mod units;
+mod urls;
+mod variables;
 
 #[cfg(test)]
 mod tests;

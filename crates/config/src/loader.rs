@@ -7,8 +7,8 @@ use figment::value::Value;
 use crate::file::File;
 use crate::names::{loose, queue_name_for};
 use crate::node::Table;
-use crate::secret::escape;
 use crate::sources::Sources;
+use crate::variables::escape;
 use crate::{Config, Console, Error, Kafka, Nats, Redis, Scaler, Telemetry, queue};
 
 /// The file that is read when none is named.

@@ -8,9 +8,10 @@ use figment::value::{Num, Value};
 
 use crate::error::Place;
 use crate::names::{loose, suggest};
-use crate::secret::{Check, Show, expand};
+use crate::secret::{Check, Show};
 use crate::sources::{NOT_UTF8, Sources, join, parse_inline};
 use crate::spec::{Absent, Kind, PARTITION, ROOT, Setting};
+use crate::variables::expand;
 use crate::{Error, Secret, format_duration, units};
 
 /// One setting, whether it was written or not.

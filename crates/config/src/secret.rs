@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::Error;
 use crate::error::Place;
+use crate::variables::{check_references, expand, has_references};
 
 /// Checks a value and gives its tidy form. The error never repeats the value.
 pub(crate) type Check = fn(&str) -> Result<String, String>;
@@ -36,8 +37,8 @@ impl Secret {
         check: Check,
     ) -> Result<Self, Error> {
         let secret = Self { template, place, show, check };
-        expand_with(&secret.template, |_| Ok(String::new())).map_err(|e| secret.error(e))?;
-        if !secret.has_variables() {
+        check_references(&secret.template).map_err(|e| secret.error(e))?;
+        if !has_references(&secret.template) {
             secret.expose()?;
         }
         Ok(secret)
@@ -55,15 +56,11 @@ impl Secret {
 
     /// The value, unless it depends on the environment.
     pub(crate) fn literal(&self) -> Option<String> {
-        if self.has_variables() { None } else { self.expose().ok() }
+        if has_references(&self.template) { None } else { self.expose().ok() }
     }
 
     pub(crate) fn emptied(&self) -> Self {
         Self { template: String::new(), check: |_| Ok(String::new()), ..self.clone() }
-    }
-
-    fn has_variables(&self) -> bool {
-        expand_with(&self.template, |_| Err(String::new())).is_err()
     }
 }
 
@@ -73,7 +70,7 @@ impl fmt::Display for Secret {
         match self.show {
             Show::Nothing => f.pad("***"),
             // A path from the environment may itself be the secret, as in a webhook's URL.
-            Show::Address => f.pad(&address(&value(), !self.has_variables())),
+            Show::Address => f.pad(&address(&value(), !has_references(&self.template))),
             Show::All => f.pad(&value()),
         }
     }
@@ -98,45 +95,4 @@ fn address(url: &str, with_path: bool) -> String {
     }
     let end = rest.find(|c| matches!(c, '?' | '#') || (c == '/' && !with_path));
     format!("{scheme}://{}", &rest[..end.unwrap_or(rest.len())])
-}
-
-/// Text that [`expand`] gives back unchanged.
-pub(crate) fn escape(text: &str) -> String {
-    text.replace("${", "$${")
-}
-
-pub(crate) fn expand(template: &str) -> Result<String, String> {
-    expand_with(template, |name| {
-        std::env::var(name).map_err(|error| match error {
-            std::env::VarError::NotPresent => format!(
-                "the environment variable {name} is not set; set it, or write $${{{name}}} to \
-                 keep the text as it is"
-            ),
-            std::env::VarError::NotUnicode(_) => {
-                format!("the environment variable {name} is not UTF-8")
-            }
-        })
-    })
-}
-
-fn expand_with(
-    mut rest: &str,
-    lookup: impl Fn(&str) -> Result<String, String>,
-) -> Result<String, String> {
-    let is_name = |name: &str| {
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
-    let mut text = String::new();
-    while let Some((before, after)) = rest.split_once("${") {
-        if let Some(before) = before.strip_suffix('$') {
-            text.extend([before, "${"]);
-            rest = after;
-            continue;
-        }
-        let (name, after) = (after.split_once('}').filter(|(name, _)| is_name(name.trim())))
-            .ok_or("${ must start a variable such as ${NAME}; for a plain ${ write $${")?;
-        text.extend([before, &lookup(name.trim())?]);
-        rest = after;
-    }
-    Ok(text + rest)
 }

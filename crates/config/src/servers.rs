@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use crate::node::Node;
 use crate::secret::Show;
+use crate::urls::{check_http_url, check_scheme, tls_file};
 use crate::{Error, Secret, properties};
 
 #[derive(Clone, Debug)]
@@ -104,7 +105,7 @@ impl Redis {
                 password.error("has no effect unless the url starts with redis+sentinel://")
             );
         }
-        let file = |name| ca_file(&table.get(name), &url, "rediss");
+        let file = |name| tls_file(&table.get(name), &url, "rediss");
         Ok(Self {
             ca_file: file("ca_file")?,
             cert_file: file("cert_file")?,
@@ -183,14 +184,6 @@ fn socket_address(text: &str) -> Result<SocketAddr, String> {
         .map_err(|_| format!("{text:?} is not an IP address and port, such as 127.0.0.1:8470"))
 }
 
-/// A CA beside a URL without TLS would protect nothing while seeming to.
-pub(crate) fn ca_file(node: &Node, url: &Secret, tls: &str) -> Result<Option<PathBuf>, Error> {
-    if node.is_set() && url.literal().is_some_and(|url| !url.starts_with(tls)) {
-        return Err(node.error(format!("has no effect without TLS; start the url with {tls}://")));
-    }
-    node.optional(Node::path)
-}
-
 fn check_brokers(text: &str) -> Result<String, String> {
     let brokers: Vec<&str> = text.split(',').map(str::trim).filter(|b| !b.is_empty()).collect();
     let is_address = |broker: &&str| {
@@ -222,24 +215,4 @@ fn check_token(token: &str) -> Result<String, String> {
         token if token.chars().all(|c| c.is_ascii_graphic()) => Ok(token.to_owned()),
         _ => Err("travels in a header, so it may hold only ASCII without spaces".to_owned()),
     }
-}
-
-pub(crate) fn check_http_url(url: &str) -> Result<String, String> {
-    let url = check_scheme(url, "http https")?;
-    url::Url::parse(&url).map_err(|problem| format!("is not a URL: {problem}"))?;
-    Ok(url)
-}
-
-/// `schemes` has spaces between them.
-pub(crate) fn check_scheme(url: &str, schemes: &str) -> Result<String, String> {
-    let schemes: Vec<&str> = schemes.split_whitespace().collect();
-    let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
-    let scheme = scheme.to_lowercase();
-    if !schemes.contains(&scheme.as_str()) {
-        return Err(format!("must start with {}://", schemes.join(":// or ")));
-    }
-    if rest.is_empty() {
-        return Err(format!("names no host after {scheme}://"));
-    }
-    Ok(format!("{scheme}://{rest}"))
 }

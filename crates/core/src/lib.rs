@@ -18,6 +18,7 @@ mod run;
 mod scaling;
 mod scheduler;
 mod settings;
+mod standing;
 mod time;
 mod words;
 
@@ -25,7 +26,7 @@ pub use batch::{Charge, Entry, Fate, Index, Marks, Note, Reason};
 pub use breaker::{Admission, Breaker, Probe};
 pub use budget::{Budget, Usage};
 pub use commit::{Cause, Commit, Found, Log, Mark, Start, Step, reconcile};
-pub use cursors::{Cursors, Labelling, Pass, Standing};
+pub use cursors::{Cursors, Labelling, Pass};
 pub use event::{Action, Event, Outcome, Report, Staged};
 pub use label::{Label, key_hash};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
@@ -38,5 +39,6 @@ pub use scheduler::{
     Summary, Totals, Traced, Wait, Whereabouts,
 };
 pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
+pub use standing::Standing;
 pub use time::Timestamp;
 pub use words::count;

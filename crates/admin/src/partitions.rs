@@ -1,0 +1,43 @@
+//! Each partition of a queue, and what holds its commit.
+
+use std::collections::{HashMap, HashSet};
+
+use offramp_core::{MessageRef, Offset, Partition, Run};
+use offramp_protocol::status::PartitionStatus;
+use serde::Serialize;
+
+use crate::{Admin, Survey, describe};
+
+/// A partition, and the message that holds its commit.
+#[derive(Clone, Debug, Serialize)]
+pub struct PartitionDetail {
+    #[serde(flatten)]
+    pub status: PartitionStatus,
+    pub unread: Option<u64>,
+    /// The offset of the oldest unfinished message, if it is staged.
+    pub holder: Option<Offset>,
+    /// Where that message is, and why.
+    pub holder_state: Option<String>,
+}
+
+impl Admin {
+    pub fn partition_details(&self, survey: &Survey) -> Vec<PartitionDetail> {
+        let Survey { redis, kafka, status } = survey;
+        let claimed: HashSet<MessageRef> = redis.claims.iter().flat_map(Run::messages).collect();
+        let holders = redis.progress.iter();
+        let holders: HashMap<_, _> =
+            holders.filter_map(|of| Some((&of.partition, of.holder.as_ref()?))).collect();
+        let detail = |status: &PartitionStatus| {
+            let partition = Partition::new(status.topic.as_str(), status.partition);
+            let holder = holders.get(&partition);
+            PartitionDetail {
+                status: status.clone(),
+                unread: kafka.as_ref().ok().and_then(|kafka| self.unread(&partition, redis, kafka)),
+                holder: holder.map(|holder| holder.offset),
+                holder_state: holder
+                    .map(|holder| describe(holder, claimed.contains(&holder.message), redis.now)),
+            }
+        };
+        status.partitions.iter().map(detail).collect()
+    }
+}

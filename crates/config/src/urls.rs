@@ -1,0 +1,34 @@
+//! What the URLs of servers and handlers must look like.
+
+use std::path::PathBuf;
+
+use crate::node::Node;
+use crate::{Error, Secret};
+
+pub(crate) fn check_http_url(url: &str) -> Result<String, String> {
+    let url = check_scheme(url, "http https")?;
+    url::Url::parse(&url).map_err(|problem| format!("is not a URL: {problem}"))?;
+    Ok(url)
+}
+
+/// `schemes` has spaces between them.
+pub(crate) fn check_scheme(url: &str, schemes: &str) -> Result<String, String> {
+    let schemes: Vec<&str> = schemes.split_whitespace().collect();
+    let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
+    let scheme = scheme.to_lowercase();
+    if !schemes.contains(&scheme.as_str()) {
+        return Err(format!("must start with {}://", schemes.join(":// or ")));
+    }
+    if rest.is_empty() {
+        return Err(format!("names no host after {scheme}://"));
+    }
+    Ok(format!("{scheme}://{rest}"))
+}
+
+/// A certificate beside a URL without TLS would protect nothing while seeming to.
+pub(crate) fn tls_file(node: &Node, url: &Secret, tls: &str) -> Result<Option<PathBuf>, Error> {
+    if node.is_set() && url.literal().is_some_and(|url| !url.starts_with(tls)) {
+        return Err(node.error(format!("has no effect without TLS; start the url with {tls}://")));
+    }
+    node.optional(Node::path)
+}
