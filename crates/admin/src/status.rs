@@ -47,7 +47,7 @@ impl Admin {
         Survey { redis, kafka, status }
     }
 
-    pub async fn kafka_view(&self) -> Result<KafkaView, offramp_kafka::Error> {
+    pub(crate) async fn kafka_view(&self) -> Result<KafkaView, offramp_kafka::Error> {
         let (cluster, catalog) = (&self.cluster, self.cluster.sources(&self.queue).await?);
         let partitions = catalog.list();
         let (committed, starts, ends) = tokio::try_join!(

@@ -34,7 +34,6 @@ pub use error::Error;
 pub use handler::{Exec, Handler, Http, Noop, Param, Pipe, Postgres, table_name};
 pub use loader::{DEFAULT_FILE, FlagHandler, FlagQueue, Loader};
 pub use names::check_topic_name;
-pub use offramp_core::Start;
 pub use queue::{Bounds, Queue, Scale};
 pub use schema::schema;
 pub use secret::Secret;

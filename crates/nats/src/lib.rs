@@ -52,7 +52,7 @@ fn note(nats: &Dependency, event: Event) {
 }
 
 impl Link {
-    pub fn is_up(&self) -> bool {
+    fn is_up(&self) -> bool {
         self.0.connection_state() == State::Connected
     }
 

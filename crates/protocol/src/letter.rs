@@ -6,22 +6,22 @@ use offramp_core::{Letter, Offset, Partition, RunHeader, Ticket, TopicId};
 
 use crate::{Headers, IdPrefix, Origin, Record, instant};
 
-pub const ID: &str = "offramp-id";
-pub const QUEUE: &str = "offramp-queue";
-pub const TOPIC: &str = "offramp-topic";
-pub const PARTITION: &str = "offramp-partition";
-pub const OFFSET: &str = "offramp-offset";
-pub const TIMESTAMP: &str = "offramp-timestamp";
-pub const FAILED_AT: &str = "offramp-failed-at";
-pub const ATTEMPTS: &str = "offramp-attempts";
-pub const REASON: &str = "offramp-reason";
-pub const ERROR: &str = "offramp-error";
+const ID: &str = "offramp-id";
+const QUEUE: &str = "offramp-queue";
+const TOPIC: &str = "offramp-topic";
+const PARTITION: &str = "offramp-partition";
+const OFFSET: &str = "offramp-offset";
+const TIMESTAMP: &str = "offramp-timestamp";
+const FAILED_AT: &str = "offramp-failed-at";
+const ATTEMPTS: &str = "offramp-attempts";
+const REASON: &str = "offramp-reason";
+const ERROR: &str = "offramp-error";
 /// Only on the letter of a record that was too large, whose value it lacks: that record's size.
 pub const OMITTED: &str = "offramp-omitted";
-pub const PRIORITY: &str = "offramp-priority";
-pub const TOPIC_ID: &str = "offramp-topic-id";
+const PRIORITY: &str = "offramp-priority";
+const TOPIC_ID: &str = "offramp-topic-id";
 
-/// The headers that follow the record's own. [`ID`] comes first, and so marks where those end.
+/// The headers that follow the record's own. `offramp-id` comes first, and so marks where those end.
 pub fn headers(
     (queue, group): (&str, &str),
     (run, ticket): (&RunHeader, &Ticket),

@@ -12,8 +12,8 @@ pub const MARK_LIMIT: usize = 4000;
 const PREFIX: &str = "offramp:";
 const WHAT: &str = "commit's metadata";
 
-/// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each cursor, the steps from one edge of its
-/// ranges to the next. The last range has no end.
+/// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each
+/// cursor, the steps from one edge of its ranges to the next. The last range has no end.
 type Packed = (String, u32, TopicId, [u8; 8], Offset, u64, Vec<Vec<u64>>);
 
 pub fn encode_mark(queue: &str, standing: &Standing) -> String {

@@ -33,7 +33,7 @@ impl<'a> Origin<'a> {
     }
 
     /// Where the copy is in the redrive topic.
-    pub fn copy_offset(self) -> Offset {
+    pub(crate) fn copy_offset(self) -> Offset {
         i64::from_le_bytes(self.field(20))
     }
 

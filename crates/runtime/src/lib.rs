@@ -29,7 +29,6 @@ pub use args::{LogFormat, ProcessArgs};
 pub use child::Tethered;
 pub use health::{Dependency, Health};
 pub use histogram::Histogram;
-pub use logs::init_logs;
 pub use metrics::{Counter, Gauge, Metrics};
 pub use opentelemetry::KeyValue;
 pub use process::{block_on, exit, install_tls_provider, instance_name, main, start};

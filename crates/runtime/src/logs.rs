@@ -12,11 +12,7 @@ use crate::{LogFormat, Tracing};
 /// Libraries speak only of trouble: the services name what they wait for themselves.
 const USUAL: &str = "warn,offramp=info";
 
-/// Sets up logs for a command that runs no service. The first call in a process wins.
-pub fn init_logs(format: LogFormat) {
-    install(format, &Tracing::default());
-}
-
+/// The first call in a process wins.
 pub(crate) fn install(format: LogFormat, tracing: &Tracing) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
     // The span that carries the trace id stays on, whatever else is asked for.

@@ -22,7 +22,7 @@ pub type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
 type Labels = Vec<(String, String)>;
 
 /// Hands out metrics; the same name and labels give the same one. Asking takes a lock, so keep
-/// what you get. Names gain the prefix `offramp_`, and counters the suffix `_total`, if missing.
+/// what you get. Names gain the prefix `offramp_`, and counters the suffix `_total`.
 #[derive(Clone, Default)]
 pub struct Metrics(Arc<Mutex<Families>>);
 
@@ -34,7 +34,7 @@ struct Families {
 
 impl Metrics {
     pub fn counter(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Counter {
-        self.get(name.strip_suffix("_total").unwrap_or(name), help, labels)
+        self.get(name, help, labels)
     }
 
     pub fn gauge(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Gauge {
@@ -85,7 +85,7 @@ impl Metrics {
     where
         M: EncodeMetric + TypedMetric + Clone + Debug + Default + Send + Sync + 'static,
     {
-        let name = format!("offramp_{}", name.strip_prefix("offramp_").unwrap_or(name));
+        let name = format!("offramp_{name}");
         let Families { registry, by_name } = &mut *lock(&self.0);
         let family = by_name.entry(name).or_insert_with_key(|name| {
             let family = Family::<Labels, M>::default();
@@ -112,7 +112,7 @@ mod tests {
     fn services_share_a_metric_by_name_and_labels() {
         let metrics = Metrics::default();
         metrics.counter("done", "Done", &[("queue", "a"), ("level", "x")]).inc_by(2);
-        metrics.counter("offramp_done_total", "Done", &[("level", "x"), ("queue", "a")]).inc();
+        metrics.counter("done", "Done", &[("level", "x"), ("queue", "a")]).inc();
         metrics.gauge("ready", "Ready", &[("queue", "a\"\n")]).set(1.5);
         let text = metrics.render();
         assert!(text.contains("offramp_done_total{level=\"x\",queue=\"a\"} 3\n"), "{text}");

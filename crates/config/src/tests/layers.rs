@@ -1,5 +1,7 @@
+use offramp_core::Start;
+
 use super::*;
-use crate::{FlagHandler, FlagQueue, Handler, Start};
+use crate::{FlagHandler, FlagQueue, Handler};
 
 fn flags(topic: &str, handler: FlagHandler) -> Loader {
     let queue =

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, Priority, Rules};
+use offramp_core::{Delivery, OnFailure, Order, Priority, Rules, Start};
 
 use super::*;
-use crate::{Bounds, Handler, Param, Start};
+use crate::{Bounds, Handler, Param};
 
 const SECOND: Duration = Duration::from_secs(1);
 
