@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{Boundary, Offset, Offsets, Partition, Scheduler, Settings};
+use offramp_core::{Boundary, Explanation, Offset, Offsets, Partition, Progress, Scheduler};
 use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
@@ -82,7 +82,7 @@ impl Admin {
     async fn boundary(&self, redis: &Overview) -> Result<Boundary, Error> {
         let kafka = self.kafka_view().await?;
         if let Some(problem) = crate::missing_topics(&self.queue, &kafka.catalog, redis.now).pop() {
-            return Err(Error::Refused(format!("{}; {}", problem.message, problem.remedy)));
+            return Err(Error::Refused(problem.to_string()));
         }
         let furthest: BTreeMap<_, _> =
             redis.progress.iter().map(|of| (&of.partition, of.standing.furthest())).collect();
@@ -140,15 +140,18 @@ impl Admin {
 
     async fn obstacles(&self) -> Result<Option<Drained>, Error> {
         let ((snapshot, _), now) = (self.redis(self.store.snapshot().await)?, self.store.now());
-        let scheduler = Scheduler::load(Settings::from(&*self.queue), snapshot, 0, now);
-        let mut parked = scheduler.parked();
-        let tell = |(partition, message): (&Partition, offramp_core::Explanation)| {
-            let address = MessageAddress { partition: partition.clone(), offset: message.offset };
-            (address, describe(&message, false, now))
+        let list = move |scheduler: &Scheduler| {
+            let tell = |(partition, message): (&Partition, Explanation)| {
+                let address =
+                    MessageAddress { partition: partition.clone(), offset: message.offset };
+                (address, describe(&message, false, now))
+            };
+            let mut parked = scheduler.parked();
+            let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
+            let total = (first.len() + parked.count()) as u64;
+            (total > 0).then_some(Drained::Blocked { total, first })
         };
-        let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
-        let total = (first.len() + parked.count()) as u64;
-        Ok((total > 0).then_some(Drained::Blocked { total, first }))
+        Ok(self.ask_scheduler(snapshot, list).await)
     }
 
     async fn await_commits(&self, boundary: &Boundary, report: Report<'_>) -> Result<(), Error> {
@@ -163,7 +166,7 @@ impl Admin {
             if done == total {
                 return Ok(());
             }
-            let has_moved = |of: &offramp_core::Progress| {
+            let has_moved = |of: &Progress| {
                 boundary.get(&of.partition).is_some_and(|edge| *edge != of.standing.position())
             };
             if redis.progress.iter().any(has_moved) {
@@ -184,9 +187,7 @@ impl Admin {
         match problems.find(|problem| {
             matches!(problem.code, Code::GroupInUse | Code::NoOffsets | Code::OtherOrigin)
         }) {
-            Some(problem) => {
-                Err(Error::Refused(format!("{}; {}", problem.message, problem.remedy)))
-            }
+            Some(problem) => Err(Error::Refused(problem.to_string())),
             None => Ok(redis),
         }
     }

@@ -9,6 +9,7 @@ mod child;
 mod endpoints;
 mod exporter;
 mod health;
+mod histogram;
 mod logs;
 mod metrics;
 mod otel_env;
@@ -27,15 +28,15 @@ use offramp_config::Config;
 pub use args::{LogFormat, ProcessArgs};
 pub use child::Tethered;
 pub use health::{Dependency, Health};
-pub use logs::init_logs;
-pub use metrics::{Counter, Gauge, Histogram, Metrics};
+pub use histogram::Histogram;
+pub use metrics::{Counter, Gauge, Metrics};
 pub use opentelemetry::KeyValue;
 pub use process::{block_on, exit, install_tls_provider, instance_name, main, start};
 pub use service::Service;
 pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use tasks::Tasks;
 pub use tokio_util::sync::CancellationToken;
-pub use traces::{SpanIds, Tracer, Tracing};
+pub use traces::{Tracer, Tracing};
 
 /// What a service is given.
 #[derive(Clone)]
