@@ -38,15 +38,18 @@ struct Which {
     queue: String,
     #[arg(value_name = "TOPIC/PARTITION/OFFSET")]
     address: MessageAddress,
+    /// Without a file, the group that `offramp run --group` was given
+    #[arg(long)]
+    group: Option<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (Which { queue, address }, action) = match args.verb {
+    let (Which { queue, address, group }, action) = match args.verb {
         Verb::Show(which) => (which, None),
         Verb::Retry(which) => (which, Some(Action::Retry)),
         Verb::DeadLetter(which) => (which, Some(Action::DeadLetter)),
     };
-    let admin = args.target.queue(&queue)?;
+    let (_, admin) = args.target.open(&queue, group.as_deref())?;
     let Some(action) = action else { return show(&address, &admin.locate(&address).await?) };
     let when =
         if admin.act_on(&address, action).await? { "now" } else { "once a prioritizer runs" };
@@ -85,4 +88,20 @@ fn excerpt(bytes: Option<&[u8]>) -> String {
     let text =
         str::from_utf8(shown).map_or_else(|_| shown.escape_ascii().to_string(), output::printable);
     if rest.is_empty() { text } else { format!("{text}… and {} more bytes", rest.len()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::{Cli, Command};
+
+    #[test]
+    fn a_queue_without_a_file_is_found_by_its_group() {
+        let cli =
+            Cli::try_parse_from("offramp message retry t t/0/1 --group g".split(' ')).unwrap();
+        let Command::Message(Args { verb: Verb::Retry(which), .. }) = cli.command else { panic!() };
+        assert_eq!(which.group.as_deref(), Some("g"));
+    }
 }

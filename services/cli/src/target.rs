@@ -78,11 +78,7 @@ impl Target {
 
     /// The queue of this name. Where no queue is configured, it is the one that
     /// `offramp run --topic NAME` makes.
-    pub fn queue(&self, name: &str) -> anyhow::Result<Admin> {
-        Ok(self.open(name, None)?.1)
-    }
-
-    fn open(&self, name: &str, group: Option<&str>) -> anyhow::Result<(Config, Admin)> {
+    pub fn open(&self, name: &str, group: Option<&str>) -> anyhow::Result<(Config, Admin)> {
         let mut config = Loader { allow_no_queues: true, ..self.loader() }.load()?;
         let queue = if config.queues.is_empty() {
             config = self.load(Some(name), group)?;
