@@ -84,7 +84,10 @@ fn show(address: &MessageAddress, located: &Located) -> anyhow::Result<()> {
 
 fn excerpt(bytes: Option<&[u8]>) -> String {
     let Some(bytes) = bytes else { return "(null)".to_owned() };
-    let (shown, rest) = bytes.split_at(bytes.len().min(SHOWN_BYTES));
+    // Text that is cut inside a character would pass for binary.
+    let end = str::from_utf8(bytes)
+        .map_or(bytes.len().min(SHOWN_BYTES), |text| text.floor_char_boundary(SHOWN_BYTES));
+    let (shown, rest) = bytes.split_at(end);
     let text =
         str::from_utf8(shown).map_or_else(|_| shown.escape_ascii().to_string(), output::printable);
     if rest.is_empty() { text } else { format!("{text}… and {} more bytes", rest.len()) }
@@ -103,5 +106,12 @@ mod tests {
             Cli::try_parse_from("offramp message retry t t/0/1 --group g".split(' ')).unwrap();
         let Command::Message(Args { verb: Verb::Retry(which), .. }) = cli.command else { panic!() };
         assert_eq!(which.group.as_deref(), Some("g"));
+    }
+
+    #[test]
+    fn long_text_is_cut_between_characters_and_binary_is_escaped() {
+        let long = excerpt(Some("€".repeat(1000).as_bytes()));
+        assert_eq!(long, "€".repeat(682) + "… and 954 more bytes");
+        assert_eq!(excerpt(Some(b"a\xff")), r"a\xff");
     }
 }
