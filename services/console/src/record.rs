@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use offramp_core::TraceContext;
+use offramp_protocol::Header;
 use offramp_runtime::{format_traceparent, parse_traceparent};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,14 +18,11 @@ pub(crate) fn contents<'a>(
     queues: &Queues,
     key: Option<Excerpt>,
     value: Option<Excerpt>,
-    headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+    headers: impl Iterator<Item = Header<'a>>,
     trace: Option<TraceContext>,
 ) -> Value {
     let headers = Vec::from_iter(headers);
-    let trace = trace.or_else(|| {
-        let (_, parent) = headers.iter().rfind(|(name, _)| *name == b"traceparent")?;
-        parse_traceparent((*parent)?).filter(|(_, sampled)| *sampled).map(|(ids, _)| ids)
-    });
+    let trace = trace.or_else(|| producers_trace(&headers));
     let trace_id = trace.map(|ids| format_traceparent(&ids, true)[3..35].to_owned());
     let link = queues.trace_url.as_ref().zip(trace_id.as_ref());
     let headers = headers
@@ -38,6 +36,13 @@ pub(crate) fn contents<'a>(
         "trace_id": trace_id,
         "trace_url": link.map(|(url, id)| url.replace("{trace_id}", id)),
     })
+}
+
+/// Found as the ingestor finds it: the last such header, whatever its letter case.
+fn producers_trace(headers: &[Header<'_>]) -> Option<TraceContext> {
+    let (_, parent) =
+        headers.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"))?;
+    parse_traceparent((*parent)?).filter(|(_, sampled)| *sampled).map(|(ids, _)| ids)
 }
 
 /// The beginning of some bytes.
@@ -74,6 +79,12 @@ impl Excerpt {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_producers_trace_is_found_in_any_letter_case() {
+        let parent = b"00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+        assert!(producers_trace(&[(b"Traceparent", Some(parent))]).is_some());
+    }
 
     #[test]
     fn an_excerpt_never_splits_a_character_and_never_guesses_at_binary() {
