@@ -13,6 +13,7 @@ mod messages;
 mod pausing;
 mod queues;
 mod record;
+mod status;
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
