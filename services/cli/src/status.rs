@@ -1,5 +1,7 @@
 //! `offramp status`.
 
+mod problems;
+mod table;
 mod view;
 
 use std::collections::HashMap;
@@ -11,7 +13,8 @@ use offramp_kafka::Cluster;
 use offramp_protocol::status::Status;
 use tokio::time::MissedTickBehavior;
 
-use self::view::{Pace, Screen};
+use self::table::Pace;
+use self::view::Screen;
 use crate::output;
 use crate::target::Target;
 

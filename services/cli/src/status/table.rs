@@ -1,0 +1,142 @@
+//! The status's table: a row for each queue and priority, and under `--watch` its pace.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use clap::builder::styling::Style;
+use offramp_admin::{Checkup, count, roughly};
+use offramp_protocol::status::{PriorityStatus, QueueStatus};
+
+use super::view::{BOLD, DIM, GREEN, PLAIN, Screen, sign, width};
+use crate::output::printable;
+
+/// How many seconds of the rate `--watch` draws.
+const TREND: usize = 16;
+const COLUMNS: [&str; 10] = [
+    "UNREAD", "READY", "RUNNING", "BLOCKED", "PARKED", "DONE", "DEAD", "WAITING", "WORKERS",
+    "DONE/S",
+];
+/// The columns that a narrow terminal goes without, in the order in which it loses them.
+const DISPENSABLE: [&str; 6] = ["", "BLOCKED", "DONE", "WORKERS", "WAITING", "RUNNING"];
+
+type Cell = (String, Style);
+
+/// How many messages a queue finished in each of the last seconds.
+#[derive(Default)]
+pub struct Pace {
+    last: Option<(i64, u64)>,
+    rates: VecDeque<u64>,
+}
+
+impl Screen {
+    pub fn table(self, queues: &[Checkup], paces: &HashMap<String, Pace>) -> Vec<String> {
+        let worst = |queue: &Checkup| queue.problems().first().map(|problem| problem.severity);
+        let mut queues = Vec::from_iter(queues);
+        queues.sort_by_key(|queue| (worst(queue).is_none(), worst(queue)));
+
+        let names = ["QUEUE"].into_iter().chain(COLUMNS).chain([""]);
+        let mut rows = vec![((" ", PLAIN), Vec::from_iter(names.map(|n| (n.to_owned(), DIM))))];
+        for queue in queues {
+            let mut cells = vec![(queue.name().to_owned(), BOLD)];
+            cells.extend(queue_cells(queue.figures()));
+            cells.extend(paces.get(queue.name()).map(Pace::cells).into_iter().flatten());
+            rows.push((sign(worst(queue)), cells));
+            let levels = queue.figures().map_or(&[][..], |figures| &figures.priorities);
+            let levels = levels.iter().filter(|_| levels.len() > 1);
+            rows.extend(levels.map(|level| ((" ", PLAIN), level_cells(level))));
+        }
+
+        let widest = |column: usize| {
+            rows.iter().filter_map(|(_, cells)| Some(width(&cells.get(column)?.0))).max()
+        };
+        let columns = if paces.is_empty() { COLUMNS.len() } else { COLUMNS.len() + 2 };
+        let mut shown = Vec::from_iter((0..columns).map(|n| (n, widest(n).unwrap_or(0))));
+        for name in DISPENSABLE {
+            let needed: usize = shown.iter().map(|(_, width)| width + 2).sum();
+            if self.size.is_some_and(|(columns, _)| needed > columns) {
+                shown.retain(|(column, _)| rows[0].1[*column].0 != name);
+            }
+        }
+        let line = |((sign, style), cells): &((&str, Style), Vec<Cell>)| {
+            let cells = shown.iter().filter_map(|&(column, width)| {
+                let (text, style) = cells.get(column)?;
+                let text =
+                    if column == 0 { format!("{text:width$}") } else { format!("{text:>width$}") };
+                Some(self.paint(*style, &text))
+            });
+            let line = format!("{} {}", self.paint(*style, sign), Vec::from_iter(cells).join("  "));
+            line.trim_end().to_owned()
+        };
+        rows.iter().map(line).collect()
+    }
+}
+
+impl Pace {
+    pub fn add(&mut self, figures: Option<&QueueStatus>) {
+        let now = figures.map(|figures| (figures.time.as_millisecond(), figures.done_total));
+        let since = std::mem::replace(&mut self.last, now);
+        let rate = since.zip(now).and_then(|((then, before), (now, done))| {
+            (done.checked_sub(before)? * 1000).checked_div(u64::try_from(now - then).ok()?)
+        });
+        match rate {
+            Some(rate) => self.rates.push_back(rate),
+            None => self.rates.clear(),
+        }
+        self.rates.drain(..self.rates.len().saturating_sub(TREND));
+    }
+
+    fn cells(&self) -> [Cell; 2] {
+        const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+        let most = self.rates.iter().copied().max().unwrap_or(0).max(1);
+        let bars = self.rates.iter().map(|rate| BARS[(rate * 7).div_ceil(most) as usize]);
+        [figure(self.rates.back().copied()), (format!("{:TREND$}", String::from_iter(bars)), GREEN)]
+    }
+}
+
+fn queue_cells(figures: Option<&QueueStatus>) -> Vec<Cell> {
+    let Some(of) = figures else { return vec![figure(None); COLUMNS.len() - 1] };
+    let counts = [of.ready, of.running, of.blocked, of.parked, of.done_total, of.dead_total];
+    let ages = of.priorities.iter().filter_map(|level| level.oldest_ready_age_seconds);
+    let mut cells = vec![figure(of.unread)];
+    cells.extend(counts.map(|number| figure(Some(number))));
+    cells.extend([waiting(ages.reduce(f64::max)), figure(Some(of.workers))]);
+    cells
+}
+
+fn level_cells(level: &PriorityStatus) -> Vec<Cell> {
+    let blank = || (String::new(), PLAIN);
+    let counts = [level.ready, level.running, level.blocked, level.parked];
+    let mut cells = vec![(format!("  {}", printable(&level.name)), DIM), blank()];
+    cells.extend(counts.map(|number| figure(Some(number))));
+    cells.extend([blank(), blank(), waiting(level.oldest_ready_age_seconds)]);
+    cells
+}
+
+/// What could not be measured is a question mark, never a zero.
+fn figure(number: Option<u64>) -> Cell {
+    let style = if number.is_some_and(|number| number > 0) { PLAIN } else { DIM };
+    (number.map_or_else(|| "?".to_owned(), count), style)
+}
+
+fn waiting(seconds: Option<f64>) -> Cell {
+    seconds.map_or(("-".to_owned(), DIM), |s| (roughly(Duration::from_secs_f64(s)), PLAIN))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pace_starts_again_when_redis_does() {
+        let mut pace = Pace::default();
+        let mut after = |second, done_total| {
+            let time = jiff::Timestamp::from_second(second).unwrap();
+            pace.add(Some(&QueueStatus { time, done_total, ..QueueStatus::default() }));
+            pace.cells().map(|(text, _)| text.trim_end().to_owned())
+        };
+        assert_eq!(after(0, 0), ["?", ""]);
+        assert_eq!(after(2, 4000), ["2,000", "█"]);
+        assert_eq!(after(3, 4000), ["0", "█▁"]);
+        assert_eq!(after(4, 7), ["?", ""]);
+    }
+}
