@@ -19,6 +19,11 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+/// "1 broker", "2 brokers".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Text from a record or a handler, with nothing left in it that a terminal would obey.
 pub fn printable(text: &str) -> String {
     let is_hidden =

@@ -78,7 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (sender, runtime) = (Arc::clone(&producer), Handle::current());
     std::thread::spawn(move || runtime.block_on(enqueue_lines(&args, &headers, &sender, queued)));
 
-    let (mut sent, mut last_sent, mut failure) = (0_u64, 0, None);
+    let (mut sent, mut last_sent, mut failure) = (0, 0, None);
     while let Some(queued) = confirmations.recv().await {
         match confirm(queued).await {
             Ok(line) => (sent, last_sent) = (sent + 1, line),
@@ -89,10 +89,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             }
         }
     }
-    output::note(format_args!(
-        "Sent {sent} message{} to {topic}.",
-        if sent == 1 { "" } else { "s" }
-    ));
+    output::note(format_args!("Sent {} to {topic}.", output::counted(sent, "message")));
     let Some((error, sent_before)) = failure else { return Ok(()) };
     if sent > sent_before {
         let later = sent - sent_before;

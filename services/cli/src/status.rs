@@ -16,7 +16,7 @@ use tokio::time::MissedTickBehavior;
 use self::table::Pace;
 use self::view::Screen;
 use crate::output;
-use crate::target::Target;
+use crate::target::{self, Target};
 
 /// Show every queue, and what holds it back
 #[derive(clap::Args)]
@@ -51,9 +51,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.target.load(args.topic.as_deref(), args.group.as_deref())?;
     let cluster = Cluster::new(&config.kafka)?;
-    let names =
-        if args.queue.is_empty() { config.queues.keys().cloned().collect() } else { args.queue };
-    let admins = names.iter().map(|name| Admin::new(&config, config.queue(name)?, &cluster));
+    let chosen = target::queues(&config, &args.queue)?;
+    let admins = chosen.iter().map(|queue| Admin::new(&config, queue, &cluster));
     let admins = admins.collect::<Result<Vec<_>, _>>()?;
 
     let mut paces = HashMap::<String, Pace>::new();

@@ -1,9 +1,10 @@
 //! How a command finds its queues: in the file, or from `--topic`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use offramp_admin::Admin;
-use offramp_config::{Config, Error, FlagHandler, FlagQueue, Loader};
+use offramp_config::{Config, Error, FlagHandler, FlagQueue, Loader, Queue};
 use offramp_core::Scope;
 use offramp_kafka::Cluster;
 
@@ -49,6 +50,14 @@ pub struct Part {
     /// Only this partition
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
     partition: Option<i32>,
+}
+
+/// The queues of these names, or else all.
+pub fn queues(config: &Config, names: &[String]) -> Result<Vec<Arc<Queue>>, Error> {
+    if names.is_empty() {
+        return Ok(config.queues.values().cloned().collect());
+    }
+    names.iter().map(|name| config.queue(name).cloned()).collect()
 }
 
 impl Named {

@@ -10,6 +10,7 @@ use offramp_kafka::{Bound, Broker, Cluster, Error, Operation, Resource};
 use tokio::net::TcpStream;
 
 use super::Report;
+use crate::output::counted;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -173,8 +174,4 @@ impl QueueCheck<'_> {
     fn fail(&mut self, text: impl std::fmt::Display) {
         self.report.fail(format_args!("queue {}: {text}", self.queue.name));
     }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -10,13 +10,10 @@ mod redis;
 mod report;
 mod settings;
 
-use std::sync::Arc;
-
 use futures_util::future::{FutureExt, join_all};
-use offramp_config::Queue;
 
 use self::report::Report;
-use crate::target::Target;
+use crate::target::{self, Target};
 
 /// Validate the configuration, and try every server, topic and permission
 #[derive(clap::Args)]
@@ -42,16 +39,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.target.load(None, None)?;
-    let names = match args.queue.is_empty() {
-        true => config.queues.keys().cloned().collect(),
-        false => args.queue,
-    };
-    let queues = names.iter().map(|name| config.queue(name).cloned());
-    let queues: Vec<Arc<Queue>> = queues.collect::<Result<_, _>>()?;
-    config.nats.as_ref().map(offramp_nats::Server::new).transpose()?;
-    if config.scaler.is_some() {
-        offramp_scaler::check(&config)?;
-    }
+    let queues = target::queues(&config, &args.queue)?;
     settings::check(&config, &queues)?.print()?;
     if args.offline {
         return Ok(());

@@ -3,7 +3,7 @@
 use offramp_config::Config;
 use offramp_nats::Server;
 
-use super::report::Report;
+use super::Report;
 
 pub async fn check(config: &Config) -> anyhow::Result<Report> {
     let mut report = Report::default();

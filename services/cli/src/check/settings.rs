@@ -10,6 +10,10 @@ use super::Report;
 
 /// Builds what the services would build, since only that reads variables and files.
 pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    config.nats.as_ref().map(offramp_nats::Server::new).transpose()?;
+    if config.scaler.is_some() {
+        offramp_scaler::check(config)?;
+    }
     for queue in queues {
         offramp_kafka::validate(&config.kafka, queue)?;
         Store::new(&config.redis, queue)?;

@@ -15,7 +15,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use super::screen::{Screen, Tag};
 use super::{DEAD_LETTERS, PARTITIONS, QUEUE};
-use crate::output::printable;
+use crate::output::{counted, printable};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LOOKS_PER_ROW: u32 = 4;
@@ -81,9 +81,8 @@ pub async fn queue(
             dead = status.dead_total;
             let partition = Partition::new(DEAD_LETTERS, 0);
             let ends = admin.cluster.offsets(&[partition], Bound::End).await?;
-            let letters: i64 = ends.values().sum();
-            let noun = if letters == 1 { "dead letter" } else { "dead letters" };
-            screen.event(Tag::Dead, format!("the topic {DEAD_LETTERS} now holds {letters} {noun}"));
+            let letters = counted(ends.values().sum::<i64>() as usize, "dead letter");
+            screen.event(Tag::Dead, format!("the topic {DEAD_LETTERS} now holds {letters}"));
         }
         if look % LOOKS_PER_ROW == 0 {
             let (at, done) = std::mem::replace(&mut last_row, (Instant::now(), status.done_total));
