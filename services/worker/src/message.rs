@@ -1,12 +1,15 @@
 //! A claimed message.
 
+use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use offramp_core::{Partition, Ticket, TraceContext};
 use offramp_protocol::{IdPrefix, Record};
 use offramp_runtime::{format_traceparent, parse_traceparent};
 
 use crate::engine::Parcel;
+use crate::{Failure, FromMessage};
 
 /// A Kafka record, on one of its attempts.
 ///
@@ -32,14 +35,53 @@ impl Message {
             .id(record.offset, record.timestamp)
     }
 
-    /// Where it was read, which for a redriven message is the redrive topic.
-    pub(crate) fn source(&self) -> &Partition {
-        &self.parcel.claim.run.header.partition
+    /// The topic that the record was produced to.
+    pub fn topic(&self) -> &str {
+        self.record().origin.map_or(&self.source().topic, |origin| origin.topic())
+    }
+
+    /// The number of the record's partition.
+    pub fn partition(&self) -> i32 {
+        self.record().origin.map_or(self.source().number, |origin| origin.partition())
     }
 
     /// The record's offset in its partition.
     pub fn offset(&self) -> i64 {
         self.record().offset
+    }
+
+    /// The record's timestamp, unless the producer gave none.
+    pub fn timestamp(&self) -> Option<SystemTime> {
+        let millis = u64::try_from(self.record().timestamp).ok()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))
+    }
+
+    /// `None` if the key is null, which is not the same as empty.
+    #[inline]
+    pub fn key(&self) -> Option<&[u8]> {
+        self.record().key
+    }
+
+    /// `None` for a tombstone.
+    #[inline]
+    pub fn value(&self) -> Option<&[u8]> {
+        self.record().value
+    }
+
+    /// Every header's name and value, in order. Names may repeat, and need not be text.
+    pub fn headers(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+        self.record().headers
+    }
+
+    /// The value of the last header of this name, whatever its letter case.
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        self.record().headers.get(name)
+    }
+
+    /// Reads the message as a handler's argument would, such as `Json<T>` or `Key<String>`.
+    #[inline]
+    pub fn decode<T: FromMessage>(&self) -> Result<T, Failure> {
+        T::from_message(self)
     }
 
     /// Counts from 1.
@@ -58,6 +100,11 @@ impl Message {
         let (span, sampled) =
             own.or_else(|| parse_traceparent(self.record().headers.get("traceparent")?))?;
         Some(format_traceparent(&span, sampled))
+    }
+
+    /// Where it was read, which for a redriven message is the redrive topic.
+    pub(crate) fn source(&self) -> &Partition {
+        &self.parcel.claim.run.header.partition
     }
 
     #[inline]
@@ -82,5 +129,17 @@ impl Message {
 
     fn ticket(&self) -> &Ticket {
         &self.parcel.claim.run.tickets[self.position]
+    }
+}
+
+/// Leaves out the key, the value and the headers, which may be private.
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("topic", &self.topic())
+            .field("partition", &self.partition())
+            .field("offset", &self.offset())
+            .field("attempt", &self.attempt())
+            .finish_non_exhaustive()
     }
 }

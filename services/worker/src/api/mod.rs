@@ -9,5 +9,4 @@ pub(crate) mod events;
 pub(crate) mod failure;
 pub(crate) mod function;
 pub(crate) mod intercept;
-mod record;
 pub(crate) mod worker;
