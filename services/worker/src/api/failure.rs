@@ -9,10 +9,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use offramp_core::Outcome;
 
-pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
-
 /// As much of an error as a dead letter keeps.
-const MAX_ERROR_BYTES: usize = 1024;
+pub(crate) const MAX_ERROR_BYTES: usize = 1024;
 
 /// Why a message is not done, and what should become of it.
 ///
@@ -37,7 +35,7 @@ pub struct Failure {
     kind: Kind,
     after: Option<Duration>,
     /// The `postgres` handler looks into it for a SQLSTATE.
-    pub(crate) cause: BoxError,
+    pub(crate) cause: Box<dyn Error + Send + Sync>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

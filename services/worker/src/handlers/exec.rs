@@ -1,6 +1,6 @@
 //! `exec`: a process for each message.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use offramp_config::Error;
 use offramp_core::Outcome;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, ChildStderr, Command};
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, Command};
 
-use super::program::{Program, terminate};
+use super::program::{Program, pass_on, terminate};
 use super::tail::Tail;
 use crate::engine::Handler;
 use crate::message::Message;
@@ -41,14 +41,15 @@ impl Exec {
         let child = self.command(message).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let group = child.id();
         let (child, _) = self.child.insert((child, group));
-        let (stdin, stderr) = (child.stdin.take(), child.stderr.take());
-        let feeding = async {
-            if let Some(mut stdin) = stdin {
-                // A process need not read its input.
-                let _ = stdin.write_all(message.record().value.unwrap_or_default()).await;
-            }
+        let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
+            unreachable!("both are piped")
         };
-        let mut piping = std::pin::pin!(async { tokio::join!(feeding, pass_on(stderr, tail)) });
+        let feeding = async move {
+            // A process need not read its input.
+            let _ = stdin.write_all(message.record().value.unwrap_or_default()).await;
+        };
+        let passing = pass_on(stderr, |bytes| tail.push(bytes));
+        let mut piping = std::pin::pin!(async { tokio::join!(feeding, passing) });
         let status = tokio::select! {
             _ = &mut piping => child.wait().await,
             status = child.wait() => {
@@ -123,14 +124,5 @@ impl Handler for Exec {
         if let Some((child, group)) = self.child.take() {
             terminate(child, group).await;
         }
-    }
-}
-
-/// Copies a process's standard error to ours, and keeps its end.
-async fn pass_on(stderr: Option<ChildStderr>, tail: &mut Tail) {
-    let (Some(mut stderr), mut buffer) = (stderr, [0; 4096]) else { return };
-    while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
-        tail.push(&buffer[..count]);
-        let _ = io::stderr().write_all(&buffer[..count]);
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::ser::Formatter;
 
-use super::tail::KEPT;
+use crate::api::failure::MAX_ERROR_BYTES;
 use crate::message::Message;
 
 /// Appends a message object, which has no line break in it.
@@ -128,7 +128,7 @@ impl Reply {
         if after.is_none() && !self.after.is_null() {
             error = format!("(after must be like \"30s\", not {}) {error}", self.after);
         }
-        error.truncate(error.floor_char_boundary(KEPT));
+        error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
         match &*name {
             "reject" => Outcome::Reject { error },
             "busy" => Outcome::Busy { after: after.or(otherwise), error },

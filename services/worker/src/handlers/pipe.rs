@@ -1,6 +1,6 @@
 //! `pipe`: a long-lived process for each slot, spoken to in JSON lines.
 
-use std::io::{self, Write};
+use std::io;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,14 +9,14 @@ use futures_util::future::OptionFuture;
 use offramp_config::Error;
 use offramp_core::Outcome;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
+use tokio::process::{Child, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
 use super::json::{self, Reply};
-use super::program::{Program, terminate};
+use super::program::{Program, pass_on, terminate};
 use super::tail::Tail;
 use crate::engine::Handler;
 use crate::message::Message;
@@ -137,7 +137,8 @@ impl Process {
         let ((hear, heard), stderr, mut readers) =
             (mpsc::channel(4), Arc::<Mutex<Tail>>::default(), JoinSet::new());
         readers.spawn(read_lines(stdout, hear).in_current_span());
-        readers.spawn(pass_on(errors, stderr.clone()));
+        let tail = stderr.clone();
+        readers.spawn(pass_on(errors, move |bytes| lock(&tail).push(bytes)));
         Ok(Self { group: child.id(), child, stdin, readers, heard, stderr })
     }
 
@@ -222,15 +223,6 @@ async fn read_lines(stdout: ChildStdout, hear: mpsc::Sender<Heard>) {
             }
         }
         line.clear();
-    }
-}
-
-/// Copies a process's standard error to ours, and keeps its end.
-async fn pass_on(mut stderr: ChildStderr, tail: Arc<Mutex<Tail>>) {
-    let mut buffer = [0; 4096];
-    while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
-        lock(&tail).push(&buffer[..count]);
-        let _ = io::stderr().write_all(&buffer[..count]);
     }
 }
 

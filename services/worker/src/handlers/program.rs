@@ -1,12 +1,14 @@
 //! Starting and ending a handler's processes.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::{Error, Secret};
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::process::{Child, Command};
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, ChildStderr, Command};
 
 /// How long a process has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(1);
@@ -41,6 +43,15 @@ impl Program {
         let mut command = Command::new(&self.0[0]);
         command.args(&self.0[1..]).process_group(0).kill_on_drop(true);
         command
+    }
+}
+
+/// Copies a process's standard error to ours, and shows each piece to `keep`.
+pub(super) async fn pass_on(mut stderr: ChildStderr, mut keep: impl FnMut(&[u8])) {
+    let mut buffer = [0; 4096];
+    while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
+        keep(&buffer[..count]);
+        let _ = io::stderr().write_all(&buffer[..count]);
     }
 }
 

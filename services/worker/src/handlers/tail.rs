@@ -1,14 +1,14 @@
 //! The end of what a handler said, for the error of a failed attempt.
 
-pub(super) const KEPT: usize = 1024;
+use crate::api::failure::MAX_ERROR_BYTES;
 
 #[derive(Default)]
 pub(super) struct Tail(Vec<u8>);
 
 impl Tail {
     pub fn push(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(&bytes[bytes.len().saturating_sub(KEPT)..]);
-        self.0.drain(..self.0.len().saturating_sub(KEPT));
+        self.0.extend_from_slice(&bytes[bytes.len().saturating_sub(MAX_ERROR_BYTES)..]);
+        self.0.drain(..self.0.len().saturating_sub(MAX_ERROR_BYTES));
     }
 
     /// What failed, followed by the handler's last words if it had any.
