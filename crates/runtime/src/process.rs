@@ -1,6 +1,7 @@
 //! The life of a process, from its arguments to its exit status.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -67,7 +68,7 @@ pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ! {
     let Err(error) = result else { exit(0) };
     match started {
         Some((_, LogFormat::Json)) => error!("{}", describe(&error)),
-        _ => _ = writeln!(std::io::stderr(), "error: {}", describe(&error)),
+        _ => _ = writeln!(io::stderr(), "error: {}", describe(&error)),
     }
     exit(exit_status(&error))
 }
@@ -103,12 +104,24 @@ pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);
     if let Some(address) = args.listen {
-        let listener = (TcpListener::bind(address).await)
+        let serving = (cx.listen(address).await)
             .with_context(|| format!("cannot listen on {address}; choose another --listen"))?;
-        info!("health and metrics on http://{}", listener.local_addr()?);
-        tokio::spawn(axum::serve(listener, cx.health_routes()).into_future());
+        tokio::spawn(serving);
     }
     Ok(cx)
+}
+
+impl Context {
+    /// Binds the address, and gives what serves health and metrics there until it is dropped.
+    pub async fn listen(
+        &self,
+        address: SocketAddr,
+    ) -> io::Result<impl Future<Output = ()> + use<>> {
+        let listener = TcpListener::bind(address).await?;
+        info!("health and metrics on http://{}", listener.local_addr()?);
+        let serving = axum::serve(listener, self.health_routes());
+        Ok(async { drop(serving.await) })
+    }
 }
 
 /// Makes ring the provider of rustls, unless the program has chosen one; TLS clients panic

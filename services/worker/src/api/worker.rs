@@ -11,10 +11,8 @@ use offramp_config::Queue;
 use offramp_core::Delivery;
 use offramp_runtime::{CancellationToken, Context};
 use offramp_store::Store;
-use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tracing::info;
 
 use super::events::{self, Listener};
 use super::function::{Batched, Single};
@@ -177,7 +175,9 @@ impl Worker {
         let _stop_on_drop = cx.stop.clone().drop_guard();
         let (mut server, mut reporter) = (JoinSet::new(), JoinSet::new());
         if let Some(address) = listen {
-            server.spawn(serve_health(&cx, address).await.map_err(Error::new)?);
+            let serving =
+                cx.listen(address).await.with_context(|| format!("cannot listen on {address}"));
+            server.spawn(serving.map_err(Error::new)?);
         }
         if !listeners.is_empty() {
             let store = Store::new(&cx.config.redis, &queue).map_err(Error::new)?;
@@ -209,17 +209,6 @@ impl Worker {
         let _ = tokio::task::spawn_blocking(move || tracing.flush()).await;
         ended.map_err(Error::new)
     }
-}
-
-async fn serve_health(
-    cx: &Context,
-    address: SocketAddr,
-) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    let listener =
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    info!("health and metrics on http://{}", listener.local_addr()?);
-    let serving = axum::serve(listener, cx.health_routes());
-    Ok(async { drop(serving.await) })
 }
 
 impl fmt::Debug for Worker {
