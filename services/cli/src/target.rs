@@ -1,9 +1,10 @@
 //! How a command finds its queues: in the file, or from `--topic`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use offramp_admin::Admin;
-use offramp_config::{Config, Error, FlagHandler, FlagQueue, Loader};
+use offramp_config::{Config, Error, FlagHandler, FlagQueue, Loader, Queue};
 use offramp_core::Scope;
 use offramp_kafka::Cluster;
 
@@ -51,6 +52,14 @@ pub struct Part {
     partition: Option<i32>,
 }
 
+/// The queues of these names, or else all.
+pub fn queues(config: &Config, names: &[String]) -> Result<Vec<Arc<Queue>>, Error> {
+    if names.is_empty() {
+        return Ok(config.queues.values().cloned().collect());
+    }
+    names.iter().map(|name| config.queue(name).cloned()).collect()
+}
+
 impl Named {
     pub fn open(&self) -> anyhow::Result<(Config, Admin)> {
         self.target.open(&self.queue, self.group.as_deref())
@@ -78,11 +87,7 @@ impl Target {
 
     /// The queue of this name. Where no queue is configured, it is the one that
     /// `offramp run --topic NAME` makes.
-    pub fn queue(&self, name: &str) -> anyhow::Result<Admin> {
-        Ok(self.open(name, None)?.1)
-    }
-
-    fn open(&self, name: &str, group: Option<&str>) -> anyhow::Result<(Config, Admin)> {
+    pub fn open(&self, name: &str, group: Option<&str>) -> anyhow::Result<(Config, Admin)> {
         let mut config = Loader { allow_no_queues: true, ..self.loader() }.load()?;
         let queue = if config.queues.is_empty() {
             config = self.load(Some(name), group)?;
