@@ -1,6 +1,7 @@
 //! Child processes that end gracefully, and never outlive this one.
 
 use std::io;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -56,5 +57,14 @@ impl Tethered {
             let _ = self.wait().await;
         }
         ended
+    }
+}
+
+/// Whether a command's first word names a file: by its path, or else on `PATH`.
+pub fn is_installed(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    match program.contains('/') {
+        true => Path::new(program).is_file(),
+        false => std::env::split_paths(&path).any(|folder| folder.join(program).is_file()),
     }
 }

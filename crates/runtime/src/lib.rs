@@ -26,12 +26,12 @@ use std::sync::Arc;
 use offramp_config::Config;
 
 pub use args::{LogFormat, ProcessArgs};
-pub use child::Tethered;
+pub use child::{Tethered, is_installed};
 pub use health::{Dependency, Health};
 pub use histogram::Histogram;
 pub use metrics::{Counter, Gauge, Metrics};
 pub use opentelemetry::KeyValue;
-pub use process::{block_on, exit, install_tls_provider, instance_name, main, start};
+pub use process::{block_on, describe, exit, install_tls_provider, instance_name, main, start};
 pub use service::Service;
 pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use tasks::Tasks;

@@ -67,8 +67,8 @@ pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ! {
     }
     let Err(error) = result else { exit(0) };
     match started {
-        Some((_, LogFormat::Json)) => error!("{}", describe(&error)),
-        _ => _ = writeln!(io::stderr(), "error: {}", describe(&error)),
+        Some((_, LogFormat::Json)) => error!("{}", describe(&*error)),
+        _ => _ = writeln!(io::stderr(), "error: {}", describe(&*error)),
     }
     exit(exit_status(&error))
 }
@@ -141,9 +141,10 @@ fn exit_status(error: &anyhow::Error) -> u8 {
 }
 
 /// The chain of causes, without those that their effect already quotes.
-fn describe(error: &anyhow::Error) -> String {
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
-    for cause in error.chain().skip(1).map(ToString::to_string) {
+    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+        let cause = cause.to_string();
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
         }
@@ -160,7 +161,7 @@ mod tests {
         let wrong = anyhow::Error::new(offramp_config::Error::new("redis.url: is empty"));
         let wrong = wrong.context("cannot use redis.url: is empty").context("worker");
         assert_eq!(exit_status(&wrong), 2);
-        assert_eq!(describe(&wrong), "worker: cannot use redis.url: is empty");
+        assert_eq!(describe(&*wrong), "worker: cannot use redis.url: is empty");
         assert_eq!(exit_status(&anyhow::anyhow!("broke")), 1);
     }
 }

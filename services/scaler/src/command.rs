@@ -1,11 +1,10 @@
 //! `type = "command"`: another program does the scaling.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::{Error, Secret, format_duration};
-use offramp_runtime::{CancellationToken, Service, Tethered};
+use offramp_runtime::{CancellationToken, Service, Tethered, is_installed};
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
@@ -27,12 +26,8 @@ pub(crate) struct Template(Arc<[String]>);
 impl Template {
     pub fn new(command: &[Secret]) -> Result<Self, Error> {
         let words: Arc<[String]> = command.iter().map(Secret::expose).collect::<Result<_, _>>()?;
-        let (name, path) = (&words[0], std::env::var_os("PATH").unwrap_or_default());
-        let exists = match name.contains('/') {
-            true => Path::new(name).is_file(),
-            false => std::env::split_paths(&path).any(|folder| folder.join(name).is_file()),
-        };
-        if !exists && (name.contains(' ') || !name.contains('{')) {
+        let name = &words[0];
+        if !is_installed(name) && (name.contains(' ') || !name.contains('{')) {
             return Err(command[0].error(format_args!(
                 "there is no program {}; give its path, and each argument apart, since no shell \
                  reads the command",

@@ -116,7 +116,7 @@ impl<A: FromMessage, B: FromMessage, C: FromMessage> FromMessage for (A, B, C) {
 fn read<T: Decode>(bytes: Option<&[u8]>, part: &str) -> Result<T, Failure> {
     match bytes {
         Some(bytes) => T::decode(bytes).map_err(|error| {
-            let error = super::failure::describe(&*error);
+            let error = offramp_runtime::describe(&*error);
             Failure::reject(format!("cannot decode the {part}: {error}"))
         }),
         None => T::null().ok_or_else(|| {

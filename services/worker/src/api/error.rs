@@ -26,7 +26,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&super::failure::describe(self.0.as_ref()))
+        f.write_str(&offramp_runtime::describe(self.0.as_ref()))
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use offramp_core::Outcome;
+use offramp_runtime::describe;
 
 /// As much of an error as a dead letter keeps.
 pub(crate) const MAX_ERROR_BYTES: usize = 1024;
@@ -140,18 +141,6 @@ pub(crate) fn catch_panic<T>(
 #[inline]
 pub(crate) fn catch_panic_now<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|p| Err(Failure::panicked(p)))
-}
-
-/// The chain of causes, without those that their effect already quotes.
-pub(crate) fn describe(error: &(dyn Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-        let cause = cause.to_string();
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Starting and ending a handler's processes.
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,12 +20,7 @@ impl Program {
     pub fn new(command: &[Secret]) -> Result<Self, Error> {
         let words: Arc<[String]> = command.iter().map(Secret::expose).collect::<Result<_, _>>()?;
         let name = &words[0];
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let exists = match name.contains('/') {
-            true => Path::new(name).is_file(),
-            false => std::env::split_paths(&path).any(|folder| folder.join(name).is_file()),
-        };
-        if !exists {
+        if !offramp_runtime::is_installed(name) {
             let hint = match name.contains(' ') {
                 true => "no shell reads the command, so give each argument apart",
                 false => "install it, or give its path",

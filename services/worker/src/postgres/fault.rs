@@ -3,10 +3,10 @@
 use std::error::Error;
 
 use offramp_core::Outcome;
+use offramp_runtime::describe;
 use tokio_postgres::error::{DbError, Severity, SqlState};
 
 use crate::Failure;
-use crate::api::failure::describe;
 
 /// Why a transaction did not commit.
 #[derive(Debug)]
