@@ -32,6 +32,7 @@ mod outages;
 mod pausing;
 mod pipe;
 mod postgres;
+mod postgres_faults;
 mod priority;
 mod problems;
 mod rate_limit;

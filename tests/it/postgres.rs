@@ -45,6 +45,23 @@ fn parameters_arrive_as_the_types_that_the_statement_needs() {
 }
 
 #[test]
+fn a_domain_is_filled_as_the_type_that_it_is_made_from() {
+    let (s, db) = (Scenario::new(), Postgres::new(&[]));
+    db.query(
+        "CREATE DOMAIN blob AS bytea; CREATE DOMAIN token AS blob; CREATE DOMAIN doc AS jsonb;
+         CREATE TABLE seen (key token, note doc)",
+    );
+    let statement = "INSERT INTO seen VALUES ($1, $2)";
+    s.set("handler", json!({ "type": "postgres", "url": db.url(), "statement": statement }));
+    s.set("handler.params", json!(["key", "/note"]));
+    s.send([Record::new(r#"{"note":"12"}"#).key(br"\x41")]);
+    s.run_until_drained();
+
+    let rows = db.query("SELECT concat_ws('|', key, note) FROM seen");
+    assert_eq!(rows, [[Some(r#"\x5c783431|"12""#.to_owned())]]);
+}
+
+#[test]
 fn a_failing_or_slow_message_costs_its_neighbours_nothing() {
     let (s, ledger) = (Scenario::new(), Ledger::new(Postgres::new(&[]), 50));
     // Each of these offsets goes wrong in its own way, the last only when it commits.

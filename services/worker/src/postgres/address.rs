@@ -15,9 +15,12 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use super::fault::{explain, is_idle_timeout};
+use super::hosts::first_to_answer;
 
 /// How long a server that has vanished without a word is waited for.
 const SILENCE: Duration = Duration::from_secs(30);
+/// How long one host is waited for before the next is tried.
+const HOST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(super) struct Address {
@@ -60,6 +63,9 @@ impl Address {
         if config.get_application_name().is_none() {
             config.application_name("offramp");
         }
+        if config.get_connect_timeout().is_none() {
+            config.connect_timeout(HOST_TIMEOUT);
+        }
         if config.get_tcp_user_timeout().is_none() {
             config.tcp_user_timeout(SILENCE);
         }
@@ -74,15 +80,20 @@ impl Address {
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
 
-    /// The connection closes when its task is dropped, whatever it was doing.
-    pub async fn connect(&self) -> Result<(Client, AbortOnDropHandle<()>), String> {
+    /// `limit` is how long the caller waits. The connection closes when its task is dropped,
+    /// whatever it was doing.
+    pub async fn connect(
+        &self,
+        limit: Duration,
+    ) -> Result<(Client, AbortOnDropHandle<()>), String> {
+        let connect = |host: Config| async move { host.connect(self.tls.clone()).await };
         let (client, connection) =
-            self.config.connect(self.tls.clone()).await.map_err(|error| {
+            first_to_answer(&self.config, limit, connect).await.map_err(|error| {
                 let error = explain(&error);
                 match error.contains("certificate") {
                     true => format!(
                         "{error}; ca_file must name the certificate's authority and the URL a host \
-                     in it, or else add sslmode=disable to go without TLS"
+                         in it, or else add sslmode=disable to go without TLS"
                     ),
                     false => error,
                 }
@@ -141,6 +152,14 @@ mod tests {
             let address = Address::new(url, None).unwrap();
             assert_eq!(address.config.get_ssl_mode(), SslMode::Require);
             assert_eq!(address.to_string(), "PostgreSQL at db:5432");
+        }
+    }
+
+    #[test]
+    fn a_host_has_three_seconds_unless_the_url_says_otherwise() {
+        for (url, seconds) in [("host=a,b", 3), ("host=a,b connect_timeout=7", 7)] {
+            let config = Address::new(url, None).unwrap().config;
+            assert_eq!(config.get_connect_timeout(), Some(&Duration::from_secs(seconds)));
         }
     }
 

@@ -45,15 +45,20 @@ impl Fault {
 
     fn of_server(error: &DbError, text: String) -> Self {
         let is_fatal = matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic));
-        let kind = match error.code().code() {
+        let code = error.code().code();
+        let kind = match code {
             _ if is_fatal => Kind::Lost,
             "40P01" | "55P03" => Kind::Contended,
             "25P02" => Kind::Aborted,
-            "0A000" | "25006" | "26000" => Kind::Outdated,
+            "25006" | "26000" | "42P05" => Kind::Outdated,
+            // "Cached plan must not change result type" shares its code with all that is
+            // unsupported, and its text may be translated.
+            "0A000" if error.routine() == Some("RevalidateCachedQuery") => Kind::Outdated,
             _ => Kind::Plain,
         };
-        let outcome = match error.code().code().get(..2) {
-            Some("08" | "40" | "53" | "57") => Outcome::Busy { after: None, error: text },
+        let outcome = match code.get(..2) {
+            _ if kind == Kind::Outdated => Outcome::Busy { after: None, error: text },
+            Some("08" | "40" | "53" | "57" | "58") => Outcome::Busy { after: None, error: text },
             Some("22") => Outcome::Reject { error: text },
             _ => Outcome::Retry { after: None, error: text },
         };

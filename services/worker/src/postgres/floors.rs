@@ -13,13 +13,20 @@ use offramp_runtime::Context;
 use offramp_store::Store;
 use tokio::sync::Notify;
 use tokio::time::timeout;
-use tracing::error;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, error};
 
 use super::fault::explain;
 use super::pool::{Connection, Pool, begin};
 use super::receipts::{Floor, Key};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+
+/// A prune that is cut short is only larger the next time. `transaction_timeout` exists from
+/// PostgreSQL 17 on.
+const NO_TIME_LIMITS: &str = "SET LOCAL statement_timeout = 0; \
+    SELECT set_config('transaction_timeout', '0', true) \
+    WHERE current_setting('transaction_timeout', true) IS NOT NULL";
 
 pub(super) struct Floors {
     queue: Arc<Queue>,
@@ -32,23 +39,41 @@ pub(super) struct Floors {
     stopped: BTreeMap<Partition, (Confirmed, Timestamp)>,
 }
 
+/// The task that keeps the floors, until this is dropped.
+pub(super) struct Keeper {
+    alarm: Arc<Notify>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Keeper {
+    /// For a message of a generation that its floor does not know.
+    pub fn wake(&self) {
+        self.alarm.notify_one();
+    }
+}
+
 impl Floors {
     pub fn new(
         cx: &Context,
         queue: Arc<Queue>,
         pool: Arc<Pool>,
     ) -> Result<Self, offramp_config::Error> {
-        let (store, (alarm, reached, stopped)) =
-            (Store::new(&cx.config.redis, &queue)?, Default::default());
-        Ok(Self { queue, store, pool, alarm, reached, stopped })
+        Ok(Self {
+            store: Store::new(&cx.config.redis, &queue)?,
+            queue,
+            pool,
+            alarm: Arc::default(),
+            reached: BTreeMap::new(),
+            stopped: BTreeMap::new(),
+        })
     }
 
-    /// Rung for a message of a generation that its floor does not know.
-    pub fn alarm(&self) -> Arc<Notify> {
-        self.alarm.clone()
+    pub fn spawn(self) -> Keeper {
+        let alarm = self.alarm.clone();
+        Keeper { alarm, _task: AbortOnDropHandle::new(tokio::spawn(self.keep().in_current_span())) }
     }
 
-    pub async fn keep(mut self) {
+    async fn keep(mut self) {
         loop {
             // The link reports a Redis that is down, and the pool a database.
             let _ = self.round().await;
@@ -93,7 +118,7 @@ impl Floors {
     ) -> Result<Vec<Option<Floor>>, tokio_postgres::Error> {
         let receipts = connection.prepared.receipts.as_ref().expect("delivery is exactly-once");
         let transaction = begin(&mut connection.client).await?;
-        transaction.batch_execute(&connection.settings).await?;
+        transaction.batch_execute(&format!("{}; {NO_TIME_LIMITS}", self.pool.settings)).await?;
         let sources: Vec<_> =
             commits.iter().map(|(partition, commit)| self.source(partition, commit)).collect();
         let mut raising = Vec::new();

@@ -50,8 +50,9 @@ impl Postgres {
     /// once. The handler must not end the transaction itself, nor leave it idle for two thirds
     /// of the queue's `lease`.
     ///
-    /// A database error that the handler passes on counts by its SQLSTATE: classes 08, 40, 53 and
-    /// 57 are [busy](Failure::busy), and 22 [rejects](Failure::reject) the message.
+    /// A database error that the handler passes on counts by its SQLSTATE: classes 08, 40, 53, 57
+    /// and 58, a read-only server and an outdated prepared statement are [busy](Failure::busy),
+    /// and class 22 [rejects](Failure::reject) the message.
     ///
     /// ```no_run
     /// use offramp_worker::tokio_postgres::Transaction;

@@ -8,6 +8,7 @@ mod address;
 mod fault;
 mod floors;
 mod function;
+mod hosts;
 mod params;
 mod pool;
 mod receipts;
@@ -20,15 +21,12 @@ use offramp_config::{Error, Queue};
 use offramp_core::Delivery;
 use offramp_runtime::Context;
 use tokio_postgres::{Statement, Transaction};
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
 use self::address::Address;
 use self::fault::Fault;
 use self::floors::Floors;
 pub use self::function::{Postgres, TransactionHandler};
 use self::pool::{Pool, Setup};
-use self::receipts::Tables;
 pub(crate) use self::statement::Sql;
 pub use self::statement::reach_postgres;
 use self::transactions::{Shared, Transactions};
@@ -59,22 +57,9 @@ fn start<E: Effect>(
 ) -> Result<impl FnMut() -> Transactions<E> + use<E>, Error> {
     let pool = Arc::new(Pool::new(cx, queue, setup));
     let floors = match queue.delivery {
-        Delivery::ExactlyOnce => Some(Floors::new(cx, queue.clone(), pool.clone())?),
+        Delivery::ExactlyOnce => Some(Floors::new(cx, queue.clone(), pool.clone())?.spawn()),
         _ => None,
     };
-    let shared = Arc::new(Shared::new(
-        queue,
-        pool,
-        floors.map(|floors| {
-            (floors.alarm(), AbortOnDropHandle::new(tokio::spawn(floors.keep().in_current_span())))
-        }),
-    ));
+    let shared = Arc::new(Shared::new(queue, pool, floors));
     Ok(move || Transactions::new(shared.clone(), effect.clone()))
-}
-
-impl Setup {
-    fn new(queue: &Queue, address: Address, receipts_table: &str) -> Self {
-        let tables = (queue.delivery == Delivery::ExactlyOnce).then(|| Tables::new(receipts_table));
-        Self { address, tables, statement: None }
-    }
 }

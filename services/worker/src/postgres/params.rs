@@ -7,7 +7,7 @@ use std::error::Error;
 use bytes::BytesMut;
 use offramp_config::Param;
 use serde_json::value::RawValue;
-use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
 
 use crate::Message;
 
@@ -22,7 +22,7 @@ pub(super) fn fill<'a>(
     message: &'a Message,
 ) -> Result<Text<'a>, String> {
     let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
-    let is_json = matches!(*kind, Type::JSON | Type::JSONB);
+    let is_json = matches!(*base(kind), Type::JSON | Type::JSONB);
     Ok(Text(match param {
         Param::Id => owned(message.id()),
         Param::Topic => Some(message.topic().as_bytes().into()),
@@ -36,6 +36,14 @@ pub(super) fn fill<'a>(
             return field(value?, pointer, is_json);
         }
     }))
+}
+
+/// A domain is read as the type that it is made from, which may be another domain.
+fn base(kind: &Type) -> &Type {
+    match kind.kind() {
+        Kind::Domain(inner) => base(inner),
+        _ => kind,
+    }
 }
 
 /// Numbers keep their digits, which a float would not.
@@ -81,7 +89,7 @@ impl ToSql for Text<'_> {
 
     /// As text, a `bytea` would have its backslashes read as escapes.
     fn encode_format(&self, kind: &Type) -> Format {
-        if *kind == Type::BYTEA { Format::Binary } else { Format::Text }
+        if *base(kind) == Type::BYTEA { Format::Binary } else { Format::Text }
     }
 
     to_sql_checked!();

@@ -4,9 +4,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use offramp_config::{Queue, format_duration};
+use offramp_core::Delivery;
 use offramp_runtime::{Context, Dependency};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_postgres::{Client, IsolationLevel, Statement, Transaction};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,6 +17,14 @@ use super::receipts::{Receipts, Tables};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A parameter keeps the type that it was prepared with, and one that is out of date need not
+/// fail: a `real` rounds what its column could now hold.
+const STATEMENT_LIFE: Duration = Duration::from_secs(10);
+
+/// A commit that a crash can undo would be a message that is acknowledged and lost. Any other level
+/// is set to itself, since a reload could otherwise turn it off in the middle of the transaction.
+const DURABLE: &str = "SELECT set_config('synchronous_commit', \
+    coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)";
 
 /// What a connection needs before its first message.
 pub(super) struct Setup {
@@ -29,22 +38,24 @@ pub(super) struct Setup {
 pub(super) struct Pool {
     setup: Setup,
     connect_timeout: Duration,
-    lease: Duration,
     idle: Mutex<Vec<Connection>>,
     permits: Arc<Semaphore>,
     pub health: Dependency,
+    /// What each transaction starts with. It lasts no longer, which suits a pooler.
+    pub settings: String,
 }
 
 pub(super) struct Connection {
     pub client: Client,
     pub prepared: Prepared,
-    /// The `SET LOCAL`s that each transaction starts with.
-    pub settings: String,
+    /// A `COMMIT` is sent and not answered.
+    pub is_committing: bool,
     _task: AbortOnDropHandle<()>,
 }
 
 pub(super) struct Prepared {
     pub statement: Option<Statement>,
+    statement_since: Instant,
     pub receipts: Option<Receipts>,
 }
 
@@ -56,12 +67,16 @@ pub(super) struct Loan {
 
 impl Pool {
     pub fn new(cx: &Context, queue: &Queue, setup: Setup) -> Self {
+        // A frozen worker's locks must be gone before its messages are handed to another.
+        let idle_millis = (queue.lease.as_millis() * 2 / 3).min(i32::MAX as u128);
         Self {
+            settings: format!(
+                "SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; {DURABLE}"
+            ),
             health: cx.health.watch(setup.address.to_string()),
             setup,
             // Sooner than the call's time-out, which would spend the messages' attempts.
             connect_timeout: CONNECT_TIMEOUT.min(queue.timeout / 2),
-            lease: queue.lease,
             idle: Mutex::default(),
             permits: Arc::new(Semaphore::new(queue.concurrency)),
         }
@@ -88,26 +103,40 @@ impl Pool {
         self.idle().push(loan.connection);
     }
 
+    /// Closes an outdated connection, and the idle ones, which would each fail in the same way.
+    pub fn start_over(&self, loan: Loan) {
+        self.idle().clear();
+        drop(loan);
+    }
+
     /// Closes a connection that may be in the middle of a statement.
     pub async fn interrupt(&self, loan: Loan) {
+        // Cancelling a commit ends its wait for a synchronous standby and undoes nothing, so the
+        // next attempt would trust a receipt that a failover can lose. Left alone, the commit keeps
+        // the receipt locked until the standby has it.
+        if loan.connection.is_committing {
+            return;
+        }
         let _ = timeout(CANCEL_TIMEOUT, self.setup.address.cancel(&loan.connection.client)).await;
     }
 
+    /// Prepares the configured statement anew, and says whether its parameters' types have changed.
+    pub async fn prepare_again(&self, connection: &mut Connection) -> Result<bool, String> {
+        let Connection { client, prepared, .. } = connection;
+        let statement = self.setup.prepare_statement(client).await?;
+        let has_changed = statement.as_ref().map(Statement::params)
+            != prepared.statement.as_ref().map(Statement::params);
+        (prepared.statement, prepared.statement_since) = (statement, Instant::now());
+        Ok(has_changed)
+    }
+
     async fn connect(&self) -> Result<Connection, String> {
-        let (mut client, task) = self.setup.address.connect().await?;
-        // A frozen worker's locks must be gone before its messages are handed to another.
-        let idle_millis = (self.lease.as_millis() * 2 / 3).min(i32::MAX as u128);
-        let mut settings = format!("SET LOCAL idle_in_transaction_session_timeout = {idle_millis}");
+        let (mut client, task) = self.setup.address.connect(self.connect_timeout).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
-        transaction.batch_execute(&settings).await.map_err(|error| explain(&error))?;
+        transaction.batch_execute(&self.settings).await.map_err(|error| explain(&error))?;
         let prepared = self.setup.prepare(&transaction).await?;
-        let show = transaction.query_one("SHOW synchronous_commit", &[]).await;
-        // A commit that a crash can undo would be a message that is acknowledged and lost.
-        if show.map_err(|error| explain(&error))?.get::<_, &str>(0) == "off" {
-            settings.push_str("; SET LOCAL synchronous_commit = on");
-        }
         transaction.commit().await.map_err(|error| explain(&error))?;
-        Ok(Connection { client, prepared, settings, _task: task })
+        Ok(Connection { client, prepared, is_committing: false, _task: task })
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
@@ -115,23 +144,22 @@ impl Pool {
     }
 }
 
+impl Prepared {
+    pub fn is_old(&self) -> bool {
+        self.statement_since.elapsed() >= STATEMENT_LIFE
+    }
+}
+
 impl Setup {
+    pub fn new(queue: &Queue, address: Address, receipts_table: &str) -> Self {
+        let tables = (queue.delivery == Delivery::ExactlyOnce).then(|| Tables::new(receipts_table));
+        Self { address, tables, statement: None }
+    }
+
     /// Creates the tables of receipts if they are missing, and prepares every statement.
     pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<Prepared, String> {
-        let mut prepared = Prepared { statement: None, receipts: None };
-        if let Some((sql, params)) = &self.statement {
-            let statement = transaction.prepare(sql).await.map_err(|error| {
-                format!("the handler's statement is refused: {}", explain(&error))
-            })?;
-            let wanted = statement.params().len();
-            if wanted != *params {
-                return Err(format!(
-                    "the handler's statement takes {wanted} parameters and params has {params}; \
-                     give one for each $N"
-                ));
-            }
-            prepared.statement = Some(statement);
-        }
+        let statement = self.prepare_statement(transaction.client()).await?;
+        let mut prepared = Prepared { statement, statement_since: Instant::now(), receipts: None };
         if let Some(tables) = &self.tables {
             prepared.receipts = Some(tables.prepare(transaction).await.map_err(|error| {
                 format!(
@@ -142,6 +170,22 @@ impl Setup {
             })?);
         }
         Ok(prepared)
+    }
+
+    async fn prepare_statement(&self, client: &Client) -> Result<Option<Statement>, String> {
+        let Some((sql, params)) = &self.statement else { return Ok(None) };
+        let statement = client
+            .prepare(sql)
+            .await
+            .map_err(|error| format!("the handler's statement is refused: {}", explain(&error)))?;
+        let wanted = statement.params().len();
+        if wanted != *params {
+            return Err(format!(
+                "the handler's statement takes {wanted} parameters and params has {params}; \
+                 give one for each $N"
+            ));
+        }
+        Ok(Some(statement))
     }
 }
 

@@ -60,7 +60,7 @@ pub async fn reach_postgres(
 ) -> Result<Result<String, String>, Error> {
     let Sql { setup, .. } = Sql::new(queue, settings)?;
     let attempt = async {
-        let (mut client, _task) = setup.address.connect().await?;
+        let (mut client, _task) = setup.address.connect(CHECK_TIMEOUT).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
         setup.prepare(&transaction).await?;
         transaction.rollback().await.map_err(|error| explain(&error))

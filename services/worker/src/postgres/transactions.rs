@@ -10,12 +10,11 @@ use std::time::Duration;
 use futures_util::future::try_join3;
 use offramp_config::Queue;
 use offramp_core::{Delivery, Outcome};
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Effect;
-use super::fault::{Fault, Kind};
+use super::fault::{Fault, Kind, explain};
+use super::floors::Keeper;
 use super::pool::{Connection, Loan, Pool, begin};
 use super::receipts::{Finding, Key};
 use crate::{Message, engine};
@@ -32,7 +31,7 @@ const MOVED_PAUSE: Duration = Duration::from_millis(100);
 /// What a worker's slots have in common.
 pub(super) struct Shared {
     pool: Arc<Pool>,
-    floors: Option<(Arc<Notify>, AbortOnDropHandle<()>)>,
+    floors: Option<Keeper>,
     at_most_once: bool,
     call_time: Duration,
     /// The advisory lock by which all workers of the group take turns.
@@ -61,27 +60,25 @@ struct Group<'a> {
     takes_turn: bool,
 }
 
-/// How a transaction ended. Only the first has left anything behind.
+/// How a transaction ended. Only `Committed`, and perhaps `Unknown`, has left anything behind.
 enum End {
     Committed,
     /// Not every message may run.
     Found(Vec<Finding>),
-    /// Before any message's effect.
-    Unavailable(Fault),
+    /// For a reason that is no message's fault.
+    Unavailable(String),
     /// In the effect of this message, or after the last.
     Failed(Option<usize>, Fault),
+    /// It failed with parameter types that were out of date, and are no longer.
+    Stale,
     /// The commit's answer was lost.
-    Unknown(Fault),
+    Unknown(String),
     /// It took too long for a shared one, at this message if it got to any.
     Slow(Option<usize>),
 }
 
 impl Shared {
-    pub fn new(
-        queue: &Queue,
-        pool: Arc<Pool>,
-        floors: Option<(Arc<Notify>, AbortOnDropHandle<()>)>,
-    ) -> Self {
+    pub fn new(queue: &Queue, pool: Arc<Pool>, floors: Option<Keeper>) -> Self {
         Self {
             pool,
             floors,
@@ -97,6 +94,18 @@ impl Shared {
 
     fn patience(&self) -> Duration {
         self.call_time * 10
+    }
+
+    /// Gives `None` when others have waited long enough for the work.
+    async fn with_patience<T>(
+        &self,
+        group: &Group<'_>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        match group.has_company {
+            true => timeout(self.patience(), work).await.ok(),
+            false => Some(work.await),
+        }
     }
 
     fn note_slow(&self, message: &Message) {
@@ -157,12 +166,12 @@ impl<E: Effect> engine::Handler for Transactions<E> {
                     groups.push(sift(&numbers, findings, outcomes));
                 }
                 End::Unknown(_) if self.shared.at_most_once => settle_all(Outcome::Cancelled),
-                End::Unavailable(fault) | End::Unknown(fault) => {
-                    settle_all(Outcome::Busy { after: None, error: fault.text().to_owned() })
+                End::Unavailable(error) | End::Unknown(error) => {
+                    settle_all(Outcome::Busy { after: None, error })
                 }
-                End::Slow(culprit) => {
-                    culprit.inspect(|&at| self.shared.note_slow(&messages[numbers[at]]));
-                }
+                End::Stale => groups.push(numbers),
+                End::Slow(Some(at)) => self.shared.note_slow(&messages[numbers[at]]),
+                End::Slow(None) => {}
                 End::Failed(culprit, fault) if fault.kind == Kind::Contended && has_company => {
                     self.shared.lessons().turns_until = Instant::now() + TURNS;
                     match culprit.filter(|_| group.takes_turn) {
@@ -189,8 +198,8 @@ impl<E: Effect> engine::Handler for Transactions<E> {
         if let ([message], [Outcome::Done | Outcome::Reject { .. }]) = (messages, &outcomes[..]) {
             self.shared.lessons().slow.remove(&message.id());
         }
-        if let Some((alarm, _)) = self.shared.floors.as_ref().filter(|_| is_moved) {
-            alarm.notify_one();
+        if is_moved && let Some(floors) = &self.shared.floors {
+            floors.wake();
             sleep(MOVED_PAUSE).await;
         }
     }
@@ -210,20 +219,52 @@ impl<E: Effect> Transactions<E> {
     async fn transact(&mut self, group: &Group<'_>) -> End {
         let loan = match self.shared.pool.borrow().await {
             Ok(loan) => self.loan.insert(loan),
-            Err(error) => return End::Unavailable(Fault::retry(error)),
+            Err(error) => return End::Unavailable(error),
         };
-        let end = transact(&self.shared, &mut self.effect, &mut loan.connection, group).await;
+        let (Ok(end) | Err(end)) = transact_with_current_types(
+            &self.shared,
+            &mut self.effect,
+            &mut loan.connection,
+            group,
+        )
+        .await;
         let loan = self.loan.take().expect("it was just borrowed");
         match &end {
             End::Slow(_) => self.shared.pool.interrupt(loan).await,
             End::Unavailable(_) | End::Unknown(_) => drop(loan),
-            End::Failed(_, fault) if matches!(fault.kind, Kind::Lost | Kind::Outdated) => {
-                drop(loan)
-            }
+            End::Failed(_, Fault { kind: Kind::Lost, .. }) => drop(loan),
+            End::Failed(_, Fault { kind: Kind::Outdated, .. }) => self.shared.pool.start_over(loan),
             _ => self.shared.pool.give_back(loan),
         }
         end
     }
+}
+
+/// When a column's type changes, PostgreSQL plans a statement anew but keeps its parameters' types.
+/// So a failure is the message's only if preparing the statement again gives the same types.
+async fn transact_with_current_types<E: Effect>(
+    shared: &Shared,
+    effect: &mut E,
+    connection: &mut Connection,
+    group: &Group<'_>,
+) -> Result<End, End> {
+    if connection.prepared.is_old() {
+        prepare_again(shared, connection, group).await?;
+    }
+    let end = transact(shared, effect, connection, group).await;
+    let is_stale = matches!(end, End::Failed(_, Fault { kind: Kind::Plain, .. }))
+        && prepare_again(shared, connection, group).await?;
+    Ok(if is_stale { End::Stale } else { end })
+}
+
+/// Preparing waits for the tables' locks, as running does.
+async fn prepare_again(
+    shared: &Shared,
+    connection: &mut Connection,
+    group: &Group<'_>,
+) -> Result<bool, End> {
+    let prepared = shared.with_patience(group, shared.pool.prepare_again(connection)).await;
+    prepared.ok_or(End::Slow(None))?.map_err(End::Unavailable)
 }
 
 /// Dropping the transaction sends its rollback, ahead of whatever uses the connection next.
@@ -233,10 +274,10 @@ async fn transact<E: Effect>(
     connection: &mut Connection,
     group: &Group<'_>,
 ) -> End {
-    let Connection { client, prepared, settings, .. } = connection;
+    let Connection { client, prepared, is_committing, .. } = connection;
     let transaction = match begin(client).await {
         Ok(transaction) => transaction,
-        Err(error) => return End::Unavailable(error.into()),
+        Err(error) => return End::Unavailable(explain(&error)),
     };
     let (mut applied, mut is_applying) = (0, false);
     let work = async {
@@ -258,9 +299,10 @@ async fn transact<E: Effect>(
             }
             transaction.batch_execute(&sql).await
         };
-        let (_, findings, _) = try_join3(transaction.batch_execute(settings), receipts, company)
+        let settings = transaction.batch_execute(&shared.pool.settings);
+        let (_, findings, _) = try_join3(settings, receipts, company)
             .await
-            .map_err(|error| End::Unavailable(error.into()))?;
+            .map_err(|error| End::Unavailable(explain(&error)))?;
         if findings.iter().any(|finding| *finding != Finding::Ours) {
             return Err(End::Found(findings));
         }
@@ -273,20 +315,19 @@ async fn transact<E: Effect>(
             effect.apply(&transaction, prepared.statement.as_ref(), &messages, &mut applied).await;
         result.map_err(|fault| End::Failed((applied < messages.len()).then_some(applied), fault))
     };
-    let worked = match group.has_company {
-        true => timeout(shared.patience(), work).await,
-        false => Ok(work.await),
-    };
-    match worked {
-        Ok(Ok(())) => {}
-        Ok(Err(end)) => return end,
-        Err(_) => {
+    match shared.with_patience(group, work).await {
+        Some(Ok(())) => {}
+        Some(Err(end)) => return end,
+        None => {
             return End::Slow((is_applying && applied < group.messages.len()).then_some(applied));
         }
     }
-    match transaction.commit().await.map_err(Fault::from) {
+    *is_committing = true;
+    let committed = transaction.commit().await;
+    *is_committing = false;
+    match committed.map_err(Fault::from) {
         Ok(()) => End::Committed,
-        Err(fault) if fault.kind == Kind::Lost => End::Unknown(fault),
+        Err(fault) if fault.kind == Kind::Lost => End::Unknown(fault.text().to_owned()),
         Err(fault) => End::Failed(None, fault),
     }
 }
