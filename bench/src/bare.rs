@@ -2,18 +2,20 @@
 
 use std::hint::black_box;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use axum::body::Bytes;
 use axum::serve::ListenerExt;
 use clap::Subcommand;
+use offramp_worker::{Config, Failure, Worker};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use tokio::net::TcpListener;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::topics::{MESSAGE_BYTES, PARTITIONS};
@@ -26,6 +28,9 @@ pub enum Bare {
     /// Polls stamped messages, and prints the age of each in seconds
     #[command(hide = true)]
     Follow { brokers: String, topic: String, count: u64 },
+    /// Is a queue's Rust handler for so many stamped messages, and prints the same
+    #[command(hide = true)]
+    Handle { queue: String, count: usize },
     /// Sleeps so many times, spread over tasks
     #[command(hide = true)]
     Sleep { tasks: usize, milliseconds: u64, count: i64 },
@@ -56,6 +61,7 @@ impl Bare {
                 });
                 ages.iter().for_each(|age| println!("{age}"));
             }
+            Self::Handle { queue, count } => runtime().block_on(handle(&queue, count)),
             Self::Sleep { tasks, milliseconds, count } => {
                 let sleep = move || tokio::time::sleep(Duration::from_millis(milliseconds));
                 runtime().block_on(repeat(tasks, count, sleep));
@@ -104,6 +110,23 @@ fn consume(brokers: &str, topic: &str, count: u64, mut handle: impl FnMut(&Borro
     }
     // Closing waits for the last fetch, and is no part of reading.
     std::mem::forget(consumer);
+}
+
+async fn handle(queue: &str, count: usize) {
+    let (ages, enough) = (Arc::new(Mutex::new(Vec::new())), Arc::new(Notify::new()));
+    let (noted, notify) = (ages.clone(), enough.clone());
+    let note = move |message: offramp_worker::Message| {
+        let age = age_of_stamp(message.value().unwrap(), SystemTime::now());
+        let mut ages = noted.lock().unwrap();
+        ages.push(age);
+        if ages.len() == count {
+            notify.notify_one();
+        }
+        async { Ok::<_, Failure>(()) }
+    };
+    let worker = Worker::new(&Config::load().unwrap(), queue).unwrap();
+    worker.run(note, enough.notified()).await.unwrap();
+    ages.lock().unwrap().iter().for_each(|age| println!("{age}"));
 }
 
 async fn repeat<F>(tasks: usize, count: i64, job: impl Fn() -> F + Clone + Send + 'static)

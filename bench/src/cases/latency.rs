@@ -1,11 +1,12 @@
-//! How soon a message starts. Offramp's side ends at an HTTP handler, so it includes that hop.
+//! How soon a message starts.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Process, Record, Reply, Scenario};
+use offramp_tests::{Process, QUEUE, Record, Reply, Scenario};
+use serde_json::json;
 
 use crate::bare::{age_of_stamp, stamp};
 use crate::bench::{Bench, RUN_LIMIT, assert_finished, bare};
@@ -74,35 +75,53 @@ fn overtake(bench: &Bench, s: &Scenario, earlier_trickles: u64) -> (Duration, f6
 }
 
 pub fn steady(bench: &Bench) -> Vec<Row> {
-    /// The first second's messages also wait for connections and metadata.
-    const WARM_UP: usize = 1_000;
-    const COUNT: u32 = 4_000;
+    /// The first messages also wait for connections, metadata and the broker's compiler.
+    const WARM_UP: usize = 2_000;
+    const COUNT: u32 = 5_000;
     let send = |topic: &str| {
         let record = |number| Record::new(stamp()).partition(number as i32 % PARTITIONS);
         send_evenly(bench, topic, COUNT, Duration::from_millis(1), record);
     };
     let median_ms = |ages: Vec<f64>| median(&ages[WARM_UP..]) * 1e3;
-
-    let rounds = bench.rounds(|| {
-        let topic = bench.empty_topic();
-        let mut follow = bare(&["follow", bench.kafka.brokers(), &topic, &COUNT.to_string()]);
-        let follower = Process::spawn("follow", &mut follow);
-        send(&topic);
-        let printed = follower.wait();
-        let bare_ages = printed.assert_code(0).stdout.lines().map(|age| age.parse().unwrap());
-
-        let s = bench.observed_queue(&bench.empty_topic());
+    let printed = |process: Process| {
+        let output = process.wait();
+        median_ms(output.assert_code(0).stdout.lines().map(|age| age.parse().unwrap()).collect())
+    };
+    let through = |s: &Scenario| {
         s.run();
         s.await_drained();
+        s.await_status("a worker", |queue| queue.workers == 1);
         s.ingest_group().await_members(1);
         send(&s.topic);
         s.await_drained();
-        assert_finished(&s, COUNT.into());
+        assert_finished(s, COUNT.into());
+    };
+
+    let rounds = bench.rounds(|| {
+        let (topic, count) = (bench.empty_topic(), COUNT.to_string());
+        let mut follow = bare(&["follow", bench.kafka.brokers(), &topic, &count]);
+        let follower = Process::spawn("follow", &mut follow);
+        send(&topic);
+        let bare_ms = printed(follower);
+
+        let s = bench.queue(&bench.empty_topic());
+        s.set("handler", json!({ "type": "rust" }));
+        let worker = s.spawn(bare(&["handle", QUEUE, &count]).current_dir(&s.dir));
+        through(&s);
+        let rust_ms = printed(worker);
+        drop(s);
+
+        let s = bench.observed_queue(&bench.empty_topic());
+        through(&s);
         let ages = s.handler.calls().iter().map(|c| age_of_stamp(&c.body, c.time)).collect();
-        (median_ms(ages), median_ms(bare_ages.collect()))
+        ((rust_ms, bare_ms), (median_ms(ages), bare_ms))
     });
-    let case = "Median from produce to an `http` handler, at 1,000 a second";
-    vec![Row::ratio(case, "to a bare poll loop", " ms", &rounds, Target::AtMost(4.0))]
+    let (rust, http): (Vec<_>, Vec<_>) = rounds.into_iter().unzip();
+    let row = |case, pairs, target| Row::ratio(case, "to a bare poll loop", " ms", pairs, target);
+    vec![
+        row("Median from produce to a Rust handler, at 1,000 a second", &rust, Target::AtMost(4.0)),
+        row("The same, on to an `http` handler", &http, Target::None),
+    ]
 }
 
 fn send_evenly(

@@ -133,11 +133,9 @@ impl Session {
 
     /// Packs the next call. It must be answered before another is packed.
     pub fn exchange(&mut self, store: &Store, want: Want) -> Exchange {
-        self.calls += 1;
         let mut report = std::mem::take(&mut self.report);
         report.letters = self.letters;
-        let mut call = EXCHANGE.call();
-        call.arg(self.id.to_string()).arg(self.calls).arg(store.lease_millis());
+        let mut call = self.begin(store);
         call.bytes(if report.is_empty() { Vec::new() } else { report.encode() });
         call.arg(self.claims.values().filter(|open| open.changed).count());
         self.claims.retain(|ClaimId(session, number, n), open| {
@@ -147,6 +145,24 @@ impl Session {
             }
             open.left > 0
         });
+        self.end(call, want)
+    }
+
+    /// The same, but the outcomes stay for a later call.
+    pub fn claim(&mut self, store: &Store, want: Want) -> Exchange {
+        let mut call = self.begin(store);
+        call.bytes(Vec::new()).arg(0);
+        self.end(call, want)
+    }
+
+    fn begin(&mut self, store: &Store) -> Call {
+        self.calls += 1;
+        let mut call = EXCHANGE.call();
+        call.arg(self.id.to_string()).arg(self.calls).arg(store.lease_millis());
+        call
+    }
+
+    fn end(&self, mut call: Call, want: Want) -> Exchange {
         let (mode, probe) = match want.mode {
             _ if self.letters => ("dead", 0.0),
             Mode::Work => ("work", 0.0),

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::appetite::Appetite;
+use super::cadence::Cadence;
 use super::desk::{Desk, Ended, STALE};
 use super::fetch::Fetcher;
 use super::parcel::Tallies;
@@ -31,6 +32,7 @@ pub(super) struct Link {
     redis: Dependency,
     session: Session,
     appetite: Appetite,
+    cadence: Cadence,
     fetcher: Fetcher,
     lease: Lease,
     ended: Ended,
@@ -69,6 +71,7 @@ impl Link {
             redis: cx.health.watch(store.name()),
             session: Session::for_work(),
             appetite: Appetite::new(queue.concurrency, queue.lease),
+            cadence: Cadence::new(queue.concurrency, acks.is_some()),
             fetcher: Fetcher::default(),
             lease: Lease {
                 length: queue.lease,
@@ -100,6 +103,10 @@ impl Link {
             if load.closed && load.busy_slots == 0 && !self.session.has_claims() {
                 return self.presence.leave().await;
             }
+            if let Some(end) = self.cadence.rest_until(&load, now) {
+                sleep_until(end).await;
+                continue;
+            }
             let want = self.appetite.want(&load, now);
             let (want, mut wake) = match admission {
                 Admission::Everything => (want, None),
@@ -117,10 +124,13 @@ impl Link {
             let ask_at = want.as_ref().and_then(|want| self.appetite.worth_asking(want));
             let renew_at =
                 self.session.has_claims().then(|| self.lease.renewed + self.store.heartbeat());
-            let call_at = ask_at.into_iter().chain(renew_at).min();
-            if woken || !self.session.report().is_empty() || call_at.is_some_and(|at| at <= now) {
+            let report_at =
+                (!self.session.report().is_empty()).then(|| self.cadence.report_at(&load));
+            let call_at = [ask_at, renew_at, report_at].into_iter().flatten().min();
+            if woken || call_at.is_some_and(|at| at <= now) {
                 woken = false;
-                self.exchange(want.unwrap_or_default()).await;
+                self.exchange(want.unwrap_or_default(), report_at.is_some_and(|at| at <= now))
+                    .await;
                 continue;
             }
             if want.is_some() && ask_at.is_none() && self.awaiting_work.is_none() {
@@ -148,8 +158,13 @@ impl Link {
         let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
         for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
             let parcel = same[0].0.parcel.clone();
-            if parcel.claim.run.header.alone {
+            let header = &parcel.claim.run.header;
+            if header.alone {
                 self.appetite.suspect_ended();
+            }
+            let has_failure = same.iter().any(|(_, outcome)| *outcome != Outcome::Done);
+            if header.alone || header.ordered || has_failure {
+                self.cadence.hurry();
             }
             let attempts = same.iter().filter(|(message, _)| !message.is_given_up());
             self.desk.metrics.ended(&parcel, attempts.map(|(_, outcome)| outcome));
@@ -166,6 +181,7 @@ impl Link {
         }
         outcomes.clear();
         for (parcel, tickets) in returned.drain(..) {
+            self.cadence.hurry();
             self.session
                 .settle(&parcel.claim, tickets.map(|position| (position, Outcome::Returned)));
         }
@@ -175,10 +191,14 @@ impl Link {
         report.busy += std::mem::take(busy);
     }
 
-    async fn exchange(&mut self, want: Want) {
-        let call = self.session.exchange(&self.store, want);
+    async fn exchange(&mut self, want: Want, with_report: bool) {
+        let call = match with_report {
+            true => self.session.exchange(&self.store, want),
+            false => self.session.claim(&self.store, want),
+        };
         // A repeated call renews nothing, so the lease counts from the first try.
         let (had_claims, sent) = (self.session.has_claims(), Instant::now());
+        self.cadence.called(with_report, sent);
         let reply = loop {
             if let Some(reply) = self.lease.guard(&self.redis, self.store.exchange(&call)).await {
                 break reply;
@@ -250,6 +270,7 @@ impl Link {
     /// Returns a claim of which some batch is not there. The prioritizer knows whether it was
     /// copied or is lost.
     fn send_back(&mut self, parcel: &Parcel) {
+        self.cadence.hurry();
         let run = &parcel.claim.run;
         let outcome = |(position, ticket)| match parcel.record(position) {
             Some(_) => (position, Outcome::Returned),

@@ -6,6 +6,7 @@
 
 mod acks;
 mod appetite;
+mod cadence;
 mod desk;
 mod fetch;
 mod link;

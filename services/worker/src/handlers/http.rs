@@ -58,6 +58,8 @@ impl Http {
         }
         let mut builder = builder
             .redirect(redirect::Policy::none())
+            // It retries only over HTTP/2, but would copy every request to be able to.
+            .retry(reqwest::retry::never().max_retries_per_request(0))
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION")));
