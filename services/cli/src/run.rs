@@ -108,5 +108,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let (drained, ended) = tokio::join!(watching, fleet.join());
     ended?;
-    if drained { drain.confirm().await } else { Ok(()) }
+    anyhow::ensure!(drained, "stopped before the queue was drained; run it again to go on");
+    drain.confirm().await
 }
