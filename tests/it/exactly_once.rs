@@ -163,6 +163,37 @@ fn a_dead_letter_takes_effect_only_by_redrive_and_then_once() {
 }
 
 #[test]
+fn a_letter_that_is_redriven_twice_takes_effect_once() {
+    let (s, ledger) = ledger_queue();
+    s.set("retry.max_attempts", 1);
+    ledger.db.query("ALTER TABLE accounts ADD CONSTRAINT closed CHECK (balance = 0)");
+    pay(&s, &ledger, 0..3);
+    let process = s.run();
+    await_floor(&s, &ledger, 3);
+    process.stop();
+    ledger.db.query("ALTER TABLE accounts DROP CONSTRAINT closed");
+    ledger.assert_booked_once([]);
+
+    // Each letter has two copies, which run side by side.
+    let copies = format!("{}.redrive", s.group.name());
+    offramp(&s, &format!("dead redrive {QUEUE} --all"));
+    s.send_to(&copies, s.kafka.read(&copies));
+    s.run();
+    let floor =
+        format!("SELECT FROM offramp_receipts_floors WHERE topic = '{copies}' AND floor = 6");
+    s.until("the floor to pass the copies", || ledger.db.query(&floor).len() == 1);
+    ledger.assert_booked_once(0..3);
+
+    // Once the copies are deleted, only the receipts remember the redrive.
+    s.kafka.delete_records(&copies, 0, 6);
+    offramp(&s, &format!("dead redrive {QUEUE} --all"));
+    assert_eq!(s.kafka.ends(&copies), [9]);
+    s.await_drained_by(&s.group, &copies);
+    ledger.assert_booked_once(0..3);
+    assert_eq!(s.dead_letters().len(), 3);
+}
+
+#[test]
 fn an_offset_that_is_moved_below_the_floor_stops_its_partition() {
     let (s, ledger) = ledger_queue();
     let target = format!("{QUEUE} --topic {} --partition 0", s.topic);

@@ -2,8 +2,11 @@
 
 use std::fs;
 
-use offramp_tests::{Certificates, Https, Output, QUEUE, Reply, Scenario, free_port, repository};
-use serde_json::Value;
+use offramp_tests::{
+    Certificates, Https, Output, QUEUE, RedisCluster, RedisSentinels, Reply, Scenario, free_port,
+    repository,
+};
+use serde_json::{Value, json};
 
 use crate::common::use_priorities;
 
@@ -82,6 +85,47 @@ fn redis_with_tls_a_client_certificate_and_the_documented_permissions() {
     s.handler.assert_each_succeeded_once((0..60).filter(|&number| number != 7));
     let denials: Vec<redis::Value> = s.redis.query(&["ACL", "LOG"]);
     assert_eq!(denials, []);
+}
+
+/// Checks that the servers are verified and want a client certificate, then handles ten messages.
+fn start_over_tls(s: &Scenario, url: &str, Certificates { ca, client, .. }: &Certificates) {
+    s.config.set("redis", json!({ "url": url, "ca_file": Certificates::new().ca }));
+    check(s).assert_code(1).assert_says(&["certificate", "redis.ca_file"]);
+    s.config.set("redis.ca_file", &**ca);
+    check(s).assert_code(1).assert_says(&["redis.cert_file"]);
+    s.config.set("redis.cert_file", &*client.certificate);
+    s.config.set("redis.key_file", &*client.key);
+    check(s).assert_code(0);
+    s.produce(0..10);
+    s.run();
+    s.await_drained();
+}
+
+#[test]
+fn sentinels_with_tls_lead_to_the_primary_and_to_its_successor() {
+    let (s, certificates) = (Scenario::new(), Certificates::new());
+    let fleet = RedisSentinels::with_tls(&certificates);
+    start_over_tls(&s, &format!("rediss+sentinel://{}", fleet.address()), &certificates);
+
+    let [old, new] = &fleet.nodes;
+    fleet.fail_over(new);
+    old.kill();
+    s.produce(10..20);
+    s.await_drained();
+    s.handler.assert_none_lost(0..20);
+}
+
+#[test]
+fn a_cluster_with_tls_redirects_to_the_queues_node_and_after_its_slot() {
+    let (s, certificates) = (Scenario::new(), Certificates::new());
+    let cluster = RedisCluster::with_tls(&certificates);
+    // It never holds the slot, so every connection follows a redirect.
+    let seed = cluster.nodes[2].announced_port();
+    start_over_tls(&s, &format!("rediss+cluster://127.0.0.1:{seed}"), &certificates);
+
+    cluster.migrate(&format!("{{{QUEUE}}}"), || s.produce(10..20));
+    s.await_drained();
+    s.handler.assert_none_lost(0..20);
 }
 
 #[test]

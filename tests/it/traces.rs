@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use offramp_tests::{Collector, Process, Record, Reply, SERVICES, Scenario, Span};
+use offramp_tests::{
+    Collector, Gate, Process, Record, Reply, SERVICES, Scenario, SecuredKafka, Span,
+};
 use serde_json::{Value, json};
 
 pub const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -187,4 +189,47 @@ fn a_collector_that_hangs_does_not_hold_up_the_exit() {
     drain_with(&s, &[("OTEL_EXPORTER_OTLP_TIMEOUT", "3600000")]).wait().assert_code(0);
     s.handler.assert_each_once(0..10);
     assert!(!collector.spans().is_empty());
+}
+
+#[test]
+fn no_secret_is_exported() {
+    let (broker, collector) = (SecuredKafka::new("hunter1"), Collector::default());
+    let s = Scenario::builder().kafka(broker.kafka.clone()).build();
+    broker.grant("Read", "topic", &s.topic);
+    broker.grant("Read", "group", s.group.name());
+    broker.grant("Read", "group", s.ingest_group().name());
+    broker.grant("Create", "topic", &s.dead_letter_topic());
+    broker.grant("Write", "topic", &s.dead_letter_topic());
+    let login = json!({
+        "security.protocol": "SASL_SSL", "ssl.ca.location": broker.certificates.ca,
+        "sasl.mechanism": "PLAIN", "sasl.username": "offramp", "sasl.password": "hunter1",
+    });
+    s.config.set("kafka", json!({ "brokers": broker.sasl, "properties": login }));
+    s.config.set("telemetry", json!({ "otlp": collector.grpc_url(), "sample": 1 }));
+    s.redis.query::<()>(&["ACL", "SETUSER", "app", "on", ">hunter2", "~*", "+@all"]);
+    s.set("handler.url", s.handler.url().replace("//", "//app:hunter3@") + "?key=hunter4");
+    s.set("handler.headers.x-api-key", "hunter5").set("retry.max_attempts", 1);
+
+    // One call succeeds, one fails, and the error of the one that is cut short names the handler.
+    let gate = Gate::default();
+    s.handler.reply(move |call| match call.number() {
+        2 => Reply::ok().held_by(&gate),
+        number => Reply::fail_if(number == 1),
+    });
+    s.produce(0..3);
+    let mut run = s.command("offramp");
+    run.args(["run", "--redis", &s.redis.url().replace("//", "//app:hunter2@")]);
+    let run = s.spawn(run.env("OTEL_EXPORTER_OTLP_HEADERS", "x-api-key=hunter6"));
+    s.await_committed(0, 2);
+    let call = s.await_call_of(2);
+    s.handler.stop();
+    s.until("the commit spans", || collector.named("commit").len() == 3);
+    run.stop();
+
+    let exported = collector.text();
+    for part in ["stage", "wait", "handle", "500", "no answer from 127.0.0.1"] {
+        assert!(exported.contains(part), "no {part} in {exported}");
+    }
+    let encoded_login = call.header("authorization").unwrap().strip_prefix("Basic ").unwrap();
+    assert!(!exported.contains("hunter") && !exported.contains(encoded_login), "{exported}");
 }

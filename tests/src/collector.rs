@@ -33,6 +33,7 @@ pub struct Collector {
 #[derive(Default)]
 struct Received {
     spans: Mutex<Vec<Span>>,
+    bodies: Mutex<Vec<u8>>,
     answering: Gate,
 }
 
@@ -116,6 +117,11 @@ impl Collector {
         self.received.spans.lock().unwrap().clone()
     }
 
+    /// The bodies of all requests, as text. They also hold what a [`Span`] leaves out.
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.received.bodies.lock().unwrap()).into_owned()
+    }
+
     /// The spans of one name, by their start.
     pub fn named(&self, name: &str) -> Vec<Span> {
         let mut spans = self.spans();
@@ -161,6 +167,7 @@ async fn export(
 
 impl Received {
     async fn take(&self, headers: HeaderMap, body: &[u8]) {
+        self.bodies.lock().unwrap().extend(body);
         let (request, headers) =
             (ExportTraceServiceRequest::decode(body).unwrap(), Arc::new(headers));
         for of_resource in request.resource_spans {

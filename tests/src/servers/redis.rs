@@ -3,10 +3,13 @@ use std::ops::Deref;
 use redis::{FromRedisValue, InfoDict, RedisResult};
 
 use super::{Server, script};
-use crate::{free_port, scratch_dir, wait};
+use crate::{Certificates, free_port, scratch_dir, wait};
 
 /// A private `redis-server`. It keeps nothing over a restart but its last [`snapshot`](Self::snapshot).
-pub struct Redis(Server);
+pub struct Redis {
+    server: Server,
+    tls_port: Option<u16>,
+}
 
 impl Redis {
     /// Starts one with extra arguments, such as `["--maxmemory", "4mb"]`.
@@ -24,7 +27,27 @@ impl Redis {
         command.arg(dir).arg(port.to_string()).args(arguments);
         let server = Server::new("redis", port, command);
         server.start();
-        Self(server)
+        Self { server, tls_port: None }
+    }
+
+    /// Given certificates, it speaks TLS to its peers, and announces a port that asks for a client
+    /// certificate. The harness keeps to the plain one.
+    pub(super) fn in_fleet(file: &str, arguments: &[&str], tls: Option<&Certificates>) -> Self {
+        let Some(Certificates { ca, server, .. }) = tls else {
+            return Self::with_file(file, arguments);
+        };
+        let port = free_port();
+        let file = format!(
+            "tls-port {port}\ntls-replication yes\ntls-cluster yes\ntls-ca-cert-file {ca:?}\n\
+             tls-cert-file {:?}\ntls-key-file {:?}\n{file}",
+            server.certificate, server.key
+        );
+        Self { tls_port: Some(port), ..Self::with_file(&file, arguments) }
+    }
+
+    /// The port that its peers and Offramp use.
+    pub fn announced_port(&self) -> u16 {
+        self.tls_port.unwrap_or(self.port())
     }
 
     pub fn url(&self) -> String {
@@ -80,6 +103,6 @@ impl Deref for Redis {
     type Target = Server;
 
     fn deref(&self) -> &Server {
-        &self.0
+        &self.server
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Redis, Server, free_port, wait};
+use crate::{Certificates, Redis, free_port, wait};
 
 /// The name by which the sentinels know the primary.
 const SERVICE: &str = "main";
@@ -16,13 +16,22 @@ pub struct RedisSentinels {
 impl RedisSentinels {
     #[expect(clippy::new_without_default, reason = "it starts servers")]
     pub fn new() -> Self {
-        let primary = Redis::new(&["--repl-diskless-sync-delay", "0"]);
-        let port = primary.port().to_string();
-        let replica =
-            Redis::new(&["--repl-diskless-sync-delay", "0", "--replicaof", "127.0.0.1", &port]);
+        Self::start(None)
+    }
+
+    pub fn with_tls(certificates: &Certificates) -> Self {
+        Self::start(Some(certificates))
+    }
+
+    fn start(tls: Option<&Certificates>) -> Self {
+        let node =
+            |arguments: &[&str]| Redis::in_fleet("repl-diskless-sync-delay 0\n", arguments, tls);
+        let primary = node(&[]);
+        let port = primary.announced_port().to_string();
+        let replica = node(&["--replicaof", "127.0.0.1", &port]);
         await_replication(&replica);
         let file = format!("sentinel monitor {SERVICE} 127.0.0.1 {port} 2\n");
-        let sentinels = [(); 3].map(|()| Redis::with_file(&file, &["--sentinel"]));
+        let sentinels = [(); 3].map(|()| Redis::in_fleet(&file, &["--sentinel"], tls));
         for sentinel in &sentinels {
             wait::until("the sentinels to meet", || about(sentinel)["num-other-sentinels"] == "2");
         }
@@ -40,7 +49,8 @@ impl RedisSentinels {
         wait::until("a failover", || {
             self.sentinels[2].try_query::<()>(&["SENTINEL", "FAILOVER", SERVICE]).is_ok()
         });
-        wait::until("the promotion", || about(&self.sentinels[2])["port"] == to.port().to_string());
+        let port = to.announced_port().to_string();
+        wait::until("the promotion", || about(&self.sentinels[2])["port"] == port);
     }
 }
 
@@ -53,7 +63,8 @@ fn await_replication(replica: &Redis) {
 }
 
 fn addresses(nodes: &[Redis]) -> String {
-    Vec::from_iter(nodes.iter().map(|node| Server::address(node))).join(",")
+    Vec::from_iter(nodes.iter().map(|node| format!("127.0.0.1:{}", node.announced_port())))
+        .join(",")
 }
 
 /// Two primaries, of which the first starts with every slot, and a replica of the second.
@@ -64,16 +75,25 @@ pub struct RedisCluster {
 impl RedisCluster {
     #[expect(clippy::new_without_default, reason = "it starts servers")]
     pub fn new() -> Self {
+        Self::start(None)
+    }
+
+    pub fn with_tls(certificates: &Certificates) -> Self {
+        Self::start(Some(certificates))
+    }
+
+    fn start(tls: Option<&Certificates>) -> Self {
         let buses = [(); 3].map(|()| free_port().to_string());
         let nodes = buses.each_ref().map(|bus| {
             let file =
                 format!("cluster-enabled yes\ncluster-port {bus}\nrepl-diskless-sync-delay 0\n");
-            Redis::with_file(&file, &[])
+            Redis::in_fleet(&file, &[], tls)
         });
         nodes[0].query::<()>(&["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
         for (node, bus) in nodes.iter().zip(&buses).skip(1) {
+            let port = node.announced_port().to_string();
             for other in nodes.iter().filter(|other| other.port() != node.port()) {
-                other.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &node.port().to_string(), bus]);
+                other.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &port, bus]);
             }
         }
         for node in &nodes {
@@ -106,7 +126,7 @@ impl RedisCluster {
                 from.query::<()>(&[
                     "MIGRATE",
                     "127.0.0.1",
-                    &to.port().to_string(),
+                    &to.announced_port().to_string(),
                     key,
                     "0",
                     "60000",
