@@ -53,4 +53,5 @@ mod settings;
 mod shutdown;
 mod sources;
 mod traces;
+mod upgrades;
 mod workers;

@@ -1,6 +1,7 @@
 //! A real broker, and clients that are independent of Offramp's own.
 
 mod group;
+mod ids;
 mod producer;
 mod record;
 mod replicated;
