@@ -54,4 +54,5 @@ mod settings;
 mod shutdown;
 mod sources;
 mod traces;
+mod upgrades;
 mod workers;
