@@ -86,6 +86,8 @@ fn a_letter_too_large_for_its_topic_stays_until_the_limit_is_raised() {
     large.extend((0..20_000).map(|_| fastrand::u8(..)));
     let problem = fail_to_bury(&s, Record::new(large));
     assert!(problem.mentions("max.message.bytes"), "{problem:?}");
+    let address = format!("{}/0/0", s.topic);
+    s.offramp(&["message", "retry", QUEUE, &address]).assert_code(1).assert_says(&["given up"]);
     mend_and_bury(&s);
 }
 

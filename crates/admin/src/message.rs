@@ -88,6 +88,9 @@ impl Admin {
             (Action::Retry, Some(Whereabouts::Behind { .. })) => {
                 return refuse("cannot overtake its key");
             }
+            (Action::Retry, Some(Whereabouts::Dying(_))) => {
+                return refuse("is given up; redrive its dead letter instead");
+            }
             (Action::Retry, _) if is_stub => return refuse("can only be given up"),
             (Action::Retry, Some(Whereabouts::Paused)) => return refuse("cannot run now"),
             _ => {}

@@ -6,7 +6,7 @@ use offramp_store::Span;
 use crate::{Admin, Error};
 
 impl Admin {
-    /// The prioritizer's own rules say where each message is; what they decide here is thrown away.
+    /// The prioritizer's own rules say where each message is.
     pub(crate) async fn ask_scheduler<T: Send + 'static>(
         &self,
         snapshot: Snapshot,
@@ -16,7 +16,7 @@ impl Admin {
         // It visits every staged message, which must not hold up the services of this process.
         let asking = tokio::task::spawn_blocking(move || {
             let mut scheduler = Scheduler::load(settings, snapshot, 0, now);
-            scheduler.take_decisions(now);
+            scheduler.catch_up(now);
             ask(&scheduler)
         });
         asking.await.expect("loading a snapshot does not panic")

@@ -7,7 +7,6 @@ use offramp_admin::{DeadLetter, LetterCursor, LetterFilter, count};
 use offramp_core::Reason;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tracing::info;
 
 use crate::api::{Answer, Shared};
 use crate::failure::Failure;
@@ -66,7 +65,6 @@ pub(crate) async fn redrive(
     let Order { since, until, reason, error, ids, all, dry_run } = order;
     let error = error.filter(|part| !part.is_empty());
     let filter = LetterFilter { since, until, reason, error, ids };
-    let admin = queues.get(&queue)?.admin.clone();
     if all != (filter == LetterFilter::default()) {
         return Err(Failure::bad_request(
             r#"give either {"all": true} or some of since, until, reason, error and ids"#,
@@ -74,12 +72,13 @@ pub(crate) async fn redrive(
     }
     // A task of its own, so that a closed tab or a proxy's time-out does not stop it halfway.
     let task = tokio::spawn(async move {
-        let redrive = admin.redrive(&filter, dry_run, &|_| {}).await?;
+        let queue = queues.get(&queue)?;
+        let redrive = queue.admin.redrive(&filter, dry_run, &|_| {}).await?;
         let noun = if redrive.redriven == 1 { "dead letter" } else { "dead letters" };
         let verb = if dry_run { "would redrive" } else { "redrove" };
         let result = format!("{verb} {} {noun}", count(redrive.redriven));
         if !dry_run {
-            info!(queue = %admin.queue.name, "on an operator's request, {result}");
+            queue.note_action(&result);
         }
         let mut answer = json!(redrive);
         answer["result"] = result.into();

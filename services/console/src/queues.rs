@@ -76,10 +76,15 @@ impl Watched {
         self.reading.lock().await
     }
 
-    /// Logs an action and answers with it. The next checkup shows its effect.
+    /// Notes an action and answers with it.
     pub fn acted(&self, result: String) -> Json<Value> {
+        self.note_action(&result);
+        Json(json!({ "result": result }))
+    }
+
+    /// Logs an action. The next checkup shows its effect.
+    pub fn note_action(&self, result: &str) {
         info!(queue = %self.admin.queue.name, "on an operator's request, {result}");
         self.actions.fetch_add(1, Ordering::Relaxed);
-        Json(json!({ "result": result }))
     }
 }

@@ -86,8 +86,6 @@ pub(crate) async fn partitions(State(queues): Shared, Path(queue): Path<String>)
         Checkup::Measured(survey) => {
             Ok(Json(json!({ "partitions": queue.admin.partition_details(survey) })))
         }
-        Checkup::Unmeasured { problems, .. } => {
-            Err(Failure::unavailable(format!("{}; {}", problems[0].message, problems[0].remedy)))
-        }
+        Checkup::Unmeasured { problems, .. } => Err(Failure::unavailable(&problems[0])),
     }
 }

@@ -41,6 +41,13 @@ pub enum Whereabouts {
 }
 
 impl Scheduler {
+    /// Brings a scheduler that only explains up to date. Unlike decisions, this frees and copies
+    /// no batch, so each payload stays where Redis has it.
+    pub fn catch_up(&mut self, now: Timestamp) {
+        self.fire_timers(now);
+        self.advance_chains();
+    }
+
     /// `None` if the message is not staged, or is finished.
     pub fn explain(&self, partition: &Partition, offset: Offset) -> Option<Explanation> {
         self.find(partition, offset).map(|at| self.explain_at(at))

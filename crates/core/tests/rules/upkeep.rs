@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use offramp_core::{Order, Outcome, Scheduler, Snapshot, Summary, Timestamp};
 
-use crate::queue::{Queue, message, settings};
+use crate::queue::{Queue, message, settings, staged};
 
 /// Ten messages, of which 3 and 4 are still out.
 fn with_stragglers() -> Queue {
@@ -56,4 +56,18 @@ fn a_takeover_notices_a_batch_that_is_gone() {
     let mut scheduler = Scheduler::load(settings(Order::None), snapshot, 1, Timestamp(0));
     let decisions = scheduler.take_decisions(Timestamp(0));
     assert!(decisions.lost && !decisions.is_empty());
+}
+
+#[test]
+fn a_scheduler_that_only_explains_names_the_edition_that_redis_has() {
+    let mut queue = Queue::new(settings(Order::None));
+    queue.stage(&Vec::from_iter((0..10).map(message)));
+    (1..10).for_each(|offset| queue.report(offset, Outcome::Done));
+    queue.report(0, Outcome::Retry { after: None, error: "no".into() });
+    let edition =
+        |queue: &Queue| queue.scheduler.explain(&staged(0).partition, 0).unwrap().payload.0.edition;
+    queue.scheduler.catch_up(queue.now);
+    assert_eq!(edition(&queue), 0);
+    queue.decide();
+    assert_eq!(edition(&queue), 1);
 }
