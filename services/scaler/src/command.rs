@@ -7,12 +7,14 @@ use offramp_config::{Error, Secret, format_duration};
 use offramp_runtime::{CancellationToken, Service, Tethered, is_installed};
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 /// Long enough for a container's image to be pulled.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 const GRACE: Duration = Duration::from_secs(2);
+/// Someone else may have set the count since, as applying a manifest does.
+const REPEAT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -37,7 +39,7 @@ impl Template {
         Ok(Self(words))
     }
 
-    /// Runs the command at each change. It does nothing before the first event, so that a scaler
+    /// Runs the command at each change, and now and then. It does nothing before the first event, so that a scaler
     /// that restarts leaves a large fleet as it is.
     pub async fn apply(
         self,
@@ -46,9 +48,9 @@ impl Template {
         mut counts: watch::Receiver<Option<u32>>,
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
-        let (mut applied, mut pause) = (None, FIRST_PAUSE);
+        let (mut applied, mut pause, mut ran) = (None, FIRST_PAUSE, Instant::now());
         while let Some(Ok(())) = stop.run_until_cancelled(counts.changed()).await {
-            if *counts.borrow() == applied {
+            if *counts.borrow() == applied && ran.elapsed() < REPEAT {
                 continue;
             }
             let Some(turn) = stop.run_until_cancelled(ONE_AT_A_TIME.lock()).await else { break };
@@ -56,7 +58,7 @@ impl Template {
             let result = self.run(&queue, service, count, &stop).await;
             drop(turn);
             // A command that failed may have done part of its work.
-            applied = result.is_ok().then_some(count);
+            (applied, ran) = (result.is_ok().then_some(count), Instant::now());
             match result {
                 Ok(()) => pause = FIRST_PAUSE,
                 Err(problem) => {
