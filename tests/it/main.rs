@@ -19,6 +19,7 @@ mod harness;
 mod helm;
 mod http;
 mod http_batches;
+mod idling;
 mod jaeger;
 mod layers;
 mod limits;

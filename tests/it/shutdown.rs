@@ -71,6 +71,17 @@ fn a_service_that_waits_for_redis_still_stops() {
     stop_in_time(&[run]);
 }
 
+#[test]
+fn a_drain_that_is_stopped_early_does_not_pass_for_finished() {
+    let s = Scenario::new();
+    s.set("delay", "1h");
+    s.produce(0..1);
+    let run = s.start(&["run", "--until-drained"]);
+    s.await_status("the message parked", |queue| queue.parked == 1);
+    run.terminate();
+    run.wait().assert_code(1).assert_says(&["before the queue was drained"]);
+}
+
 fn start_a_stream(s: &Scenario) -> [Process; 4] {
     s.set("concurrency", 8).set("shutdown_timeout", "3s");
     s.handler.reply(|_| Reply::ok().after_ms(20));

@@ -42,7 +42,7 @@ pub fn validate(kafka: &Kafka, queue: &Queue) -> Result<(), Error> {
     let kafka = kafka.without_brokers();
     Cluster::new(&kafka)?;
     Producer::new(&kafka)?;
-    Reader::new(&kafka, &queue.ingest_group, Default::default())?;
+    Reader::new(&kafka, &queue.ingest_group, 1, Default::default())?;
     Membership::new(&kafka, queue).map(drop)
 }
 

@@ -26,6 +26,8 @@ use crate::client::{
 
 /// How many records are taken from librdkafka at once.
 const GULP: usize = 512;
+/// What the queues of one process fetch ahead between them.
+const PROCESS_AHEAD_KIB: usize = 64 << 10;
 
 /// A consumer of partitions that it is told, with a bounded amount fetched ahead.
 pub struct Reader {
@@ -59,7 +61,13 @@ pub struct Fetched(NonNull<sys::rd_kafka_message_t>);
 
 impl Reader {
     /// `group` is only named, never joined. `arrived` is notified when there is something to read.
-    pub fn new(kafka: &Kafka, group: &str, arrived: Arc<Notify>) -> Result<Self, Error> {
+    /// The more `queues` its process reads, the less it fetches ahead.
+    pub fn new(
+        kafka: &Kafka,
+        group: &str,
+        queues: usize,
+        arrived: Arc<Notify>,
+    ) -> Result<Self, Error> {
         let mut config = outsider_config(kafka)?;
         set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         config.set("group.id", group).set("enable.auto.commit", "false");
@@ -67,9 +75,10 @@ impl Reader {
         config.set("enable.partition.eof", "true").set("allow.auto.create.topics", "false");
         // The batch call would print connection errors by itself; `Cluster` reports them better.
         config.set_log_level(RDKafkaLogLevel::Emerg);
-        set_default(&mut config, "queued.max.messages.kbytes", 16 << 10);
+        let ahead_kib = (PROCESS_AHEAD_KIB / queues.max(1)).clamp(1 << 10, 16 << 10);
+        set_default(&mut config, "queued.max.messages.kbytes", ahead_kib);
         if config.get("message.max.bytes").is_none() {
-            set_default(&mut config, "fetch.max.bytes", 4 << 20);
+            set_default(&mut config, "fetch.max.bytes", (ahead_kib / 4).max(1 << 10) << 10);
         }
         // A batch above this, packed or unpacked, is fetched and refused for ever, and the broker's
         // other partitions wait with it. The default is less than brokers accept.

@@ -52,7 +52,7 @@ impl Scan {
         scan.left.retain(|_, range| !range.is_empty());
         if !scan.left.is_empty() {
             let starts = scan.left.iter().map(|(partition, left)| (partition.clone(), left.start));
-            let reader = scan.reader.insert(Reader::new(kafka, group, scan.arrived.clone())?);
+            let reader = scan.reader.insert(Reader::new(kafka, group, 1, scan.arrived.clone())?);
             reader.start(&starts.collect::<Vec<_>>())?;
         }
         Ok(scan)

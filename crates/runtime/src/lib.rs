@@ -44,6 +44,8 @@ pub struct Context {
     pub config: Arc<Config>,
     /// Cancelled when the service should finish up and return.
     pub stop: CancellationToken,
+    /// How many queues this process serves.
+    pub queue_count: usize,
     pub health: Health,
     pub metrics: Metrics,
     pub tracing: Tracing,
@@ -58,7 +60,8 @@ impl Context {
             tracing::warn!("tracing is off: {error}");
             Tracing::default()
         });
-        Self { config, stop, health: Health::default(), metrics: Metrics::default(), tracing }
+        let (health, metrics) = Default::default();
+        Self { config, stop, queue_count: 1, health, metrics, tracing }
     }
 
     /// The same context, stopped by another token.

@@ -95,12 +95,13 @@ pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow
     let _ = STARTED.set((tracing.clone(), args.log_format));
 
     let stop = CancellationToken::new();
-    let longest = args.queues(&config)?.iter().map(|queue| queue.shutdown_timeout).max();
+    let queues = args.queues(&config)?;
+    let longest = queues.iter().map(|queue| queue.shutdown_timeout).max();
     signals::watch(stop.clone(), longest.unwrap_or_default() + LAST_WORDS)
         .context("cannot watch for signals")?;
 
-    let cx =
-        Context { config, stop, health: Health::default(), metrics: Metrics::default(), tracing };
+    let (health, metrics): (Health, Metrics) = Default::default();
+    let cx = Context { config, stop, queue_count: queues.len(), health, metrics, tracing };
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);
     if let Some(address) = args.listen {

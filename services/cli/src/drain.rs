@@ -79,7 +79,7 @@ async fn name_problems(admin: &Admin, meter: &Meter) -> Infallible {
         tokio::time::sleep(DIAGNOSIS).await;
         for problem in admin.survey().await.into_iter().flat_map(|survey| survey.status.problems) {
             if problem.severity == Severity::Error && !said.contains(&problem.code) {
-                meter.note(output::printable(&format!("{}; {}", problem.message, problem.remedy)));
+                meter.note(output::printable(&problem.to_string()));
                 said.push(problem.code);
             }
         }

@@ -5,7 +5,6 @@ mod completions;
 mod dead;
 mod demo;
 mod drain;
-mod drained;
 mod fleet;
 mod init;
 mod lines;
@@ -21,6 +20,7 @@ mod seek;
 mod stand_ins;
 mod status;
 mod target;
+mod until_drained;
 
 use std::process::ExitCode;
 

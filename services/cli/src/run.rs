@@ -4,9 +4,9 @@ use offramp_config::{FlagHandler, FlagQueue, Loader};
 use offramp_runtime::{ProcessArgs, Service};
 use offramp_scaler::Host;
 
-use crate::drained::Drain;
 use crate::fleet::Fleet;
 use crate::target::Servers;
+use crate::until_drained::UntilDrained;
 
 /// Run every service for every queue, or one queue without a file
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if !until_drained {
         return fleet.join().await;
     }
-    let mut drain = Drain::new(&cx, &queues)?;
+    let mut drain = UntilDrained::new(&cx, &queues)?;
     let watching = async {
         let drained = cx.stop.run_until_cancelled(drain.watch()).await.is_some();
         cx.stop.cancel();

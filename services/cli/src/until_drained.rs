@@ -15,13 +15,14 @@ use tokio::time::{Instant, sleep};
 use crate::output;
 
 const POLL: Duration = Duration::from_millis(20);
+const SLOWEST_POLL: Duration = Duration::from_millis(250);
 const ENDS_REFRESH: Duration = Duration::from_secs(1);
 /// How often progress is written where there is no terminal for a bar.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long another process's committer gets for the last commit.
 const CONFIRMATION: Duration = Duration::from_millis(2500);
 
-pub struct Drain {
+pub struct UntilDrained {
     queues: Vec<Watched>,
     began: Instant,
 }
@@ -39,7 +40,7 @@ struct Watched {
     paused: bool,
 }
 
-impl Drain {
+impl UntilDrained {
     pub fn new(cx: &Context, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
         let cluster = Cluster::new(&cx.config.kafka)?;
         let watch = |queue| {
@@ -96,7 +97,10 @@ impl Drain {
             bar.set_length(finished + left);
             bar.set_position(finished);
             bar.set_message(remark);
-            sleep(POLL).await;
+            // Looking takes time from the work, so it is done often only near the end.
+            let rest =
+                self.began.elapsed().mul_f64((left as f64 / finished.max(1) as f64).min(1.0));
+            sleep((rest / 4).clamp(POLL, SLOWEST_POLL)).await;
         }
     }
 

@@ -121,7 +121,7 @@ impl<'a> Letters<'a> {
                 );
                 if self.failing.len() < SHOWN {
                     if !known {
-                        warn!("{}; {}", problem.message, problem.remedy);
+                        warn!("{problem}");
                     }
                     self.failing.insert(message, (problem.at(partition, offset), Instant::now()));
                 }

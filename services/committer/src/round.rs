@@ -120,7 +120,7 @@ impl<'a> Rounds<'a> {
             .filter(is_new)
             .filter(|problem| !matches!(problem.code, Code::KafkaDown | Code::KafkaDenied))
         {
-            warn!("{}; {}", problem.message, problem.remedy);
+            warn!("{problem}");
         }
         presence.report(PROBLEMS, self.problems.clone());
         // Someone else is handling these records, or the offsets are not this state's.

@@ -85,7 +85,7 @@ impl<'a> Ingestor<'a> {
             unopened: BTreeSet::new(),
             touched: HashSet::default(),
             waiting: HashSet::default(),
-            readers: Readers::new(&cx.config.kafka, &queue.ingest_group),
+            readers: Readers::new(cx, &queue.ingest_group),
             writer: RecordWriter::default(),
             budget: None,
             awaiting_room: None,

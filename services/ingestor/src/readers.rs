@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashSet};
 use offramp_config::Kafka;
 use offramp_core::{Offset, Partition, Priority};
 use offramp_kafka::{Error, Reader};
+use offramp_runtime::Context;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -26,6 +27,7 @@ pub(crate) struct Head {
 pub(crate) struct Readers {
     kafka: Kafka,
     group: String,
+    queues: usize,
     pub arrived: Arc<Notify>,
     pub heads: [Option<Head>; Priority::LIMIT],
 }
@@ -34,9 +36,10 @@ pub(crate) struct Readers {
 pub(crate) type Plan = [Option<(Offset, bool)>; Priority::LIMIT];
 
 impl Readers {
-    pub fn new(kafka: &Kafka, group: &str) -> Self {
+    pub fn new(cx: &Context, group: &str) -> Self {
         Self {
-            kafka: kafka.clone(),
+            kafka: cx.config.kafka.clone(),
+            queues: cx.queue_count,
             group: group.to_owned(),
             arrived: Arc::default(),
             heads: Default::default(),
@@ -66,7 +69,8 @@ impl Readers {
                 }
             }
             if head.is_none() && !start.is_empty() {
-                let reader = Reader::new(&self.kafka, &self.group, self.arrived.clone())?;
+                let reader =
+                    Reader::new(&self.kafka, &self.group, self.queues, self.arrived.clone())?;
                 *head = Some(Head {
                     reader,
                     positions: HashMap::default(),

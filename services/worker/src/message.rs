@@ -31,8 +31,8 @@ impl Message {
         if let Some(origin) = record.origin {
             return origin.id().to_owned();
         }
-        IdPrefix::new(&self.parcel.group, &header.partition, header.topic_id)
-            .id(record.offset, record.timestamp)
+        let prefix = || IdPrefix::new(&self.parcel.group, &header.partition, header.topic_id);
+        self.parcel.id_prefix.get_or_init(prefix).id(record.offset, record.timestamp)
     }
 
     /// The topic that the record was produced to.

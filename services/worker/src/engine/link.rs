@@ -1,6 +1,6 @@
 //! The worker's side of Redis: one call reports outcomes, renews the lease and claims more.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -244,6 +244,7 @@ impl Link {
             let mut parcel = Parcel {
                 claim,
                 group,
+                id_prefix: OnceLock::new(),
                 spans,
                 places,
                 tallies,

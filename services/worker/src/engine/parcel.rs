@@ -1,12 +1,12 @@
 //! A claim with its payloads.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use offramp_core::Ticket;
-use offramp_protocol::Record;
+use offramp_protocol::{IdPrefix, Record};
 use offramp_runtime::CancellationToken;
 use offramp_store::Claim;
 use tokio::time::Instant;
@@ -14,6 +14,8 @@ use tokio::time::Instant;
 pub(crate) struct Parcel {
     pub claim: Claim,
     pub group: Arc<str>,
+    /// Made when a handler first asks for an id.
+    pub id_prefix: OnceLock<IdPrefix>,
     /// What was read from Redis, and for each ticket, which of that holds it and where.
     pub spans: Vec<Bytes>,
     pub places: Vec<(u32, u32)>,

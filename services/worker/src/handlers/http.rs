@@ -3,9 +3,10 @@
 mod batch;
 
 use std::error::Error as _;
+use std::fmt::{Display, Write};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use offramp_config::Error;
 use offramp_core::Outcome;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
@@ -19,6 +20,8 @@ use crate::message::Message;
 
 /// All but the characters that are safe anywhere in a URL.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// About how long the values of a request's own headers are.
+const HEADER_BYTES: usize = 512;
 /// How much of a response's body is read.
 const BODY_LIMIT: usize = 1 << 20;
 /// A server that does not accept within this time counts as busy, which spends no attempt.
@@ -31,6 +34,8 @@ pub(super) struct Http {
     client: Client,
     url: Url,
     headers: HeaderMap,
+    /// The values of a request's headers are parts of this, so that copying them allocates nothing.
+    buffer: BytesMut,
 }
 
 impl Http {
@@ -64,7 +69,7 @@ impl Http {
             .pool_idle_timeout(IDLE_TIMEOUT)
             .user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION")));
         if let Some(path) = &settings.ca_file {
-            let unusable = |error: &dyn std::fmt::Display| {
+            let unusable = |error: &dyn Display| {
                 settings.url.error(format_args!("ca_file {}: {error}", path.display()))
             };
             let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
@@ -82,36 +87,49 @@ impl Http {
             .headers(headers)
             .build()
             .map_err(|error| settings.url.error(describe(error)))?;
-        Ok(Self { client, url: request.url().clone(), headers: request.headers().clone() })
+        let (url, headers) = (request.url().clone(), request.headers().clone());
+        Ok(Self { client, url, headers, buffer: BytesMut::new() })
     }
 
-    fn request(&self, message: &Message) -> Request {
+    fn request(&mut self, message: &Message) -> Request {
         let (record, mut request) =
             (message.record(), Request::new(Method::POST, self.url.clone()));
-        let headers = request.headers_mut();
-        headers.reserve(self.headers.len() + 12);
+        let (headers, buffer) = (request.headers_mut(), &mut self.buffer);
+        headers.reserve(self.headers.len() + 11);
         headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
-        let mut set = |name: &'static str, value: Option<HeaderValue>| {
-            headers.extend(value.map(|value| (HeaderName::from_static(name), value)));
+        buffer.reserve(HEADER_BYTES);
+        let mut set = |name: HeaderName, value: &dyn Display| {
+            write!(buffer, "{value}").expect("the buffer grows");
+            if let Ok(value) = HeaderValue::from_maybe_shared(buffer.split().freeze()) {
+                headers.append(name, value);
+            }
         };
-        let text = |text: &str| HeaderValue::try_from(text).ok();
-        set("idempotency-key", text(&message.id()));
-        set("offramp-topic", text(message.topic()));
-        set("offramp-partition", Some(message.partition().into()));
-        set("offramp-offset", Some(record.offset.into()));
-        set("offramp-timestamp", Some(record.timestamp.into()));
-        set("offramp-attempt", Some(message.attempt().into()));
-        set("offramp-priority", text(message.priority()));
-        set(
-            "offramp-key",
-            record.key.and_then(|key| text(&percent_encode(key, ESCAPED).to_string())),
-        );
-        set("offramp-tombstone", record.value.is_none().then(|| HeaderValue::from_static("true")));
-        set(
-            "offramp-headers",
-            Some(form(record.headers)).filter(|form| !form.is_empty()).and_then(|form| text(&form)),
-        );
-        set("traceparent", message.traceparent().and_then(|header| text(&header)));
+        // Checked as the program is compiled, not for each request.
+        macro_rules! name {
+            ($name:literal) => {{
+                static NAME: HeaderName = HeaderName::from_static($name);
+                NAME.clone()
+            }};
+        }
+        set(name!("idempotency-key"), &message.id());
+        set(name!("offramp-topic"), &message.topic());
+        set(name!("offramp-partition"), &message.partition());
+        set(name!("offramp-offset"), &record.offset);
+        set(name!("offramp-timestamp"), &record.timestamp);
+        set(name!("offramp-attempt"), &message.attempt());
+        set(name!("offramp-priority"), &message.priority());
+        if let Some(key) = record.key {
+            set(name!("offramp-key"), &percent_encode(key, ESCAPED));
+        }
+        if record.value.is_none() {
+            set(name!("offramp-tombstone"), &true);
+        }
+        if let Some(form) = Some(form(record.headers)).filter(|form| !form.is_empty()) {
+            set(name!("offramp-headers"), &form);
+        }
+        if let Some(traceparent) = message.traceparent() {
+            set(name!("traceparent"), &traceparent);
+        }
         *request.body_mut() = Some(Bytes::copy_from_slice(record.value.unwrap_or_default()).into());
         request
     }
@@ -132,7 +150,8 @@ pub async fn reach_http(settings: &offramp_config::Http) -> Result<Result<(), St
 impl Handler for Http {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
-            outcomes.push(match self.client.execute(self.request(message)).await {
+            let request = self.request(message);
+            outcomes.push(match self.client.execute(request).await {
                 Ok(response) => judge(response).await,
                 Err(error) => unanswered(error),
             });
