@@ -42,7 +42,8 @@ lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
     cd services/console && npm ci --silent --no-audit --no-fund && npm run --silent lint
-    grep -rlE '^#!/usr/bin/env bash|^# shellcheck shell' run .ci deploy | xargs shellcheck --external-sources
+    grep -rlE '^#!/usr/bin/env bash|^# shellcheck shell' run .ci deploy bench/peers/peer | xargs shellcheck --external-sources
+    bench/peers/peer lint
     @just lint-examples
 
 [private]
@@ -64,7 +65,7 @@ lint-examples:
 stack:
     @exec deploy/local/stack
 
-# Measure Offramp beside a bare consumer: `bench [CASE…]`; `bench --help` lists the cases
+# Measure Offramp beside a bare consumer and its peers: `bench [CASE…]`; `bench --help` lists the cases
 bench *arguments:
     deploy/local/kafka fetch
     cargo build --release --locked --workspace

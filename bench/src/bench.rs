@@ -18,6 +18,8 @@ pub const RUN_LIMIT: Duration = Duration::from_secs(600);
 pub struct Bench {
     pub kafka: Arc<Kafka>,
     pub messages: u64,
+    /// The folder to write results into.
+    pub docs: Option<PathBuf>,
     offramp: PathBuf,
     rounds: u32,
     warm: RefCell<BTreeSet<Mix>>,
@@ -42,12 +44,12 @@ impl Timing {
 }
 
 impl Bench {
-    pub fn new(offramp: PathBuf, messages: u64, rounds: u32) -> Self {
+    pub fn new(offramp: PathBuf, messages: u64, rounds: u32, docs: Option<PathBuf>) -> Self {
         let kafka = Kafka::running().unwrap_or_else(|| {
             // The tests' broker trades its top speed for a quick start.
             Kafka::private_with(|command| _ = command.env("KAFKA_JAVA_OPTIONS", "-Xmx1g"))
         });
-        Self { kafka: Arc::new(kafka), messages, offramp, rounds, warm: RefCell::default() }
+        Self { kafka: Arc::new(kafka), messages, docs, offramp, rounds, warm: RefCell::default() }
     }
 
     pub fn rounds<T>(&self, round: impl FnMut() -> T) -> Vec<T> {

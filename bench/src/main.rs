@@ -6,6 +6,7 @@
 mod bare;
 mod bench;
 mod cases;
+mod plot;
 mod report;
 mod topics;
 
@@ -35,6 +36,9 @@ struct Arguments {
     /// The program to measure; by default, the `offramp` beside this one
     #[arg(long, value_name = "PATH", value_parser = existing_file)]
     offramp: Option<PathBuf>,
+    /// Puts the tables of `peers` into DIR/performance.md, and their plot into DIR/peers.svg
+    #[arg(long, value_name = "DIR", value_parser = cases::peers::docs_folder)]
+    write: Option<PathBuf>,
     #[command(subcommand)]
     bare: Option<Bare>,
 }
@@ -48,7 +52,7 @@ fn main() {
         eprintln!("This is a debug build, whose figures mean nothing. Use `./run bench`.");
     }
     let offramp = arguments.offramp.unwrap_or_else(|| offramp_tests::binary("offramp"));
-    let bench = Bench::new(offramp, arguments.messages, arguments.rounds);
+    let bench = Bench::new(offramp, arguments.messages, arguments.rounds, arguments.write);
     let cases = if arguments.cases.is_empty() { Case::value_variants() } else { &arguments.cases };
 
     let mut rows = Vec::new();

@@ -35,6 +35,11 @@ impl Figures {
         let len = self.sorted.len();
         self.sorted[(len - 1) / 2].midpoint(self.sorted[len / 2])
     }
+
+    /// The lowest and the highest.
+    pub fn range(&self) -> (f64, f64) {
+        (self.sorted[0], self.sorted[self.sorted.len() - 1])
+    }
 }
 
 pub fn median(values: &[f64]) -> f64 {
@@ -116,7 +121,7 @@ impl fmt::Display for Figures {
 }
 
 /// About three digits, which is all that the noise allows, in groups of thousands.
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     match value.abs() {
         ..10.0 => return format!("{value:.2}"),
         ..100.0 => return format!("{value:.1}"),

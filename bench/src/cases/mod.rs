@@ -4,6 +4,7 @@ pub mod exactly_once;
 mod footprint;
 mod latency;
 mod pacing;
+pub mod peers;
 mod throughput;
 
 use clap::ValueEnum;
@@ -22,6 +23,8 @@ pub enum Case {
     Thirds,
     /// The same in key order
     KeyOrder,
+    /// `noop` beside Kafka's share consumer, Parallel Consumer and BullMQ
+    Peers,
     /// One message in 1,000 fails and waits for an hour
     Stragglers,
     /// A 10 ms handler, 1,000 at once, beside bare sleeping tasks
@@ -58,6 +61,7 @@ impl Case {
             }
             Self::Thirds => noop(bench, "`noop`, three priorities", Mix::Thirds, &priorities, 0.3),
             Self::KeyOrder => noop(bench, "`noop`, key order", Mix::Last, &key_order, 0.35),
+            Self::Peers => peers::peers(bench),
             Self::Stragglers => throughput::stragglers(bench),
             Self::Slow => slow(bench, "10 ms handler, 1,000 at once", &[], 0.95),
             Self::SlowKeyOrder => {
