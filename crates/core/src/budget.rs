@@ -56,10 +56,11 @@ impl Budget {
         budget
     }
 
-    /// The size at which a batch is closed, which is also how far an ingestor may overshoot.
+    /// The size of a full batch, which is also about how far an ingestor may overshoot.
     pub fn batch_bytes(&self) -> u64 {
-        // Just under 256 KiB, so that a full batch stays within that class of Redis's allocator.
-        (self.share / 32).min(252 << 10)
+        // Redis rounds a value up by as much as a quarter, but not one just under a power of two.
+        let class = 1 << (self.share / 32).clamp(1, 256 << 10).ilog2();
+        class - class / 64
     }
 
     pub fn has_room(&self, partition: &Partition, account: Priority) -> bool {

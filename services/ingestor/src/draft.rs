@@ -35,7 +35,7 @@ impl Drafts {
     }
 
     /// Adds a record to the batch of its cursor, and gives the stored bytes that this adds.
-    /// A batch is closed when it reaches `batch_bytes`.
+    /// A batch is closed when another such record would take it past `batch_bytes`.
     #[inline]
     pub fn add(
         &mut self,
@@ -69,7 +69,8 @@ impl Drafts {
             slot,
             priority,
         });
-        if index.entries.len() == Index::MAX_ENTRIES || payloads.len() as u64 >= batch_bytes {
+        let is_full = payloads.len() as u64 + u64::from(bytes) > batch_bytes;
+        if is_full || index.entries.len() == Index::MAX_ENTRIES {
             self.last_size = (index.entries.len(), payloads.len());
             self.open.swap_remove(open);
         }

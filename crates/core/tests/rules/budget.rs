@@ -86,3 +86,10 @@ fn parking_past_the_limit_stops_that_partition_and_no_other() {
     assert!(!has_room(MAX_PARKED + 900, 0));
     assert!(has_room(MAX_PARKED + 900, 1));
 }
+
+#[test]
+fn a_full_batch_ends_just_under_a_size_class_of_redis() {
+    let labelling = Labelling { rules: rules(), united: true };
+    let batch_bytes = |max_staged| Budget::new(&[], &labelling, max_staged, 0).batch_bytes();
+    assert_eq!([1 << 30, 4 << 20, 3 << 20].map(batch_bytes), [252 << 10, 126 << 10, 63 << 10]);
+}
