@@ -14,7 +14,7 @@ use offramp_protocol::letter::Envelope;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{Admin, Error, Report, Stride};
+use crate::{Admin, Error, OnStride, Stride};
 
 /// How much of a key or value a listed letter carries.
 const EXCERPT_BYTES: usize = 2048;
@@ -95,7 +95,7 @@ impl Admin {
         filter: &LetterFilter,
         after: Option<LetterCursor>,
         limit: usize,
-        report: Report<'_>,
+        report: OnStride<'_>,
     ) -> Result<LetterPage, Error> {
         let (redriven, extent) = tokio::join!(self.redriven(report), self.letter_extent());
         let (extent, redriven) = match (extent?, redriven) {
@@ -131,7 +131,7 @@ impl Admin {
     }
 
     /// The redrive topic is itself the record of what was redriven, so Redis is not needed for it.
-    pub(crate) async fn redriven(&self, report: Report<'_>) -> Result<Redriven, Error> {
+    pub(crate) async fn redriven(&self, report: OnStride<'_>) -> Result<Redriven, Error> {
         let extent = self.cluster.extent(&self.queue.redrive_topic).await?;
         let mut copies = HashMap::new();
         let visit = |_, letter: &Envelope<'_>, _: &Fetched| {
@@ -147,7 +147,7 @@ impl Admin {
         &self,
         extent: &Extent,
         doing: &'static str,
-        report: Report<'_>,
+        report: OnStride<'_>,
         mut visit: impl FnMut(LetterCursor, &Envelope<'_>, &Fetched),
     ) -> Result<(), Error> {
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, extent)?;

@@ -11,7 +11,7 @@ use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
 
-use crate::{Admin, Error, MessageAddress, Report, Stride, describe};
+use crate::{Admin, Error, MessageAddress, OnStride, Stride, describe};
 
 /// What a drain reports that it is doing while the gaps run. Its total is their size in offsets.
 pub const FILLING: &str = "finishing the gaps";
@@ -35,7 +35,7 @@ pub enum Drained {
 
 impl Admin {
     /// Waits for the queue's services to do the work. Safe to interrupt and to repeat.
-    pub async fn drain(&self, report: Report<'_>) -> Result<Drained, Error> {
+    pub async fn drain(&self, report: OnStride<'_>) -> Result<Drained, Error> {
         self.require_empty_group().await?;
         // A dead letter may finish a message above the boundary, so it is looked for again.
         loop {
@@ -52,7 +52,7 @@ impl Admin {
     }
 
     /// Stops everything, and gives the queue once nothing runs and its progress is up to date.
-    async fn halt(&self, report: Report<'_>) -> Result<Overview, Error> {
+    async fn halt(&self, report: OnStride<'_>) -> Result<Overview, Error> {
         let (nothing, doing) = (Boundary::new(), "waiting for running calls");
         let is_quiet = |redis: &Overview| {
             let dying: u64 = redis.vitals.summary.priorities.iter().map(|of| of.dying).sum();
@@ -106,7 +106,7 @@ impl Admin {
     async fn fill(
         &self,
         boundary: &Boundary,
-        report: Report<'_>,
+        report: OnStride<'_>,
     ) -> Result<Option<Drained>, Error> {
         self.redis(self.store.stop_at(boundary, false).await)?;
         let (mut total, mut last, mut since) = (0, None, Instant::now());
@@ -154,7 +154,7 @@ impl Admin {
         Ok(self.ask_scheduler(snapshot, list).await)
     }
 
-    async fn await_commits(&self, boundary: &Boundary, report: Report<'_>) -> Result<(), Error> {
+    async fn await_commits(&self, boundary: &Boundary, report: OnStride<'_>) -> Result<(), Error> {
         let partitions: Vec<_> = boundary.keys().cloned().collect();
         loop {
             let commits = self.cluster.committed(&self.queue.group, &partitions).await?;

@@ -55,7 +55,7 @@ pub struct Stride {
 }
 
 /// Hears of each stride; `&|_| {}` for a caller that does not care.
-pub type Report<'a> = &'a (dyn Fn(Stride) + Sync);
+pub type OnStride<'a> = &'a (dyn Fn(Stride) + Sync);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

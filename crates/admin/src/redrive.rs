@@ -10,7 +10,7 @@ use offramp_store::Presence;
 use serde::Serialize;
 
 use crate::dead::id_hash;
-use crate::{Admin, Error, LetterCursor, LetterFilter, Report, Stride};
+use crate::{Admin, Error, LetterCursor, LetterFilter, OnStride, Stride};
 
 /// How many letters are read at once, and how many copies may await the broker's word.
 const STRIDE_RECORDS: usize = 256;
@@ -36,7 +36,7 @@ impl Admin {
         &self,
         filter: &LetterFilter,
         dry_run: bool,
-        report: Report<'_>,
+        report: OnStride<'_>,
     ) -> Result<Redrive, Error> {
         // Two at once would each miss the other's copies.
         let mut turn = None;
@@ -69,7 +69,7 @@ impl Admin {
         &self,
         filter: &LetterFilter,
         extent: &Extent,
-        report: Report<'_>,
+        report: OnStride<'_>,
     ) -> Result<(u64, Chosen), Error> {
         let (redriven, matches) = (self.redriven(report).await?, filter.matcher());
         let (mut matched, mut messages) = (0, HashMap::new());
@@ -91,7 +91,7 @@ impl Admin {
         chosen: &Chosen,
         mut extent: Extent,
         turn: &Presence,
-        report: Report<'_>,
+        report: OnStride<'_>,
     ) -> Result<(), Error> {
         for (Partition { number, .. }, range) in &mut extent {
             let mut ours = chosen.range((*number, 0)..(*number, Offset::MAX)).map(|place| place.1);

@@ -60,8 +60,7 @@ impl From<&Queue> for offramp_core::Settings {
             retry: queue.retry,
             lease: queue.lease,
             weighted: queue.weights.is_some(),
-            at_most_once: queue.delivery == Delivery::AtMostOnce,
-            exactly_once: queue.delivery == Delivery::ExactlyOnce,
+            delivery: queue.delivery,
             rate_limited: queue.rate_limit.is_some(),
         }
     }

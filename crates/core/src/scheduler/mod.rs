@@ -1,5 +1,6 @@
 //! The prioritizer's state machine: events and the time in, decisions and the next deadline out.
 
+mod batch;
 mod chains;
 mod decisions;
 mod explain;
@@ -16,16 +17,17 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use self::batch::Batch;
 use self::chains::Chains;
 pub use self::decisions::{Copying, Counts, Decisions, Recall, Summary, Totals, Traced, Wait};
 pub use self::explain::{Explanation, Whereabouts};
-use self::messages::{At, Batch, Messages, State};
+use self::messages::{At, Messages, State};
 pub use self::progress::Progress;
 use self::publish::Ready;
 use self::release::{Demand, Release};
 use crate::{
-    Charge, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition, Pauses,
-    Priority, Reason, RetryPolicy, Rules, Staged, Timestamp,
+    Charge, Delivery, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition,
+    Pauses, Priority, Reason, RetryPolicy, Rules, Staged, Timestamp,
 };
 
 /// The settings of a queue that decide what runs next.
@@ -40,9 +42,9 @@ pub struct Settings {
     pub weighted: bool,
     /// Each attempt needs its own permit, so chains go out one message at a time.
     pub rate_limited: bool,
-    /// A message may have had its effect, whatever was reported: only its receipt can tell.
-    pub exactly_once: bool,
-    pub at_most_once: bool,
+    /// Under exactly-once a message may have had its effect, whatever was reported: only its
+    /// receipt can tell.
+    pub delivery: Delivery,
 }
 
 /// A queue as a new prioritizer finds it, read in this order after the lanes were cleared.
@@ -169,7 +171,7 @@ impl Scheduler {
         self.advance_chains();
         self.keep_batches(now);
         self.publish();
-        if self.settings.at_most_once {
+        if self.settings.delivery == Delivery::AtMostOnce {
             self.ask_for_commits(now);
         }
         if now >= self.next_progress && !self.progressed.is_empty() {
@@ -258,7 +260,7 @@ impl Scheduler {
             let at = At { batch: handle, slot };
             let waiting = self.join_chain(at);
             if out.is_empty() || !out.contains(&MessageRef { batch: id, slot }) {
-                if self.settings.at_most_once {
+                if self.settings.delivery == Delivery::AtMostOnce {
                     self.doubt(at, now);
                 }
                 self.place(at, waiting, now);
@@ -328,7 +330,8 @@ impl Scheduler {
     }
 
     fn may_have_receipt(&self, at: At) -> bool {
-        self.settings.exactly_once && !self.messages.note(at).is_some_and(|note| note.unreceipted)
+        self.settings.delivery == Delivery::ExactlyOnce
+            && !self.messages.note(at).is_some_and(|note| note.unreceipted)
     }
 
     fn topic_priority(&self, source: u32) -> Priority {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::messages::{At, Messages, State};
 use super::{Recall, Scheduler, Traced, Wait};
 use crate::{
-    Action, Fate, Lane, Offset, OnFailure, Outcome, Partition, Reason, Report, Run, Timestamp,
+    Action, Delivery, Fate, Lane, Offset, OnFailure, Outcome, Partition, Reason, Report, Run,
+    Timestamp,
 };
 
 /// A message that was out during this many losses of a worker runs alone from then on.
@@ -45,7 +46,7 @@ impl Scheduler {
         for message in run.messages() {
             let Some(at) = self.messages.find_out(message) else { continue };
             if self.messages.prospects(at).0 == Fate::Open {
-                if self.settings.at_most_once {
+                if self.settings.delivery == Delivery::AtMostOnce {
                     self.give_up(at, Reason::Unknown, "its worker was lost after claiming it", now);
                 } else if run.header.alone {
                     let error = "its worker was lost while this message ran alone";
@@ -121,7 +122,7 @@ impl Scheduler {
     /// Writes an outcome other than success into the message's history.
     fn judge(&mut self, at: At, outcome: &Outcome, now: Timestamp) {
         match (outcome, self.messages.prospects(at).0) {
-            (Outcome::Cancelled, Fate::Open) if self.settings.at_most_once => {
+            (Outcome::Cancelled, Fate::Open) if self.settings.delivery == Delivery::AtMostOnce => {
                 self.give_up(at, Reason::Unknown, "its call was cancelled", now);
             }
             (Outcome::Done | Outcome::Returned | Outcome::Cancelled, _) => {}

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::messages::{At, Batch, State};
+use super::batch::Batch;
+use super::messages::{At, State};
 use super::{Explanation, Scheduler};
-use crate::{Offset, Offsets, Partition, Standing, Timestamp};
+use crate::{Delivery, Offset, Offsets, Partition, Standing, Timestamp};
 
 /// How many ranges of unfinished offsets a partition's progress keeps. The commit holds fewer.
 const MAX_RANGES: usize = 1024;
@@ -59,9 +60,11 @@ impl Scheduler {
         let source = &self.sources[source as usize];
         let mut standing = source.staged.standing.clone();
         standing.version += self.totals.done + self.totals.dead;
-        standing.ahead = match self.settings.at_most_once {
-            true => standing.ahead.max(source.release.wanted).max(source.release.confirmed),
-            false => 0,
+        standing.ahead = match self.settings.delivery {
+            Delivery::AtMostOnce => {
+                standing.ahead.max(source.release.wanted).max(source.release.confirmed)
+            }
+            _ => 0,
         };
         let mut left: Vec<_> = standing.left.iter().map(|left| left.ranges().to_vec()).collect();
         let (mut lowest, mut first_held, mut held) = (None, None, 0);

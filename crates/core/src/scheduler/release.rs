@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Scheduler;
 use super::messages::{At, State};
-use crate::{Fate, Offset, Partition, Priority, Reason, Timestamp};
+use crate::{Delivery, Fate, Offset, Partition, Priority, Reason, Timestamp};
 
 /// The fewest messages that one commit releases, if there are that many.
 const SMALLEST_STEP: u64 = 32;
@@ -39,7 +39,7 @@ impl Scheduler {
     /// Keeps a message back if the commit has not passed it yet, and says whether it has done so.
     #[inline]
     pub(super) fn withhold(&mut self, at: At) -> bool {
-        if !self.settings.at_most_once {
+        if self.settings.delivery != Delivery::AtMostOnce {
             return false;
         }
         let (offset, priority) = (self.messages.entry(at).offset, self.messages.priority(at));

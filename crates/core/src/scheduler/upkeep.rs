@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::messages::{Batch, State};
+use super::batch::Batch;
+use super::messages::State;
 use super::{Copying, Scheduler};
 use crate::{Charge, Timestamp};
 

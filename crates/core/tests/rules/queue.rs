@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use offramp_core::{
-    Action, BatchId, Decisions, Entry, Event, Index, Lane, MessageRef, Offset, OnFailure, Order,
-    Outcome, Partition, PayloadId, Priority, Report, RetryPolicy, Rules, Scheduler, Settings,
-    Snapshot, Staged, Standing, Timestamp, Token, TopicId,
+    Action, BatchId, Decisions, Delivery, Entry, Event, Index, Lane, MessageRef, Offset, OnFailure,
+    Order, Outcome, Partition, PayloadId, Priority, Report, RetryPolicy, Rules, Scheduler,
+    Settings, Snapshot, Staged, Standing, Timestamp, Token, TopicId,
 };
 
 use crate::cursors::TOPIC;
@@ -41,8 +41,7 @@ pub fn settings(order: Order) -> Settings {
         lease,
         weighted: false,
         rate_limited: false,
-        exactly_once: false,
-        at_most_once: false,
+        delivery: Delivery::AtLeastOnce,
     }
 }
 

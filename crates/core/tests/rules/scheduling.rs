@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Action, Entry, Event, Lane, Order, Outcome, Reason, Recall, Scheduler, Settings, Snapshot,
-    Staged,
+    Action, Delivery, Entry, Event, Lane, Order, Outcome, Reason, Recall, Scheduler, Settings,
+    Snapshot, Staged,
 };
 
 use crate::cursors::TOPIC;
@@ -169,7 +169,7 @@ fn a_deposed_prioritizer_survives_the_outcomes_of_its_successor() {
 fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
     for (order, has_receipt) in [(Order::None, true), (Order::None, false), (Order::Key, false)] {
         let mut settings = settings(order);
-        settings.exactly_once = true;
+        settings.delivery = Delivery::ExactlyOnce;
         settings.retry.on_failure = offramp_core::OnFailure::DeadLetter;
         let mut queue = Queue::new(settings);
         let mut runs = queue.stage(&[message(0)]).runs;

@@ -16,7 +16,7 @@ pub fn random(rng: &mut Rng) -> Settings {
     let count = levels.len() as u8;
     let mapped = rng.bool().then(|| ("a".to_owned(), Priority(rng.u8(..count))));
     Settings {
-        at_most_once: false,
+        delivery: Delivery::AtLeastOnce,
         rules: Rules {
             levels,
             default: Priority(rng.u8(..count)),
@@ -33,7 +33,6 @@ pub fn random(rng: &mut Rng) -> Settings {
         },
         lease: Duration::from_secs(1),
         weighted: rng.u8(..5) == 0,
-        exactly_once: false,
         rate_limited: rng.u8(..5) == 0,
     }
 }
