@@ -41,9 +41,12 @@ pub(crate) struct Admin {
     /// died, though another has taken over its roles; a new client asks who has.
     lost: AtomicBool,
     config: ClientConfig,
-    /// A consumer for each group whose offsets are read or written.
-    outsiders: Mutex<HashMap<String, Arc<Outsider>>>,
+    outsiders: Outsiders,
 }
+
+/// A consumer for each group whose offsets are read or written. They outlive a client that is
+/// replaced, so that one queue's trouble does not make the others connect again.
+type Outsiders = Arc<Mutex<HashMap<String, Arc<Outsider>>>>;
 
 impl Shared {
     fn serve<T>(&self, requests: impl FnOnce(&Admin) -> Result<T, Error>) -> Result<T, Error> {
@@ -51,10 +54,9 @@ impl Shared {
         let admin = current().clone();
         let result = requests(&admin);
         if admin.lost.load(Ordering::Relaxed) {
-            // At once, since the old client would still send a commit that was given up on.
             let mut current = current();
             if Arc::ptr_eq(&current, &admin) {
-                *current = Admin::new(&self.config, &self.brokers)?;
+                *current = Admin::new(&self.config, &self.brokers, admin.outsiders.clone())?;
             }
             // Closing a client waits for its threads, which may be stuck in a name look-up.
             std::thread::spawn(|| drop(admin));
@@ -77,7 +79,7 @@ impl Cluster {
             return Ok(Self(shared));
         }
         let brokers = kafka.brokers.to_string();
-        let admin = Mutex::new(Admin::new(&config, &brokers)?);
+        let admin = Mutex::new(Admin::new(&config, &brokers, Outsiders::default())?);
         let shared = Arc::new(Shared { config, brokers, admin });
         all.push(Arc::downgrade(&shared));
         Ok(Self(shared))
@@ -139,7 +141,7 @@ impl<T> Drop for Owned<T> {
 impl Admin {
     pub const TIMEOUT: Duration = TIMEOUT;
 
-    fn new(config: &ClientConfig, brokers: &str) -> Result<Arc<Self>, Error> {
+    fn new(config: &ClientConfig, brokers: &str, outsiders: Outsiders) -> Result<Arc<Self>, Error> {
         let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
         let (brokers, config) = (brokers.to_owned(), config.clone());
         Ok(Arc::new(Self {
@@ -147,7 +149,7 @@ impl Admin {
             brokers,
             lost: AtomicBool::new(false),
             config,
-            outsiders: Mutex::default(),
+            outsiders,
         }))
     }
 
@@ -163,18 +165,9 @@ impl Admin {
         self.outsiders.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
     }
 
-    /// Has the client replaced if this code may come from asking a broker that no longer serves.
+    /// Has the client replaced if the code [`is_doubtful`].
     pub fn doubt(&self, code: RDKafkaErrorCode) {
-        use RDKafkaErrorCode as Code;
-        if matches!(
-            code,
-            Code::OperationTimedOut
-                | Code::TimedOutQueue
-                | Code::BrokerTransportFailure
-                | Code::AllBrokersDown
-                | Code::NotLeaderForPartition
-                | Code::NotCoordinator
-        ) {
+        if is_doubtful(code) {
             self.lost.store(true, Ordering::Relaxed);
         }
     }
@@ -259,6 +252,20 @@ impl Admin {
             _ => Error::Other { what: what.to_owned(), reason },
         }
     }
+}
+
+/// Whether this code may come from asking a broker that no longer serves.
+pub(crate) fn is_doubtful(code: RDKafkaErrorCode) -> bool {
+    use RDKafkaErrorCode as Code;
+    matches!(
+        code,
+        Code::OperationTimedOut
+            | Code::TimedOutQueue
+            | Code::BrokerTransportFailure
+            | Code::AllBrokersDown
+            | Code::NotLeaderForPartition
+            | Code::NotCoordinator
+    )
 }
 
 /// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.

@@ -7,7 +7,7 @@ use offramp_core::{Offset, Partition};
 use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, Owned, c_string, code_of, partition_list, slice, text};
+use crate::admin::{Admin, Owned, c_string, code_of, is_doubtful, partition_list, slice, text};
 use crate::{Cluster, Error};
 
 /// The broker stores a request's commits as one batch, and refuses one above 1 MiB.
@@ -45,11 +45,21 @@ impl Cluster {
         let Some(largest) = offsets.iter().map(|(_, commit)| commit.metadata.len()).max() else {
             return Ok(BTreeMap::new());
         };
-        let (group, per_request) = (group.to_owned(), REQUEST_BYTES / (largest + NAMES_BYTES));
+        let (group, per_request) =
+            (group.to_owned(), (REQUEST_BYTES / (largest + NAMES_BYTES)).max(1));
         self.ask(move |admin| {
             let mut failed = BTreeMap::new();
-            for some in offsets.chunks(per_request.max(1)) {
-                failed.extend(admin.alter_offsets(&group, some)?);
+            for from in (0..offsets.len()).step_by(per_request) {
+                let rest = &offsets[from..];
+                match admin.alter_offsets(&group, &rest[..per_request.min(rest.len())]) {
+                    Ok(some) => failed.extend(some),
+                    Err(error) if from == 0 => return Err(error),
+                    // The caller must learn that the earlier ones were committed.
+                    Err(error) => {
+                        failed.extend(rest.iter().map(|(of, _)| (of.clone(), error.clone())));
+                        break;
+                    }
+                }
             }
             Ok(failed)
         })
@@ -190,6 +200,10 @@ impl Admin {
 
     fn group_error(&self, what: &str, group: &str, code: RDKafkaErrorCode) -> Error {
         use RDKafkaErrorCode::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+        // At once, since that client would still send a commit that was given up on.
+        if is_doubtful(code) || code == RDKafkaErrorCode::WaitingForCoordinator {
+            self.drop_outsider(group);
+        }
         match code {
             UnknownMemberId | IllegalGeneration | RebalanceInProgress => {
                 Error::GroupInUse { group: group.to_owned() }

@@ -143,9 +143,10 @@ impl Store {
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
-        // Under at-most-once a request starts a round at once, so only waiting work makes one.
+        // Under at-most-once a request starts a round at once, so only a commit that can move makes one.
         let is_due = |progress: &Progress| {
-            self.0.delivery != Delivery::AtMostOnce || progress.standing.ahead > progress.released
+            self.0.delivery != Delivery::AtMostOnce
+                || progress.standing.commit() > progress.released
         };
         call.arg(decisions.progress.iter().any(is_due));
         Step { call, next }

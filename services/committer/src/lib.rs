@@ -91,7 +91,7 @@ impl Committer {
     async fn pause(&self, is_settled: bool) {
         let began = Instant::now();
         let is_urgent = self.queue.delivery == Delivery::AtMostOnce;
-        let limit = if is_settled { self.store.lull() } else { INTERVAL };
+        let limit = if is_settled { self.store.lull().max(INTERVAL) } else { INTERVAL };
         let heard =
             (is_settled || is_urgent) && self.requests.await_commit_request(limit).await.is_ok();
         if !(heard && is_urgent) {

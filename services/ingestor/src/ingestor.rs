@@ -24,8 +24,9 @@ use crate::metrics::Metrics;
 use crate::readers::Readers;
 use crate::share::Share;
 
-/// How much one call stages at most, and at least when Redis is short of memory.
-const CALL_BYTES: u64 = 2 << 20;
+/// What the calls of all the queues of one process stage at once.
+const PROCESS_CALL_BYTES: u64 = 32 << 20;
+/// What one call stages at least, when Redis is short of memory.
 const SMALLEST_CALL_BYTES: u64 = 8 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -89,7 +90,7 @@ impl<'a> Ingestor<'a> {
             writer: RecordWriter::default(),
             budget: None,
             awaiting_room: None,
-            call_bytes: CALL_BYTES,
+            call_bytes: largest_call_bytes(cx),
             full_pause: Dependency::RETRY_PAUSE,
             troubles: Troubles::default(),
             busy_check: Instant::now(),
@@ -224,7 +225,8 @@ impl<'a> Ingestor<'a> {
         self.redis.ok();
         if writes {
             self.full_pause = Dependency::RETRY_PAUSE;
-            self.call_bytes = (self.call_bytes + self.call_bytes / 4).min(CALL_BYTES);
+            self.call_bytes =
+                (self.call_bytes + self.call_bytes / 4).min(largest_call_bytes(self.cx));
         }
         for (stage, _) in stages.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
             stage.batches.iter().for_each(|(index, payloads)| self.metrics.staged(index, payloads));
@@ -294,4 +296,8 @@ impl<'a> Ingestor<'a> {
         }
         false
     }
+}
+
+fn largest_call_bytes(cx: &Context) -> u64 {
+    (PROCESS_CALL_BYTES / cx.queue_count.max(1) as u64).clamp(512 << 10, 2 << 20)
 }

@@ -10,8 +10,8 @@ use super::desk::Load;
 /// Beyond its free slots, a worker claims what it will start within this time.
 const AHEAD: Duration = Duration::from_millis(20);
 const MAX_AHEAD_MESSAGES: usize = 16_384;
-/// The most that one call claims, and that waits for a slot.
-const MAX_BYTES: usize = 8 << 20;
+/// What may wait for a slot, in all the queues of one process.
+const PROCESS_BYTES: usize = 64 << 20;
 /// How often a worker that is too busy for a suspect asks whether it is still in the way.
 const SUSPECT_PAUSE: Duration = Duration::from_millis(50);
 /// A rate limit gives out starts 20 ms ahead; asking halfway leaves time for the call.
@@ -20,6 +20,8 @@ const LIMIT_LEAD: Duration = Duration::from_millis(10);
 pub(super) struct Appetite {
     slots: usize,
     lease: Duration,
+    /// The most that one call claims, and that waits for a slot.
+    max_bytes: usize,
     /// What the lanes held at the last call.
     left: Left,
     not_before: Instant,
@@ -30,10 +32,11 @@ pub(super) struct Appetite {
 }
 
 impl Appetite {
-    pub fn new(slots: usize, lease: Duration) -> Self {
+    pub fn new(slots: usize, lease: Duration, queues: usize) -> Self {
         Self {
             slots,
             lease,
+            max_bytes: (PROCESS_BYTES / queues.max(1)).clamp(1 << 20, 8 << 20),
             left: Left::More,
             not_before: Instant::now(),
             alone_until: None,
@@ -61,7 +64,7 @@ impl Appetite {
             mode: if is_quiet { Mode::Alone } else { Mode::Work },
             chains: free.saturating_sub(load.chains),
             messages: (free + ahead).saturating_sub(load.messages),
-            bytes: MAX_BYTES.saturating_sub(load.bytes),
+            bytes: self.max_bytes.saturating_sub(load.bytes),
         };
         (want.bytes > 0 && want.chains + want.messages > 0).then_some(want)
     }
@@ -73,6 +76,11 @@ impl Appetite {
             Left::Suspect if want.mode == Mode::Alone => Some(self.not_before - SUSPECT_PAUSE),
             _ => Some(self.not_before),
         }
+    }
+
+    /// Whether the next message must run alone, as of the last call.
+    pub fn suspect_waits(&self) -> bool {
+        self.left == Left::Suspect
     }
 
     /// When a running suspect stops holding the worker back.

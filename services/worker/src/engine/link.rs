@@ -70,7 +70,7 @@ impl Link {
             presence: Presence::serve(&store, &queue, Service::Worker.name(), instance_name()),
             redis: cx.health.watch(store.name()),
             session: Session::for_work(),
-            appetite: Appetite::new(queue.concurrency, queue.lease),
+            appetite: Appetite::new(queue.concurrency, queue.lease, cx.queue_count),
             cadence: Cadence::new(queue.concurrency, acks.is_some()),
             fetcher: Fetcher::default(),
             lease: Lease {
@@ -129,8 +129,14 @@ impl Link {
             let call_at = [ask_at, renew_at, report_at].into_iter().flatten().min();
             if woken || call_at.is_some_and(|at| at <= now) {
                 woken = false;
-                self.exchange(want.unwrap_or_default(), report_at.is_some_and(|at| at <= now))
-                    .await;
+                let mut want = want.unwrap_or_default();
+                let with_report =
+                    report_at.is_some_and(|at| at <= now || self.appetite.suspect_waits());
+                // A suspect may kill the process, and the outcomes that are held back with it.
+                if report_at.is_some() && !with_report && want.mode == Mode::Alone {
+                    want.mode = Mode::Work;
+                }
+                self.exchange(want, with_report).await;
                 continue;
             }
             if want.is_some() && ask_at.is_none() && self.awaiting_work.is_none() {
