@@ -83,6 +83,10 @@ smoke:
 dist *arguments:
     @exec deploy/dist "$@"
 
+# Run the archive, `cargo install --git` and a crate that depends on the worker, outside the checkout
+try-release:
+    @exec deploy/try-release
+
 # Break a running fleet by a seeded schedule, and check its promises; `chaos --help` lists the flags
 chaos *arguments:
     deploy/local/kafka fetch
