@@ -105,9 +105,10 @@ impl Scheduler {
         for priority in self.settings.rules.priorities() {
             let has_waiting =
                 |source: &&super::Source| !source.release.waiting[priority.index()].is_empty();
-            if self.messages.count(priority, State::Withheld) == 0
-                || !(hungry || self.messages.count(priority, State::Out) < step / 2)
-            {
+            let count = |state| self.messages.count(priority, state);
+            // Those that wait their key's turn are released too. A free slot asks for other keys.
+            let released = count(State::Out) + count(State::Following) + count(State::Blocked);
+            if count(State::Withheld) == 0 || !(hungry || released < step / 2) {
                 continue;
             }
             let share = step.div_ceil(self.sources.iter().filter(has_waiting).count().max(1) as u64)

@@ -188,3 +188,19 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
         assert_eq!(decisions.summary.totals.done, u64::from(has_receipt));
     }
 }
+
+#[test]
+fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() {
+    let mut queue = Queue::new(Settings { delivery: Delivery::AtMostOnce, ..settings(Order::Key) });
+    let (mut decisions, mut ahead) = (queue.stage(&Vec::from_iter((0..1_000).map(message))), 0);
+    for _ in 0..10 {
+        ahead = decisions.progress.last().map_or(ahead, |progress| progress.standing.ahead);
+        let partition = staged(0).partition;
+        queue.handle(Event::Committed { partition, generation: 0, offset: ahead });
+        decisions = queue.wait(200);
+    }
+    assert_eq!(ahead, 32);
+
+    queue.handle(Event::Hungry);
+    assert_eq!(queue.decide().progress[0].standing.ahead, 64);
+}
