@@ -25,9 +25,9 @@ pub enum Error {
     )]
     TooLarge { topic: String, bytes: usize },
 
-    /// Sent alone, it is judged alone.
-    #[error("topic {topic} refused another record of the same batch; try again")]
-    Bystander { topic: String },
+    /// This too may be the fault of another record of its batch.
+    #[error("topic {topic} refused a record as invalid; a compacted topic needs a key")]
+    Invalid { topic: String },
 
     /// Kafka takes a commit from outside a group only while the group is empty.
     #[error("group {group} has members; stop them, or give the queue another group")]

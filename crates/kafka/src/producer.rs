@@ -191,16 +191,13 @@ impl Reports {
                 Error::TooLarge { topic, bytes }
             }
             Code::UnknownTopic | Code::UnknownTopicOrPartition => Error::UnknownTopic { topic },
-            Code::InvalidDifferentRecord => Error::Bystander { topic },
+            Code::InvalidRecord | Code::InvalidDifferentRecord => Error::Invalid { topic },
             Code::UnknownPartition => Error::UnknownPartition { topic, partition },
             Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
                 Error::Denied { what, reason: code.to_string() }
             }
             Code::MessageTimedOut | Code::BrokerTransportFailure | Code::RequestTimedOut => {
                 self.complaints.explain_silence(&self.brokers)
-            }
-            Code::InvalidRecord => {
-                Error::Other { what, reason: format!("{code}; a compacted topic needs a key") }
             }
             _ => Error::Other { what, reason: code.to_string() },
         }

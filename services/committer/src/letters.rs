@@ -167,7 +167,7 @@ async fn write_all(
     let mut written = join_all((0..tickets.len()).map(write_one)).await;
     // The broker refuses a whole batch for one record that is too large or invalid.
     for (n, written) in written.iter_mut().enumerate().filter(|_| tickets.len() > 1) {
-        if let Some(Err((Error::TooLarge { .. } | Error::Bystander { .. }, _))) = written {
+        if let Some(Err((Error::TooLarge { .. } | Error::Invalid { .. }, _))) = written {
             *written = write_one(n).await;
         }
     }

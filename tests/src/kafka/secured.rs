@@ -65,7 +65,7 @@ impl SecuredKafka {
         Self { kafka: kafka.into(), certificates, tls, sasl, astray, nowhere }
     }
 
-    /// Allows `offramp` to `Read`, `Write` or `Create` a `topic` or `group`.
+    /// Allows `offramp` to `Describe`, `Read`, `Write` or `Create` a `topic` or `group`.
     #[expect(
         unsafe_code,
         reason = "rdkafka has no safe call for ACLs, and Kafka's tool takes seconds"
@@ -74,6 +74,7 @@ impl SecuredKafka {
         use sys::{rd_kafka_AclOperation_t as Operation, rd_kafka_ResourceType_t as Resource};
         let operation = match operation {
             "Read" => Operation::RD_KAFKA_ACL_OPERATION_READ,
+            "Describe" => Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE,
             "Write" => Operation::RD_KAFKA_ACL_OPERATION_WRITE,
             "Create" => Operation::RD_KAFKA_ACL_OPERATION_CREATE,
             other => panic!("no operation {other}"),
