@@ -89,11 +89,11 @@ impl Store {
         Ok(StageReply { stored, usage: read_usage(usage), room: Room(room) })
     }
 
-    /// Waits until room is made or a partition is opened, or for `limit`.
-    pub async fn await_room(&self, since: &Room, limit: Duration) -> Result<(), Error> {
+    /// Waits until room is made or a partition is opened, or for `limit`. True if so.
+    pub async fn await_room(&self, since: &Room, limit: Duration) -> Result<bool, Error> {
         let mut command = redis::cmd("XREAD");
         command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);
         command.arg("STREAMS").arg(self.keys().room()).arg(&since.0);
-        self.0.blocking.query_waiting::<Value>(&command, limit).await.map(drop)
+        Ok(self.0.blocking.query_waiting::<Value>(&command, limit).await? != Value::Nil)
     }
 }

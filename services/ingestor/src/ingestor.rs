@@ -53,13 +53,15 @@ pub(crate) struct Ingestor<'a> {
     /// Unknown until Redis has answered once.
     budget: Option<(Budget, Room)>,
     /// A blocking read cannot be called off, so it is kept until it returns.
-    awaiting_room: Option<AbortOnDropHandle<()>>,
+    awaiting_room: Option<AbortOnDropHandle<bool>>,
     call_bytes: u64,
     full_pause: Duration,
     troubles: Troubles,
     /// When every token is next checked, if there is anything to wait for, and if not.
     busy_check: Instant,
     idle_check: Instant,
+    /// The last call only checked tokens.
+    is_dormant: bool,
 }
 
 impl<'a> Ingestor<'a> {
@@ -95,6 +97,7 @@ impl<'a> Ingestor<'a> {
             troubles: Troubles::default(),
             busy_check: Instant::now(),
             idle_check: Instant::now(),
+            is_dormant: false,
         }
     }
 
@@ -117,6 +120,7 @@ impl<'a> Ingestor<'a> {
             let stages = self.take_stages(check);
             let called = !stages.is_empty() || news;
             if called {
+                self.is_dormant = check && stages.iter().all(|stage| stage.moved.is_none());
                 self.stage(&stages).await?;
             }
             if check {
@@ -266,13 +270,18 @@ impl<'a> Ingestor<'a> {
         let stalled = self.readers.stalled();
         let needs_redis =
             stalled.is_some() || !self.waiting.is_empty() || !self.unopened.is_empty();
-        if let (true, None, Some((_, room))) = (needs_redis, &self.awaiting_room, &self.budget) {
+        // Nothing else would tell one that is dormant of a seek before its next check.
+        let listens = needs_redis || self.is_dormant;
+        if let (true, None, Some((_, room))) = (listens, &self.awaiting_room, &self.budget) {
             let (store, room) = (self.store.clone(), room.clone());
+            let limit = if needs_redis { store.heartbeat() } else { store.lull() };
             self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
                 // The call that follows meets the same error, and reports it.
-                if store.await_room(&room, store.heartbeat()).await.is_err() {
+                let news = store.await_room(&room, limit).await;
+                if news.is_err() {
                     sleep(Dependency::RETRY_PAUSE).await;
                 }
+                news.unwrap_or(true)
             })));
         }
         let patience =
@@ -280,14 +289,17 @@ impl<'a> Ingestor<'a> {
         let next_check = self.next_check();
         let room = async {
             match &mut self.awaiting_room {
-                Some(waiting) => drop(waiting.await),
+                Some(waiting) => waiting.await.unwrap_or(true),
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            () = room => {
+            news = room => {
                 self.awaiting_room = None;
-                return true;
+                if news && self.is_dormant {
+                    self.idle_check = Instant::now();
+                }
+                return news || needs_redis;
             }
             () = self.readers.arrived.notified() => {}
             Ok(()) = self.share.changed() => self.share.mark_changed(),
