@@ -155,6 +155,7 @@ fn message_show_says_where_a_message_is_and_why() {
     let s = with_a_held_key();
     message(&s, "show", 2).assert_code(0).assert_says(&["held", "500"]);
     message(&s, "show", 4).assert_code(0).assert_says(&["key"]);
+    message(&s, "show", 9_999).assert_says(&["not in Kafka"]);
     message(&s, "show", 3).assert_code(0).assert_says(&["finished"]);
     s.offramp(&["message", "show", QUEUE, "no-offset"]).assert_code(2).assert_says(&["offset"]);
 }

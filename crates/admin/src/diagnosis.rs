@@ -77,7 +77,7 @@ impl Diagnosis<'_> {
         if self.redis.processes.is_empty() {
             let message = "none of the queue's services is running, so nothing is handled";
             let remedy = format!(
-                "start them: offramp run --queue {}; if they do run, their logs say what they wait for",
+                "start them: offramp run --queue {}, or with its --topic and handler; if they do run, their logs say what they wait for",
                 self.queue.name
             );
             return self.add(Code::ServiceMissing, message.to_owned(), remedy);

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use offramp_core::{Action, Explanation, Index, Offset, Partition, Whereabouts};
+use offramp_kafka::Bound;
 
 use crate::{Admin, Error, describe};
 
@@ -60,7 +61,11 @@ impl Admin {
         let found =
             self.ask_scheduler(snapshot, move |scheduler| scheduler.explain(&partition, offset));
         let Some(message) = found.await else {
+            let partitions = [address.partition.clone()];
+            let ends = self.cluster.offsets(&partitions, Bound::End).await.unwrap_or_default();
+            let is_past_end = ends.values().any(|&end| offset >= end);
             let words = match standing.left.iter().filter(|left| left.contains(offset)).count() {
+                _ if is_past_end => "not in Kafka: the partition ends before that offset",
                 0 => "finished, or before the queue's start",
                 all if all == standing.left.len() => "not read from Kafka yet",
                 _ => "finished, unless its priority has not been read that far yet",

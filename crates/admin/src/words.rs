@@ -21,7 +21,7 @@ pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> Stri
     let (attempts, error) = (message.history.attempts, &message.history.error);
     let given_up = |reason| match reason {
         Reason::Invalid => format!("it is invalid: {error}"),
-        Reason::Rejected => format!("it was rejected with {error}"),
+        Reason::Rejected => format!("it was rejected: {error}"),
         Reason::Exhausted | Reason::Crashed | Reason::Unknown => {
             format!("attempt {attempts} failed with {error}")
         }

@@ -30,7 +30,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let report = |stride: Stride| {
         if stride.doing == FILLING && stride.total > gaps.fetch_max(stride.total, Ordering::Relaxed)
         {
-            meter.note(format_args!("up to {} messages have to finish", count(stride.total)));
+            meter.note(format_args!(
+                "up to {} to finish",
+                output::counted(stride.total as usize, "message")
+            ));
         }
         meter.show(stride);
     };

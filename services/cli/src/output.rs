@@ -21,7 +21,7 @@ pub fn note(text: impl Display) {
 
 /// "1 broker", "2 brokers".
 pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    format!("{} {noun}{}", offramp_admin::count(count as u64), if count == 1 { "" } else { "s" })
 }
 
 /// Text from a record or a handler, with nothing left in it that a terminal would obey.

@@ -23,7 +23,7 @@ pub struct Servers {
 #[derive(clap::Args)]
 pub struct Target {
     /// The configuration file [default: offramp.toml] [env: OFFRAMP_CONFIG]
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     servers: Servers,

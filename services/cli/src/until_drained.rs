@@ -128,9 +128,9 @@ impl UntilDrained {
         });
         let (done, took) = (self.sum(Watched::finished) - dead, roughly(self.began.elapsed()));
         output::note(format_args!(
-            "drained in {took}: {} done, {} dead letters; all committed",
+            "drained in {took}: {} done, {}; all committed",
             count(done),
-            count(dead)
+            output::counted(dead as usize, "dead letter")
         ));
         Ok(())
     }
