@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use offramp_tests::{Record, Reply, Scenario};
+use serde_json::json;
 
 fn scenario() -> Scenario {
     let s = Scenario::new();
@@ -94,6 +95,23 @@ fn what_a_killed_or_stopped_worker_had_becomes_a_dead_letter() {
         assert_each_ran_once_or_is_unknown(&s, 0..numbers.end);
     }
     assert_eq!(letters(&s, "unknown"), [10, 60].into());
+}
+
+#[test]
+fn what_was_staged_of_a_topic_that_is_taken_away_does_not_hold_the_queue() {
+    let s = scenario();
+    let other = s.add_topic(1);
+    s.set("topics", json!([s.topic, other]));
+    s.send_to(&other, (100..600).map(Record::numbered));
+    let first = s.run_without_workers();
+    s.await_status("all staged", |queue| queue.ready == 500);
+    first.stop();
+
+    s.set("topics", json!([s.topic]));
+    s.produce(0..10);
+    s.run_until_drained();
+    assert_eq!(s.handler.count(|call| call.topic() == s.topic), 10);
+    assert!(s.group.committed(&other, 0) < Some(500), "the rest stays for whoever reads on");
 }
 
 #[test]

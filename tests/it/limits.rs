@@ -1,6 +1,6 @@
 //! Records at and past the stated limits.
 
-use offramp_tests::{QUEUE, Record, Scenario};
+use offramp_tests::{QUEUE, Record, Reply, Scenario};
 
 use crate::common::{MIB, stage};
 
@@ -62,4 +62,27 @@ fn json_of_any_depth_gets_its_priority() {
     stage(&s, 2);
     let status = s.status();
     assert_eq!((status.priority("high").ready, status.priority("normal").ready), (1, 1));
+}
+
+#[test]
+fn a_response_past_the_limit_still_counts_by_its_status() {
+    let s = Scenario::new();
+    s.set("retry.max_attempts", 1);
+    s.handler.reply(|call| Reply::fail_if(call.number() == 1).body("x".repeat(4 * MIB as usize)));
+    s.produce(0..3);
+    s.run_until_drained();
+    s.handler.assert_each_once(0..3);
+    let [letter] = &s.dead_letters()[..] else { panic!("not one letter") };
+    assert!(letter.number() == 1 && letter.header_text("offramp-error").len() <= 1024);
+}
+
+#[test]
+fn a_key_that_no_variable_can_hold_is_rejected_and_stops_nothing() {
+    let s = Scenario::new();
+    s.exec("cat >>done; echo >>done");
+    s.send([Record::numbered(0).key("k".repeat(200_000)), Record::numbered(1)]);
+    s.run_until_drained();
+    assert_eq!(s.lines("done"), ["1"]);
+    let [letter] = &s.dead_letters()[..] else { panic!("not one letter") };
+    assert_eq!((letter.number(), letter.header_text("offramp-reason")), (0, "rejected".into()));
 }
