@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use offramp_tests::{Process, Record, Scenario};
+use offramp_tests::{Process, Record, Redis, Scenario};
 use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
@@ -123,4 +123,10 @@ pub fn assert_emails_sent(s: &Scenario, log: &str) {
     let reasons: Vec<_> =
         s.dead_letters().iter().map(|l| l.header_text("offramp-reason")).collect();
     assert_eq!(reasons, vec!["rejected"; all_odd_records().len()]);
+}
+
+pub fn scripts_run(redis: &Redis) -> u64 {
+    let stats = redis.query::<redis::InfoDict>(&["INFO", "commandstats"]);
+    let line: String = stats.get("cmdstat_evalsha").unwrap();
+    line.trim_start_matches("calls=").split(',').next().unwrap().parse().unwrap()
 }

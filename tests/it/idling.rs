@@ -2,20 +2,14 @@
 
 use offramp_tests::{QUEUE, Scenario, wait};
 
-use crate::common::seconds;
-
-fn scripts_run(s: &Scenario) -> u64 {
-    let stats = s.redis.query::<redis::InfoDict>(&["INFO", "commandstats"]);
-    let line: String = stats.get("cmdstat_evalsha").unwrap();
-    line.trim_start_matches("calls=").split(',').next().unwrap().parse().unwrap()
-}
+use crate::common::{scripts_run, seconds};
 
 /// With work, each of the five services calls Redis at least once a second.
 fn await_lull(s: &Scenario) {
     wait::until("two seconds without a call", || {
-        let before = scripts_run(s);
+        let before = scripts_run(&s.redis);
         std::thread::sleep(seconds(2));
-        scripts_run(s) == before
+        scripts_run(&s.redis) == before
     });
 }
 

@@ -2,7 +2,7 @@
 
 use offramp_tests::{Call, QUEUE, Redis, RedisCluster, RedisSentinels, Scenario, free_port, wait};
 
-use crate::common::seconds;
+use crate::common::{scripts_run, seconds};
 
 fn assert_no_attempt_was_spent(s: &Scenario) {
     assert_eq!(s.handler.count(|call: &Call| call.attempt() > 1), 0);
@@ -44,14 +44,9 @@ fn every_service_leaves_a_deposed_primary_that_still_takes_writes() {
         queue.is_idle() && queue.done_total >= 200
     });
     s.until("every service to leave", || {
-        let calls = || {
-            old.query::<redis::InfoDict>(&["INFO", "commandstats"])
-                .get::<String>("cmdstat_evalsha")
-                .unwrap()
-        };
-        let before = calls();
+        let before = scripts_run(old);
         std::thread::sleep(seconds(1));
-        calls() == before
+        scripts_run(old) == before
     });
     assert_eq!(old.info::<String>("role"), "master");
     s.handler.assert_none_lost(0..200);

@@ -7,7 +7,7 @@ use offramp_tests::{Process, Record, Scenario, wait};
 use serde_json::json;
 
 use super::footprint::{mib, redis_peak_bytes};
-use super::throughput::await_done;
+use super::throughput::{Settings, await_done, configure};
 use crate::bench::{Bench, RUN_LIMIT, Timing, assert_finished, skip_to_last};
 use crate::report::{Figures, Row, Target};
 use crate::topics::{MESSAGE_BYTES, Mix, Shape, Topic};
@@ -133,14 +133,12 @@ fn shaped(
     bench: &Bench,
     case: &str,
     shape: impl Fn(u64) -> Shape,
-    settings: &[(&str, &str)],
+    settings: Settings<'_>,
 ) -> Vec<Row> {
     let topics = [1, 10].map(|times| Topic::load_shaped(&bench.kafka, shape(times)));
     compare(bench, case, |times| {
         let topic = &topics[usize::from(times > 1)];
-        let s = bench.queue(&topic.name);
-        settings.iter().for_each(|(key, value)| _ = s.set(key, *value));
-        drain(&s, topic.messages())
+        drain(&configure(bench.queue(&topic.name), settings), topic.messages())
     })
 }
 

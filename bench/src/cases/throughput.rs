@@ -14,7 +14,7 @@ use crate::bench::{
 use crate::report::{Figures, Row, Target};
 use crate::topics::{Mix, PARTITIONS};
 
-type Settings<'a> = &'a [(&'a str, &'a str)];
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
 pub fn noop(bench: &Bench, case: &str, mix: Mix, settings: Settings<'_>, least: f64) -> Vec<Row> {
     let topic = bench.backlog(mix);
@@ -121,7 +121,7 @@ pub fn await_done(s: &Scenario, process: &Process, counts: Range<u64>) {
     }
 }
 
-fn configure(s: Scenario, settings: Settings<'_>) -> Scenario {
+pub fn configure(s: Scenario, settings: Settings<'_>) -> Scenario {
     for (key, value) in settings {
         s.set(key, *value);
     }
