@@ -71,11 +71,11 @@ impl Bench {
         name
     }
 
-    /// A queue with default settings and the `noop` handler, in a new group and a new Redis.
+    /// An unordered queue with the `noop` handler and otherwise default settings, in a new group and a new Redis.
     pub fn queue(&self, topic: &str) -> Scenario {
         let builder = Scenario::builder().kafka(self.kafka.clone()).offramp(self.offramp.clone());
         let s = builder.topic(topic).build();
-        s.set("lease", Value::Null).set("retry", Value::Null);
+        s.set("lease", Value::Null).set("retry", Value::Null).set("order", "none");
         s.set("handler", json!({ "type": "noop" }));
         s
     }

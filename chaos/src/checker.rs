@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use offramp_tests::{Ledger, Record};
 use serde::Deserialize;
 
-use crate::Mode;
 use crate::schedule::Fault;
 use crate::witness::Sighting;
-use crate::world::{Handler, KEYS, Struck, World};
+use crate::world::{ACCOUNTS, Handler, Struck, World};
+use crate::{Mode, load};
 
 /// A call that began this long after a fault's end may still be one of its victims.
 const AFTERMATH: Duration = Duration::from_secs(2);
@@ -32,6 +32,8 @@ struct Tally {
     repeats: Vec<(u64, Range<Instant>)>,
     /// First runs that came after the first run of a later message of their key.
     out_of_order: Vec<u64>,
+    /// Messages that were their key's last to run, although a later one had run before.
+    stale: Vec<u64>,
 }
 
 /// A line of the committer's log.
@@ -64,7 +66,9 @@ pub fn check(world: &World, messages: u64, struck: &[Struck]) -> Verdict {
             }
             if world.mode == Mode::AtLeastOnce {
                 verdict.forbid("first ran out of their key's order", &tally.out_of_order);
-                verdict.lost += &format!("; {} first runs out of order", tally.out_of_order.len());
+                verdict.forbid("left their key with an old value", &tally.stale);
+                let (early, stale) = (tally.out_of_order.len(), tally.stale.len());
+                verdict.lost += &format!("; {early} first runs out of order; {stale} stale keys");
             }
         }
     }
@@ -79,15 +83,18 @@ impl Tally {
     fn of(sightings: &[Sighting], messages: u64) -> Self {
         let mut tally = Self::default();
         let mut last_run = vec![None; messages as usize];
-        let mut newest_of_key = vec![0; KEYS as usize];
+        let mut of_key = BTreeMap::new();
         for &Sighting { number, at } in sightings {
-            let newest = &mut newest_of_key[(number % KEYS) as usize];
+            let (newest, last) = of_key.entry(load::key(number)).or_insert((0, 0));
+            *last = number;
             match last_run[number as usize].replace(at) {
                 Some(before) => tally.repeats.push((number, before..at)),
                 None if number < *newest => tally.out_of_order.push(number),
                 None => *newest = number,
             }
         }
+        let stale = of_key.into_values().filter(|(newest, last)| last < newest);
+        tally.stale = stale.map(|(_, last)| last).collect();
         tally.unseen = (0..messages).filter(|&n| last_run[n as usize].is_none()).collect();
         tally
     }
@@ -110,7 +117,7 @@ impl Verdict {
         let repeated: i64 = surplus.iter().map(|&more| more.max(0)).sum();
         let wrong = ledger.wrong_balances(0..messages);
         self.lost = lost.to_string();
-        self.repeated = format!("{repeated}; {wrong} of {KEYS} balances wrong");
+        self.repeated = format!("{repeated}; {wrong} of {ACCOUNTS} balances wrong");
         if (lost, repeated, wrong) != (0, 0, 0) {
             self.broken.push(format!("payments lost: {lost}; repeated: {}", self.repeated));
         }
@@ -173,11 +180,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_loss_a_repeat_and_a_wrong_order_are_each_found() {
-        let at = Instant::now();
-        let numbers = (2..KEYS + 2).chain([0, 5]);
+    fn a_loss_a_repeat_a_wrong_order_and_a_stale_value_are_each_found() {
+        const MESSAGES: u64 = 5_000;
+        let has_successor = |n: &u64| (n + 1..MESSAGES).any(|m| load::key(m) == load::key(*n));
+        let mut overtaken = (1..).filter(has_successor);
+        let (late, again) = (overtaken.next().unwrap(), overtaken.next().unwrap());
+        let (at, numbers) =
+            (Instant::now(), (1..MESSAGES).filter(|n| *n != late).chain([late, again]));
         let sightings: Vec<_> = numbers.map(|number| Sighting { number, at }).collect();
-        let expected = Tally { unseen: vec![1], repeats: vec![(5, at..at)], out_of_order: vec![0] };
-        assert_eq!(Tally::of(&sightings, KEYS + 2), expected);
+        let mut tally = Tally::of(&sightings, MESSAGES);
+        tally.stale.sort_unstable();
+        let (repeats, stale) = (vec![(again, at..at)], vec![late, again]);
+        assert_eq!(tally, Tally { unseen: vec![0], repeats, out_of_order: vec![late], stale });
     }
 }

@@ -4,6 +4,7 @@
 //! handler saw. The seed fixes the faults and their times, not how the processes interleave.
 
 mod checker;
+mod load;
 mod schedule;
 mod witness;
 mod world;
@@ -22,7 +23,7 @@ use crate::world::World;
 /// It starts its own servers on loopback, so several runs can go side by side.
 #[derive(Parser)]
 struct Arguments {
-    /// The queue's `delivery`; all but at-most-once run in key order
+    /// The queue's `delivery`
     #[arg(long, value_enum, default_value_t = Mode::AtLeastOnce)]
     mode: Mode,
     /// How many messages are produced, evenly over the time of the faults

@@ -7,15 +7,15 @@ use std::sync::Mutex;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Kafka, Ledger, Postgres, Process, Proxy, Record, Scenario, unique, wait};
+use offramp_tests::{Kafka, Ledger, Postgres, Process, Proxy, Scenario, unique, wait};
 use serde_json::json;
 
-use crate::Mode;
 use crate::schedule::{Fault, Link, Planned, REPLICAS, SERVICES, service_of};
 use crate::witness::Witness;
+use crate::{Mode, load};
 
-/// Message `n` has the key `n % KEYS`; under exactly-once, there are so many accounts.
-pub const KEYS: u64 = 10_000;
+/// Under exactly-once.
+pub const ACCOUNTS: u64 = 10_000;
 const PARTITIONS: i32 = 4;
 /// How long the fleet may take to finish once the last fault is over.
 const SETTLING: Duration = Duration::from_secs(300);
@@ -44,7 +44,7 @@ pub struct Struck {
 
 impl World {
     pub fn new(mode: Mode, spare: bool, offramp: Option<PathBuf>) -> Self {
-        let (kafka, to_kafka) = kafka_behind_proxy();
+        let (kafka, to_kafka) = Kafka::behind_proxy();
         let builder = Scenario::builder().kafka(kafka).partitions(PARTITIONS);
         let s = offramp.into_iter().fold(builder, |builder, path| builder.offramp(path)).build();
         s.set("delivery", mode.name()).set("concurrency", 4);
@@ -52,7 +52,7 @@ impl World {
             s.set("order", "key").set("retry.max_attempts", 0);
         }
         let (handler, to_handler) = if mode == Mode::ExactlyOnce {
-            let ledger = Ledger::new(Postgres::new(&[]), KEYS);
+            let ledger = Ledger::new(Postgres::new(&[]), ACCOUNTS);
             ledger.db.query("ALTER TABLE accounts ADD payments bigint NOT NULL DEFAULT 0");
             let proxy = Proxy::to(ledger.db.port());
             s.set("handler", ledger.handler());
@@ -72,6 +72,11 @@ impl World {
         if spare {
             // A worker that is kept from the CPU for a whole lease has not been spared.
             s.set("lease", "4s");
+        }
+        // A worker that is thawed still sends what it was about to, so `settle` must outlast a freeze.
+        // An older build that is being compared has no such setting.
+        if s.offramp(&["schema"]).stdout.contains("\"settle\"") {
+            s.set("settle", "6s");
         }
         let links = BTreeMap::from([
             (Link::WorkersToRedis, Proxy::to(s.redis.port())),
@@ -160,7 +165,7 @@ impl World {
                 );
             }
             let record = match &self.handler {
-                Handler::Http(_) => Record::numbered(number).key((number % KEYS).to_string()),
+                Handler::Http(_) => load::record(number, self.mode),
                 Handler::Postgres(ledger) => ledger.payment(number),
             };
             producer.enqueue(&self.s.topic, &record);
@@ -231,17 +236,4 @@ impl World {
         assert!(process.is_running(), "`{}` has ended by itself", process.name());
         process
     }
-}
-
-/// The broker names the proxy as its address, so every client goes through that.
-fn kafka_behind_proxy() -> (Kafka, Proxy) {
-    let mut proxy = None;
-    let kafka = Kafka::private_with(|command| {
-        let port = command.get_args().nth(2).and_then(|port| port.to_str()?.parse().ok());
-        let address = proxy.insert(Proxy::to(port.expect("serve DIR PORT"))).address();
-        command.arg(format!("advertised.listeners=PLAINTEXT://{address}"));
-        // A broker that was killed may register again only when its old session is over.
-        command.args(["broker.session.timeout.ms=4000", "broker.heartbeat.interval.ms=500"]);
-    });
-    (kafka, proxy.unwrap())
 }

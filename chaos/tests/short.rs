@@ -9,7 +9,7 @@ fn chaos(arguments: &str) -> Output {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let mut command = command(binary("offramp-chaos"));
-    command.args("--messages 20000 --faults 21 --every-ms 700 --seed 1".split(' '));
+    command.args("--faults 21 --every-ms 700 --seed 1".split(' '));
     let process = Process::spawn("offramp-chaos", command.args(arguments.split(' ')));
     let output = process.wait_within(wait::patience() * 10);
     output.assert_code(0);
@@ -17,22 +17,25 @@ fn chaos(arguments: &str) -> Output {
 }
 
 #[test]
-fn at_least_once_loses_nothing_and_keeps_key_order() {
-    chaos("--mode at-least-once").assert_says(&["| 0; 0 first runs out of order |"]);
+fn at_least_once_loses_nothing_and_leaves_each_key_its_last_value() {
+    chaos("--mode at-least-once --messages 80000")
+        .assert_says(&["| 0; 0 first runs out of order; 0 stale keys |"]);
 }
 
 #[test]
 fn at_most_once_repeats_nothing_and_names_each_loss() {
-    chaos("--mode at-most-once").assert_says(&[" 0 in silence | 0 |"]);
+    chaos("--mode at-most-once --messages 20000").assert_says(&[" 0 in silence | 0 |"]);
 }
 
 #[test]
 fn exactly_once_keeps_every_balance_exact() {
-    chaos("--mode exactly-once").assert_says(&["| 0 | 0; 0 of 10000 balances wrong |"]);
+    chaos("--mode exactly-once --messages 20000")
+        .assert_says(&["| 0 | 0; 0 of 10000 balances wrong |"]);
 }
 
 #[test]
 #[ignore = "starts one more broker"]
 fn nothing_repeats_while_redis_and_the_workers_are_spared() {
-    chaos("--mode at-least-once --spare").assert_says(&["| 0; 0 first runs out of order | 0 |"]);
+    chaos("--mode at-least-once --spare --messages 20000")
+        .assert_says(&["| 0; 0 first runs out of order; 0 stale keys | 0 |"]);
 }

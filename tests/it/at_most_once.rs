@@ -65,7 +65,7 @@ fn a_failure_is_a_dead_letter_and_busy_is_offered_again() {
     let offered = std::sync::atomic::AtomicBool::new(false);
     s.handler.reply(move |call| match call.number() {
         0 => Reply::status(500),
-        1 if !offered.swap(true, std::sync::atomic::Ordering::Relaxed) => Reply::status(503),
+        1 if !offered.swap(true, std::sync::atomic::Ordering::Relaxed) => Reply::status(429),
         _ => Reply::ok(),
     });
     s.produce(0..3);

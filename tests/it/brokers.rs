@@ -102,3 +102,38 @@ fn the_loss_of_a_leader_that_is_also_the_coordinator_loses_and_repeats_nothing()
         assert_eq!(letters, (0..sent).step_by(100).collect());
     }
 }
+
+#[test]
+fn the_old_end_of_a_replaced_leader_is_not_taken_for_truncation() {
+    let (kafka, proxy) = Kafka::behind_proxy();
+    let s = Scenario::builder().kafka(kafka).build();
+    // A restart of the broker begins a new leader epoch.
+    s.kafka.stop();
+    s.kafka.start();
+    s.set("retry.backoff", "1h").set("retry.max_backoff", "1h");
+    s.handler.reply(|call| Reply::fail_if(call.number() == 5));
+    s.produce(0..20);
+    s.run_only("ingestor,prioritizer,worker");
+    let committer = s.run_only("committer");
+    s.await_successes(19);
+    s.await_committed(0, 5);
+
+    // An answer to ListOffsets has a timestamp, the offset and the leader's epoch.
+    let answer = |end: i64, epoch: i32| {
+        [&(-1_i64).to_be_bytes()[..], &end.to_be_bytes(), &epoch.to_be_bytes()].concat()
+    };
+    proxy.rewrite((1..5).map(|epoch| (answer(20, epoch), answer(10, 0))).collect());
+    let await_old_answers = || {
+        let before = proxy.rewritten();
+        s.until("three answers of the old leader", || proxy.rewritten() >= before + 3);
+    };
+    await_old_answers();
+    committer.stop();
+    s.run_only("committer");
+    await_old_answers();
+    proxy.rewrite(Vec::new());
+    s.produce(20..21);
+    s.await_call_of(20);
+    s.handler.assert_each_once(0..21);
+    assert!(s.status().problem("topic_recreated").is_none());
+}

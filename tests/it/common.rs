@@ -33,9 +33,9 @@ pub fn stage(s: &Scenario, count: u64) -> Process {
     process
 }
 
-/// Gives the queue the levels high, normal and low, by the header `priority`.
+/// Gives the queue the levels high, normal and low, by the header `priority`, with look-ahead.
 pub fn use_priorities(s: &Scenario) {
-    s.set("priority.header", "priority");
+    s.set("priority.header", "priority").set("order", "none");
 }
 
 /// Makes a failed message wait for longer than any test.
@@ -129,4 +129,20 @@ pub fn scripts_run(redis: &Redis) -> u64 {
     let stats = redis.query::<redis::InfoDict>(&["INFO", "commandstats"]);
     let line: String = stats.get("cmdstat_evalsha").unwrap();
     line.trim_start_matches("calls=").split(',').next().unwrap().parse().unwrap()
+}
+
+/// Numbered records whose keys are drawn from so many.
+pub fn with_random_keys(numbers: Range<u64>, keys: u64) -> Vec<Record> {
+    let key = |number| fastrand::Rng::with_seed(number).u64(..keys).to_string();
+    numbers.map(|number| Record::numbered(number).key(key(number))).collect()
+}
+
+/// Waits until the committer has made a commit that began after this call.
+#[track_caller]
+pub fn await_next_commits(s: &Scenario) {
+    let checked =
+        || -> Option<u64> { s.redis.query(&["HGET", &s.redis.keys("*:state").pop()?, "checked"]) };
+    // A partition's progress is stored a moment after its outcomes.
+    let from = epoch_ms(SystemTime::now()) as u64 + 1000;
+    s.until("a further round of the committer", || checked() > Some(from));
 }

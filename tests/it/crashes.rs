@@ -130,3 +130,27 @@ fn a_message_keeps_its_id_when_redis_is_lost() {
     let calls = s.await_calls(2);
     assert_eq!(calls[0].id(), calls[1].id());
 }
+
+#[test]
+fn two_lost_workers_do_not_make_all_that_they_had_claimed_run_alone() {
+    let s = Scenario::new();
+    let gate = s.handler.hold(|_| true);
+    s.produce_keyed(0..640, 32);
+    s.run_without_workers();
+    for round in 1..=2 {
+        let worker = s.run_only("worker");
+        s.await_calls(32 * round);
+        worker.kill();
+    }
+    drop(gate);
+    // Each key's first message is rightly suspected. Its sixth must run beside all the others.
+    let gate = s.handler.hold(|call| call.number() / 32 == 5);
+    s.run_only("worker");
+    s.until("a call of each key at once", || s.handler.count(|call| call.number() / 32 == 5) == 32);
+    let calls = s.handler.calls();
+    let held = Vec::from_iter(calls.iter().filter(|call| call.number() / 32 == 5));
+    assert!(held.iter().all(|call| call.is_open()));
+    gate.open();
+    s.await_drained();
+    s.handler.assert_key_order();
+}

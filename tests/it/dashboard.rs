@@ -13,6 +13,7 @@ const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 #[test]
 fn a_tour_from_the_token_to_a_lost_connection() {
     let s = Scenario::new();
+    s.set("order", "none");
     let port = console_port(&s);
     s.config.set("console.token", "open-sesame");
     s.config.set("console.trace_url", "http://127.0.0.1:16686/trace/{trace_id}");

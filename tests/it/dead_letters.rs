@@ -92,22 +92,16 @@ fn a_letter_too_large_for_its_topic_stays_until_the_limit_is_raised() {
 }
 
 #[test]
-fn a_letter_that_its_topic_refuses_stays_until_the_topic_is_mended() {
-    let s = Scenario::new();
-    // A compacted topic refuses records without a key.
-    s.kafka.create_topic(&s.dead_letter_topic(), 1, &[("cleanup.policy", "compact")]);
-    fail_to_bury(&s, Record::numbered(0));
-    mend_and_bury(&s);
-}
-
-#[test]
 fn a_letter_that_its_topic_refuses_takes_no_other_letter_with_it() {
     let s = Scenario::new();
-    s.kafka.create_topic(&s.dead_letter_topic(), 1, &[("cleanup.policy", "compact")]);
+    s.kafka.create_topic(&s.dead_letter_topic(), 1, &[("max.message.bytes", "30000")]);
     s.set("retry.max_attempts", 1).set("handler", json!({ "type": "noop", "fail_every": 2 }));
-    s.produce_with(0..40, |record| if record.number() == 10 { record } else { record.key("k") });
+    s.produce_with(
+        0..40,
+        |record| if record.number() == 10 { record.padded(40_000) } else { record },
+    );
     s.run();
-    s.await_status("the keyed letters written", |queue| queue.dead_total == 19);
+    s.await_status("the small letters written", |queue| queue.dead_total == 19);
     s.await_committed(0, 10);
 }
 

@@ -78,8 +78,9 @@ fn an_old_redis_cannot_repeat_what_is_below_the_floor() {
     staging.kill();
     worker.kill();
 
-    // With no committer to correct it, Redis hands out again what has no receipt any more.
+    // As if the restart could not be noticed, Redis hands out again what has no receipt any more.
     s.redis.restart();
+    s.redis.query::<()>(&["HDEL", &s.redis.keys("*:state")[0], "checked_on"]);
     s.run_only("prioritizer,worker");
     s.await_status("all done again", |queue| queue.done_total == 100);
     ledger.assert_booked_once(0..100);
@@ -110,7 +111,7 @@ fn a_frozen_worker_loses_its_transaction_and_repeats_nothing() {
 #[test]
 fn a_message_that_has_had_its_effect_never_becomes_a_dead_letter() {
     let (s, ledger) = ledger_queue();
-    s.run_without_workers();
+    s.set("order", "none").run_without_workers();
     book_unacknowledged(&s, &ledger, 0);
     s.await_status("the message back", |queue| queue.ready == 1 && queue.running == 0);
     pay(&s, &ledger, 1..2);

@@ -76,7 +76,7 @@ fn a_failed_unreadable_or_oversized_response_fails_the_whole_batch() {
     let responses = [
         (Reply::status(500).body("broken"), "exhausted", "HTTP 500: broken"),
         (Reply::reject(), "rejected", "HTTP 422"),
-        (Reply::ok().body("OK"), "exhausted", "JSON array of replies: OK"),
+        (Reply::ok().body("[{"), "exhausted", "cut short, and must be a JSON array of replies"),
         (Reply::ok().body(" ".repeat((16 << 20) + 1)), "exhausted", "larger than 16 MiB"),
     ];
     let mut letters = Vec::new();
@@ -119,4 +119,31 @@ fn the_python_and_node_examples_work() {
         s.run_until_drained();
         assert_emails_sent(&s, &server.log());
     }
+}
+
+#[test]
+fn a_plain_success_finishes_a_batch() {
+    let s = Scenario::new();
+    s.set("handler.batch", 10);
+    s.run();
+    for (round, body) in (0..).zip(["OK", r#"{"status":"ok"}"#, "null"]) {
+        s.handler.reply(move |_| Reply::ok().body(body));
+        s.produce(round * 10..round * 10 + 10);
+        s.await_drained();
+    }
+    assert_eq!((all_messages(&s).len(), s.dead_letters().len()), (30, 0));
+}
+
+#[test]
+fn batches_shrink_until_the_server_takes_them() {
+    let s = Scenario::new();
+    s.set("handler.batch", 100).set("retry.max_attempts", 2);
+    s.handler.reply(|call| Reply::status(if call.body.len() > 100_000 { 413 } else { 200 }));
+    let size = |number| if number == 700 { 200_000 } else { 2_000 };
+    s.send((0..2001).map(|number| Record::numbered(number).padded(size(number))));
+    s.run_until_drained().assert_says(&["2,000 done, 1 dead letter"]);
+    assert_eq!(s.dead_letters()[0].number(), 700);
+    let taken = s.handler.calls().into_iter().filter(Call::succeeded);
+    let sizes = Vec::from_iter(taken.map(|call| messages(&call).len()));
+    assert!(sizes.iter().sum::<usize>() == 2000 && sizes.len() < 1000, "{sizes:?}");
 }

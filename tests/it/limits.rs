@@ -48,7 +48,7 @@ fn a_larger_record_is_a_dead_letter_without_its_value_and_never_runs() {
         ["b", "invalid", "1", "101000011"]
     );
 
-    s.offramp(&["dead", "redrive", QUEUE, "--all"]).assert_code(0);
+    s.offramp(&["dead", "redrive", QUEUE, "--all", "--include-superseded"]).assert_code(0);
     assert!(s.await_problem("key_held").mentions("64 MiB"));
     s.handler.assert_each_once([2]);
 }
@@ -85,4 +85,33 @@ fn a_key_that_no_variable_can_hold_is_rejected_and_stops_nothing() {
     assert_eq!(s.lines("done"), ["1"]);
     let [letter] = &s.dead_letters()[..] else { panic!("not one letter") };
     assert_eq!((letter.number(), letter.header_text("offramp-reason")), (0, "rejected".into()));
+}
+
+/// The records take 900 KB each, and a thousandth of that in Kafka.
+fn assert_unpacking_is_bounded(codec: &str, records: u64) {
+    let s = Scenario::new();
+    s.set("handler", serde_json::json!({ "type": "noop" }))
+        .set("max_staged", "32MiB")
+        .set("lease", "15s");
+    let producer =
+        s.kafka.producer(&[("compression.type", codec), ("queue.buffering.max.kbytes", "32768")]);
+    producer.send(&s.topic, (0..records).map(|number| Record::numbered(number).padded(900_000)));
+    let offramp = s.run();
+    s.await_drained();
+    assert_eq!(s.status().done_total, records);
+    let peak = offramp.peak_memory_bytes().unwrap();
+    assert!(peak < 500 << 20, "{codec}: {} MiB", peak >> 20);
+}
+
+#[test]
+fn memory_is_bounded_in_unpacked_bytes() {
+    assert_unpacking_is_bounded("zstd", 1000);
+}
+
+#[test]
+#[ignore = "it packs and unpacks gigabytes"]
+fn memory_is_bounded_under_every_codec() {
+    for codec in ["zstd", "gzip", "lz4", "snappy"] {
+        assert_unpacking_is_bounded(codec, 2000);
+    }
 }

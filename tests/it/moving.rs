@@ -109,3 +109,31 @@ fn at_most_once_is_drained_up_to_what_it_has_committed_ahead() {
     run.stop();
     assert_the_rest_is_left(&s, Vec::new(), 2_000);
 }
+
+#[test]
+fn a_partition_with_records_and_no_offset_is_refused_by_name() {
+    let s = Scenario::with_partitions(2);
+    s.set("start", "committed");
+    s.produce(0..200);
+    s.kafka.grow_topic(&s.topic, 3);
+    s.group.commit(&s.topic, 0, 99);
+    assert_eq!(s.status().unread, Some(101));
+    // It is still refused after a restart, when the other partitions have Offramp's own commits.
+    for _ in 0..2 {
+        let offramp = s.run();
+        let problem = s.await_problem("no_offsets");
+        assert!(problem.partition == Some(1) && problem.mentions("offramp seek"), "{problem:?}");
+        s.await_committed(0, 100);
+        s.await_committed(2, 0);
+        offramp.stop();
+        s.redis.flush();
+    }
+    s.offramp(&["seek", QUEUE, "--partition", "1", "--to-latest", "--yes"]).assert_code(0);
+    s.run_until_drained();
+    s.handler.assert_each_once([198]);
+
+    s.kafka.grow_topic(&s.topic, 4);
+    s.send([Record::numbered(200).partition(3)]);
+    s.run_until_drained();
+    s.handler.assert_each_once([198, 200]);
+}

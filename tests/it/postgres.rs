@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
 
-use offramp_tests::{Certificates, Ledger, Postgres, Record, Scenario};
+use offramp_tests::{Certificates, Identity, Ledger, Postgres, Record, Scenario};
 use serde_json::json;
 
 #[test]
@@ -77,7 +77,7 @@ fn a_failing_or_slow_message_costs_its_neighbours_nothing() {
     );
     s.set("handler", ledger.handler()).set("retry.max_attempts", 1).set("concurrency", 2);
     s.set("handler.statement", format!("{} AND (SELECT mischief($3))", Ledger::STATEMENT));
-    s.set("handler.params", json!(["key", "/amount", "offset"]));
+    s.set("handler.params", json!(["key", "/amount", "offset"])).set("order", "none");
     s.send((0..2000).map(|n| ledger.payment(n)));
     s.run();
 
@@ -152,7 +152,7 @@ fn check_prepares_the_statement_and_verifies_the_certificate() {
     let (ours, other) = (Certificates::new(), Certificates::new());
     s.set("handler", ledger.handler()).set("handler.ca_file", ours.ca.as_str());
     check().assert_code(1).assert_says(&["TLS"]);
-    turn_tls_on(&ledger.db, &ours);
+    turn_tls_on(&ledger.db, &ours.server);
     s.set("handler.ca_file", other.ca.as_str());
     check().assert_code(1).assert_says(&["certificate", "ca_file"]);
     let url = ledger.db.url().replace('@', ":hunter2@");
@@ -168,10 +168,23 @@ fn check_prepares_the_statement_and_verifies_the_certificate() {
     assert_eq!(ledger.db.number(encrypted), 1);
 }
 
-fn turn_tls_on(db: &Postgres, certificates: &Certificates) {
+#[test]
+fn the_servers_own_certificate_is_trusted_if_it_has_the_hosts_name() {
+    let (s, ledger) = (Scenario::new(), Ledger::new(Postgres::new(&[]), 10));
+    s.set("handler", ledger.handler());
+    for (name, code) in [("other", 1), ("127.0.0.1", 0)] {
+        let own = Identity::self_signed(name, &[]);
+        turn_tls_on(&ledger.db, &own);
+        s.set("handler.ca_file", &*own.certificate).offramp(&["check"]).assert_code(code);
+    }
+    s.send([ledger.payment(0)]);
+    s.run_until_drained();
+    ledger.assert_booked_once([0]);
+}
+
+fn turn_tls_on(db: &Postgres, server: &Identity) {
     let data = db.query("SHOW data_directory")[0][0].clone().unwrap();
     let owner = fs::metadata(&data).unwrap().uid();
-    let server = &certificates.server;
     for (from, name) in [(&server.certificate, "server.crt"), (&server.key, "server.key")] {
         let to = format!("{data}/{name}");
         fs::copy(from, &to).unwrap();

@@ -62,3 +62,16 @@ fn assert_spaced(calls: &[Call], start: Instant, interval: Duration) {
         assert!(elapsed >= (interval * earlier).mul_f64(0.95), "{earlier} calls in {elapsed:?}");
     }
 }
+
+#[test]
+fn a_raised_limit_applies_at_once() {
+    let s = Scenario::new();
+    s.set("rate_limit", "1/h").produce(0..20);
+    let services = s.run_without_workers();
+    s.run_only("worker");
+    s.await_successes(1);
+    services.stop();
+    s.set("rate_limit", "100/s").run_without_workers();
+    s.await_drained();
+    s.handler.assert_each_once(0..20);
+}

@@ -133,3 +133,46 @@ fn an_interrupted_redrive_goes_on_where_it_was() {
     let ids: BTreeSet<_> = copies.iter().map(|copy| copy.header_text("offramp-id")).collect();
     assert_eq!((copies.len(), ids.len()), (LETTERS, LETTERS));
 }
+
+#[test]
+fn a_superseded_letter_is_left_out_and_listed() {
+    let s = Scenario::new();
+    let records = Vec::from_iter(
+        (0..).zip(["a", "a", "b", "b", "c", "c"]).map(|(n, key)| Record::numbered(n).key(key)),
+    );
+    s.send(records.iter().cloned().chain([Record::numbered(6), Record::numbered(7)]));
+    s.handler.reply(
+        |call| if [1, 4, 7].contains(&call.number()) { Reply::ok() } else { Reply::reject() },
+    );
+    s.run_until_drained();
+
+    s.handler.reply(|_| Reply::ok());
+    let output = s.offramp(&["dead", "redrive", QUEUE, "--all"]);
+    let listed = format!("{}/0/0", s.topic);
+    output.assert_code(1).assert_says(&[&listed, "redrove 4 of 5", "--include-superseded"]);
+    s.run_until_drained();
+    s.handler.assert_last_values(&records);
+    s.handler.assert_each_succeeded_once(1..8);
+
+    let id = s.handler.calls_of(0)[0].id().to_owned();
+    assert_eq!(dead(&s, "redrive", &["--id", &id, "--dry-run"])["redriven"], 1);
+    assert_eq!(dead(&s, "redrive", &["--all", "--include-superseded"])["redriven"], 1);
+}
+
+#[test]
+fn the_letters_of_a_key_run_in_order_however_they_died() {
+    let s = Scenario::new();
+    s.handler.reply(|_| Reply::reject());
+    s.produce_keyed(0..3, 1);
+    s.run_until_drained();
+    // The first message dies again, so its newest letter follows those of the others.
+    let redrive = |number| {
+        dead(&s, "redrive", &["--id", s.handler.calls_of(number)[0].id()]);
+        s.run_until_drained();
+    };
+    redrive(0);
+    s.handler.reply(|_| Reply::ok());
+    assert_eq!(dead(&s, "redrive", &["--all"])["redriven"], 3);
+    s.run_until_drained();
+    assert_eq!(s.handler.numbers()[4..], [0, 1, 2]);
+}

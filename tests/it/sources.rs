@@ -125,3 +125,20 @@ fn all_of_a_queues_keys_share_the_prefix_and_one_hash_tag() {
     strays.retain(|key| !key.starts_with("acme:{jobs}:"));
     assert_eq!(strays, [""; 0]);
 }
+
+#[test]
+fn records_behind_an_open_transaction_are_counted_and_waited_for() {
+    let s = Scenario::new();
+    let producer = s.kafka.producer(&[("transactional.id", s.group.name())]);
+    let mut offramp = None;
+    producer.commit_after(&s.topic, [Record::numbered(0)], || {
+        s.produce(1..101);
+        let offramp = offramp.insert(s.start(&["run", "--until-drained"]));
+        assert_eq!(s.await_problem("open_transaction").offset, Some(0));
+        s.await_committed(0, 0);
+        assert_eq!(s.status().unread, Some(101));
+        assert!(offramp.is_running() && s.handler.calls().is_empty());
+    });
+    offramp.unwrap().wait().assert_code(0);
+    s.handler.assert_each_once(0..101);
+}

@@ -59,7 +59,7 @@ fn finish_payments(site: &Site) {
     // A second copy of 2 meets the receipt of the first.
     let copies = format!("{}.redrive", site.payments_group.name());
     s.send_to(&copies, s.kafka.read(&copies));
-    assert_eq!(dead(s, "redrive", PAYMENTS, &["--all"])["redriven"], 1);
+    assert_eq!(dead(s, "redrive", PAYMENTS, &["--all", "--include-superseded"])["redriven"], 1);
     site.await_redriven(PAYMENTS);
     assert_booked_once(site, 0..8);
 }

@@ -42,6 +42,13 @@ impl Certificates {
     }
 }
 
+impl Identity {
+    /// As `openssl req -x509` makes one: its own authority, with the subject `CN=name`.
+    pub fn self_signed(name: &str, arguments: &[&str]) -> Self {
+        issue(&scratch_dir("certificates"), name, arguments)
+    }
+}
+
 fn sign(dir: &Path, name: &str, hosts: &str) -> Identity {
     let hosts = format!("subjectAltName={hosts}");
     let mut arguments = vec!["-CA", "ca.pem", "-CAkey", "ca.key"];

@@ -13,7 +13,7 @@ use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
-use crate::{Call, Gate, Reply, free_port, sandbox, wait};
+use crate::{Call, Gate, Record, Reply, free_port, sandbox, wait};
 
 type Behaviour = Arc<dyn Fn(&Call) -> Reply + Send + Sync>;
 
@@ -118,6 +118,20 @@ impl Handler {
         let repeats = all - successes.len();
         assert_same("successes", successes, expected);
         repeats
+    }
+
+    /// Checks that a server which stored each value as it answered now has each key's last record.
+    #[track_caller]
+    pub fn assert_last_values(&self, records: &[Record]) {
+        let mut calls = self.calls();
+        calls.retain(Call::succeeded);
+        calls.sort_by_key(|call| call.ended);
+        let value =
+            |call: &Call| call.header("offramp-tombstone").is_none().then(|| call.body.to_vec());
+        let stored = BTreeMap::from_iter(calls.iter().map(|call| (call.key(), value(call))));
+        let last = BTreeMap::from_iter(records.iter().map(|of| (&of.key, &of.value)));
+        let stale = last.iter().filter(|(key, value)| stored.get(**key) != Some(value)).count();
+        assert_eq!(stale, 0, "keys with a wrong value, of {}", last.len());
     }
 
     /// Checks that messages of one key first ran in order, each after the success of the last.

@@ -19,10 +19,15 @@ pub struct Proxy {
     server: Mutex<Option<Runtime>>,
 }
 
+/// Bytes to look for in replies, and as many to put in their place.
+pub type Rewrite = (Vec<u8>, Vec<u8>);
+
 #[derive(Default)]
 struct Faults {
     drops_replies: AtomicBool,
     dropped: AtomicUsize,
+    rewrites: Mutex<Vec<Rewrite>>,
+    rewritten: AtomicUsize,
 }
 
 impl Proxy {
@@ -53,7 +58,17 @@ impl Proxy {
         self.faults.dropped.load(Ordering::Relaxed)
     }
 
-    /// Ends all faults. It closes the old connections, since their streams may have gaps.
+    /// Changes the server's replies from now on, until the next call.
+    pub fn rewrite(&self, rewrites: Vec<Rewrite>) {
+        *self.faults.rewrites.lock().unwrap() = rewrites;
+    }
+
+    /// How many replies were changed so far.
+    pub fn rewritten(&self) -> usize {
+        self.faults.rewritten.load(Ordering::Relaxed)
+    }
+
+    /// Ends the other faults. It closes the old connections, since their streams may have gaps.
     pub fn restore(&self) {
         self.cut();
         self.faults.drops_replies.store(false, Ordering::Relaxed);
@@ -90,6 +105,13 @@ async fn relay(mut client: TcpStream, upstream: u16, faults: Arc<Faults>) -> io:
             } else if faults.drops_replies.load(Ordering::Relaxed) {
                 faults.dropped.fetch_add(1, Ordering::Relaxed);
             } else {
+                for (old, new) in &*faults.rewrites.lock().unwrap() {
+                    if let Some(at) = buffer[..len].windows(old.len()).position(|part| part == old)
+                    {
+                        buffer[at..][..old.len()].copy_from_slice(new);
+                        faults.rewritten.fetch_add(1, Ordering::Relaxed);
+                    }
+                }
                 to_client.write_all(&buffer[..len]).await?;
             }
         }

@@ -239,6 +239,11 @@ impl Scenario {
         command
     }
 
+    /// A shell script, in which `"$0"` is `offramp`.
+    pub fn shell(&self, script: &str) -> Process {
+        self.spawn(command("sh").current_dir(&self.dir).args(["-c", script]).arg(&self.offramp))
+    }
+
     pub fn spawn(&self, command: &mut Command) -> Process {
         self.spawn_with_input(command, b"")
     }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use offramp_core::Timestamp;
 use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem, instant};
+use offramp_store::Overview;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
@@ -25,16 +26,37 @@ pub enum Checkup {
 impl Admin {
     pub async fn checkup(&self) -> Checkup {
         let kafka = self.kafka_view().await;
+        let time = Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         match self.store.overview().await {
-            Ok(redis) => Checkup::Measured(Box::new(self.assess(redis, kafka))),
+            Ok(mut redis) => {
+                if kafka.is_ok() {
+                    redis.notices.extend(self.unsafe_dead_letters(redis.now).await);
+                }
+                Checkup::Measured(Box::new(self.assess(redis, kafka)))
+            }
+            // What Redis has is the other deployment's, so none of it is shown as this one's.
+            Err(offramp_store::Error::OtherOwner(other)) => {
+                let mut survey = self.assess(Overview { now: time, ..Overview::default() }, kafka);
+                survey.status.problems = vec![other.problem(time)];
+                Checkup::Measured(Box::new(survey))
+            }
             Err(error) => {
-                let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                let time = Timestamp(0) + since_1970;
                 let mut problems = vec![redis_problem(self.store.name(), &error, time)];
                 problems.extend(kafka.err().map(|e| kafka_problem(Code::KafkaDown, &e, time)));
                 Checkup::Unmeasured { name: self.queue.name.clone(), time, problems }
             }
         }
+    }
+
+    /// A setting of the dead-letter topic that would erase letters.
+    async fn unsafe_dead_letters(&self, now: Timestamp) -> Option<Problem> {
+        let topic = &self.queue.dead_letter;
+        let risk = match self.cluster.archive(topic).await {
+            Ok(archive) => archive.short_retention?,
+            Err(error @ offramp_kafka::Error::Compacts { .. }) => error,
+            Err(_) => return None,
+        };
+        Some(kafka_problem(Code::DeadLettersUnsafe, &risk, now).in_topic(topic))
     }
 }
 

@@ -9,6 +9,7 @@ use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
 
+use crate::kafka_problems::open_transactions;
 use crate::{KafkaView, count, describe, kafka_problem, missing_topics, roughly};
 
 /// How many partitions are named for one kind of problem.
@@ -27,7 +28,10 @@ pub(crate) fn diagnose(
     found.problems.extend(redis.processes.iter().flat_map(|process| &process.problems).cloned());
     found.problems.extend(redis.notices.iter().cloned());
     match kafka {
-        Ok(kafka) => found.problems.extend(missing_topics(queue, &kafka.catalog, redis.now)),
+        Ok(kafka) => {
+            found.problems.extend(missing_topics(queue, &kafka.catalog, redis.now));
+            found.problems.extend(open_transactions(kafka, redis.now).take(SHOWN));
+        }
         Err(error) => found.problems.push(kafka_problem(Code::KafkaDown, error, redis.now)),
     }
     found.services();
@@ -35,6 +39,7 @@ pub(crate) fn diagnose(
     found.messages();
     found.budgets();
     found.pace();
+    found.problems.extend(crate::order_problems::find(queue, redis, status));
     found.problems.extend(crate::pause::problems(&queue.name, redis));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {

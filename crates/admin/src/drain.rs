@@ -84,8 +84,10 @@ impl Admin {
         if let Some(problem) = crate::missing_topics(&self.queue, &kafka.catalog, redis.now).pop() {
             return Err(Error::Refused(problem.to_string()));
         }
+        // The standing may have forgotten the highest finished messages.
+        let touched = |of: &Progress| of.standing.furthest().max(of.newest_finished + 1);
         let furthest: BTreeMap<_, _> =
-            redis.progress.iter().map(|of| (&of.partition, of.standing.furthest())).collect();
+            redis.progress.iter().map(|of| (&of.partition, touched(of))).collect();
         let edge = |partition: &Partition| {
             // No plain consumer will read the redrive topic, so all of it has to run.
             let least = match *partition.topic == self.queue.redrive_topic {
@@ -184,9 +186,7 @@ impl Admin {
             return Err(self.disturbed());
         }
         let mut problems = redis.processes.iter().flat_map(|process| &process.problems);
-        match problems.find(|problem| {
-            matches!(problem.code, Code::GroupInUse | Code::NoOffsets | Code::OtherOrigin)
-        }) {
+        match problems.find(|problem| matches!(problem.code, Code::GroupInUse | Code::NoOffsets)) {
             Some(problem) => Err(Error::Refused(problem.to_string())),
             None => Ok(redis),
         }

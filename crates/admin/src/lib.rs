@@ -9,6 +9,7 @@ mod diagnosis;
 mod drain;
 mod kafka_problems;
 mod message;
+mod order_problems;
 mod parked;
 mod partitions;
 mod pause;
@@ -17,6 +18,7 @@ mod scope;
 mod seek;
 mod staged;
 mod status;
+mod superseded;
 mod words;
 
 use std::sync::Arc;
@@ -35,6 +37,7 @@ pub use crate::message::{Located, MessageAddress};
 pub use crate::partitions::PartitionDetail;
 pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};
+pub use crate::superseded::Superseded;
 pub use crate::words::{describe, roughly};
 
 /// One queue, from outside.
@@ -75,7 +78,7 @@ impl Admin {
         queue: &Arc<Queue>,
         cluster: &Cluster,
     ) -> Result<Self, offramp_config::Error> {
-        Ok(Self::over(config, queue, cluster, &Store::new(&config.redis, queue)?))
+        Ok(Self::over(config, queue, cluster, &Store::new(config, queue)?))
     }
 
     /// For a service, which has its connections already.

@@ -1,8 +1,8 @@
 //! Copying dead letters to the queue's redrive topic.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
-use offramp_core::{Offset, Partition};
+use offramp_core::{Offset, Order, Partition, key_hash};
 use offramp_kafka::{Confirmation, Error as KafkaError, Extent, Fetched, Outgoing, Producer, Scan};
 use offramp_protocol::RecordWriter;
 use offramp_protocol::letter::Envelope;
@@ -10,21 +10,33 @@ use offramp_store::Presence;
 use serde::Serialize;
 
 use crate::dead::id_hash;
-use crate::{Admin, Error, LetterCursor, LetterFilter, OnStride, Stride};
+use crate::superseded::Original;
+use crate::{Admin, Error, LetterCursor, LetterFilter, OnStride, Stride, Superseded};
 
 /// How many letters are read at once, and how many copies may await the broker's word.
 const STRIDE_RECORDS: usize = 256;
 const IN_FLIGHT: usize = 8192;
 
 /// What a redrive came to, in letters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Redrive {
     pub matched: u64,
     /// Copied, or in a dry run to be copied.
     pub redriven: u64,
     /// Redriven before, or further letters of a message that is copied once.
     pub skipped: u64,
+    /// Left out, since they would undo a later message of their key.
+    pub superseded: Vec<Superseded>,
     pub dry_run: bool,
+}
+
+/// A message that is dead, and not redriven since.
+struct Waiting {
+    id: String,
+    original: Original,
+    newest_letter: LetterCursor,
+    /// One of its letters matches the filter.
+    is_wanted: bool,
 }
 
 /// The partition and offset of each letter to copy.
@@ -32,15 +44,18 @@ type Chosen = BTreeSet<(i32, Offset)>;
 
 impl Admin {
     /// Has the messages of the matching letters run again. Safe to interrupt and to repeat.
+    /// Letters that the filter names by id run even if they are superseded.
     pub async fn redrive(
         &self,
         filter: &LetterFilter,
+        include_superseded: bool,
         dry_run: bool,
         report: OnStride<'_>,
     ) -> Result<Redrive, Error> {
         // Two at once would each miss the other's copies.
         let mut turn = None;
         if !dry_run {
+            self.cluster.id().await?;
             let name = format!("process {}", std::process::id());
             let turn = turn.insert(Presence::contend(&self.store, &self.queue, "redrive", name));
             while tokio::time::timeout(self.store.heartbeat(), turn.lead()).await.is_err() {
@@ -50,12 +65,20 @@ impl Admin {
         }
         let redrive = async {
             let extent = self.letter_extent().await?;
-            let (matched, chosen) = self.choose(filter, &extent, report).await?;
-            let redriven = chosen.len() as u64;
-            if let Some(turn) = turn.as_ref().filter(|_| redriven > 0) {
-                self.copy(&chosen, extent, turn, report).await?;
+            let (matched, waiting) = self.waiting_messages(filter, &extent, report).await?;
+            let mut wanted = Vec::from_iter(waiting.iter().filter(|message| message.is_wanted));
+            let mut superseded = Vec::new();
+            if !include_superseded && filter.ids.is_empty() && self.queue.order != Order::None {
+                superseded = self.leave_out_superseded(&mut wanted, &waiting, report).await?;
             }
-            Ok(Redrive { matched, redriven, skipped: matched.saturating_sub(redriven), dry_run })
+            if let Some(turn) = &turn {
+                for chosen in passes(&wanted) {
+                    self.copy(&chosen, extent.clone(), turn, report).await?;
+                }
+            }
+            let redriven = wanted.len() as u64;
+            let skipped = matched.saturating_sub(redriven + superseded.len() as u64);
+            Ok(Redrive { matched, redriven, skipped, superseded, dry_run })
         };
         let result = redrive.await;
         if let Some(turn) = turn {
@@ -64,26 +87,60 @@ impl Admin {
         result
     }
 
-    /// How many letters match, and the newest letter of each message that is to run again.
-    async fn choose(
+    /// How many letters match, and the messages that are dead, each key's in their order.
+    async fn waiting_messages(
         &self,
         filter: &LetterFilter,
         extent: &Extent,
         report: OnStride<'_>,
-    ) -> Result<(u64, Chosen), Error> {
+    ) -> Result<(u64, Vec<Waiting>), Error> {
         let (redriven, matches) = (self.redriven(report).await?, filter.matcher());
         let (mut matched, mut messages) = (0, HashMap::new());
-        let visit = |cursor: LetterCursor, letter: &Envelope<'_>, _: &Fetched| {
+        let visit = |cursor: LetterCursor, letter: &Envelope<'_>, record: &Fetched| {
             let is_match = matches(letter);
             matched += u64::from(is_match);
             if !redriven.has(letter) {
-                let (newest, wanted) = messages.entry(id_hash(letter)).or_insert((cursor, false));
-                (*newest, *wanted) = (cursor.max(*newest), *wanted || is_match);
+                let message = messages.entry(id_hash(letter)).or_insert_with(|| Waiting {
+                    id: letter.id.to_owned(),
+                    original: Original {
+                        partition: Partition::new(letter.topic, letter.partition),
+                        topic_id: letter.topic_id,
+                        key: key_hash(record.key()),
+                        offset: letter.offset,
+                    },
+                    newest_letter: cursor,
+                    is_wanted: false,
+                });
+                message.newest_letter = cursor.max(message.newest_letter);
+                message.is_wanted |= is_match;
             }
         };
         self.scan_letters(extent, "reading dead letters", report, visit).await?;
-        let wanted = messages.into_values().filter(|(_, wanted)| *wanted);
-        Ok((matched, wanted.map(|(letter, _)| (letter.partition, letter.offset)).collect()))
+        let mut messages = Vec::from_iter(messages.into_values());
+        messages.sort_unstable_by(|a, b| a.original.cmp(&b.original));
+        Ok((matched, messages))
+    }
+
+    async fn leave_out_superseded(
+        &self,
+        wanted: &mut Vec<&Waiting>,
+        all: &[Waiting],
+        report: OnStride<'_>,
+    ) -> Result<Vec<Superseded>, Error> {
+        let keyed = wanted.iter().map(|message| &message.original).filter(|of| of.key != 0);
+        let dead = HashSet::from_iter(all.iter().map(|message| &message.original));
+        let later = self.superseding(&Vec::from_iter(keyed), &dead, report).await?;
+        let describe = |Waiting { id, original, .. }: &Waiting| Superseded {
+            topic: original.partition.topic.to_string(),
+            partition: original.partition.number,
+            offset: original.offset,
+            id: id.clone(),
+            by_offset: later[original],
+        };
+        let left_out = wanted.extract_if(.., |message| later.contains_key(&message.original));
+        let mut superseded = Vec::from_iter(left_out.map(describe));
+        superseded.sort_unstable();
+        Ok(superseded)
     }
 
     async fn copy(
@@ -99,8 +156,8 @@ impl Admin {
             *range = first.map_or(0..0, |first| first..ours.next_back().unwrap_or(first) + 1);
         }
         let topic = &self.queue.redrive_topic;
-        self.cluster.ensure_archive(topic).await?;
-        let producer = Producer::new(&self.kafka)?;
+        self.cluster.ensure_archive(topic, &self.queue).await?;
+        let producer = Producer::for_archives(&self.kafka)?;
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, &extent)?;
         let (mut sent, mut done) = (VecDeque::<Confirmation>::new(), 0);
         let (total, mut more) = (chosen.len() as u64, true);
@@ -128,6 +185,28 @@ impl Admin {
         }
         Ok(())
     }
+}
+
+/// Letters are copied as they lie in their topic, where one of a message that has died twice may
+/// follow that of its key's next message. That next one then waits for a further pass.
+fn passes(messages: &[&Waiting]) -> Vec<Chosen> {
+    let mut passes = Vec::<Chosen>::new();
+    let same_key = |Waiting { original: a, .. }: &&Waiting,
+                    Waiting { original: b, .. }: &&Waiting| {
+        a.key != 0 && (&a.partition, a.key) == (&b.partition, b.key)
+    };
+    for of_key in messages.chunk_by(same_key) {
+        let (mut pass, mut last) = (0, None::<LetterCursor>);
+        for &&Waiting { newest_letter: letter, .. } in of_key {
+            let follows = |last: LetterCursor| {
+                last.partition == letter.partition && last.offset < letter.offset
+            };
+            pass += usize::from(!last.replace(letter).is_none_or(follows));
+            passes.resize_with(passes.len().max(pass + 1), Chosen::new);
+            passes[pass].insert((letter.partition, letter.offset));
+        }
+    }
+    passes
 }
 
 /// A letter that outlives its reader's buffer.

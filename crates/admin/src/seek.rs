@@ -1,18 +1,24 @@
 //! Seeking: what it would do, and doing it as the committer.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use offramp_core::{Cursors, Delivery, Offset, Offsets, Partition, Scope, Standing};
+use offramp_core::{
+    Cursors, Delivery, Mark, Offset, Offsets, Partition, Scope, Standing, Start, Timestamp,
+};
 use offramp_kafka::{Bound, GroupOffset};
 use offramp_protocol::{Move, SeekTarget, decode_mark, encode_mark};
-use offramp_store::{Opening, new_token};
+use offramp_store::{Opening, OtherOwner, new_token};
+use tokio::time::sleep;
 
 use crate::{Admin, Error};
+
+const POLL: Duration = Duration::from_millis(100);
 
 /// One partition's part of a seek.
 struct Planned {
     effect: Move,
-    standing: Standing,
+    mark: Mark,
     /// The generation in Redis.
     replaces: Option<u32>,
 }
@@ -24,27 +30,71 @@ impl Admin {
         scope: &Scope,
         target: SeekTarget,
     ) -> Result<Vec<Move>, Error> {
-        Ok(self.plan_seek(scope, target).await?.into_iter().map(|plan| plan.effect).collect())
+        let is_ours = self.other_owner().await?.is_none();
+        let plans = self.plan_seek(scope, target, is_ours).await?;
+        Ok(plans.into_iter().map(|plan| plan.effect).collect())
+    }
+
+    /// The deployment that the queue's state in Redis belongs to, if it is not this one.
+    pub async fn other_owner(&self) -> Result<Option<OtherOwner>, Error> {
+        self.cluster.id().await?;
+        self.redis(self.store.other_owner().await)
     }
 
     /// Seeks. Only the active committer may, between its rounds; others use `Store::request_seek`.
     pub async fn apply_seek(&self, scope: &Scope, target: SeekTarget) -> Result<Vec<Move>, Error> {
-        let (queue, mut plans) = (&self.queue, self.plan_seek(scope, target).await?);
-        let commit = |Planned { effect, standing, .. }: &Planned| {
-            let metadata = encode_mark(&queue.name, standing).into_bytes();
+        self.carry_out(self.plan_seek(scope, target, true).await?, None).await
+    }
+
+    /// Seeks, and takes the queue's state from another deployment, which must have stopped.
+    pub async fn take_over_with_seek(
+        &self,
+        other: &OtherOwner,
+        scope: &Scope,
+        target: SeekTarget,
+    ) -> Result<Vec<Move>, Error> {
+        let heartbeat = self.redis(self.store.owners_last_heartbeat().await)?;
+        // A committer that was killed still has its lease.
+        while self.redis(self.store.has_committer().await)? {
+            sleep(POLL).await;
+            if self.redis(self.store.owners_last_heartbeat().await)? != heartbeat {
+                return refuse(format!(
+                    "Redis is shared, and {other}; that deployment is running, so stop it first, or give this one its own redis.prefix"
+                ));
+            }
+        }
+        self.carry_out(self.plan_seek(scope, target, false).await?, Some(other)).await
+    }
+
+    async fn carry_out(
+        &self,
+        mut plans: Vec<Planned>,
+        old_owner: Option<&OtherOwner>,
+    ) -> Result<Vec<Move>, Error> {
+        let queue = &self.queue;
+        let commit = |Planned { effect, mark, .. }: &Planned| {
+            let metadata = encode_mark(mark).into_bytes();
             (effect.partition.clone(), GroupOffset { offset: effect.to, metadata })
         };
         // Kafka first: if this ends here, the next round finds the higher generation and follows.
         let failed = self.cluster.commit(&queue.group, plans.iter().map(commit).collect()).await?;
         plans.retain(|plan| !failed.contains_key(&plan.effect.partition));
+        if let Some(other) = old_owner.filter(|_| !plans.is_empty())
+            && !self.redis(self.store.replace_owner(other, None).await)?
+        {
+            return refuse(format!(
+                "the offsets of group {} have moved, but the other deployment has started again and keeps the queue; stop it, and seek again",
+                queue.group
+            ));
+        }
         let opening = |plan: &Planned| Opening {
             partition: plan.effect.partition.clone(),
             replaces: plan.replaces,
-            cursors: Cursors::open(&plan.standing, &queue.labelling(), new_token()),
+            cursors: Cursors::open(&plan.mark.standing, &queue.labelling(), new_token()),
+            after_loss: false,
         };
-        self.redis(self.store.open(&plans.iter().map(opening).collect::<Vec<_>>()).await)?;
         if !plans.is_empty() {
-            self.redis(self.store.forget_origin().await)?;
+            self.redis(self.store.open(&plans.iter().map(opening).collect::<Vec<_>>()).await)?;
         }
         match failed.into_iter().next() {
             None => Ok(plans.into_iter().map(|plan| plan.effect).collect()),
@@ -56,7 +106,13 @@ impl Admin {
         }
     }
 
-    async fn plan_seek(&self, scope: &Scope, target: SeekTarget) -> Result<Vec<Planned>, Error> {
+    /// `is_ours` says whether what Redis has is this deployment's.
+    async fn plan_seek(
+        &self,
+        scope: &Scope,
+        target: SeekTarget,
+        is_ours: bool,
+    ) -> Result<Vec<Planned>, Error> {
         let (queue, cluster, scope) = (&self.queue, &self.cluster, self.resolve(scope)?);
         let mut catalog = cluster.sources(queue).await?;
         // Redriven messages are not part of the topics' history, so their topic has to be named.
@@ -70,7 +126,7 @@ impl Admin {
         }
         self.require_empty_group().await?;
         let commits = cluster.committed(&queue.group, &partitions).await?;
-        let progress = self.redis(self.store.progress().await)?.into_iter();
+        let progress = self.redis(self.store.progress().await)?.into_iter().filter(|_| is_ours);
         let stored: BTreeMap<_, _> = progress.map(|of| (of.partition, of.standing)).collect();
         let starts = cluster.offsets(&partitions, Bound::Start).await?;
         // Before the search by time, so that a record that arrives between the two is not skipped.
@@ -129,7 +185,12 @@ impl Admin {
             };
             Ok(Planned {
                 effect: effect(partition, left, start, to),
-                standing: Standing::at(to, generation, topic_id),
+                mark: Mark {
+                    // The committer's next round knows better.
+                    awaits_offsets: queue.start == Start::Committed,
+                    unpaused_at: mark.as_ref().map_or(Timestamp(0), |mark| mark.unpaused_at),
+                    ..Mark::new(&queue.name, Standing::at(to, generation, topic_id))
+                },
                 replaces: stored.map(|stored| stored.generation),
             })
         };

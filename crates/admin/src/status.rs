@@ -1,6 +1,7 @@
 //! A queue's figures.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
 use offramp_core::{Counts, Lane, Offset, Partition, Priority, Start};
 use offramp_kafka::{Bound, Catalog};
@@ -11,14 +12,20 @@ use offramp_store::Overview;
 use crate::diagnosis::diagnose;
 use crate::{Admin, Error};
 
+/// Producers keep a transaction open for a moment all the time. After this long it is worth saying.
+const LONG_TRANSACTION: Duration = Duration::from_secs(3);
+
 /// What Kafka says of a queue.
 #[derive(Clone, Debug)]
 pub struct KafkaView {
     pub catalog: Catalog,
     pub committed: BTreeMap<Partition, Offset>,
     pub starts: BTreeMap<Partition, Offset>,
-    /// Where each log ends for a reader of committed records.
     pub ends: BTreeMap<Partition, Offset>,
+    /// Where each log ends for a reader of committed records, which stops at an open transaction.
+    pub stable_ends: BTreeMap<Partition, Offset>,
+    /// The partitions in which that transaction has been open for long.
+    pub long_transactions: Vec<Partition>,
 }
 
 /// All that was read to make a status.
@@ -50,14 +57,27 @@ impl Admin {
     pub(crate) async fn kafka_view(&self) -> Result<KafkaView, offramp_kafka::Error> {
         let (cluster, catalog) = (&self.cluster, self.cluster.sources(&self.queue).await?);
         let partitions = catalog.list();
-        let (committed, starts, ends) = tokio::try_join!(
+        let (_, committed, starts, mut ends) = tokio::try_join!(
+            cluster.id(),
             cluster.committed(&self.queue.group, &partitions),
             cluster.offsets(&partitions, Bound::Start),
-            cluster.offsets(&partitions, Bound::StableEnd),
+            cluster.offsets(&partitions, Bound::End),
         )?;
+        // Asked second, so that only a transaction can put it below the end.
+        let stable_ends = cluster.offsets(&partitions, Bound::StableEnd).await?;
+        ends.retain(|partition, end| {
+            *end = stable_ends.get(partition).map_or(*end, |stable| *stable.max(end));
+            stable_ends.contains_key(partition)
+        });
+        let is_held = |partition: &&Partition| stable_ends[partition] < ends[partition];
+        let mut long_transactions = Vec::from_iter(ends.keys().filter(is_held).cloned());
+        let recently = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() - LONG_TRANSACTION;
+        let recent = Bound::UnstableTime(recently.as_millis() as i64);
+        let first_recent = cluster.offsets(&long_transactions, recent).await?;
+        long_transactions.retain(|of| first_recent.get(of).is_none_or(|at| *at > stable_ends[of]));
         let committed =
             committed.into_iter().map(|(partition, commit)| (partition, commit.offset)).collect();
-        Ok(KafkaView { catalog, committed, starts, ends })
+        Ok(KafkaView { catalog, committed, starts, ends, stable_ends, long_transactions })
     }
 
     /// How many records of a partition are in Kafka and not staged, if its leader has answered.
@@ -67,7 +87,17 @@ impl Admin {
         redis: &Overview,
         kafka: &KafkaView,
     ) -> Option<u64> {
-        let (start, end) = (*kafka.starts.get(partition)?, *kafka.ends.get(partition)?);
+        self.unread_below(*kafka.ends.get(partition)?, partition, redis, kafka)
+    }
+
+    fn unread_below(
+        &self,
+        end: Offset,
+        partition: &Partition,
+        redis: &Overview,
+        kafka: &KafkaView,
+    ) -> Option<u64> {
+        let start = *kafka.starts.get(partition)?;
         let id = *kafka.catalog.partitions.get(partition)?;
         let kept = u64::try_from(end - start).unwrap_or(0);
         let from = match (redis.cursors.get(partition), kafka.committed.get(partition)) {
@@ -76,7 +106,7 @@ impl Admin {
             }
             (None, Some(&committed)) => committed,
             (None, None) if *partition.topic == self.queue.redrive_topic => start,
-            (None, None) if self.queue.start != Start::Earliest && redis.cursors.is_empty() => end,
+            (None, None) if self.queue.start == Start::Latest && redis.cursors.is_empty() => end,
             _ => start,
         };
         Some(u64::try_from(end - from).unwrap_or(0).min(kept))
@@ -105,6 +135,12 @@ impl Admin {
             let allowed = u64::try_from(redis.pauses.limit(partition) - from).unwrap_or(0);
             Some(self.unread(partition, redis, kafka?)?.saturating_sub(allowed))
         };
+        let behind_transaction = |partition: &Partition| {
+            let (kafka, paused) = (kafka?, paused(partition)?);
+            let stable =
+                self.unread_below(*kafka.stable_ends.get(partition)?, partition, redis, kafka)?;
+            Some((self.unread(partition, redis, kafka)? - paused).saturating_sub(stable))
+        };
         let services = redis.processes.iter().map(|process| ServiceStatus {
             service: process.service.clone(),
             name: process.name.clone(),
@@ -118,6 +154,7 @@ impl Admin {
                 partitions.iter().map(|partition| self.unread(partition, redis, kafka)).sum()
             }),
             unread_paused: partitions.iter().filter_map(paused).sum(),
+            unread_behind_transaction: partitions.iter().filter_map(behind_transaction).sum(),
             ready: sum(|of| of.ready),
             running: sum(|of| of.running),
             blocked: sum(|of| of.blocked),

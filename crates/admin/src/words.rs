@@ -33,6 +33,9 @@ pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> Stri
         Whereabouts::Out => {
             format!("ready at priority {}, and waiting for a worker", message.priority)
         }
+        Whereabouts::Behind { offset, .. } if offset == message.offset => {
+            "waiting for the calls that were open when Redis lost its state".to_owned()
+        }
         Whereabouts::Behind { offset, parked: false } => {
             format!("waiting its key's turn, behind offset {offset}")
         }

@@ -10,14 +10,15 @@ use crate::node::{Node, Table};
 use crate::priority::json_pointer;
 use crate::secret::Show;
 use crate::urls::{check_http_url, check_scheme, tls_file};
+use crate::variables::is_variable_name;
 use crate::{Error, Secret};
 
 /// What is done with each message.
 #[derive(Clone, Debug)]
 pub enum Handler {
     Http(Http),
-    Exec(Exec),
-    Pipe(Pipe),
+    Exec(Program),
+    Pipe(Program),
     Postgres(Postgres),
     Noop(Noop),
     /// A handler in the user's own program.
@@ -35,15 +36,10 @@ pub struct Http {
 }
 
 #[derive(Clone, Debug)]
-pub struct Exec {
+pub struct Program {
     /// The program and its arguments; never empty.
     pub command: Vec<Secret>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Pipe {
-    /// The program and its arguments; never empty.
-    pub command: Vec<Secret>,
+    pub env: BTreeMap<String, Secret>,
 }
 
 #[derive(Clone, Debug)]
@@ -94,8 +90,8 @@ impl Handler {
         let (name, table) = node.typed()?;
         Ok(match name {
             "http" => Self::Http(http(&table)?),
-            "exec" => Self::Exec(Exec { command: table.get("command").command()? }),
-            "pipe" => Self::Pipe(Pipe { command: table.get("command").command()? }),
+            "exec" => Self::Exec(program(&table)?),
+            "pipe" => Self::Pipe(program(&table)?),
             "postgres" => Self::Postgres(postgres(&table, delivery)?),
             "noop" => Self::Noop(Noop {
                 latency: table.get("latency").duration()?,
@@ -105,6 +101,20 @@ impl Handler {
             _ => unreachable!("the spec has a handler type {name} that is not read"),
         })
     }
+}
+
+fn program(table: &Table) -> Result<Program, Error> {
+    let mut env = BTreeMap::new();
+    for (name, node) in table.get("env").entries()? {
+        if !is_variable_name(&name) {
+            return Err(node.error("is not a variable's name; use letters, digits and '_'"));
+        }
+        if name.starts_with("MESSAGE_") || name == "TRACEPARENT" {
+            return Err(node.error("Offramp sets such variables for each message; rename it"));
+        }
+        env.insert(name, node.secret(Show::Nothing, |value| Ok(value.to_owned()))?);
+    }
+    Ok(Program { command: table.get("command").command()?, env })
 }
 
 fn http(table: &Table) -> Result<Http, Error> {

@@ -15,6 +15,7 @@ mod properties;
 mod queue;
 mod schema;
 mod secret;
+mod secret_variables;
 mod servers;
 mod sources;
 mod spec;
@@ -26,18 +27,18 @@ mod variables;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use error::Error;
-pub use handler::{Exec, Handler, Http, Noop, Param, Pipe, Postgres, table_name};
+pub use handler::{Handler, Http, Noop, Param, Postgres, Program, table_name};
 pub use loader::{DEFAULT_FILE, FlagHandler, FlagQueue, Loader};
 pub use names::check_topic_name;
 pub use queue::{Bounds, Queue, Scale};
 pub use schema::schema;
 pub use secret::Secret;
-pub use servers::{Console, Kafka, Nats, Redis, Scaler, Telemetry, parse_listen};
+pub use servers::{ClusterId, Console, Kafka, Nats, Redis, Scaler, Telemetry, parse_listen};
 pub use topics::Topics;
 pub use units::{format_duration, parse_duration};
 
@@ -54,6 +55,8 @@ pub struct Config {
     pub console: Console,
     pub scaler: Option<Scaler>,
     pub queues: BTreeMap<String, Arc<Queue>>,
+    /// The environment variables that secret settings name or come from.
+    pub secret_variables: BTreeSet<String>,
     /// The file that was read, if any.
     pub path: Option<PathBuf>,
 }

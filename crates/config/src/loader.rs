@@ -1,5 +1,6 @@
 //! Finds the file and lays the environment and the command line over it.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use figment::value::Value;
@@ -7,6 +8,7 @@ use figment::value::Value;
 use crate::file::File;
 use crate::names::{loose, queue_name_for};
 use crate::node::Table;
+use crate::secret_variables::SecretVariables;
 use crate::sources::Sources;
 use crate::variables::escape;
 use crate::{Config, Console, Error, Kafka, Nats, Redis, Scaler, Telemetry, queue};
@@ -73,6 +75,7 @@ impl Loader {
         file: Option<File>,
         variables: Vec<(String, String)>,
     ) -> Result<Config, Error> {
+        let secret_variables = secret_variables(file.as_ref(), &variables);
         let sources = self.layer(file, variables)?;
         let root = Table::root(&sources)?;
         let only = self.queue.as_ref().map(FlagQueue::name);
@@ -84,6 +87,7 @@ impl Loader {
             console: Console::read(&root.get("console"))?,
             scaler: root.get("scaler").optional(Scaler::read)?,
             queues: queue::read_all(&root.get("queues"), only.as_deref())?,
+            secret_variables,
             path: sources.file.as_ref().and_then(|file| file.path.clone()),
         };
         if config.queues.is_empty() && !self.allow_no_queues {
@@ -133,6 +137,20 @@ impl Loader {
         }
         Ok(sources)
     }
+}
+
+fn secret_variables(file: Option<&File>, variables: &[(String, String)]) -> BTreeSet<String> {
+    let mut found = SecretVariables::default();
+    if let Some(file) = file {
+        found.search(&[], &file.values.clone().into());
+    }
+    for (name, value) in variables {
+        let Some(setting) = name.strip_prefix("OFFRAMP_") else { continue };
+        if found.search(&Vec::from_iter(setting.split("__").map(loose)), &value.as_str().into()) {
+            found.0.insert(name.clone());
+        }
+    }
+    found.0
 }
 
 impl FlagQueue {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, RetryPolicy, Rules, Start};
+use offramp_core::{Delivery, OnFailure, Order, RetryPolicy, Rules, Settling, Start};
 
 use crate::names::{QUEUE_NAME_LIMIT, check_topic_name, is_queue_name, topic_name_for};
 use crate::node::{Node, Table};
@@ -29,6 +29,7 @@ pub struct Queue {
     pub timeout: Duration,
     pub shutdown_timeout: Duration,
     pub lease: Duration,
+    pub settle: Duration,
     pub delay: Duration,
     /// Attempts per second.
     pub rate_limit: Option<f64>,
@@ -50,6 +51,10 @@ impl Queue {
     pub fn labelling(&self) -> offramp_core::Labelling {
         offramp_core::Labelling::new(self.rules.clone(), self.order, self.delivery)
     }
+
+    pub fn settling(&self) -> Settling {
+        Settling { settle: self.settle, outlives_worker: matches!(self.handler, Handler::Http(_)) }
+    }
 }
 
 impl From<&Queue> for offramp_core::Settings {
@@ -62,6 +67,7 @@ impl From<&Queue> for offramp_core::Settings {
             weighted: queue.weights.is_some(),
             delivery: queue.delivery,
             rate_limited: queue.rate_limit.is_some(),
+            settling: queue.settling(),
         }
     }
 }
@@ -122,7 +128,13 @@ fn read(name: String, table: &Table) -> Result<Queue, Error> {
     let ingest_group = table.get("ingest_group").optional(Node::text)?;
     let delivery = [Delivery::AtLeastOnce, Delivery::AtMostOnce, Delivery::ExactlyOnce];
     let delivery = table.get("delivery").choice(&delivery)?;
-    let order = table.get("order").choice(&[Order::None, Order::Key, Order::Partition])?;
+    let order = [Order::Auto, Order::None, Order::Key, Order::Partition];
+    let order = table.get("order").choice(&order)?;
+    let lease = table.get("lease").duration_from(SHORTEST_LEASE)?;
+    let settle = table.get("settle").optional(Node::duration)?;
+    if settle.is_some() && order == Order::None {
+        return Err(table.get("settle").error("has no effect with order = \"none\"; remove it"));
+    }
     let handler = Handler::read(&table.get("handler"), delivery)?;
     if delivery == Delivery::ExactlyOnce && !matches!(handler, Handler::Postgres(_) | Handler::Rust)
     {
@@ -157,7 +169,8 @@ fn read(name: String, table: &Table) -> Result<Queue, Error> {
         concurrency,
         timeout: table.get("timeout").duration_from(MILLISECOND)?,
         shutdown_timeout: table.get("shutdown_timeout").duration()?,
-        lease: table.get("lease").duration_from(SHORTEST_LEASE)?,
+        lease,
+        settle: settle.unwrap_or(lease),
         delay: table.get("delay").duration()?,
         rate_limit: table.get("rate_limit").optional(|node| node.parse(units::rate))?,
         max_staged: budget(&table.get("max_staged"))?,
@@ -189,7 +202,10 @@ fn retry_policy(table: &Table, delivery: Delivery, order: Order) -> Result<Retry
         }
         (max_attempts, on_failure) = (1, Some(OnFailure::DeadLetter));
     }
-    let usual = if order == Order::None { OnFailure::DeadLetter } else { OnFailure::Hold };
+    let on_failure = on_failure.unwrap_or(match order {
+        Order::Auto | Order::None => OnFailure::DeadLetter,
+        Order::Key | Order::Partition => OnFailure::Hold,
+    });
 
     let longest = table.get("max_backoff");
     let (backoff, max_backoff) = (table.get("backoff").duration()?, longest.duration()?);
@@ -203,7 +219,8 @@ fn retry_policy(table: &Table, delivery: Delivery, order: Order) -> Result<Retry
         (true, _) => (backoff, max_backoff.max(backoff)),
         (false, _) => (backoff.min(max_backoff), max_backoff),
     };
-    Ok(RetryPolicy { max_attempts, backoff, max_backoff, on_failure: on_failure.unwrap_or(usual) })
+    let max_retry_after = table.get("max_retry_after").duration_from(MILLISECOND)?;
+    Ok(RetryPolicy { max_attempts, backoff, max_backoff, max_retry_after, on_failure })
 }
 
 fn scale(table: &Table) -> Result<Scale, Error> {

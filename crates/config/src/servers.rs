@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::node::Node;
 use crate::secret::Show;
@@ -14,12 +15,29 @@ pub struct Kafka {
     /// Comma-separated. Not secret, so it prints whole, but workers never expand it.
     pub brokers: Secret,
     pub properties: BTreeMap<String, Secret>,
+    pub cluster_id: ClusterId,
+}
+
+/// The id that the brokers have given for their cluster, once some service has asked them. Clones
+/// share it, which is how a worker learns it from a committer in the same process.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterId(Arc<RwLock<Option<Arc<str>>>>);
+
+impl ClusterId {
+    pub fn get(&self) -> Option<Arc<str>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set(&self, id: &str) {
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(id.into());
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Redis {
     pub url: Secret,
     pub prefix: String,
+    pub deployment: Option<String>,
     pub ca_file: Option<PathBuf>,
     /// Set together with `key_file`.
     pub cert_file: Option<PathBuf>,
@@ -62,7 +80,7 @@ pub enum Scaler {
 impl Kafka {
     /// The same settings, for a client that must contact nobody.
     pub fn without_brokers(&self) -> Self {
-        Self { brokers: self.brokers.emptied(), properties: self.properties.clone() }
+        Self { brokers: self.brokers.emptied(), ..self.clone() }
     }
 
     pub(crate) fn read(node: &Node) -> Result<Self, Error> {
@@ -72,6 +90,7 @@ impl Kafka {
         Ok(Self {
             brokers: brokers.secret_from(listed.join(","), Show::All, check_brokers)?,
             properties: properties::read(&table.get("properties"))?,
+            cluster_id: ClusterId::default(),
         })
     }
 }
@@ -107,6 +126,7 @@ impl Redis {
         }
         let file = |name| tls_file(&table.get(name), &url, "rediss");
         Ok(Self {
+            deployment: table.get("deployment").optional(Node::text)?,
             ca_file: file("ca_file")?,
             cert_file: file("cert_file")?,
             key_file: file("key_file")?,

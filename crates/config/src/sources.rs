@@ -110,7 +110,9 @@ impl Sources {
         for (key, value) in table {
             let key = key.trim();
             let (key, kind) = match (entries, kind.setting(key)) {
-                (Some((Keys::Queues | Keys::Topics, kind)), _) => (key.to_owned(), kind),
+                (Some((Keys::Queues | Keys::Topics | Keys::Variables, kind)), _) => {
+                    (key.to_owned(), kind)
+                }
                 (Some((_, kind)), _) => (key.to_lowercase(), kind),
                 (None, Some(known)) => (known.name.to_owned(), &known.kind),
                 (None, None) => (key.to_lowercase(), &Kind::Text),
@@ -149,6 +151,7 @@ fn map_key_of_variable(keys: Keys, part: &str, siblings: Option<&Dict>) -> Strin
         (Some(key), _) => key.clone(),
         (None, Keys::Properties) if lower != "log_level" => lower.replace('_', "."),
         (None, Keys::Headers) => lower.replace('_', "-"),
+        (None, Keys::Variables) => part.to_owned(),
         (None, _) => lower,
     }
 }

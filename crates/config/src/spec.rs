@@ -50,6 +50,7 @@ pub(crate) enum Keys {
     Headers,
     Values,
     Topics,
+    Variables,
 }
 
 impl Kind {
@@ -129,6 +130,7 @@ const KAFKA: &[Setting] = &[
 const REDIS: &[Setting] = &[
     set("url", Text, Is("redis://localhost:6379"), "Also rediss://, redis+sentinel://a,b/name and redis+cluster://a,b"),
     set("prefix", Text, Is("offramp"), "The start of every key"),
+    set("deployment", Text, Optional, "A name that tells a lone worker whose queue this is, where the group's name does not"),
     CA_FILE,
     set("cert_file", Text, Optional, "A PEM file with the client's certificate, for a server that asks for one"),
     set("key_file", Text, Optional, "A PEM file with that certificate's key, not encrypted"),
@@ -170,13 +172,14 @@ const QUEUE: &[Setting] = &[
     set("partitions", Partitions, Optional, "Only these partitions: a list, or lists by topic"),
     set("group", Text, Optional, "The consumer group that holds the offsets; by default the queue's name"),
     set("ingest_group", Text, Optional, "The group in which ingestors share out partitions; by default <group>.ingest"),
-    set("start", Choice(&["earliest", "latest", "committed"]), Is("earliest"), "Where a group with no offsets starts; committed refuses to"),
+    set("start", Choice(&["earliest", "latest", "committed"]), Is("earliest"), "Where a partition with no offset starts; committed refuses to"),
     set("delivery", Choice(&["at-least-once", "at-most-once", "exactly-once"]), Is("at-least-once"), "How often a message may take effect"),
-    set("order", Choice(&["none", "key", "partition"]), Is("none"), "Which messages run one after another"),
+    set("order", Choice(&["auto", "none", "key", "partition"]), Is("auto"), "Which messages run one after another"),
     set("concurrency", Integer(1, 100_000), Optional, "Calls at once per worker process; by default 32, or for exec and pipe the number of CPUs"),
     set("timeout", Duration, Is("5m"), "The longest that one call may take"),
     set("shutdown_timeout", Duration, Is("25s"), "How long calls may go on after SIGTERM"),
     set("lease", Duration, Is("15s"), "How long a silent process keeps its work or role"),
+    set("settle", Duration, Optional, "How long a call whose end is unknown keeps its key; by default the lease"),
     set("delay", Duration, Is("0s"), "A wait before every message"),
     set("rate_limit", Rate, Optional, "Attempts started across all workers, such as 500/s"),
     set("max_staged", Size, Is("128MiB"), "Redis memory for messages that wait their turn"),
@@ -203,7 +206,8 @@ const RETRY: &[Setting] = &[
     set("max_attempts", Integer(0, u32::MAX as u64), Is("25"), "Attempts before giving up; 0 retries until success"),
     set("backoff", Duration, Is("1s"), "The wait after the first failure; it doubles, with jitter"),
     set("max_backoff", Duration, Is("10m"), "The longest wait between attempts"),
-    set("on_failure", Choice(&["dead-letter", "hold"]), Optional, "What giving up means; by default dead-letter, or hold under order"),
+    set("max_retry_after", Duration, Is("24h"), "The longest wait that a handler may ask for"),
+    set("on_failure", Choice(&["dead-letter", "hold"]), Optional, "What giving up means; by default dead-letter, or hold under key or partition order"),
     set("dead_letter", Text, Optional, "The dead-letter topic; by default <group>.dead"),
 ];
 
@@ -223,23 +227,29 @@ const SCALE: &[Setting] = &[
 const PROGRAM: Setting = set("command", Command, Required("[\"./handle\", \"--verbose\"]"), "The program and its arguments; no shell is used");
 
 #[rustfmt::skip]
+const HANDLER_CA_FILE: Setting = set("ca_file", Text, Optional, "A PEM file with the server's own certificate, or the private CA that signed it");
+
+#[rustfmt::skip]
+const ENV: Setting = set("env", Map(Keys::Variables, &Text), Optional, "Variables to set for the program, such as one that Offramp keeps from it");
+
+#[rustfmt::skip]
 const HANDLERS: &[(&str, &[Setting])] = &[
     ("http", &[
         set("url", Text, Required("\"http://localhost:8000/\""), "Where each message is POSTed"),
         set("headers", Map(Keys::Headers, &Text), Optional, "Headers for every request"),
         set("content_type", Text, Is("application/json"), "The Content-Type of requests"),
         set("batch", Integer(1, 10_000), Is("1"), "The most messages in one request"),
-        CA_FILE,
+        HANDLER_CA_FILE,
     ]),
-    ("exec", &[PROGRAM]),
-    ("pipe", &[PROGRAM]),
+    ("exec", &[PROGRAM, ENV]),
+    ("pipe", &[PROGRAM, ENV]),
     ("postgres", &[
         set("url", Text, Required("\"postgres://user@localhost/db\""), "The database"),
         set("statement", Text, Required("\"INSERT INTO events VALUES ($1)\""), "Run for each message"),
         set("params", List(&Text), Optional, "For $1, $2 and so on: id, topic, partition, offset, key, value or a JSON pointer"),
         set("min_rows", Integer(0, u32::MAX as u64), Is("0"), "Fewer affected rows are a failure"),
         set("receipts_table", Text, Is("offramp_receipts"), "Where exactly-once keeps its receipts"),
-        CA_FILE,
+        HANDLER_CA_FILE,
     ]),
     ("noop", &[
         set("latency", Duration, Is("0s"), "How long each message takes"),

@@ -48,6 +48,18 @@ impl Topics {
         self.partitions_by_topic.get(topic).or(self.partitions.as_ref())
     }
 
+    /// The same text for the same topics and partitions, in whatever order they are listed.
+    pub fn canonical(&self) -> String {
+        let narrowed = |topic: &str| match self.partitions(topic) {
+            Some(numbers) => format!("{topic} {numbers:?}"),
+            None => topic.to_owned(),
+        };
+        let listed = self.names.iter().chain(self.partitions_by_topic.keys()).map(String::as_str);
+        let all: BTreeSet<_> =
+            listed.chain(self.patterns.iter().map(Regex::as_str)).map(narrowed).collect();
+        Vec::from_iter(all).join(", ")
+    }
+
     pub(crate) fn read(list: &Node, partitions: &Node) -> Result<Self, Error> {
         let mut topics = Self::default();
         for item in list.list()? {

@@ -14,6 +14,20 @@ pub(crate) fn has_references(template: &str) -> bool {
     expand_with(template, |_| Err(String::new())).is_err()
 }
 
+/// The variables that a template reads.
+pub(crate) fn references(template: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    let _ = expand_with(template, |name| {
+        names.push(name.to_owned());
+        Ok(String::new())
+    });
+    names
+}
+
+pub(crate) fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 pub(crate) fn expand(template: &str) -> Result<String, String> {
     expand_with(template, |name| {
         std::env::var(name).map_err(|error| match error {
@@ -30,11 +44,8 @@ pub(crate) fn expand(template: &str) -> Result<String, String> {
 
 fn expand_with(
     mut rest: &str,
-    lookup: impl Fn(&str) -> Result<String, String>,
+    mut lookup: impl FnMut(&str) -> Result<String, String>,
 ) -> Result<String, String> {
-    let is_name = |name: &str| {
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
     let mut text = String::new();
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -42,8 +53,9 @@ fn expand_with(
             rest = after;
             continue;
         }
-        let (name, after) = (after.split_once('}').filter(|(name, _)| is_name(name.trim())))
-            .ok_or("${ must start a variable such as ${NAME}; for a plain ${ write $${")?;
+        let (name, after) =
+            (after.split_once('}').filter(|(name, _)| is_variable_name(name.trim())))
+                .ok_or("${ must start a variable such as ${NAME}; for a plain ${ write $${")?;
         text.extend([before, &lookup(name.trim())?]);
         rest = after;
     }

@@ -33,7 +33,7 @@ pub struct Index {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub offset: Offset,
-    /// See [`crate::key_hash`].
+    /// See [`crate::key_hash`]. Zero for a message that is exempt from its key's order.
     pub key: u64,
     /// Zero if the message is not delayed.
     pub due: Timestamp,
@@ -52,6 +52,12 @@ impl Index {
     /// What Redis spends on a batch's keys and fields, and on a message's entry and ticket.
     pub const BATCH_OVERHEAD: u64 = 512;
     pub const ENTRY_OVERHEAD: u64 = 32;
+
+    /// The slot for one more entry. A slot is left out where finished messages lie before it, since
+    /// a partition's progress takes all offsets between neighbouring slots to be unfinished.
+    pub fn next_slot(&self, follows_finished: bool) -> u16 {
+        self.entries.last().map_or(0, |last| last.slot + 1 + u16::from(follows_finished))
+    }
 
     pub fn payload_bytes(&self) -> u64 {
         self.entries.iter().map(|entry| u64::from(entry.bytes)).sum()
@@ -101,11 +107,12 @@ impl Charge {
 pub struct Note {
     /// Attempts spent.
     pub attempts: u32,
-    /// How many workers were lost while they had it.
+    /// How many workers were lost while it may have been running.
     pub losses: u8,
     /// Replaces the due time of the index.
     pub due: Timestamp,
-    /// How many messages of the queue were done when its last call ended as busy.
+    /// How many messages of the queue were done when its last call ended as busy; `u64::MAX` if
+    /// that call never reached the handler.
     pub busy_at: Option<u64>,
     pub failed_at: Timestamp,
     pub error: String,

@@ -50,7 +50,7 @@ impl Breaker {
             Outcome::Done | Outcome::Reject { .. } => self.succeed(),
             // A message that failed before says nothing about the handler.
             Outcome::Retry { error, .. } if attempt == 1 => self.fail(error, now),
-            Outcome::Busy { error, .. } => self.fail(error, now),
+            Outcome::Busy { error, .. } | Outcome::Unreached { error } => self.fail(error, now),
             _ => {}
         }
     }

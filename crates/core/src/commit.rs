@@ -1,8 +1,6 @@
 //! What the committer does about a partition, given what Kafka and Redis each say of it.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Offset, Standing, TopicId};
+use crate::{Offset, Standing, Timestamp, TopicId};
 
 /// Where a group without offsets begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,10 +12,21 @@ pub enum Start {
 }
 
 /// What Offramp writes into a commit's metadata.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub queue: String,
     pub standing: Standing,
+    /// Under `start = "committed"`, some partitions that the queue began with still have no offset.
+    /// A restart must not take those for partitions that have appeared later.
+    pub awaits_offsets: bool,
+    /// The last change of the queue's pauses after which this partition was not paused; or zero.
+    pub unpaused_at: Timestamp,
+}
+
+impl Mark {
+    pub fn new(queue: &str, standing: Standing) -> Self {
+        Self { queue: queue.to_owned(), standing, awaits_offsets: false, unpaused_at: Timestamp(0) }
+    }
 }
 
 /// A group's commit for one partition.
@@ -33,7 +42,8 @@ pub struct Commit {
 pub struct Log {
     pub topic_id: TopicId,
     pub start: Offset,
-    pub end: Offset,
+    /// `None` if no leader has answered, or only one that has been replaced.
+    pub end: Option<Offset>,
 }
 
 /// All that is known of a partition. Read `commit`, then `stored`, then `log`: each follows the
@@ -57,6 +67,8 @@ pub enum Step {
     Taken(String),
     /// There is no commit, and `start` forbids choosing one.
     NoOffsets,
+    /// Nothing can be decided until the log's end is known.
+    Wait,
 }
 
 /// Why a partition is opened.
@@ -87,17 +99,18 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
     let newest = stored.into_iter().chain(ours).map(|standing| standing.generation).max();
     let anew = |offset, cause| {
         let generation = newest.map_or(0, |generation| generation + 1);
-        Step::Open(Standing::at(offset, generation, log.topic_id), cause)
+        let standing = Standing::at(offset, generation, log.topic_id);
+        if log.end.is_some() { Step::Open(standing, cause) } else { Step::Wait }
     };
+    let end = log.end.unwrap_or(Offset::MAX);
     let is_void = |standing: &Standing| {
-        standing.topic_id.contradicts(log.topic_id)
-            || standing.furthest().max(standing.ahead) > log.end
+        standing.topic_id.contradicts(log.topic_id) || standing.furthest().max(standing.ahead) > end
     };
     // The same log, cut short, has had everything below the standing handled already.
     let restart = |standing: &Standing| match standing.topic_id == log.topic_id
         && log.topic_id != TopicId::default()
     {
-        true => anew(standing.commit().min(log.end).max(log.start), Cause::Recreated),
+        true => anew(standing.commit().min(end).max(log.start), Cause::Recreated),
         false => anew(log.start, Cause::Recreated),
     };
     let follow = |ours: &Standing, cause| match is_void(ours) {
@@ -106,7 +119,7 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
     };
 
     match (stored, commit, ours) {
-        (_, Some(commit), None) if commit.offset > log.end => anew(log.start, Cause::Recreated),
+        (_, Some(commit), None) if commit.offset > end => anew(log.start, Cause::Recreated),
         (None, Some(commit), None) => anew(commit.offset, Cause::Adopted),
         (Some(_), Some(commit), None) => anew(commit.offset, Cause::Sought),
         (None, _, Some(ours)) => follow(ours, Cause::StateLost),
@@ -125,7 +138,7 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
         (Some(stored), ..) => Step::Commit(stored.clone()),
         (None, None, None) => match start {
             Start::Earliest => anew(log.start, Cause::New),
-            Start::Latest => anew(log.end, Cause::New),
+            Start::Latest => anew(end, Cause::New),
             Start::Committed => Step::NoOffsets,
         },
     }
@@ -136,14 +149,14 @@ mod tests {
     use super::*;
 
     const ID: TopicId = TopicId([1; 16]);
-    const LOG: Log = Log { topic_id: ID, start: 10, end: 100 };
+    const LOG: Log = Log { topic_id: ID, start: 10, end: Some(100) };
 
     fn at(offset: Offset, generation: u32) -> Standing {
         Standing::at(offset, generation, ID)
     }
 
     fn ours(offset: Offset, generation: u32) -> Option<Commit> {
-        let mark = Mark { queue: "q".into(), standing: at(offset, generation) };
+        let mark = Mark::new("q", at(offset, generation));
         Some(Commit { offset, mark: Some(mark) })
     }
 
@@ -193,10 +206,21 @@ mod tests {
     }
 
     #[test]
+    fn without_the_logs_end_redis_is_still_compared_with_the_commit() {
+        let step = |stored: Standing, commit: Option<Commit>| {
+            let log = Log { end: None, ..LOG };
+            let found = Found { stored: Some(&stored), commit: commit.as_ref(), log };
+            reconcile("q", Start::Earliest, found)
+        };
+        assert_eq!(step(at(500, 1), ours(50, 1)), Step::Commit(at(500, 1)));
+        assert_eq!(step(at(20, 1), ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
+        assert_eq!(step(at(20, 1), foreign(50)), Step::Wait);
+    }
+
+    #[test]
     fn an_older_state_is_noticed_while_one_message_holds_the_position() {
         let newer = Standing { version: 9, ..at(50, 1) };
-        let commit =
-            Commit { offset: 50, mark: Some(Mark { queue: "q".into(), standing: newer.clone() }) };
+        let commit = Commit { offset: 50, mark: Some(Mark::new("q", newer.clone())) };
         assert_eq!(step(Some(at(50, 1)), Some(commit)), Step::Open(newer, Cause::StateLost));
     }
 

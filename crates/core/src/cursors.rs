@@ -73,6 +73,18 @@ pub struct Pass {
     furthest: Offset,
 }
 
+/// A record that a pass stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Admitted<'a> {
+    pub label: Label,
+    /// The labelling that holds at its offset, and that labelling's hash.
+    pub labelling: &'a Labelling,
+    pub hash: u64,
+    /// Where its range of the cursor ends. Between two records that differ in this lie messages that
+    /// were finished before the partition was opened.
+    pub range_end: Offset,
+}
+
 impl Cursors {
     pub fn open(standing: &Standing, labelling: &Labelling, opening: Token) -> Self {
         let (hash, count) = (labelling.hash(), labelling.cursor_count());
@@ -156,18 +168,19 @@ impl Cursors {
         pass: &Pass,
         offset: Offset,
         label: impl FnOnce(&Rules, Priority) -> Label,
-    ) -> Option<(Label, &Labelling, u64)> {
+    ) -> Option<Admitted<'_>> {
         let index = self.eras.iter().position(|era| offset < era.end)?;
         let (era, (moving, topic)) = (&self.eras[index], pass.eras[index]);
         let label = label(&era.labelling.rules, topic);
         let cursor = if era.labelling.united { 0 } else { label.priority.index() };
-        let staged = moving & (1 << cursor) != 0 && era.cursors[cursor].contains(offset);
+        let range = era.cursors[cursor].range_of(offset).filter(|_| moving & (1 << cursor) != 0);
+        let staged = range.is_some();
         if staged && offset < pass.furthest {
             self.passed_over = self.passed_over.saturating_sub(1);
         } else if !staged && offset >= pass.furthest && moving != 0 {
             self.passed_over += 1;
         }
-        staged.then_some((label, &era.labelling, era.hash))
+        Some(Admitted { label, labelling: &era.labelling, hash: era.hash, range_end: range?.end })
     }
 
     /// Ends a pass that has offered every record below `position` to [`Self::admit`].

@@ -32,6 +32,33 @@ pub enum Event {
         offset: Offset,
         action: Action,
     },
+    /// A call has been given up on, and may still take effect.
+    Unsettled(UnsettledCall),
+    /// Such a call is known to have ended; with `done`, in success.
+    Settled {
+        id: Token,
+        done: bool,
+    },
+}
+
+/// A call whose end is unknown. Until it settles, the other messages of its key wait.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnsettledCall {
+    pub id: Token,
+    /// The moment from which `settle` counts.
+    pub since: Timestamp,
+    /// `None` stands for all the calls that were open when Redis lost its state.
+    pub of: Option<CalledMessage>,
+}
+
+/// The message of a call, in terms that outlast its batch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CalledMessage {
+    pub message: MessageRef,
+    pub partition: Partition,
+    pub offset: Offset,
+    /// See [`crate::key_hash`].
+    pub key: u64,
 }
 
 /// Where a partition's ingestor stands.
@@ -77,15 +104,20 @@ pub enum Outcome {
     Missing {
         edition: u8,
     },
+    /// It never reached the handler, so it waits as a busy one does, but can spend no attempt.
+    Unreached {
+        error: String,
+    },
 }
 
 impl Outcome {
     /// What the handler said, if it failed.
     pub fn error(&self) -> Option<&str> {
         match self {
-            Self::Retry { error, .. } | Self::Busy { error, .. } | Self::Reject { error } => {
-                Some(error)
-            }
+            Self::Retry { error, .. }
+            | Self::Busy { error, .. }
+            | Self::Reject { error }
+            | Self::Unreached { error } => Some(error),
             Self::Done | Self::Returned | Self::Cancelled | Self::Missing { .. } => None,
         }
     }
@@ -145,9 +177,12 @@ impl Event {
                 report.done().chain(report.others.iter().map(|(message, _)| *message)).collect()
             }
             Self::Revoked(run) | Self::Recalled(run) => run.messages().collect(),
-            Self::Staged(..) | Self::Committed { .. } | Self::Hungry | Self::Command { .. } => {
-                Vec::new()
-            }
+            Self::Staged(..)
+            | Self::Committed { .. }
+            | Self::Hungry
+            | Self::Command { .. }
+            | Self::Unsettled(_)
+            | Self::Settled { .. } => Vec::new(),
         }
     }
 }

@@ -14,6 +14,7 @@ mod names;
 mod offsets;
 mod pauses;
 mod retry;
+mod roster;
 mod run;
 mod scaling;
 mod scheduler;
@@ -26,17 +27,18 @@ pub use batch::{Charge, Entry, Fate, Index, Marks, Note, Reason};
 pub use breaker::{Admission, Breaker, Probe};
 pub use budget::{Budget, Usage};
 pub use commit::{Cause, Commit, Found, Log, Mark, Start, Step, reconcile};
-pub use cursors::{Cursors, Labelling, Pass};
-pub use event::{Action, Event, Outcome, Report, Staged};
+pub use cursors::{Admitted, Cursors, Labelling, Pass};
+pub use event::{Action, CalledMessage, Event, Outcome, Report, Staged, UnsettledCall};
 pub use label::{Label, key_hash};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
 pub use offsets::{Offset, Offsets};
 pub use pauses::{Boundary, Pauses, Scope};
+pub use roster::Roster;
 pub use run::{Lane, Letter, Run, RunHeader, Ticket};
 pub use scaling::{Load, ScalePolicy, Sizer, Wish, Wishes};
 pub use scheduler::{
-    Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Snapshot,
-    Summary, Totals, Traced, Wait, Whereabouts,
+    Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Settling,
+    Snapshot, Summary, Totals, Traced, Wait, Whereabouts,
 };
 pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
 pub use standing::Standing;

@@ -31,7 +31,9 @@ impl fmt::Display for Partition {
 }
 
 /// Kafka's id of a topic, which changes when the topic is re-created. Zero on brokers without ids.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct TopicId(pub [u8; 16]);
 
 impl TopicId {

@@ -32,8 +32,13 @@ impl Offsets {
     }
 
     pub fn contains(&self, offset: Offset) -> bool {
+        self.range_of(offset).is_some()
+    }
+
+    /// The range that holds this offset.
+    pub fn range_of(&self, offset: Offset) -> Option<&Range<Offset>> {
         let next = self.0.partition_point(|range| range.end <= offset);
-        self.0.get(next).is_some_and(|range| range.start <= offset)
+        self.0.get(next).filter(|range| range.start <= offset)
     }
 
     /// How many members are below `limit`.
@@ -61,18 +66,14 @@ impl Offsets {
         sets.into_iter().flat_map(|set| set.0.iter().cloned()).collect()
     }
 
-    /// Fills the narrowest gaps until at most `limit` ranges are left, so the set only grows.
-    pub fn coarsen(&mut self, limit: usize) {
-        let Some(excess) = self.0.len().checked_sub(limit.max(1)).filter(|&n| n > 0) else {
-            return;
-        };
-        let width = |gap: usize| (self.0[gap + 1].start.abs_diff(self.0[gap].end), gap);
-        let mut gaps: Vec<_> = (0..self.0.len() - 1).map(width).collect();
-        gaps.select_nth_unstable(excess - 1);
-        for &(_, gap) in &gaps[..excess] {
-            self.0[gap].end = self.0[gap + 1].start;
-        }
-        *self = std::mem::take(&mut self.0).into();
+    /// Joins the highest ranges until at most `limit` are left, so the set only grows.
+    ///
+    /// For unfinished offsets, this forgets all finished work from some offset upwards. Filling any
+    /// other gaps would run a key's old message again without its later ones.
+    pub fn join_highest(&mut self, limit: usize) {
+        let Some(end) = self.0.last().map(|last| last.end) else { return };
+        self.0.truncate(limit.max(1));
+        self.0.last_mut().expect("at least one range is kept").end = end;
     }
 }
 

@@ -9,6 +9,12 @@ impl RetryPolicy {
         self.max_attempts != 0 && attempts >= self.max_attempts
     }
 
+    /// The wait that a handler has asked for, within bounds. Zero is what servers send when they
+    /// have no opinion, and obeying it would spend all attempts at once.
+    pub(crate) fn granted(&self, asked: Option<Duration>) -> Option<Duration> {
+        asked.filter(|wait| !wait.is_zero()).map(|wait| wait.min(self.max_retry_after))
+    }
+
     /// The wait after `attempts` failures. `jitter`, from 0 to 1, adds up to a quarter, so that
     /// messages that failed together do not return together. At `max_backoff` it takes away instead.
     pub(crate) fn wait(&self, attempts: u32, jitter: f64) -> Duration {
@@ -33,8 +39,12 @@ mod tests {
             max_attempts: 0,
             backoff: Duration::from_secs(4),
             max_backoff: Duration::from_secs(60),
+            max_retry_after: Duration::from_secs(3600),
             on_failure: OnFailure::DeadLetter,
         };
+        let granted = |seconds| policy.granted(Some(Duration::from_secs(seconds)));
+        let seconds = [0, 90, 1_798_500_000].map(|asked| granted(asked).map(|wait| wait.as_secs()));
+        assert_eq!(seconds, [None, Some(90), Some(3600)]);
         let waits = |jitter| [1, 2, 3, 5, u32::MAX].map(|n| policy.wait(n, jitter).as_secs());
         assert_eq!(waits(0.0), [4, 8, 16, 60, 60]);
         assert_eq!(waits(1.0), [5, 10, 20, 45, 45]);

@@ -33,7 +33,8 @@ pub struct RunHeader {
     pub generation: u32,
     /// The names that the tickets' priorities stand for.
     pub levels: Vec<String>,
-    /// Nobody else may run these keys, so a worker that cannot renew its lease must stop.
+    /// Some of its messages are ordered. Nobody else may run their keys,
+    /// so a worker that cannot renew its lease must stop.
     pub ordered: bool,
     /// The run's one message may be what killed two workers, and runs with no other.
     pub alone: bool,

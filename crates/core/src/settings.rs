@@ -24,7 +24,9 @@ impl Priority {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Order {
+    /// As `Key`, apart from messages that ask for a delay of their own.
     #[default]
+    Auto,
     None,
     Key,
     Partition,
@@ -34,9 +36,21 @@ impl Order {
     /// As in the configuration.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::None => "none",
             Self::Key => "key",
             Self::Partition => "partition",
+        }
+    }
+
+    /// What the messages that run one after another share, given one's key hash. `None` for a
+    /// message that is unordered.
+    #[inline]
+    pub(crate) fn chain_key(self, key: u64) -> Option<u64> {
+        match self {
+            Self::Partition => Some(0),
+            Self::Auto | Self::Key => Some(key).filter(|&key| key != 0),
+            Self::None => None,
         }
     }
 }
@@ -78,6 +92,8 @@ pub struct RetryPolicy {
     pub max_attempts: u32,
     pub backoff: Duration,
     pub max_backoff: Duration,
+    /// The longest wait that a handler may ask for.
+    pub max_retry_after: Duration,
     pub on_failure: OnFailure,
 }
 

@@ -69,12 +69,6 @@ impl Cluster {
         let resource = resource.clone();
         self.ask(move |admin| admin.granted(&resource)).await
     }
-
-    /// Has the broker judge the creation of a topic for dead letters, without creating it.
-    pub async fn could_create(&self, topic: &str) -> Result<(), Error> {
-        let topic = topic.to_owned();
-        self.ask(move |admin| admin.create(&topic, true)).await
-    }
 }
 
 impl Admin {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use offramp_config::Kafka;
+use offramp_config::{ClusterId, Kafka};
 use offramp_core::Partition;
 use rdkafka::ClientConfig;
 use rdkafka::bindings as sys;
@@ -25,7 +25,7 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A Kafka cluster, to ask about topics and groups. Clones share their connections.
 #[derive(Clone)]
-pub struct Cluster(Arc<Shared>);
+pub struct Cluster(Arc<Shared>, ClusterId);
 
 struct Shared {
     config: ClientConfig,
@@ -76,13 +76,13 @@ impl Cluster {
         all.retain(|shared| shared.strong_count() > 0);
         let is_same = |shared: &Arc<Shared>| shared.config.config_map() == config.config_map();
         if let Some(shared) = all.iter().filter_map(Weak::upgrade).find(is_same) {
-            return Ok(Self(shared));
+            return Ok(Self(shared, kafka.cluster_id.clone()));
         }
         let brokers = kafka.brokers.to_string();
         let admin = Mutex::new(Admin::new(&config, &brokers, Outsiders::default())?);
         let shared = Arc::new(Shared { config, brokers, admin });
         all.push(Arc::downgrade(&shared));
-        Ok(Self(shared))
+        Ok(Self(shared, kafka.cluster_id.clone()))
     }
 
     /// "Kafka at …".
@@ -90,13 +90,24 @@ impl Cluster {
         format!("Kafka at {}", self.0.brokers)
     }
 
-    /// The id that the brokers give their cluster.
+    /// The id that the brokers give their cluster. From then on, the settings that this was made
+    /// from know it too.
     pub async fn id(&self) -> Result<String, Error> {
         self.ask(|admin| {
             let id = admin.client.client().fetch_cluster_id(TIMEOUT);
             id.ok_or_else(|| {
                 admin.error("asking for the cluster's id", RDKafkaErrorCode::OperationTimedOut, "")
             })
+        })
+        .await
+        .inspect(|id| self.1.set(id))
+    }
+
+    /// Makes the next request ask anew which broker leads each partition.
+    pub async fn forget_leaders(&self) -> Result<(), Error> {
+        self.ask(|admin| {
+            admin.doubt(RDKafkaErrorCode::NotLeaderForPartition);
+            Ok(())
         })
         .await
     }
@@ -248,6 +259,7 @@ impl Admin {
             Code::TopicAuthorizationFailed
             | Code::GroupAuthorizationFailed
             | Code::ClusterAuthorizationFailed => Error::Denied { what: what.to_owned(), reason },
+            Code::UnsupportedFeature => Error::Unsupported { what: what.to_owned(), reason },
             Code::OffsetMetadataTooLarge => Error::MetadataTooLarge,
             _ => Error::Other { what: what.to_owned(), reason },
         }

@@ -11,7 +11,6 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::admin::{Admin, Owned, c_string, code_of, slice, text};
-use crate::producer::LETTER_LIMIT_BYTES;
 use crate::{Cluster, Error};
 
 /// The partitions of some topics.
@@ -20,6 +19,8 @@ pub struct Catalog {
     pub partitions: BTreeMap<Partition, TopicId>,
     /// The topics that were named and cannot be used, and why.
     pub unusable: BTreeMap<String, Error>,
+    /// The most replicas that any of the partitions has.
+    pub replicas: usize,
 }
 
 impl Catalog {
@@ -74,20 +75,13 @@ impl Cluster {
 
     /// The partitions of one topic; an error if it cannot be used.
     pub async fn topic(&self, name: &str) -> Result<Catalog, Error> {
-        let names = BTreeSet::from([name.to_owned()]);
-        let mut catalog = self.ask(move |admin| admin.describe(&names)).await?;
+        let mut catalog = self.topics([name.to_owned()].into()).await?;
         catalog.unusable.pop_first().map_or(Ok(catalog), |(_, error)| Err(error))
     }
 
-    /// Creates a topic if it is missing: one that keeps its records for good, and takes any that
-    /// Offramp can write.
-    pub async fn ensure_archive(&self, name: &str) -> Result<(), Error> {
-        match self.topic(name).await {
-            Err(Error::UnknownTopic { topic }) => {
-                self.ask(move |admin| admin.create(&topic, false)).await
-            }
-            other => other.map(drop),
-        }
+    /// The partitions of these topics, whichever queue reads them.
+    pub async fn topics(&self, names: BTreeSet<String>) -> Result<Catalog, Error> {
+        self.ask(move |admin| admin.describe(&names)).await
     }
 }
 
@@ -140,7 +134,12 @@ impl Admin {
                 let high = sys::rd_kafka_Uuid_most_significant_bits(uuid) as u64;
                 let low = sys::rd_kafka_Uuid_least_significant_bits(uuid) as u64;
                 let id = TopicId((u128::from(high) << 64 | u128::from(low)).to_be_bytes());
-                sys::rd_kafka_TopicDescription_partitions(description, &raw mut count);
+                let infos = sys::rd_kafka_TopicDescription_partitions(description, &raw mut count);
+                for &info in slice(infos, count) {
+                    let mut replicas = 0;
+                    sys::rd_kafka_TopicPartitionInfo_replicas(info, &raw mut replicas);
+                    catalog.replicas = catalog.replicas.max(replicas);
+                }
                 let topic: Arc<str> = topic.into();
                 catalog
                     .partitions
@@ -148,57 +147,5 @@ impl Admin {
             }
         }
         Ok(catalog)
-    }
-
-    pub fn create(&self, topic: &str, only_validate: bool) -> Result<(), Error> {
-        let what = format!("creating topic {topic}");
-        let limit = LETTER_LIMIT_BYTES.to_string();
-        let settings = [
-            ("retention.ms", "-1"),
-            ("retention.bytes", "-1"),
-            ("cleanup.policy", "delete"),
-            ("max.message.bytes", &limit),
-        ];
-        // SAFETY: the request copies the new topic, and the results live as long as the event.
-        unsafe {
-            // -1 leaves the partitions and replicas to the broker.
-            let new = sys::rd_kafka_NewTopic_new(
-                c_string(topic).as_ptr(),
-                -1,
-                -1,
-                std::ptr::null_mut(),
-                0,
-            );
-            let mut new = Owned::new(new, sys::rd_kafka_NewTopic_destroy);
-            for (name, value) in settings {
-                sys::rd_kafka_NewTopic_set_config(
-                    new.0,
-                    c_string(name).as_ptr(),
-                    c_string(value).as_ptr(),
-                );
-            }
-            let event = self.request(&what, |client, options, queue| {
-                sys::rd_kafka_AdminOptions_set_validate_only(
-                    options,
-                    only_validate.into(),
-                    std::ptr::null_mut(),
-                    0,
-                );
-                sys::rd_kafka_CreateTopics(client, &raw mut new.0, 1, options, queue);
-            })?;
-            let mut count = 0;
-            let result = sys::rd_kafka_event_CreateTopics_result(event.0);
-            let first = sys::rd_kafka_CreateTopics_result_topics(result, &raw mut count);
-            slice(first, count).iter().try_for_each(|&result| {
-                match sys::rd_kafka_topic_result_error(result).into() {
-                    RDKafkaErrorCode::NoError | RDKafkaErrorCode::TopicAlreadyExists => Ok(()),
-                    code => Err(self.error(
-                        &what,
-                        code,
-                        &text(sys::rd_kafka_topic_result_error_string(result)),
-                    )),
-                }
-            })
-        }
     }
 }

@@ -29,12 +29,27 @@ pub enum Error {
     #[error("topic {topic} refused a record as invalid; a compacted topic needs a key")]
     Invalid { topic: String },
 
+    #[error(
+        "topic {topic} has cleanup.policy=compact, which would erase all but the last letter of \
+         each key; set its cleanup.policy to delete"
+    )]
+    Compacts { topic: String },
+
+    #[error(
+        "topic {topic} has a {setting}, so Kafka deletes letters that nobody may have seen; set its \
+         retention.ms and retention.bytes to -1"
+    )]
+    ShortRetention { topic: String, setting: String },
+
     /// Kafka takes a commit from outside a group only while the group is empty.
     #[error("group {group} has members; stop them, or give the queue another group")]
     GroupInUse { group: String },
 
     #[error("the broker allows less commit metadata than Offramp wrote")]
     MetadataTooLarge,
+
+    #[error("Kafka does not support {what}: {reason}")]
+    Unsupported { what: String, reason: String },
 
     #[error("Kafka failed {what}: {reason}")]
     Other { what: String, reason: String },

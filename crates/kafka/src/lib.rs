@@ -4,6 +4,7 @@
 
 mod access;
 mod admin;
+mod archive;
 mod catalog;
 mod client;
 mod error;
@@ -15,13 +16,15 @@ mod outsider;
 mod producer;
 mod reader;
 mod scan;
+pub mod unpacking;
 
 pub use access::{Broker, Operation, Resource, validate};
 pub use admin::Cluster;
+pub use archive::Archive;
 pub use catalog::Catalog;
 pub use error::Error;
 pub use groups::GroupOffset;
-pub use logs::Bound;
+pub use logs::{Bound, Listed};
 pub use membership::Membership;
 pub use mock::MockBroker;
 pub use producer::{Confirmation, Outgoing, Producer, RECORD_LIMIT_BYTES, Written};

@@ -22,7 +22,12 @@ pub enum Bound {
     End,
     /// The first record at or after these milliseconds since 1970, if there is one.
     Time(i64),
+    /// The same, but it may lie in or behind an open transaction.
+    UnstableTime(i64),
 }
+
+/// An offset, and the epoch of the leader that gave it.
+pub type Listed = (Offset, Option<i32>);
 
 impl Cluster {
     /// That place in each partition. Those whose leader did not answer are left out, unless none did.
@@ -31,6 +36,16 @@ impl Cluster {
         partitions: &[Partition],
         bound: Bound,
     ) -> Result<BTreeMap<Partition, Offset>, Error> {
+        let listed = self.offsets_with_epochs(partitions, bound).await?;
+        Ok(listed.into_iter().map(|(partition, (offset, _))| (partition, offset)).collect())
+    }
+
+    /// A leader that has been replaced may still answer, with its old epoch and its old end.
+    pub async fn offsets_with_epochs(
+        &self,
+        partitions: &[Partition],
+        bound: Bound,
+    ) -> Result<BTreeMap<Partition, Listed>, Error> {
         if partitions.is_empty() {
             return Ok(BTreeMap::new());
         }
@@ -44,7 +59,7 @@ impl Admin {
         &self,
         partitions: &[Partition],
         bound: Bound,
-    ) -> Result<BTreeMap<Partition, Offset>, Error> {
+    ) -> Result<BTreeMap<Partition, Listed>, Error> {
         const WHAT: &str = "listing offsets";
         use sys::rd_kafka_IsolationLevel_t as Level;
         let (place, level) = match bound {
@@ -52,6 +67,9 @@ impl Admin {
             Bound::End => (-1, Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
             Bound::StableEnd => (-1, Level::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
             Bound::Time(millis) => (millis.max(0), Level::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
+            Bound::UnstableTime(millis) => {
+                (millis.max(0), Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED)
+            }
         };
         let list = partition_list(
             partitions.iter().map(|partition| (partition, place)),
@@ -77,9 +95,10 @@ impl Admin {
                         failure = Some(RDKafkaErrorCode::OperationTimedOut);
                     }
                     RDKafkaErrorCode::NoError => {
+                        let epoch = sys::rd_kafka_topic_partition_get_leader_epoch(element);
                         offsets.insert(
                             Partition::new(text(element.topic), element.partition),
-                            element.offset,
+                            (element.offset, (epoch >= 0).then_some(epoch)),
                         );
                     }
                     code => {
@@ -91,7 +110,9 @@ impl Admin {
         }
         // A search by time leaves out partitions with no such record, so it must hear from all.
         failure
-            .filter(|_| offsets.is_empty() || matches!(bound, Bound::Time(_)))
+            .filter(|_| {
+                offsets.is_empty() || matches!(bound, Bound::Time(_) | Bound::UnstableTime(_))
+            })
             .map_or(Ok(offsets), |code| Err(self.error(WHAT, code, "")))
     }
 }

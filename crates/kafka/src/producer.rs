@@ -51,7 +51,18 @@ pub struct Producer {
 impl Producer {
     /// Contacts no broker yet.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
+        Self::with(kafka, client_config(kafka)?)
+    }
+
+    /// For Offramp's own topics. Any other producer makes the broker create a topic that is missing,
+    /// with the broker's settings, even while it writes nothing.
+    pub fn for_archives(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = client_config(kafka)?;
+        config.set("allow.auto.create.topics", "false");
+        Self::with(kafka, config)
+    }
+
+    fn with(kafka: &Kafka, mut config: ClientConfig) -> Result<Self, Error> {
         config.set("enable.idempotence", "true").set("partitioner", "murmur2_random");
         // The topic's limit should decide: a dead letter is larger than its original.
         set_default(&mut config, "message.max.bytes", LETTER_LIMIT_BYTES);

@@ -18,11 +18,11 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use tokio::sync::Notify;
 
-use crate::Error;
 use crate::admin::{Owned, c_string, slice, text};
 use crate::client::{
     Complaints, METADATA_REFRESH_MILLIS, creation_error, outsider_config, set_default,
 };
+use crate::{Error, unpacking};
 
 /// How many records are taken from librdkafka at once.
 const GULP: usize = 512;
@@ -85,6 +85,8 @@ impl Reader {
         set_default(&mut config, "receive.message.max.bytes", i32::MAX);
         // The default would stop for a second whenever that much is fetched ahead.
         set_default(&mut config, "fetch.queue.backoff.ms", 10);
+        // A partition whose batches were put off, see `unpacking`, waits this long.
+        set_default(&mut config, "fetch.error.backoff.ms", 100);
         // A partition that is added waits for the fetch in flight.
         set_default(&mut config, "fetch.wait.max.ms", 250);
         let mut consumer: BaseConsumer<_> =
@@ -144,7 +146,7 @@ impl Reader {
     pub fn read(&mut self, mut visit: impl FnMut(Item<'_>) -> bool) {
         let Some(first) = self.front().map(Fetched::handle) else { return };
         while let Some(fetched) = self.front().filter(|fetched| fetched.handle() == first) {
-            let more = visit(fetched.item());
+            let more = fetched.item().is_none_or(&mut visit);
             self.taken.pop_front();
             if !more {
                 return;
@@ -203,6 +205,12 @@ impl Fetched {
     #[inline]
     pub fn offset(&self) -> Offset {
         self.raw().offset
+    }
+
+    /// The epoch of the leader that wrote it, if the broker says.
+    pub fn leader_epoch(&self) -> Option<i32> {
+        // SAFETY: the message is live.
+        Some(unsafe { sys::rd_kafka_message_leader_epoch(self.0.as_ptr()) }).filter(|&n| n >= 0)
     }
 
     /// Milliseconds since 1970, or -1.
@@ -269,19 +277,20 @@ impl Fetched {
     }
 
     #[inline]
-    fn item(&self) -> Item<'_> {
+    fn item(&self) -> Option<Item<'_>> {
         if self.raw().err == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR {
-            return Item::Record(self);
+            return Some(Item::Record(self));
         }
         // SAFETY: the text lives as long as the message.
         let why = || unsafe { text(sys::rd_kafka_message_errstr(self.0.as_ptr())) };
-        match self.raw().err.into() {
+        Some(match self.raw().err.into() {
+            code if unpacking::has_put_off(code) => return None,
             RDKafkaErrorCode::PartitionEOF => Item::End(self.offset()),
             RDKafkaErrorCode::AutoOffsetReset
             | RDKafkaErrorCode::OffsetOutOfRange
             | RDKafkaErrorCode::LogTruncation => Item::OutOfRange { diverged: divergence(&why()) },
             _ => Item::Failed(why()),
-        }
+        })
     }
 }
 

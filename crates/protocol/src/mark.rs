@@ -1,8 +1,9 @@
-//! A commit's metadata: `offramp:`, then in base64 a version byte and the queue's standing.
+//! A commit's metadata: `offramp:`, then in base64 a version byte, the queue's standing, and the
+//! mark's other fields if one of them is set. A reader ignores whatever follows the fields it knows.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use offramp_core::{Mark, Offset, Offsets, Standing, TopicId};
+use offramp_core::{Mark, Offset, Offsets, Standing, Timestamp, TopicId};
 
 use crate::Error;
 use crate::stored::{VERSION, append, body, take};
@@ -15,8 +16,11 @@ const WHAT: &str = "commit's metadata";
 /// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each
 /// cursor, the steps from one edge of its ranges to the next. The last range has no end.
 type Packed = (String, u32, TopicId, [u8; 8], Offset, u64, Vec<Vec<u64>>);
+/// Whether offsets are awaited, and when the partition was last unpaused.
+type Rest = (bool, Timestamp);
 
-pub fn encode_mark(queue: &str, standing: &Standing) -> String {
+pub fn encode_mark(mark: &Mark) -> String {
+    let Mark { queue, standing, awaits_offsets, unpaused_at } = mark;
     let steps = |left: &Offsets| {
         let edges = left.ranges().iter().flat_map(|range| [range.start, range.end]);
         let step =
@@ -27,7 +31,11 @@ pub fn encode_mark(queue: &str, standing: &Standing) -> String {
     let left = left.iter().map(steps).collect();
     let packed: Packed =
         (queue.to_owned(), *generation, *topic_id, labelling.to_le_bytes(), *ahead, *version, left);
-    format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(append(vec![VERSION], &packed)))
+    let (mut bytes, rest) = (append(vec![VERSION], &packed), (*awaits_offsets, *unpaused_at));
+    if rest != Rest::default() {
+        bytes = append(bytes, &rest);
+    }
+    format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
 }
 
 /// `None` for metadata that something else wrote.
@@ -35,8 +43,11 @@ pub fn decode_mark(metadata: &[u8]) -> Result<Option<Mark>, Error> {
     const DAMAGED: Error = Error::Damaged { what: WHAT };
     let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
     let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
+    let mut bytes = body(&bytes, WHAT)?;
     let (queue, generation, topic_id, labelling, ahead, version, left): Packed =
-        take(&mut body(&bytes, WHAT)?, WHAT)?;
+        take(&mut bytes, WHAT)?;
+    let (awaits_offsets, unpaused_at): Rest =
+        if bytes.is_empty() { Rest::default() } else { take(&mut bytes, WHAT)? };
     let offsets = |steps: Vec<u64>| {
         let mut edges = vec![0_i64];
         for step in steps {
@@ -57,16 +68,21 @@ pub fn decode_mark(metadata: &[u8]) -> Result<Option<Mark>, Error> {
         ahead,
         version,
     };
-    Ok(Some(Mark { queue, standing }))
+    Ok(Some(Mark { queue, standing, awaits_offsets, unpaused_at }))
 }
 
-/// Forgets the shortest stretches of finished work until the mark fits in `limit` characters.
+/// Forgets finished work from some offset upwards, until a mark of the standing fits in `limit`
+/// characters, whatever its other fields are.
 pub fn fit_mark(queue: &str, standing: &mut Standing, limit: usize) {
+    let length = |standing: &Standing| {
+        let mark = Mark::new(queue, standing.clone());
+        encode_mark(&Mark { unpaused_at: Timestamp(u64::MAX), ..mark }).len()
+    };
     loop {
         let most = standing.left.iter().map(|left| left.ranges().len()).max().unwrap_or(0);
-        if most <= 1 || encode_mark(queue, standing).len() <= limit {
+        if most <= 1 || length(standing) <= limit {
             return;
         }
-        standing.left.iter_mut().for_each(|left| left.coarsen(most - most.div_ceil(8)));
+        standing.left.iter_mut().for_each(|left| left.join_highest(most - most.div_ceil(8)));
     }
 }

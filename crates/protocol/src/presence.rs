@@ -17,6 +17,9 @@ pub struct Process {
     pub active: bool,
     /// The settings that all processes of a queue should agree on.
     pub settings: BTreeMap<String, String>,
+    /// For a worker, its `concurrency`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<u64>,
     /// What is in its way now. These end with the process.
     pub problems: Vec<Problem>,
 }

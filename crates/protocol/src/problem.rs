@@ -60,13 +60,18 @@ pub enum Code {
     ParkedFull,
     RedisFull,
     RedisEvicting,
+    DeadLettersUnsafe,
     SettingsDiffer,
+    OpenTransaction,
+    TopicDeleted,
     TopicRecreated,
     StateLost,
     CommitHeld,
     Paused,
     RateLimited,
     Starved,
+    Settling,
+    FewKeys,
     StagingFull,
     /// Reported by a newer Offramp.
     #[serde(other)]
@@ -77,7 +82,7 @@ impl Code {
     fn severity(self) -> Severity {
         match self {
             code if code <= Self::KeyHeld => Severity::Error,
-            Self::Paused | Self::RateLimited | Self::Starved | Self::StagingFull => Severity::Info,
+            code if (Self::Paused..=Self::StagingFull).contains(&code) => Severity::Info,
             _ => Severity::Warning,
         }
     }

@@ -21,6 +21,9 @@ pub struct QueueStatus {
     /// How many of those are in paused topics and partitions, or beyond the boundary of a drain.
     #[serde(default)]
     pub unread_paused: u64,
+    /// How many of the others are in or behind a transaction that is still open.
+    #[serde(default)]
+    pub unread_behind_transaction: u64,
     pub ready: u64,
     /// Claimed by a worker.
     pub running: u64,
@@ -45,7 +48,8 @@ pub struct QueueStatus {
 impl QueueStatus {
     /// The unread records that the ingestors may stage.
     pub fn unread_runnable(&self) -> Option<u64> {
-        self.unread.map(|unread| unread.saturating_sub(self.unread_paused))
+        let kept_back = self.unread_paused + self.unread_behind_transaction;
+        self.unread.map(|unread| unread.saturating_sub(kept_back))
     }
 }
 

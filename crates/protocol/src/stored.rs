@@ -2,7 +2,7 @@
 
 use offramp_core::{
     Action, Boundary, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary,
-    Timestamp, Traced,
+    Timestamp, Token, Traced, UnsettledCall,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -74,6 +74,8 @@ stored_as_postcard! {
     Staged: "staging event",
     Summary: "summary",
     Traced: "trace context",
+    UnsettledCall: "unsettled call",
+    (Token, bool): "settled call",
     (Partition, Offset, Action): "command",
     (Partition, u32, Offset): "confirmed commit",
 }
@@ -96,6 +98,7 @@ macro_rules! stored_as_json {
 }
 
 stored_as_json! {
+    crate::Owner: "owner",
     crate::Process: "process record",
     crate::Problem: "notice",
     (crate::Scale, Timestamp): "scale decision",

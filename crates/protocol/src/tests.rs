@@ -175,13 +175,15 @@ proptest! {
     fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in standing(), damage in any::<Damage>()) {
         let mut fitted = whole.clone();
         fit_mark("q", &mut fitted, MARK_LIMIT);
-        let text = encode_mark("q", &fitted);
+        let unpaused_at = Timestamp(whole.version);
+        let mark = Mark { unpaused_at, awaits_offsets: whole.ahead % 2 == 1, ..Mark::new("q", fitted.clone()) };
+        let text = encode_mark(&mark);
         prop_assert!(text.len() <= MARK_LIMIT);
         prop_assert_eq!(fitted.position(), whole.position());
         for (whole, fitted) in whole.left.iter().zip(&fitted.left) {
             prop_assert_eq!(&Offsets::union([whole, fitted]), fitted);
         }
-        prop_assert_eq!(decode_mark(text.as_bytes()), Ok(Some(Mark { queue: "q".into(), standing: fitted })));
+        prop_assert_eq!(decode_mark(text.as_bytes()), Ok(Some(mark)));
         for bytes in damaged(text.into_bytes(), &damage) {
             if let Ok(Some(mark)) = decode_mark(&bytes) {
                 prop_assert!(mark.standing.position() >= 0);

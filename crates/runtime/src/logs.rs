@@ -7,7 +7,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{EnvFilter, Layer};
 
 use crate::traces::HANDLE_TARGET;
-use crate::{LogFormat, Tracing};
+use crate::{LogFormat, Stderr, Tracing};
 
 /// Libraries speak only of trouble: the services name what they wait for themselves.
 const USUAL: &str = "warn,offramp=info";
@@ -21,8 +21,7 @@ pub(crate) fn install(format: LogFormat, tracing: &Tracing) {
         .parse_lossy(format!("{},{HANDLE_TARGET}=error", wanted.as_deref().unwrap_or(USUAL)));
     let colour = io::stderr().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    // Reporting a failed write on the same closed stream would panic.
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(colour).with_target(false).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),

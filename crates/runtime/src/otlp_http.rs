@@ -31,6 +31,9 @@ impl HttpExporter {
         let url = Url::parse(url).map_err(|error| unusable(&error))?;
         crate::install_tls_provider();
         let mut builder = Client::builder().default_headers(headers()?).timeout(timeout()?);
+        if crate::is_loopback(&url) {
+            builder = builder.no_proxy();
+        }
         if let Some(pem) = otlp_file("CERTIFICATE")? {
             let roots = Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?;
             builder = builder.tls_certs_merge(roots);

@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tracing::{error, info};
 
 use crate::{CancellationToken, Context, Health, LogFormat, Metrics, ProcessArgs, Service};
-use crate::{Tasks, Tracing, logs, signals};
+use crate::{Stderr, Tasks, Tracing, logs, signals, stderr};
 
 /// Time beyond `shutdown_timeout` to return cancelled calls and commit.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -68,7 +68,7 @@ pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ! {
     let Err(error) = result else { exit(0) };
     match started {
         Some((_, LogFormat::Json)) => error!("{}", describe(&*error)),
-        _ => _ = writeln!(io::stderr(), "error: {}", describe(&*error)),
+        _ => _ = writeln!(Stderr, "error: {}", describe(&*error)),
     }
     exit(exit_status(&error))
 }
@@ -81,6 +81,7 @@ pub fn exit(status: u8) -> ! {
     unsafe extern "C" {
         safe fn _exit(status: std::ffi::c_int) -> !;
     }
+    let _ = Stderr.flush();
     _exit(status.into())
 }
 
@@ -91,6 +92,10 @@ pub fn exit(status: u8) -> ! {
 pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow::Result<Context> {
     let config = config.into();
     let tracing = Tracing::new(&config.telemetry)?;
+    let (health, metrics): (Health, Metrics) = Default::default();
+    let help = "Log lines that were dropped, as nothing was reading standard error";
+    stderr::start(metrics.counter("log_lines_dropped", help, &[]))
+        .context("cannot start threads")?;
     logs::install(args.log_format, &tracing);
     let _ = STARTED.set((tracing.clone(), args.log_format));
 
@@ -100,7 +105,6 @@ pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow
     signals::watch(stop.clone(), longest.unwrap_or_default() + LAST_WORDS)
         .context("cannot watch for signals")?;
 
-    let (health, metrics): (Health, Metrics) = Default::default();
     let cx = Context { config, stop, queue_count: queues.len(), health, metrics, tracing };
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);

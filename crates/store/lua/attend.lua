@@ -6,6 +6,7 @@
 local processes, lease_key = key(), key()
 local id, lease, mode, record = arg(), number(), arg(), arg()
 
+pulse(lease)
 if mode == 'leave' then
   call('HDEL', processes, id)
   if call('GET', lease_key) == id then
@@ -14,7 +15,6 @@ if mode == 'leave' then
   return { micros, 0 }
 end
 
-pulse(lease)
 if call('HSET', processes, id, struct.pack('<d', now + lease) .. record) == 1 then
   -- A newcomer clears away those that died.
   local all = call('HGETALL', processes)

@@ -4,7 +4,7 @@
 -- ARGV   pairs of a partition and its commit
 -- Reply  time, 1
 local confirmed = key()
-for _ = 1, #ARGV, 2 do
+for _ = 2, #ARGV, 2 do
   call('HSET', confirmed, arg(), arg())
 end
 return { micros, 1 }

@@ -1,14 +1,16 @@
 -- Store the prioritizer's decisions and drop the events that led to them. Safe to repeat.
 --
--- KEYS   traces (list); the committer's signal (list); each copy's old and new payload; each freed payload
+-- KEYS   traces (list); the committer's signal (list); unsettled calls (hash);
+--        each copy's old and new payload; each freed payload
 -- ARGV   token, next token, id of the last event handled or "", summary, gate, then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
 --        marks (payload id, marks), runs (score, id, run), recalls (lowest score, highest),
---        usage (field, change), progress (partition, progress), traces (trace);
+--        usage (field, change), progress (partition, progress), unsettled calls (id, call or ""),
+--        traces (trace);
 --        then 1 if the progress asks for a commit
 -- Reply  time, 1 (stored) | 0 (reload, nothing written)
 local MAX_TRACES = 10000
-local traces, wake_commits = key(), key()
+local traces, wake_commits, unsettled = key(), key(), key()
 local token, next_token, last_event, summary, gate = arg(), arg(), arg(), arg(), arg()
 
 local found, old_gate = unpack(call('HMGET', STATE, 'token', 'gate'))
@@ -89,6 +91,15 @@ end
 
 for _ = 1, number() do
   call('HSET', PROGRESS, arg(), arg())
+end
+
+for _ = 1, number() do
+  local id, stored = arg(), arg()
+  if stored == '' then
+    call('HDEL', unsettled, id)
+  else
+    call('HSET', unsettled, id, stored)
+  end
 end
 
 for _ = 1, number() do

@@ -1,13 +1,13 @@
 -- Report outcomes, renew the session's lease and claim more. A repeated call writes nothing and
 -- gives the same claims. Claim n of a call is named "<session>:<call number>:<n>".
 --
--- ARGV   session, call number (from 1), lease in ms, report or "",
+-- ARGV   session, call number (from 1), lease in ms, count, then for each event: its kind, its value;
 --        count, then for each touched claim: its id, its reported tickets' bits or "" if all are;
 --        "work" | "alone" | "probe" | "dead", chains, messages, bytes, where to probe
 -- Reply  time, "refused" (nothing written) | "empty" | "more" | "suspect" | "limited",
 --        microseconds until the first attempt may start, nanoseconds between attempts, the claims
 local HORIZON = 20000
-local session, sequence, lease, report = arg(), number(), number(), arg()
+local session, sequence, lease = arg(), number(), number()
 local prefix = 'c' .. session .. ':' .. digits(sequence) .. ':'
 
 local stored = call('HGET', SESSIONS, session)
@@ -26,8 +26,8 @@ if sequence ~= last + 1 then
   return { micros, 'refused', 0, 0, claims }
 end
 
-if report ~= '' then
-  tell('report', report)
+for _ = 1, number() do
+  tell(arg(), arg())
 end
 for _ = 1, number() do
   local id, reported = arg(), arg()
@@ -37,19 +37,19 @@ for _ = 1, number() do
     call('HSET', CLAIMS, 'r' .. id, reported)
   end
 end
-call('HSET', SESSIONS, session, struct.pack('<dd', sequence, now + lease))
+call('HSET', SESSIONS, session, struct.pack('<ddd', sequence, now + lease, now))
 
 local mode = arg()
 wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
-local gate, paused, interval, next_start, weights, recorded_run, halted =
-  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id', 'halted'))
+local gate, paused, interval, next_start, weights, recorded_run, halted, checked_on =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id', 'halted', 'checked_on'))
 paused = paused or halted
 local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
 interval = tonumber(interval) or 0
 if mode == 'dead' then
   from_lane, to_lane, list, paused, interval, weights = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, ''
 end
-if paused or not is_trusted(recorded_run) then
+if paused or not is_checked(checked_on) or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
 end
 

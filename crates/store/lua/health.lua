@@ -19,16 +19,24 @@ local function clear_lanes()
   call('HSET', RUNS, '', '')
 end
 
+-- The prioritizer loses its token, so it loads anew, and nothing is claimed until it has.
+local function force_reload()
+  call('HDEL', STATE, 'token')
+  clear_lanes()
+end
+
 -- Starts from nothing. The prioritizer deletes the old payloads, whose keys are not given here.
 local function wipe()
   for _, payload in ipairs(call('HKEYS', INDEXES)) do
     call('SADD', TRASH, payload)
   end
-  local paused = call('HGET', STATE, 'paused')
+  local paused, pauses_at = unpack(call('HMGET', STATE, 'paused', 'pauses_at'))
   call('UNLINK', INBOX, unpack(HASHES))
   for _, hash in ipairs(HASHES) do
     call('HSET', hash, '', '')
   end
+  -- An empty state cannot be an old one.
+  call('HSET', STATE, 'checked_on', server_id(), 'pauses_at', pauses_at or 0)
   if paused then
     call('HSET', STATE, 'paused', paused)
   end

@@ -1,7 +1,7 @@
 -- Read how the queue stands, at one moment. Writes nothing.
 --
 -- Reply  time, { summary, paused, next start of a rate limit, when the committer last checked },
---        length of the inbox, the first few runs of each lane
+--        length of the inbox, the first few runs of each lane, 1 if it has checked on this server
 local heads = {}
 for lane = 0, DEAD_LANE - 1 do
   local ids = call('ZRANGEBYSCORE', LANES, digits(lane * LANE), digits((lane + 1) * LANE - 1), 'LIMIT', 0, 4)
@@ -10,4 +10,5 @@ for lane = 0, DEAD_LANE - 1 do
   end
 end
 local state = call('HMGET', STATE, 'summary', 'paused', 'next_start', 'checked')
-return { micros, state, call('XLEN', INBOX), heads }
+local checked = is_checked(call('HGET', STATE, 'checked_on'))
+return { micros, state, call('XLEN', INBOX), heads, checked and 1 or 0 }

@@ -1,14 +1,17 @@
 -- Open partitions at the standing that was just committed to Kafka. Safe to repeat. A partition
 -- whose generation is not the expected one is left alone: another committer has been here.
 --
--- ARGV   count, then for each: partition, expected generation or "", generation, opening,
+-- ARGV   the event for a loss of state or "", count, then for each: partition, expected generation or "", generation, opening,
 --        cursors, progress, staging event
 -- Reply  time, how many were opened
 if not intact() then
   wipe()
 end
 
-local opened = 0
+local opened, loss = 0, arg()
+if loss ~= '' then
+  tell('unsettled', loss)
+end
 for _ = 1, number() do
   local name, expected, generation, opening = arg(), arg(), arg(), arg()
   local cursors, progress, event = arg(), arg(), arg()
@@ -16,12 +19,12 @@ for _ = 1, number() do
   if found_opening ~= opening and (found or '') == expected then
     call('HSET', CURSORS, 'g' .. name, generation, 'o' .. name, opening, 't' .. name, opening,
       'c' .. name, cursors, 'e' .. name, event)
+    call('HDEL', CURSORS, 'l' .. name)
     call('HSET', PROGRESS, name, progress)
     tell('staged', event)
     if found then
-      -- What was staged is void. The prioritizer loses its token, loads anew and drops it.
-      call('HDEL', STATE, 'token')
-      clear_lanes()
+      -- What was staged is void, and the prioritizer drops it when it loads.
+      force_reload()
     end
     opened = opened + 1
   end

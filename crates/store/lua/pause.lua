@@ -7,6 +7,7 @@
 local pauses = key()
 local whole, token, event = arg(), arg(), arg()
 
+call('HSET', STATE, 'pauses_at', digits(now))
 if whole == '1' then
   call('HSET', STATE, 'paused', 1)
 elseif whole == '0' and call('HDEL', STATE, 'paused') == 1 then
@@ -27,8 +28,7 @@ end
 -- The prioritizer and the ingestors read the pauses when they load. They all lose their tokens,
 -- so from this step on nothing is published or staged under the old ones.
 if changed and intact() then
-  call('HDEL', STATE, 'token')
-  clear_lanes()
+  force_reload()
   for _, field in ipairs(call('HKEYS', CURSORS)) do
     if field:sub(1, 1) == 't' then
       call('HSET', CURSORS, field, token)

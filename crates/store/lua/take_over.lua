@@ -2,7 +2,8 @@
 --
 -- KEYS   the prioritizer's lease
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
---        microseconds between attempts or 0, weights or "", 1 under at-most-once
+--        microseconds between attempts or 0, weights or "", 1 under at-most-once,
+--        1 under order = "auto"
 -- Reply  time, 1 (taken) | 0 (another holds the lease, nothing written), 1 if state was lost
 local lease_key = key()
 local id, lease, token, restart, interval, weights = arg(), number(), arg(), number(), arg(), arg()
@@ -15,6 +16,18 @@ if restart == 1 or not intact() then
   wipe()
 end
 clear_lanes()
+-- The next start follows the last one by the new limit's interval.
+local old_interval, next_start = unpack(call('HMGET', STATE, 'interval', 'next_start'))
+if next_start and old_interval ~= interval then
+  call('HSET', STATE, 'next_start', next_start - old_interval + interval)
+  wake(WAKE_WORKERS)
+end
 call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights,
   'run_id', number() == 1 and run_id() or '')
+-- A queue that has run before may have batches from another order.
+if number() == 1 then
+  call('HSETNX', STATE, 'auto_since', call('HEXISTS', STATE, 'summary') == 1 and digits(now) or 0)
+else
+  call('HDEL', STATE, 'auto_since')
+end
 return { micros, 1, lost }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use offramp_core::{Cursors, Partition, Progress, Staged, Timestamp, Traced};
+use offramp_core::{Cursors, Order, Partition, Progress, Staged, Timestamp, Traced, UnsettledCall};
 use offramp_protocol::{Code, Problem, Stored, instant};
 use redis::Value;
 
-use crate::script::{CHECKED, OPEN};
-use crate::{Error, Store};
+use crate::script::{BEGIN_ROUND, CHECKED, CLOSE, OPEN};
+use crate::{Error, Store, new_token};
 
 /// How long `status` goes on showing something that happened once.
 const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -19,6 +19,18 @@ pub struct Opening {
     /// The generation that Redis had when this was decided, if it knew the partition.
     pub replaces: Option<u32>,
     pub cursors: Cursors,
+    /// Redis has lost the partition's state, and with it the claims of calls that may be open.
+    pub after_loss: bool,
+}
+
+/// How Redis stood when a round of the committer began.
+#[derive(Clone, Debug)]
+pub struct RoundStart {
+    server: String,
+    /// The whole queue is paused.
+    pub paused: bool,
+    /// When anything was last paused or resumed; zero if never.
+    pub pauses_at: Timestamp,
 }
 
 impl Store {
@@ -31,8 +43,9 @@ impl Store {
     /// Opens partitions, and says how many. Whatever was staged of them before is dropped.
     pub async fn open(&self, openings: &[Opening]) -> Result<usize, Error> {
         let mut call = OPEN.call();
+        call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
         call.arg(openings.len());
-        for Opening { partition, replaces, cursors } in openings {
+        for Opening { partition, replaces, cursors, .. } in openings {
             let (opening, standing) = (cursors.opening, cursors.standing());
             call.arg(partition.to_string())
                 .arg(replaces.map(|old| old.to_string()).unwrap_or_default());
@@ -48,40 +61,55 @@ impl Store {
         Ok(opened)
     }
 
-    /// The group and cluster that the state belongs to, if they are not `origin`. Where none is
-    /// recorded, or with `adopt`, it becomes `origin`'s.
-    pub async fn other_origin(&self, origin: &str, adopt: bool) -> Result<Option<String>, Error> {
-        let recorded: Option<String> =
-            self.0.connection.query(redis::cmd("GET").arg(self.keys().origin())).await?;
-        if recorded.as_deref() != Some(origin) && (adopt || recorded.is_none()) {
-            // A full Redis may refuse this, and must not hold up the commit. The next round tries again.
-            let _ = self
-                .0
-                .connection
-                .query::<Value>(redis::cmd("SET").arg(self.keys().origin()).arg(origin))
-                .await;
-            return Ok(None);
-        }
-        Ok(recorded.filter(|recorded| recorded != origin))
+    /// Removes the state of those partitions that have no batches left, and says how many.
+    pub async fn close(&self, partitions: &[Partition]) -> Result<usize, Error> {
+        let mut call = CLOSE.call();
+        call.key(self.keys().confirmed()).arg(partitions.len());
+        call.arg(Vec::from_iter(partitions.iter().map(Partition::to_string)));
+        let (closed,) = self.run(&call).await?;
+        Ok(closed)
     }
 
-    /// Lets the state belong to whatever group and cluster the next committer has.
-    pub async fn forget_origin(&self) -> Result<(), Error> {
-        self.0
-            .connection
-            .query::<Value>(redis::cmd("DEL").arg(self.keys().origin()))
-            .await
-            .map(drop)
+    /// To be read before anything else of a round.
+    pub async fn begin_round(&self) -> Result<RoundStart, Error> {
+        let (server, (paused, pauses_at)): (String, (Option<String>, Option<u64>)) =
+            self.run(&BEGIN_ROUND.call()).await?;
+        let pauses_at = Timestamp(pauses_at.unwrap_or(0));
+        Ok(RoundStart { server, paused: paused.is_some(), pauses_at })
+    }
+
+    /// For each partition, the leader epoch of the last record that was staged, if that is known.
+    pub async fn leader_epochs(&self, partitions: &[Partition]) -> Result<Vec<Option<i32>>, Error> {
+        if partitions.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut command = redis::cmd("HMGET");
+        command.arg(self.keys().cursors());
+        command.arg(Vec::from_iter(partitions.iter().map(|partition| format!("l{partition}"))));
+        self.0.connection.query(&command).await
     }
 
     /// Notes that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
-    /// `halt` says whether workers must claim nothing, if that is known.
-    pub async fn mark_checked(&self, began: Timestamp, halt: Option<bool>) -> Result<(), Error> {
-        self.run::<Value>(
-            CHECKED.call().arg(began.0).arg(halt.map_or("", |halt| if halt { "1" } else { "0" })),
-        )
-        .await
-        .map(drop)
+    /// `halt` says whether workers must claim nothing, if that is known. `compared` is the start of a
+    /// round that has compared every partition: nothing is claimed from a server without one.
+    pub async fn mark_checked(
+        &self,
+        began: Timestamp,
+        halt: Option<bool>,
+        compared: Option<&RoundStart>,
+    ) -> Result<(), Error> {
+        let mut call = CHECKED.call();
+        call.arg(began.0).arg(halt.map_or("", |halt| if halt { "1" } else { "0" }));
+        call.arg(compared.map_or("", |start| &start.server)).bytes(self.loss_event(true));
+        self.run::<Value>(&call).await.map(drop)
+    }
+
+    /// Has ordered messages wait for the calls that a loss of state may have left open.
+    fn loss_event(&self, is_lost: bool) -> Vec<u8> {
+        if !is_lost || self.0.queue.order == Order::None {
+            return Vec::new();
+        }
+        UnsettledCall { id: new_token(), since: self.now(), of: None }.encode()
     }
 
     /// Takes the sampled messages that have finished since the last call.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
 use offramp_core::{
-    Decisions, Delivery, Index, Lane, Marks, Progress, Run, Snapshot, Staged, Timestamp, Token,
+    Decisions, Delivery, Event, Index, Lane, Marks, Order, Progress, Run, Snapshot, Staged,
+    Timestamp, Token, UnsettledCall,
 };
 use offramp_protocol::Stored;
 use redis::Value;
@@ -12,6 +13,7 @@ use redis::Value;
 use crate::inbox::PAGE;
 use crate::keys::usage_field;
 use crate::script::{Call, DECIDE, TAKE_OVER, TEND};
+use crate::session::worker_of;
 use crate::{Error, InboxId, Presence, Store, new_token};
 
 /// A lane's scores span this many milliseconds, as in `lua/prelude.lua`.
@@ -23,6 +25,17 @@ pub struct TakeOver {
     pub token: Token,
     /// Part of the state was gone, so all of it was dropped.
     pub state_lost: bool,
+}
+
+/// What a look at the workers' sessions has found.
+#[derive(Debug)]
+pub struct Tended {
+    /// How many claims of silent workers were revoked.
+    pub revoked: u64,
+    /// Each worker, and when it was last heard from.
+    pub workers: Vec<(u32, Timestamp)>,
+    /// The state has partitions, and the committer has checked it on this server.
+    pub is_checked: bool,
 }
 
 /// Decisions, ready to be sent as often as it takes.
@@ -46,7 +59,7 @@ impl Store {
         call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
         call.arg(token.to_string()).arg(restart);
         call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate)).arg(weights.unwrap_or_default());
-        call.arg(queue.delivery == Delivery::AtMostOnce);
+        call.arg(queue.delivery == Delivery::AtMostOnce).arg(queue.order == Order::Auto);
         let (taken, state_lost): (bool, bool) = self.run(&call).await?;
         if taken {
             self.empty_trash().await?;
@@ -67,6 +80,7 @@ impl Store {
             }
         }
         snapshot.pauses = self.pauses().await?;
+        snapshot.unsettled = self.unsettled_calls().await?;
         let indexes = self.scan(self.keys().indexes()).await?;
         let marks = self.scan(self.keys().marks()).await?;
         for (id, index) in indexes {
@@ -81,9 +95,31 @@ impl Store {
             snapshot.inbox.extend(events);
             last = id.or(last);
             if !more {
+                self.exempt_own_delays(&mut snapshot).await?;
                 return Ok((snapshot, last));
             }
         }
+    }
+
+    /// Under `order = "auto"` the ingestor exempts a message with a delay of its own from its key's
+    /// order. This does so for what was staged under another order, where it can be told: a due time
+    /// is the message's own if the queue has no `delay`.
+    async fn exempt_own_delays(&self, snapshot: &mut Snapshot) -> Result<(), Error> {
+        if self.0.queue.order != Order::Auto || !self.0.queue.delay.is_zero() {
+            return Ok(());
+        }
+        let mut command = redis::cmd("HGET");
+        command.arg(self.keys().state()).arg("auto_since");
+        let since = Timestamp(self.0.connection.query::<Option<u64>>(&command).await?.unwrap_or(0));
+        let announced = snapshot.inbox.iter_mut().flat_map(|event| match event {
+            Event::Staged(_, batches) => &mut batches[..],
+            _ => &mut [],
+        });
+        let all = snapshot.batches.iter_mut().map(|(index, _)| index).chain(announced);
+        let entries =
+            all.filter(|index| index.staged_at < since).flat_map(|index| &mut index.entries);
+        entries.filter(|entry| entry.due != Timestamp(0)).for_each(|entry| entry.key = 0);
+        Ok(())
     }
 
     /// Packs decisions that were computed under `token` from the events up to `last_event`.
@@ -91,6 +127,7 @@ impl Store {
         let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
         call.key(keys.traces())
             .key(keys.wake_commits())
+            .key(keys.unsettled())
             .arg(token.to_string())
             .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
@@ -139,13 +176,18 @@ impl Store {
         for progress in &decisions.progress {
             call.arg(progress.partition.to_string()).bytes(progress.encode());
         }
+        call.arg(decisions.unsettled.len());
+        for (id, unsettled) in &decisions.unsettled {
+            call.arg(id.to_string())
+                .bytes(unsettled.as_ref().map(Stored::encode).unwrap_or_default());
+        }
         call.arg(decisions.finished_traces.len());
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
         // Under at-most-once a request starts a round at once, so only a commit that can move makes one.
         let is_due = |progress: &Progress| {
-            self.0.delivery != Delivery::AtMostOnce
+            self.0.queue.delivery != Delivery::AtMostOnce
                 || progress.standing.commit() > progress.released
         };
         call.arg(decisions.progress.iter().any(is_due));
@@ -158,12 +200,22 @@ impl Store {
         Ok(stored)
     }
 
-    /// Revokes the claims of silent workers and says how many; `None` if the token is not current.
-    pub async fn tend(&self, token: Token) -> Result<Option<u64>, Error> {
+    /// Revokes the claims of silent workers; `None` if the token is not current.
+    pub async fn tend(&self, token: Token) -> Result<Option<Tended>, Error> {
         let mut call = TEND.call();
         call.arg(token.to_string()).arg(self.lease_millis());
-        let (current, revoked): (bool, u64) = self.run(&call).await?;
-        Ok(current.then_some(revoked))
+        let (current, revoked, is_checked, sessions): (bool, u64, bool, Vec<(String, u64)>) =
+            self.run(&call).await?;
+        let worker =
+            |(session, heard): (String, u64)| Some((worker_of(&session)?, Timestamp(heard)));
+        let workers = sessions.into_iter().filter_map(worker).collect();
+        Ok(current.then_some(Tended { revoked, workers, is_checked }))
+    }
+
+    /// The calls whose end is unknown, as far as the prioritizer has heard of them.
+    pub(crate) async fn unsettled_calls(&self) -> Result<Vec<UnsettledCall>, Error> {
+        let all = self.scan(self.keys().unsettled()).await?;
+        Ok(all.values().map(|call| UnsettledCall::decode(call)).collect::<Result<_, _>>()?)
     }
 
     /// A whole hash, read in steps that are short for Redis.

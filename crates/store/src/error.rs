@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use redis::{ErrorKind, RedisError};
 
+use crate::OtherOwner;
+
 /// All of these may pass, so services wait and try again. None holds a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -16,6 +18,8 @@ pub enum Error {
     Announced { node: String, error: RedisError },
     #[error("it has no primary, as {0}")]
     NoPrimary(String),
+    #[error(transparent)]
+    OtherOwner(Box<OtherOwner>),
     #[error(transparent)]
     Format(#[from] offramp_protocol::Error),
 }
@@ -49,6 +53,7 @@ impl Error {
         let error = match (self, self.cause()) {
             (_, Some(error)) => error,
             (Self::Format(_), _) => return "run the same version of Offramp everywhere",
+            (Self::OtherOwner(_), _) => return OtherOwner::REMEDY,
             _ => return FAILOVER,
         };
         let says = |words| error.to_string().contains(words);
@@ -93,7 +98,7 @@ impl Error {
             Self::Redis(error) | Self::Sentinel { error, .. } | Self::Announced { error, .. } => {
                 Some(error)
             }
-            Self::NoPrimary(_) | Self::Format(_) => None,
+            Self::NoPrimary(_) | Self::OtherOwner(_) | Self::Format(_) => None,
         }
     }
 

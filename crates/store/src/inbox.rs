@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use offramp_core::{Action, Event, Index, Offset, Partition, Report, Run, Staged};
+use offramp_core::{
+    Action, Event, Index, Offset, Partition, Report, Run, Staged, Token, UnsettledCall,
+};
 use offramp_protocol::Stored;
 use redis::Value;
 
@@ -40,6 +42,12 @@ impl Store {
     /// Under at-most-once, tells the prioritizer each partition's generation and confirmed commit.
     pub async fn release(&self, commits: &[(Partition, u32, Offset)]) -> Result<(), Error> {
         self.tell("committed", commits).await
+    }
+
+    /// Tells the prioritizer that these calls have ended. It hears of that only after everything
+    /// that is in the inbox now.
+    pub async fn settle(&self, ids: &[Token]) -> Result<(), Error> {
+        self.tell("settled", &Vec::from_iter(ids.iter().map(|id| (*id, false)))).await
     }
 
     async fn tell(&self, kind: &str, events: &[impl Stored]) -> Result<(), Error> {
@@ -97,6 +105,11 @@ fn read_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
         ("report", []) => Event::Reported(Report::decode(value)?),
         ("revoked", [(_, reported)]) => Event::Revoked(unreported(Run::decode(value)?, reported)),
         ("recalled", []) => Event::Recalled(Run::decode(value)?),
+        ("unsettled", []) => Event::Unsettled(UnsettledCall::decode(value)?),
+        ("settled", []) => {
+            let (id, done) = Stored::decode(value)?;
+            Event::Settled { id, done }
+        }
         ("hungry", []) => Event::Hungry,
         ("committed", []) => {
             let (partition, generation, offset) = Stored::decode(value)?;

@@ -4,20 +4,21 @@
 //! |---|---|---|---|
 //! | `batch:<id>.<edition>` | string | Payloads | ingestor; prioritizer copies and frees |
 //! | `indexes`, `marks` | hash | By payload id: what a batch is, and what became of it | the same |
-//! | `cursors` | hash | By partition: `c` cursors, `t` token, `g` generation, `o` opening, `e` last event | ingestor; committer opens |
+//! | `cursors` | hash | By partition: `c` cursors, `t` token, `g` generation, `o` opening, `e` last event, `l` leader epoch | ingestor; committer opens |
 //! | `usage` | hash | Stored bytes by partition and account | ingestor adds, prioritizer takes away |
 //! | `inbox` | stream | Events for the prioritizer | everyone |
 //! | `state` | hash | Token, summary, and what the claim script obeys | prioritizer |
 //! | `lanes`, `runs` | sorted set, hash | Unclaimed runs | prioritizer; workers take |
 //! | `sessions`, `claims` | hash | Workers' leases; `c` claims and `r` their reported bits | workers |
 //! | `progress` | hash | By partition: what is unfinished | prioritizer |
+//! | `unsettled` | hash | Calls whose end is unknown | prioritizer |
 //! | `confirmed` | hash | By partition: the commit that Kafka has confirmed | committer |
 //! | `traces` | list | Sampled messages that await their commit | prioritizer |
 //! | `wake:workers`, `wake:committer`, `wake:commits`, `room` | list, stream | Signals to block on | scripts |
 //! | `scales` | hash | By service: the wanted replicas | lag monitor |
 //! | `pauses` | hash | Paused topics and partitions, and the boundary of a drain | operators |
 //! | `seeks`, `seek:<id>` | list | Requests to the committer, and the answer to one | operators; committer |
-//! | `origin` | string | The group and Kafka cluster that the state belongs to | committer |
+//! | `origin`, `owner` | string, hash | The group and Kafka cluster that the state belongs to; its topics and `deployment` | committer |
 //! | `trash` | set | Payloads left over from a restart | scripts |
 //! | `processes`, `lease:<service>`, `notices` | hash, string, hash | Who runs, and what they found | everyone |
 
@@ -26,7 +27,7 @@ use std::fmt::Display;
 use offramp_core::{Partition, Usage};
 
 /// The keys that every script gets, in the order of `lua/prelude.lua`.
-const COMMON: [&str; 15] = [
+const COMMON: [&str; 17] = [
     "state",
     "cursors",
     "progress",
@@ -42,6 +43,8 @@ const COMMON: [&str; 15] = [
     "wake:committer",
     "room",
     "trash",
+    "origin",
+    "owner",
 ];
 
 #[derive(Debug)]
@@ -83,7 +86,8 @@ impl Keys {
         traces "traces",
         processes "processes",
         notices "notices",
-        origin "origin",
+        state "state",
+        unsettled "unsettled",
         scales "scales",
     }
 

@@ -12,6 +12,7 @@ mod error;
 mod inbox;
 mod keys;
 mod overview;
+mod owner;
 mod pausing;
 mod payloads;
 mod permissions;
@@ -25,19 +26,21 @@ mod staging;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use offramp_config::{Queue, Redis};
-use offramp_core::{Delivery, Timestamp, Token};
+use offramp_config::{Config, Queue};
+use offramp_core::{Timestamp, Token};
 
 pub use offramp_core::Scope;
 
 use crate::clock::Clock;
-pub use crate::commits::Opening;
+pub use crate::commits::{Opening, RoundStart};
 use crate::connection::Connection;
-pub use crate::deciding::{Step, TakeOver};
+pub use crate::deciding::{Step, TakeOver, Tended};
 pub use crate::error::Error;
 pub use crate::inbox::InboxId;
 use crate::keys::Keys;
 pub use crate::overview::{Memory, Overview, Vitals};
+pub use crate::owner::OtherOwner;
+use crate::owner::Ownership;
 pub use crate::payloads::Span;
 pub use crate::presence::Presence;
 pub use crate::session::{Answer, Claim, ClaimId, Exchange, Left, Mode, Reply, Session, Want};
@@ -54,20 +57,21 @@ struct Shared {
     blocking: Connection,
     keys: Keys,
     clock: Clock,
-    lease: Duration,
-    delivery: Delivery,
+    queue: Arc<Queue>,
+    ownership: Ownership,
 }
 
 impl Store {
-    pub fn new(redis: &Redis, queue: &Queue) -> Result<Self, offramp_config::Error> {
+    pub fn new(config: &Config, queue: &Arc<Queue>) -> Result<Self, offramp_config::Error> {
+        let redis = &config.redis;
         let keys = Keys::new(&redis.prefix, &queue.name);
         Ok(Self(Arc::new(Shared {
             connection: Connection::new(redis, keys.inbox())?,
             blocking: Connection::new(redis, keys.inbox())?,
             keys,
             clock: Clock::default(),
-            lease: queue.lease,
-            delivery: queue.delivery,
+            queue: queue.clone(),
+            ownership: Ownership::new(config, queue),
         })))
     }
 
@@ -83,14 +87,14 @@ impl Store {
 
     /// How often a service that has work renews its lease and checks its token.
     pub fn heartbeat(&self) -> Duration {
-        (self.0.lease / 4).min(Duration::from_secs(1))
+        (self.0.queue.lease / 4).min(Duration::from_secs(1))
     }
 
     /// How long a service that has nothing to do may wait before it is heard from, or looks again.
     /// All such waits of a process end together, since waking up costs more than looking.
     pub fn lull(&self) -> Duration {
         static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-        let period = (self.0.lease / 4).min(Duration::from_secs(4));
+        let period = (self.0.queue.lease / 4).min(Duration::from_secs(4));
         let left =
             period - Duration::from_nanos_u128(EPOCH.elapsed().as_nanos() % period.as_nanos());
         if left < period / 8 { left + period } else { left }
@@ -101,7 +105,7 @@ impl Store {
     }
 
     fn lease_millis(&self) -> u64 {
-        u64::try_from(self.0.lease.as_millis()).unwrap_or(u64::MAX)
+        u64::try_from(self.0.queue.lease.as_millis()).unwrap_or(u64::MAX)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    Cursors, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, Usage,
+    Cursors, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, UnsettledCall, Usage,
 };
 use offramp_protocol::{Problem, Process, Stored};
 
@@ -12,7 +12,7 @@ use crate::script::LOOK;
 use crate::{Error, Store};
 
 /// The few figures that are cheap to read, all of one moment.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Vitals {
     pub summary: Summary,
     pub paused: bool,
@@ -20,6 +20,8 @@ pub struct Vitals {
     pub next_start: Timestamp,
     /// When the committer last compared Redis with Kafka.
     pub checked: Timestamp,
+    /// Redis has restarted or failed over, and no committer has compared it with Kafka since.
+    pub awaits_check: bool,
     /// How many events the prioritizer has yet to handle.
     pub inbox: u64,
     /// For each lane that has runs, the one near its front that has waited longest.
@@ -27,7 +29,7 @@ pub struct Vitals {
 }
 
 /// Everything but the batches.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Overview {
     pub now: Timestamp,
     pub cursors: BTreeMap<Partition, Cursors>,
@@ -40,6 +42,7 @@ pub struct Overview {
     pub claims: Vec<Run>,
     pub processes: Vec<Process>,
     pub notices: Vec<Problem>,
+    pub unsettled: Vec<UnsettledCall>,
     pub memory: Memory,
 }
 
@@ -55,10 +58,12 @@ pub struct Memory {
 
 /// The summary, whether paused, the next start and the last check.
 type State = (Option<Vec<u8>>, Option<String>, Option<f64>, Option<u64>);
+/// The reply of `look.lua`.
+type Look = (State, u64, Vec<Vec<u8>>, bool);
 
 impl Store {
     pub async fn vitals(&self) -> Result<Vitals, Error> {
-        let ((summary, paused, next_start, checked), inbox, heads): (State, u64, Vec<Vec<u8>>) =
+        let ((summary, paused, next_start, checked), inbox, heads, is_checked): Look =
             self.run(&LOOK.call()).await?;
         let header = |run: &Vec<u8>| Run::decode(run).map(|run| run.header);
         let mut heads = heads.iter().map(header).collect::<Result<Vec<_>, _>>()?;
@@ -74,6 +79,7 @@ impl Store {
             paused: paused.is_some(),
             next_start: Timestamp((next_start.unwrap_or(0.0) / 1000.0) as u64),
             checked: Timestamp(checked.unwrap_or(0)),
+            awaits_check: !is_checked,
             inbox,
             heads,
         })
@@ -85,13 +91,14 @@ impl Store {
         let vitals = self.vitals().await?;
         let mut usage = redis::cmd("HGETALL");
         usage.arg(self.keys().usage());
-        let (usage, claims, pauses, progress, processes, notices, memory) = tokio::try_join!(
+        let (usage, claims, pauses, progress, processes, notices, unsettled, memory) = tokio::try_join!(
             self.0.connection.query(&usage),
             self.claims(),
             self.pauses(),
             self.progress(),
             self.processes(),
             self.notices(),
+            self.unsettled_calls(),
             async { Ok(self.memory().await.unwrap_or_default()) },
         )?;
         Ok(Overview {
@@ -104,6 +111,7 @@ impl Store {
             usage: read_usage(usage),
             processes,
             notices,
+            unsettled,
             memory,
         })
     }

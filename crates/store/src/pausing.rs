@@ -24,7 +24,18 @@ impl Store {
         } else if !scope.is_whole() {
             fields.push((field(scope), vec![b'1']));
         }
-        self.change_pauses(scope.is_whole().then_some(paused), Vec::new(), fields).await
+        self.change_pauses(scope.is_whole().then_some(paused), Vec::new(), fields).await?;
+        // The commit records a resume, so that an old snapshot cannot bring the pause back.
+        if paused { Ok(()) } else { self.request_commit().await }
+    }
+
+    /// Lifts every pause that covers one of these partitions, and no other.
+    pub async fn lift_pauses(&self, partitions: &[&Partition]) -> Result<(), Error> {
+        let scopes = self.pauses().await?.scopes.into_iter();
+        let covering = scopes.filter(|scope| partitions.iter().any(|of| scope.covers(of)));
+        let fields = covering.map(|scope| field(&scope)).chain([BOUNDARY.to_owned()]);
+        let deleted = fields.map(|field| (field, Vec::new())).collect();
+        self.change_pauses(Some(false), Vec::new(), deleted).await
     }
 
     /// Lets only what is below the boundary run, or with `paused` not even that. Once the inbox

@@ -49,7 +49,9 @@ impl Presence {
 
     fn start(store: &Store, queue: &Queue, service: &str, name: String, exclusive: bool) -> Self {
         let (service, settings) = (service.to_owned(), shared_settings(queue));
-        let process = Process { service, name, active: !exclusive, settings, problems: Vec::new() };
+        let slots = (service == "worker").then_some(queue.concurrency as u64);
+        let active = !exclusive;
+        let process = Process { service, name, active, settings, slots, problems: Vec::new() };
         let shared = Arc::new(Shared {
             store: store.clone(),
             id: new_token().to_string(),
@@ -119,7 +121,7 @@ impl Shared {
             let mut is_active = false;
             // The service's own calls fail too, and name the server.
             if let Ok(holds) = self.attend(if self.exclusive { "lead" } else { "serve" }).await {
-                self.held_until.send_replace(holds.then_some(sent + self.store.0.lease));
+                self.held_until.send_replace(holds.then_some(sent + self.store.0.queue.lease));
                 is_active = holds || !self.exclusive;
                 self.process.send_if_modified(|process| {
                     std::mem::replace(&mut process.active, is_active) != is_active
@@ -151,6 +153,7 @@ impl Shared {
 fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
     let settings = [
         ("group", queue.group.clone()),
+        ("topics", queue.topics.canonical()),
         ("order", queue.order.name().to_owned()),
         ("delivery", queue.delivery.name().to_owned()),
         ("priority.levels", queue.rules.levels.join(", ")),

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use redis::{Cmd, FromRedisValue, Pipeline, ToRedisArgs, Value};
 
 use crate::connection::convert;
+use crate::owner::Recorded;
 use crate::{Error, Store};
 
 pub(crate) struct Script {
@@ -34,7 +35,10 @@ scripts! {
     POST: "post.lua",
     TELL: "tell.lua",
     LOOK: "look.lua",
-    CHECKED: "checked.lua",
+    BEGIN_ROUND: "begin_round.lua",
+    CHECKED: "health.lua" "checked.lua",
+    CLOSE: "health.lua" "close.lua",
+    OWN: "health.lua" "own.lua",
     SCALE: "scale.lua",
 }
 
@@ -68,7 +72,7 @@ impl Call {
         self
     }
 
-    fn command(&self, common: &[String], name: &str, script: &str) -> Cmd {
+    fn command(&self, common: &[String], name: &str, script: &str, stamp: &str) -> Cmd {
         let size: usize = self.args.iter().map(Vec::len).sum();
         let mut command = Cmd::with_capacity(24 + self.keys.len() + self.args.len(), size + 1024);
         command
@@ -76,7 +80,8 @@ impl Call {
             .arg(script)
             .arg(common.len() + self.keys.len())
             .arg(common)
-            .arg(&self.keys);
+            .arg(&self.keys)
+            .arg(stamp);
         for arg in &self.args {
             command.arg(arg.as_slice());
         }
@@ -85,7 +90,8 @@ impl Call {
 }
 
 impl Store {
-    /// Runs a script, and gives the tuple that follows the time in its reply.
+    /// Runs a script, and gives the tuple that follows the time in its reply. It is refused if the
+    /// queue belongs to another deployment.
     pub(crate) async fn run<T: FromRedisValue>(&self, call: &Call) -> Result<T, Error> {
         self.run_after(redis::pipe(), call).await
     }
@@ -96,22 +102,40 @@ impl Store {
         mut before: Pipeline,
         call: &Call,
     ) -> Result<T, Error> {
+        let mut stamp = self.0.ownership.accepted_stamp();
+        loop {
+            match self.run_under(std::mem::take(&mut before), call, &stamp).await? {
+                Ok(reply) => return Ok(reply),
+                Err(recorded) => stamp = self.0.ownership.accept(recorded)?,
+            }
+        }
+    }
+
+    /// Runs a script if the owner has this stamp, and otherwise gives the owner that there is.
+    pub(crate) async fn run_under<T: FromRedisValue>(
+        &self,
+        mut before: Pipeline,
+        call: &Call,
+        stamp: &str,
+    ) -> Result<Result<T, Recorded>, Error> {
         let (connection, common) = (&self.0.connection, &self.keys().common);
-        before.add_command(call.command(common, "EVALSHA", &call.script.hash));
+        before.add_command(call.command(common, "EVALSHA", &call.script.hash, stamp));
         let reply = match connection.query_all(&before).await {
             Ok(Value::Array(mut replies)) => replies.pop(),
             // Unlike SCRIPT LOAD, EVAL needs no other node of a cluster.
             Err(Error::Redis(error)) if error.code() == Some("NOSCRIPT") => {
-                Some(connection.query(&call.command(common, "EVAL", call.script.source)).await?)
+                let command = call.command(common, "EVAL", call.script.source, stamp);
+                Some(connection.query(&command).await?)
             }
             other => Some(other?),
         };
-        match reply {
-            Some(Value::Array(mut reply)) if !reply.is_empty() => {
-                self.0.clock.set(convert(reply.remove(0))?);
-                convert(Value::Array(reply))
+        let Some(Value::Array(mut reply)) = reply else { return Err(Error::damaged("reply")) };
+        match (!reply.is_empty()).then(|| reply.remove(0)) {
+            Some(Value::Int(micros)) => {
+                self.0.clock.set(micros as u64);
+                convert(Value::Array(reply)).map(Ok)
             }
-            _ => Err(Error::damaged("reply")),
+            _ => Recorded::read(convert(Value::Array(reply))?).map(Err),
         }
     }
 }

@@ -50,7 +50,7 @@ impl Store {
 
     /// Wakes a committer that has had nothing to do, so that it compares Redis with Kafka.
     pub async fn request_commit(&self) -> Result<(), Error> {
-        self.post(self.keys().wake_commits(), vec![b'1'], self.0.lease).await
+        self.post(self.keys().wake_commits(), vec![b'1'], self.0.queue.lease).await
     }
 
     /// Takes the oldest request off the list.

@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use offramp_core::{Outcome, Probe, Report, Run, Token};
+use offramp_core::{Outcome, Probe, Report, Run, Token, UnsettledCall};
 use offramp_protocol::Stored;
 use redis::Value;
 
 use crate::script::{Call, EXCHANGE};
 use crate::{Error, Store, new_token};
+
+/// What stands for the worker in the names of sessions on the dead lane.
+const NO_WORKER: u32 = 0;
 
 /// One lease, the claims held under it, and the outcomes that Redis has yet to hear.
 ///
@@ -16,11 +19,15 @@ use crate::{Error, Store, new_token};
 /// revoked it or has lost any of its calls.
 #[derive(Debug)]
 pub struct Session {
+    /// Its upper half names the worker, and stays when a session is refused and starts again.
     id: Token,
     calls: u64,
     letters: bool,
     claims: HashMap<ClaimId, Unreported>,
     report: Report,
+    /// The calls whose end has become unknown, or known, since the last report.
+    unsettled: Vec<UnsettledCall>,
+    settled: Vec<(Token, bool)>,
 }
 
 /// A session's name, a call's number and a place in its reply.
@@ -84,21 +91,23 @@ pub enum Left {
 impl Session {
     /// A session on the work lanes.
     pub fn for_work() -> Self {
-        Self::new(false)
+        Self::new(false, new_token().0 as u32 | 1)
     }
 
     /// A session on the dead lane.
     pub fn for_letters() -> Self {
-        Self::new(true)
+        Self::new(true, NO_WORKER)
     }
 
-    fn new(letters: bool) -> Self {
+    fn new(letters: bool, worker: u32) -> Self {
         Self {
-            id: new_token(),
+            id: Token((u64::from(worker) << 32) | (new_token().0 >> 32)),
             calls: 0,
             letters,
             claims: HashMap::new(),
             report: Report::default(),
+            unsettled: Vec::new(),
+            settled: Vec::new(),
         }
     }
 
@@ -126,6 +135,20 @@ impl Session {
         &mut self.report
     }
 
+    /// Must come no later than the outcome of the call's message.
+    pub fn note_unsettled(&mut self, call: UnsettledCall) {
+        self.unsettled.push(call);
+    }
+
+    pub fn note_settled(&mut self, id: Token, done: bool) {
+        self.settled.push((id, done));
+    }
+
+    /// Whether there is anything for [`Self::exchange`] to tell.
+    pub fn has_news(&self) -> bool {
+        !(self.report.is_empty() && self.unsettled.is_empty() && self.settled.is_empty())
+    }
+
     /// Whether Redis counts any message as claimed by this session, as of the last call.
     pub fn has_claims(&self) -> bool {
         !self.claims.is_empty()
@@ -136,7 +159,16 @@ impl Session {
         let mut report = std::mem::take(&mut self.report);
         report.letters = self.letters;
         let mut call = self.begin(store);
-        call.bytes(if report.is_empty() { Vec::new() } else { report.encode() });
+        call.arg(self.unsettled.len() + usize::from(!report.is_empty()) + self.settled.len());
+        for unsettled in self.unsettled.drain(..) {
+            call.arg("unsettled").bytes(unsettled.encode());
+        }
+        if !report.is_empty() {
+            call.arg("report").bytes(report.encode());
+        }
+        for settled in self.settled.drain(..) {
+            call.arg("settled").bytes(settled.encode());
+        }
         call.arg(self.claims.values().filter(|open| open.changed).count());
         self.claims.retain(|ClaimId(session, number, n), open| {
             if std::mem::take(&mut open.changed) {
@@ -151,7 +183,7 @@ impl Session {
     /// The same, but the outcomes stay for a later call.
     pub fn claim(&mut self, store: &Store, want: Want) -> Exchange {
         let mut call = self.begin(store);
-        call.bytes(Vec::new()).arg(0);
+        call.arg(0).arg(0);
         self.end(call, want)
     }
 
@@ -178,7 +210,7 @@ impl Session {
     /// new name, and whatever it had claimed is no longer its own.
     pub fn hear(&mut self, reply: Reply) -> Option<Answer> {
         let Some(left) = reply.left else {
-            *self = Self::new(self.letters);
+            *self = Self::new(self.letters, (self.id.0 >> 32) as u32);
             return None;
         };
         let claim = |(n, run): (usize, Run)| {
@@ -259,6 +291,11 @@ impl Store {
             .map(read)
             .collect()
     }
+}
+
+/// The worker that a session of this name belongs to.
+pub(crate) fn worker_of(session: &str) -> Option<u32> {
+    u32::from_str_radix(session.get(..8)?, 16).ok().filter(|worker| *worker != NO_WORKER)
 }
 
 /// The claim without its reported tickets. The first that is left of a chain now heads it.

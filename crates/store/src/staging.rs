@@ -22,6 +22,8 @@ pub struct Stage {
     pub next: Token,
     /// `None` only checks the token, which must then be `next` too.
     pub moved: Option<(Cursors, Staged)>,
+    /// The leader epoch of the last record that was read.
+    pub epoch: Option<i32>,
     pub batches: Vec<(Index, Vec<u8>)>,
 }
 
@@ -68,7 +70,8 @@ impl Store {
             let moved =
                 stage.moved.as_ref().map(|(cursors, staged)| (cursors.encode(), staged.encode()));
             let (cursors, event) = moved.unwrap_or_default();
-            call.bytes(cursors).bytes(event).arg(stage.batches.len());
+            let epoch = stage.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
+            call.bytes(cursors).bytes(event).arg(epoch).arg(stage.batches.len());
             for (index, payload) in &stage.batches {
                 let key = self.keys().payload(index.id);
                 let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);

@@ -2,7 +2,9 @@
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
-use offramp_admin::{DeadLetter, LetterCursor, LetterFilter, LetterPage, Redrive, count};
+use offramp_admin::{
+    DeadLetter, LetterCursor, LetterFilter, LetterPage, Redrive, Superseded, count,
+};
 use offramp_core::Reason;
 
 use crate::meter::Meter;
@@ -48,6 +50,9 @@ enum Verb {
     Redrive {
         #[command(flatten)]
         which: Which,
+        /// Also run letters whose key has had a later message, which may put an old value back
+        #[arg(long)]
+        include_superseded: bool,
         /// Only count them
         #[arg(long)]
         dry_run: bool,
@@ -102,10 +107,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             drop(report);
             if *json { output::line(serde_json::to_string(&page)?) } else { list(&page) }
         }
-        Verb::Redrive { dry_run, .. } => {
-            let redrive = admin.redrive(&filter, dry_run, &report).await?;
+        Verb::Redrive { include_superseded, dry_run, .. } => {
+            let redrive = admin.redrive(&filter, include_superseded, dry_run, &report).await?;
             drop(report);
-            if *json { output::line(serde_json::to_string(&redrive)?) } else { sum_up(redrive) }
+            if *json { output::line(serde_json::to_string(&redrive)?) } else { sum_up(&redrive) }?;
+            anyhow::ensure!(
+                redrive.superseded.is_empty(),
+                "{} left out, as a later message of the same key has overtaken each; to run them \
+                 anyway, add --include-superseded or name them with --id",
+                output::counted(redrive.superseded.len(), "superseded letter")
+            );
+            Ok(())
         }
     }
 }
@@ -131,7 +143,13 @@ fn list(page: &LetterPage) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn sum_up(Redrive { matched, redriven, skipped, dry_run }: Redrive) -> anyhow::Result<()> {
+fn sum_up(redrive: &Redrive) -> anyhow::Result<()> {
+    let Redrive { matched, redriven, skipped, dry_run, .. } = *redrive;
+    for Superseded { topic, partition, offset, id, by_offset } in &redrive.superseded {
+        output::line(format_args!(
+            "{topic}/{partition}/{offset}  {id}  superseded by offset {by_offset}"
+        ))?;
+    }
     output::line(format_args!(
         "{} {} of {} matching letters; {} skipped, as their messages are redriven already",
         if dry_run { "would redrive" } else { "redrove" },

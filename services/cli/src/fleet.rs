@@ -1,18 +1,37 @@
 //! Many services in one process, started and stopped in the order that spares repeats.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use offramp_config::{Error, Handler, Queue, Scaler};
 use offramp_runtime::{CancellationToken, Context, Service, Tasks};
 use offramp_scaler::Host;
-use offramp_store::Store;
-use tokio::time::sleep;
+
+use crate::gate::Gate;
 
 /// Services that stop together. Each stage runs until the one before it has ended.
 struct Stage {
     cx: Context,
     tasks: Tasks,
+}
+
+impl Stage {
+    fn spawn<F>(
+        &mut self,
+        service: Service,
+        queue: &Arc<Queue>,
+        gate: Gate,
+        run: impl FnOnce(Context, Arc<Queue>) -> F + Send + 'static,
+    ) where
+        F: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        self.tasks.spawn_queue(service, &self.cx, queue, |cx, queue| async move {
+            let Some(passed) = cx.stop.run_until_cancelled(gate.pass(&cx, &queue)).await else {
+                return Ok(());
+            };
+            passed?;
+            run(cx, queue).await
+        });
+    }
 }
 
 /// Workers, ingestors and what scales them, then prioritizers, which take in the last outcomes,
@@ -46,67 +65,36 @@ impl Fleet {
             || wanted(Service::Scaler) && matches!(cx.config.scaler, Some(Scaler::Process));
         for queue in queues.iter().filter(|queue| starts_workers && (is_built_in(queue) || insists))
         {
-            offramp_worker::check(queue)?;
+            offramp_worker::check(&cx.config, queue)?;
         }
-        let checks_first = wanted(Service::Committer);
         let stage = |stop| Stage { cx: cx.with_stop(stop), tasks: Tasks::new(cx.stop.clone()) };
         let mut stages =
             [cx.stop.clone(), CancellationToken::new(), CancellationToken::new()].map(stage);
         let [first, second, third] = &mut stages;
+        let uses_kafka =
+            [Service::Ingestor, Service::Committer, Service::LagMonitor].into_iter().any(wanted);
+        let early = Gate { needs_cluster: uses_kafka, needs_check: false };
+        let late = Gate { needs_check: wanted(Service::Committer), ..early };
         for queue in queues {
             if wanted(Service::Worker) && is_built_in(queue) {
-                first.tasks.spawn_queue(
-                    Service::Worker,
-                    &first.cx,
-                    queue,
-                    |cx, queue| async move {
-                        if checks_first && !await_check(&cx, &queue).await? {
-                            return Ok(());
-                        }
-                        offramp_worker::serve(cx, queue).await
-                    },
-                );
+                first.spawn(Service::Worker, queue, late, offramp_worker::serve);
             }
             if wanted(Service::Scaler) {
                 let host = host.clone();
-                first.tasks.spawn_queue(
-                    Service::Scaler,
-                    &first.cx,
-                    queue,
-                    |cx, queue| async move {
-                        if checks_first && !await_check(&cx, &queue).await? {
-                            return Ok(());
-                        }
-                        offramp_scaler::run(cx, queue, host).await
-                    },
-                );
+                let run = |cx, queue| offramp_scaler::run(cx, queue, host);
+                first.spawn(Service::Scaler, queue, late, run);
             }
             if wanted(Service::LagMonitor) {
-                first.tasks.spawn_queue(
-                    Service::LagMonitor,
-                    &first.cx,
-                    queue,
-                    offramp_lag_monitor::run,
-                );
+                first.spawn(Service::LagMonitor, queue, early, offramp_lag_monitor::run);
             }
             if wanted(Service::Ingestor) {
-                first.tasks.spawn_queue(Service::Ingestor, &first.cx, queue, offramp_ingestor::run);
+                first.spawn(Service::Ingestor, queue, early, offramp_ingestor::run);
             }
             if wanted(Service::Prioritizer) {
-                second.tasks.spawn_queue(
-                    Service::Prioritizer,
-                    &second.cx,
-                    queue,
-                    offramp_prioritizer::run,
-                );
+                second.spawn(Service::Prioritizer, queue, early, offramp_prioritizer::run);
             }
             if wanted(Service::Committer) {
-                third.tasks.spawn_queue(
-                    Service::Committer,
-                    &third.cx,
-                    queue,
-                    offramp_committer::run,
-                );
+                third.spawn(Service::Committer, queue, early, offramp_committer::run);
             }
         }
         // Last to stop, so that an operator can watch the rest finish.
@@ -128,24 +116,4 @@ impl Fleet {
         }
         result
     }
-}
-
-/// Waits until a committer has looked at Kafka, so that an offset that was moved while Offramp was
-/// stopped takes effect before any work starts. False if the process is stopped first.
-async fn await_check(cx: &Context, queue: &Queue) -> Result<bool, Error> {
-    let store = Store::new(&cx.config.redis, queue)?;
-    let (redis, began) = (cx.health.watch(store.name()), tokio::time::Instant::now());
-    let checked = async {
-        // The active committer may be another process's, and in a lull.
-        redis.observe(store.request_commit().await);
-        let mut pause = Duration::from_millis(2);
-        // Redis's clock is known only once it has answered, so the start is counted back from it.
-        let is_recent =
-            |checked| store.now().since(checked) <= began.elapsed() + Duration::from_millis(2);
-        while !redis.observe(store.vitals().await).is_some_and(|vitals| is_recent(vitals.checked)) {
-            sleep(pause).await;
-            pause = (pause + pause / 4).min(Duration::from_millis(200));
-        }
-    };
-    Ok(cx.stop.run_until_cancelled(checked).await.is_some())
 }

@@ -6,6 +6,7 @@ mod dead;
 mod demo;
 mod drain;
 mod fleet;
+mod gate;
 mod init;
 mod lines;
 mod message;
@@ -28,6 +29,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+offramp_kafka::limit_unpacking!();
 
 /// Run a Kafka topic as a work queue
 #[derive(Parser)]

@@ -16,7 +16,7 @@ pub fn line(text: impl Display) -> anyhow::Result<()> {
 
 /// Writes a line for the person at the terminal, on standard error.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = offramp_runtime::Stderr.write_all(format!("{text}\n").as_bytes());
 }
 
 /// "1 broker", "2 brokers".

@@ -56,6 +56,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let preview = admin.preview_seek(&scope, target).await?;
     if !args.yes {
         show(&preview)?;
+        if let Some(other) = admin.other_owner().await? {
+            output::note(format_args!(
+                "Redis is shared, and {other}. This takes the queue from it."
+            ));
+        }
         ensure!(confirm().await?, "nothing has moved; answer y, or pass --yes");
     }
     let seek = async {
@@ -64,8 +69,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             SeekAnswer::Failed(why) => bail!(why),
         }
     };
-    let moves =
-        stand_ins::during(config, &admin, &[Service::Committer], &Meter::new(), seek).await?;
+    let moves = match admin.other_owner().await? {
+        Some(other) => admin.take_over_with_seek(&other, &scope, target).await?,
+        None => {
+            stand_ins::during(config, &admin, &[Service::Committer], &Meter::new(), seek).await?
+        }
+    };
     // The queue may have gone on since the question.
     if args.yes || moves != preview {
         show(&moves)?;

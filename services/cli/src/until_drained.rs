@@ -179,7 +179,7 @@ impl Watched {
             return None;
         };
         cluster
-            .offsets(&partitions, Bound::StableEnd)
+            .offsets(&partitions, Bound::End)
             .await
             .ok()
             .filter(|ends| ends.len() == partitions.len())

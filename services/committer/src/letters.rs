@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use offramp_core::{MessageRef, Outcome, Run, Ticket};
+use offramp_core::{MessageRef, Outcome, Run, Ticket, TopicId};
 use offramp_kafka::{Error, Outgoing, Producer};
 use offramp_protocol::{Code, Problem, Record, letter};
 use offramp_store::{Answer, Claim, Left, Session, Span, Want};
@@ -27,9 +27,13 @@ pub(crate) struct Letters<'a> {
     committer: &'a Committer,
     session: Session,
     /// Made, with the topic, when the first letter needs it.
-    producer: Option<Producer>,
+    producer: Option<TopicProducer>,
     failing: BTreeMap<MessageRef, (Problem, Instant)>,
 }
+
+/// A producer, and the id of the topic that it has written to. It cannot go on with a new topic of
+/// the same name.
+type TopicProducer = (Producer, Option<TopicId>);
 
 /// How one letter went: `None` if its payload is not in Redis.
 type Written = Option<Result<(), (Error, i64)>>;
@@ -141,9 +145,9 @@ impl<'a> Letters<'a> {
 /// Writes the letter of every ticket. The producer comes back only if the topic is in order.
 async fn write_all(
     committer: &Committer,
-    producer: Option<Producer>,
+    producer: Option<TopicProducer>,
     claims: &[Claim],
-) -> (Option<Producer>, Vec<Written>) {
+) -> (Option<TopicProducer>, Vec<Written>) {
     let Committer { cx, queue, store, cluster, redis, .. } = committer;
     let tickets: Vec<_> = claims
         .iter()
@@ -155,13 +159,13 @@ async fn write_all(
     };
     let spans: Vec<_> = tickets.iter().map(span).collect();
     let payloads = redis.persist(|| store.read(&spans)).await;
-    let producer = match producer {
-        Some(producer) => Ok(producer),
-        None => cluster
-            .ensure_archive(&queue.dead_letter)
-            .await
-            .and_then(|()| Producer::new(&cx.config.kafka)),
-    };
+    // The topic may have been deleted, or set to compact, since the last letter.
+    let producer = cluster.ensure_archive(&queue.dead_letter, queue).await.and_then(|topic| {
+        match producer.filter(|(_, id)| id.is_some() && *id == topic.id) {
+            Some(producer) => Ok(producer),
+            None => Ok((Producer::for_archives(&cx.config.kafka)?, topic.id)),
+        }
+    });
     let write_one =
         |n: usize| write(committer, &producer, tickets[n].0, tickets[n].1, &payloads[n]);
     let mut written = join_all((0..tickets.len()).map(write_one)).await;
@@ -179,7 +183,7 @@ async fn write_all(
 
 async fn write(
     committer: &Committer,
-    producer: &Result<Producer, Error>,
+    producer: &Result<TopicProducer, Error>,
     run: &Run,
     ticket: &Ticket,
     payload: &Bytes,
@@ -200,7 +204,7 @@ async fn write(
         headers: &headers,
     };
     let sent = match producer {
-        Ok(producer) => producer.send(outgoing).await.map(drop),
+        Ok((producer, _)) => producer.send(outgoing).await.map(drop),
         Err(error) => Err(error.clone()),
     };
     debug!(written = sent.is_ok(), "dead letter of {}/{}", header.partition, record.position());

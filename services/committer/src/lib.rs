@@ -5,12 +5,17 @@
 //! ingestors. It never decides that a message is finished.
 
 mod confirmed;
+mod ends;
 mod letters;
+mod marks;
 mod metrics;
 mod notices;
+mod retired;
 mod round;
 mod seeks;
 mod sides;
+mod standby;
+mod starts;
 mod traces;
 
 use std::sync::Arc;
@@ -48,11 +53,11 @@ struct Committer {
 
 /// Commits or stands by until it is stopped, and then commits once more.
 pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config.redis, &queue)?;
+    let store = Store::new(&cx.config, &queue)?;
     let cluster = Cluster::new(&cx.config.kafka)?;
     let committer = Committer {
         presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
-        requests: Store::new(&cx.config.redis, &queue)?,
+        requests: Store::new(&cx.config, &queue)?,
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),
         metrics: Metrics::new(&cx, &queue),
@@ -97,15 +102,5 @@ impl Committer {
         if !(heard && is_urgent) {
             sleep_until(began + INTERVAL).await;
         }
-    }
-
-    /// Waits for the lease, and names Redis if that is what it is waiting for.
-    async fn lead(&self) {
-        while timeout(INTERVAL, self.presence.lead()).await.is_err() {
-            self.metrics.leading.set(0.0);
-            self.presence.report(round::PROBLEMS, Vec::new());
-            self.redis.observe(self.store.vitals().await);
-        }
-        self.metrics.leading.set(1.0);
     }
 }

@@ -2,7 +2,7 @@
 
 use offramp_admin::kafka_problem;
 use offramp_config::Queue;
-use offramp_core::{Cause, Delivery, Partition, Standing, Timestamp};
+use offramp_core::{Cause, Delivery, Partition, Standing, Timestamp, count};
 use offramp_kafka::Error;
 use offramp_protocol::{Code, Problem};
 use tracing::{info, warn};
@@ -55,20 +55,35 @@ pub(crate) fn no_offsets(queue: &Queue, now: Timestamp) -> Problem {
     Problem::new(Code::NoOffsets, now, message, remedy)
 }
 
-pub(crate) fn other_origin(
-    queue: &Queue,
-    recorded: &str,
-    current: &str,
-    now: Timestamp,
-) -> Problem {
+pub(crate) fn no_offset(queue: &Queue, partition: &Partition, now: Timestamp) -> Problem {
     let message = format!(
-        "the queue's state in Redis belongs to {recorded}, not to {current}, whose offsets may mean something else"
+        "group {} has no offset for {partition}, which has records, and start is \"committed\"",
+        queue.group
     );
     let remedy = format!(
-        "correct the configuration, or say where to go on with offramp seek {}",
-        queue.name
+        "say where it starts: offramp seek {} --topic {} --partition {} --to-earliest, or --to-latest",
+        queue.name, partition.topic, partition.number
     );
-    Problem::new(Code::OtherOrigin, now, message, remedy)
+    Problem::new(Code::NoOffsets, now, message, remedy).in_partition(partition)
+}
+
+/// `unread` is as of the last time that the topic was seen.
+pub(crate) fn topic_deleted(topic: &str, unread: u64, now: Timestamp) -> Problem {
+    let problem = match unread {
+        0 => Problem::new(
+            Code::TopicDeleted,
+            now,
+            format!("topic {topic} was deleted, and any records that were still unread are lost"),
+            "nothing, if offramp status showed none unread before it was deleted",
+        ),
+        _ => Problem::new(
+            Code::RetentionLoss,
+            now,
+            format!("topic {topic} was deleted with {} or more unread records", count(unread)),
+            "they are gone; delete a topic only once offramp status shows none unread",
+        ),
+    };
+    problem.in_topic(topic)
 }
 
 /// Under at-most-once, the offsets that were committed and may or may not have run.
@@ -79,7 +94,7 @@ fn in_doubt(
     now: Timestamp,
 ) -> Vec<Problem> {
     let mut ranges = standing.in_doubt();
-    ranges.coarsen(5);
+    ranges.join_highest(5);
     let notice = |range: &std::ops::Range<i64>| {
         let message = format!(
             "with Redis's state lost, offsets {} to {} of {partition} may not have run, and will not",

@@ -1,16 +1,20 @@
 //! One round: compare Kafka with Redis, commit, and open what needs opening.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{Cause, Cursors, Found, Log, Offset, Partition, Start, Step, reconcile};
+use offramp_core::{Cause, Cursors, Found, Log, Offset, Partition, Step, TopicId, reconcile};
 use offramp_kafka::{Bound, Catalog, GroupOffset};
 use offramp_protocol::{Code, MARK_LIMIT, Problem, encode_mark};
-use offramp_store::{Opening, new_token};
+use offramp_store::{Opening, RoundStart, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
+use crate::ends::Ends;
+use crate::marks::Marks;
+use crate::retired::{self, Retired};
 use crate::sides::Sides;
+use crate::starts::Starts;
 use crate::traces::Traces;
 use crate::{Committer, confirmed, notices};
 
@@ -21,30 +25,34 @@ pub(crate) const PROBLEMS: &[Code] = &[
     Code::GroupInUse,
     Code::TopicMissing,
     Code::NoOffsets,
-    Code::OtherOrigin,
     Code::CommitFailing,
 ];
 /// Kafka expires offsets that are not committed again, by default after a week.
 const RECOMMIT: Duration = Duration::from_secs(600);
 /// Matching a pattern lists every topic of the cluster.
 const PATTERN_REFRESH: Duration = Duration::from_secs(5);
+/// How many partitions are named as having no offset.
+const SHOWN: usize = 10;
 
 pub(crate) struct Rounds<'a> {
     committer: &'a Committer,
     catalog: Option<(Catalog, Instant)>,
-    /// Where each partition starts if it has no offsets, as decided when it was first seen.
-    starts: Option<HashMap<Partition, Start>>,
+    starts: Starts,
+    ends: Ends,
+    retired: Retired,
     /// The group is not known to be empty. Once it is, a commit that fails will tell.
     expects_members: bool,
-    /// Topics that were there from the start, but could not be looked at.
-    hidden: BTreeSet<String>,
     mark_limit: usize,
     next_recommit: Instant,
     problems: Vec<Problem>,
     traces: Traces,
     /// The last round found Kafka and Redis to agree on every partition.
     agreed: bool,
+    /// Set by a round after which no partition's state in Redis is older than its commit.
+    compared: Option<RoundStart>,
 }
+
+type Steps = BTreeMap<Partition, Step>;
 
 /// Why a round was cut short.
 pub(crate) enum Halt {
@@ -76,20 +84,22 @@ impl<'a> Rounds<'a> {
         Self {
             committer,
             catalog: None,
-            starts: None,
+            starts: Starts::default(),
+            ends: Ends::default(),
+            retired: Retired::default(),
             expects_members: true,
-            hidden: BTreeSet::new(),
             mark_limit: MARK_LIMIT,
             next_recommit: Instant::now(),
             problems: Vec::new(),
             traces: Traces::new(&committer.cx),
             agreed: false,
+            compared: None,
         }
     }
 
     /// Whether the last round had nothing to do, and nothing to complain of.
     pub fn is_settled(&self) -> bool {
-        self.agreed && self.problems.is_empty()
+        self.agreed && self.problems.is_empty() && !self.retired.has_absent()
     }
 
     pub async fn run(&mut self) {
@@ -123,71 +133,108 @@ impl<'a> Rounds<'a> {
             warn!("{problem}");
         }
         presence.report(PROBLEMS, self.problems.clone());
-        // Someone else is handling these records, or the offsets are not this state's.
-        let must_halt = self
-            .problems
-            .iter()
-            .any(|problem| matches!(problem.code, Code::GroupInUse | Code::OtherOrigin));
+        // Someone else is handling these records.
+        let must_halt = self.problems.iter().any(|problem| problem.code == Code::GroupInUse);
         let halt = (must_halt || (is_sound && presence.leads())).then_some(must_halt);
         self.expects_members = halt.unwrap_or(self.expects_members);
-        redis.observe(store.mark_checked(began, halt).await);
+        redis.observe(store.mark_checked(began, halt, self.compared.as_ref()).await);
     }
 
     async fn round(&mut self) -> Result<(), Halt> {
-        let Committer { store, queue, cluster, kafka, .. } = self.committer;
+        let Committer { store, queue, cluster, kafka, presence, .. } = self.committer;
         let began = Instant::now();
-        self.agreed = false;
+        (self.agreed, self.compared) = (false, None);
         let catalog = self.catalog().await?;
-        let partitions = catalog.list();
+        cluster.id().await?;
+        let start = store.begin_round().await?;
         self.problems.extend(offramp_admin::missing_topics(queue, &catalog, store.now()));
-        let sides = Sides::read(self.committer, &partitions, self.mark_limit).await?;
-        let ends = cluster.offsets(&partitions, Bound::End).await?;
-        kafka.ok();
-        let origin = format!("group {} of cluster {}", queue.group, cluster.id().await?);
-        if let Some(recorded) = store.other_origin(&origin, sides.stored.is_empty()).await? {
-            return Err(notices::other_origin(queue, &recorded, &origin, store.now()).into());
+        let mut sides = self.sides(&catalog).await?;
+        if self.retired.update(self.committer, &catalog, &sides).await? {
+            sides = self.sides(&catalog).await?;
         }
-        self.choose_starts(&catalog, &sides);
-        self.drop_strays(&catalog, &sides).await?;
+        self.starts.update(queue, &catalog, &sides);
+        let mut steps = self.plan(&catalog, &sides).await?;
+        kafka.ok();
+        if !presence.leads() {
+            return Ok(());
+        }
 
-        let mut steps = self.steps(&catalog, &sides, &ends, None);
+        let opens = steps.values().any(|step| matches!(step, Step::Open(..)));
+        if opens || !sides.stored.is_empty() {
+            let topics = catalog.topics().into_iter();
+            store.record_owner(topics.filter(|of| *of != queue.redrive_topic).collect()).await?;
+        }
+        let awaits_offsets = self.starts.awaits_offsets(queue, &catalog, &sides);
+        let marks = Marks::new(self.committer, &start, &sides, awaits_offsets).await?;
+        let is_compared = |partition: &Partition| {
+            steps.get(partition) != Some(&Step::Wait)
+                && catalog.hidden().all(|topic| topic != &*partition.topic)
+        };
+        let compared = sides.stored.keys().all(is_compared).then(|| start.clone());
+        // Until a partition is opened, its old state is still there.
+        self.compared = compared.clone().filter(|_| !opens);
+        confirmed::date_new_generations(queue, &mut steps, store.now());
+        let recommit = began >= self.next_recommit;
+        let rests = steps.values().all(|step| *step == Step::Rest);
+        if self.act(steps, &sides, &marks, recommit).await? {
+            (self.agreed, self.compared) = (rests, compared);
+            if recommit {
+                self.next_recommit = began + RECOMMIT;
+            }
+        }
+        retired::drop_withheld(self.committer, &catalog, &sides).await?;
+        self.retired.remove_deleted(self.committer, &mut self.ends).await
+    }
+
+    /// A step for each partition, unless the group is someone else's.
+    async fn plan(&mut self, catalog: &Catalog, sides: &Sides) -> Result<Steps, Halt> {
+        let Committer { store, queue, cluster, .. } = self.committer;
+        let partitions = self.partitions(catalog);
+        let ends = self.ends.read(self.committer, &partitions, sides).await?;
+        let mut steps = self.steps(&partitions, sides, &ends, None);
         if let Some(Step::Taken(other)) = steps.values().find(|step| matches!(step, Step::Taken(_)))
         {
             return Err(notices::group_taken(queue, other, store.now()).into());
         }
-        let opens = steps.values().any(|step| matches!(step, Step::Open(..)));
-        if opens || self.expects_members {
+        let may_open = steps.values().any(|step| matches!(step, Step::Open(..) | Step::NoOffsets));
+        if may_open || self.expects_members {
             // Where the broker cannot say, the commit before opening finds any members too.
             let members = cluster.members(&queue.group).await.unwrap_or_default();
             if !members.is_empty() {
                 return Err(notices::group_in_use(queue, &members, store.now()).into());
             }
         }
-        if opens {
-            let starts = cluster.offsets(&partitions, Bound::Start).await?;
+        if may_open {
+            let list = Vec::from_iter(partitions.keys().cloned());
+            let log_starts = cluster.offsets(&list, Bound::Start).await?;
             // A consumer that has only just left has committed since, and a committer that was
             // frozen may have been overtaken by another.
-            let again = Sides::read(self.committer, &partitions, self.mark_limit).await?;
-            steps = self.steps(&catalog, &sides, &ends, Some(&starts));
-            steps.retain(|partition, _| {
-                again.commits.get(partition) == sides.commits.get(partition)
-            });
+            let again = self.sides(catalog).await?;
+            steps = self.steps(&partitions, sides, &ends, Some(&log_starts));
+            for (partition, step) in &mut steps {
+                if again.commits.get(partition) != sides.commits.get(partition) {
+                    *step = Step::Wait;
+                }
+            }
         }
-        if steps.values().any(|step| *step == Step::NoOffsets) {
-            self.problems.push(notices::no_offsets(queue, store.now()));
+        let mut refused = steps.iter().filter(|(_, step)| **step == Step::NoOffsets);
+        if self.starts.is_unknown_group {
+            self.problems.extend(refused.next().map(|_| notices::no_offsets(queue, store.now())));
+        } else {
+            let problem = |(partition, _)| notices::no_offset(queue, partition, store.now());
+            self.problems.extend(refused.take(SHOWN).map(problem));
         }
-        if !self.committer.presence.leads() {
-            return Ok(());
-        }
-        confirmed::date_new_generations(queue, &mut steps, store.now());
-        let recommit = began >= self.next_recommit;
-        let rests = steps.values().filter(|step| **step == Step::Rest).count();
-        self.act(steps, &sides, recommit).await?;
-        self.agreed = rests == partitions.len();
-        if recommit {
-            self.next_recommit = began + RECOMMIT;
-        }
-        Ok(())
+        Ok(steps)
+    }
+
+    /// The partitions that are committed.
+    fn partitions(&self, catalog: &Catalog) -> BTreeMap<Partition, TopicId> {
+        self.retired.kept.clone().into_iter().chain(catalog.partitions.clone()).collect()
+    }
+
+    async fn sides(&self, catalog: &Catalog) -> Result<Sides, Halt> {
+        let partitions = Vec::from_iter(self.partitions(catalog).into_keys());
+        Sides::read(self.committer, &partitions, self.mark_limit).await
     }
 
     async fn catalog(&mut self) -> Result<Catalog, Halt> {
@@ -202,92 +249,50 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// `start` is for the partitions that a new group finds. What appears later is read whole.
-    fn choose_starts(&mut self, catalog: &Catalog, sides: &Sides) {
-        let configured = self.committer.queue.start;
-        let has_run =
-            !sides.stored.is_empty() || sides.commits.values().any(|commit| commit.mark.is_some());
-        let refuses = configured == Start::Committed && sides.commits.is_empty() && !has_run;
-        let start = if refuses || (self.starts.is_none() && !has_run) {
-            configured
-        } else {
-            Start::Earliest
-        };
-        if self.starts.is_none() && !has_run {
-            self.hidden = catalog.hidden().map(str::to_owned).collect();
-        }
-        let starts = self.starts.get_or_insert_default();
-        starts.retain(|_, start| *start != Start::Committed);
-        for partition in catalog.partitions.keys() {
-            let was_hidden = self.hidden.contains(&*partition.topic) && configured == Start::Latest;
-            let start = if was_hidden { configured } else { start };
-            let is_redrive = *partition.topic == self.committer.queue.redrive_topic;
-            let start = if is_redrive && !refuses { Start::Earliest } else { start };
-            starts.entry(partition.clone()).or_insert(start);
-        }
-    }
-
-    /// Under at-most-once, drops what is staged of partitions that the queue no longer reads. No
-    /// commit would ever release it, and the group's offset still lies before it.
-    async fn drop_strays(&self, catalog: &Catalog, sides: &Sides) -> Result<(), Halt> {
-        let Committer { store, queue, presence, .. } = self.committer;
-        let is_stray = |partition: &&Partition| {
-            !catalog.partitions.contains_key(partition)
-                && catalog.hidden().all(|topic| topic != &*partition.topic)
-        };
-        for partition in sides.withholding.iter().filter(is_stray).filter(|_| presence.leads()) {
-            let standing = &sides.stored[partition];
-            let cursors = Cursors::open(standing, &queue.labelling(), new_token());
-            store
-                .open(&[Opening {
-                    partition: partition.clone(),
-                    replaces: Some(standing.generation),
-                    cursors,
-                }])
-                .await?;
-            warn!(
-                "{partition} is no longer one of the queue's, so what was staged of it will not run"
-            );
-        }
-        Ok(())
-    }
-
     /// Only opening needs to know where the logs start.
     fn steps(
         &self,
-        catalog: &Catalog,
+        partitions: &BTreeMap<Partition, TopicId>,
         sides: &Sides,
         ends: &BTreeMap<Partition, Offset>,
         log_starts: Option<&BTreeMap<Partition, Offset>>,
-    ) -> BTreeMap<Partition, Step> {
+    ) -> Steps {
         let step = |(partition, &topic_id): (&Partition, _)| {
-            let start = log_starts.map_or(Some(&0), |starts| starts.get(partition))?;
-            let log = Log { topic_id, start: *start, end: *ends.get(partition)? };
+            let start = log_starts.map_or(Some(&0), |starts| starts.get(partition)).copied();
+            let end = start.and(ends.get(partition).copied());
+            let log = Log { topic_id, start: start.unwrap_or(0), end };
             let found = Found {
                 stored: sides.stored.get(partition),
                 commit: sides.commits.get(partition),
                 log,
             };
-            let start = *self.starts.as_ref()?.get(partition)?;
-            Some((partition.clone(), reconcile(&self.committer.queue.name, start, found)))
+            match reconcile(&self.committer.queue.name, self.starts.of(partition, log), found) {
+                // Another queue is welcome to a topic that this one no longer reads.
+                Step::Taken(_) if self.retired.kept.contains_key(partition) => None,
+                step => Some((partition.clone(), step)),
+            }
         };
-        catalog.partitions.iter().filter_map(step).collect()
+        partitions.iter().filter_map(step).collect()
     }
 
+    /// Says whether every step was carried out.
     async fn act(
         &mut self,
-        steps: BTreeMap<Partition, Step>,
+        steps: Steps,
         sides: &Sides,
+        marks: &Marks<'_>,
         recommit: bool,
-    ) -> Result<(), Halt> {
+    ) -> Result<bool, Halt> {
         let Committer { store, queue, cluster, .. } = self.committer;
         let commit = |(partition, step): (&Partition, &Step)| {
             let standing = match step {
                 Step::Commit(standing) | Step::Open(standing, _) => standing,
-                Step::Rest if recommit => sides.stored.get(partition)?,
+                Step::Rest if recommit || marks.has_news(partition) => {
+                    sides.stored.get(partition)?
+                }
                 _ => return None,
             };
-            let metadata = encode_mark(&queue.name, standing).into_bytes();
+            let metadata = encode_mark(&marks.of(partition, standing)).into_bytes();
             Some((partition.clone(), GroupOffset { offset: standing.commit(), metadata }))
         };
         let failed =
@@ -309,12 +314,14 @@ impl<'a> Rounds<'a> {
                     partition,
                     replaces: stored.map(|stored| stored.generation),
                     cursors,
+                    after_loss: cause == Cause::StateLost,
                 });
-            } else if let Some(stored) = stored {
+            } else if let (Some(stored), Step::Rest | Step::Commit(_)) = (stored, step) {
                 positions.insert(partition, stored.position());
             }
         }
-        if !openings.is_empty() && store.open(&openings).await? > 0 {
+        let opened = if openings.is_empty() { 0 } else { store.open(&openings).await? };
+        if opened > 0 {
             for notice in notices::opened(queue, &causes, store.now()) {
                 store.notify(&notice).await?;
             }
@@ -323,11 +330,11 @@ impl<'a> Rounds<'a> {
         self.traces.commit(store, &queue.group, &positions).await?;
         match failed.into_values().next() {
             Some(offramp_kafka::Error::MetadataTooLarge) if self.mark_limit > 64 => {
-                self.mark_limit /= 2
+                self.mark_limit /= 2;
+                Ok(false)
             }
-            Some(error) => return Err(error.into()),
-            None => {}
+            Some(error) => Err(error.into()),
+            None => Ok(opened == openings.len()),
         }
-        Ok(())
     }
 }

@@ -36,6 +36,7 @@ pub(crate) struct Order {
     error: Option<String>,
     ids: Vec<String>,
     all: bool,
+    include_superseded: bool,
     dry_run: bool,
 }
 
@@ -62,7 +63,7 @@ pub(crate) async fn redrive(
     Path(queue): Path<String>,
     Body(order): Body<Order>,
 ) -> Answer {
-    let Order { since, until, reason, error, ids, all, dry_run } = order;
+    let Order { since, until, reason, error, ids, all, include_superseded, dry_run } = order;
     let error = error.filter(|part| !part.is_empty());
     let filter = LetterFilter { since, until, reason, error, ids };
     if all != (filter == LetterFilter::default()) {
@@ -73,10 +74,16 @@ pub(crate) async fn redrive(
     // A task of its own, so that a closed tab or a proxy's time-out does not stop it halfway.
     let task = tokio::spawn(async move {
         let queue = queues.get(&queue)?;
-        let redrive = queue.admin.redrive(&filter, dry_run, &|_| {}).await?;
+        let redrive = queue.admin.redrive(&filter, include_superseded, dry_run, &|_| {}).await?;
         let noun = if redrive.redriven == 1 { "dead letter" } else { "dead letters" };
         let verb = if dry_run { "would redrive" } else { "redrove" };
-        let result = format!("{verb} {} {noun}", count(redrive.redriven));
+        let mut result = format!("{verb} {} {noun}", count(redrive.redriven));
+        if !redrive.superseded.is_empty() {
+            result += &format!(
+                "; left out {} that a later message of the same key has superseded, which run by their id or with include_superseded",
+                count(redrive.superseded.len() as u64)
+            );
+        }
         if !dry_run {
             queue.note_action(&result);
         }

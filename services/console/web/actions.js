@@ -70,10 +70,15 @@ export function giveUpButton(queue, address) {
 export function redriveButton(queue, label, filter) {
   const path = `queues/${queue}/dead/redrive`;
   const count = async () => {
-    /** @type {{ redriven: number }} */
-    const { redriven } = await ask(path, { ...filter, dry_run: true });
+    /** @type {{ redriven: number, superseded: object[] }} */
+    const { redriven, superseded } = await ask(path, { ...filter, dry_run: true });
+    const left = plural(superseded.length, "superseded letter");
+    if (redriven === 0 && superseded.length > 0) {
+      throw new Error(`only ${left} would run and undo later messages; redrive those one by one`);
+    }
     if (redriven === 0) throw new Error("there is nothing to redrive: all were redriven already");
-    return `Redrive ${plural(redriven, "dead letter")}?`;
+    const without = superseded.length > 0 ? `, and leave out ${left}` : "";
+    return `Redrive ${plural(redriven, "dead letter")}${without}?`;
   };
   const effect = "They go back into this queue with fresh attempts. No other consumer sees them.";
   const onclick = () =>

@@ -66,7 +66,7 @@ export function queuePage(queue, { tab, query }) {
 
 /** @param {Details} details */
 function settings({ topics, group, handler, delivery, order }) {
-  const ordering = order === "none" ? [] : [`ordered by ${order}`];
+  const ordering = order === "none" ? [] : [`ordered by ${order === "auto" ? "key" : order}`];
   const facts = [`topics ${topics}`, `group ${group}`, `${handler} handler`, delivery, ...ordering];
   return facts.map((fact) => h("span", {}, fact));
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    BatchId, Entry, Index, Labelling, Partition, PayloadId, Priority, Timestamp, Token, key_hash,
+    Admitted, BatchId, Entry, Index, Labelling, Offset, Partition, PayloadId, Priority, Timestamp,
+    Token,
 };
 use offramp_protocol::Record;
 use offramp_store::new_token;
@@ -14,17 +15,27 @@ pub(crate) struct Drafts {
     partition: Partition,
     opening: Token,
     batches: Vec<(Index, Vec<u8>)>,
-    /// The labelling, cursor and position in `batches` of each that can take more.
-    open: Vec<(u64, Priority, usize)>,
+    open: Vec<Open>,
     /// How large the last batch grew, as a guess for the next.
     last_size: (usize, usize),
 }
 
+/// A batch that can take more.
+#[derive(Debug)]
+struct Open {
+    labelling: u64,
+    cursor: Priority,
+    /// Its position in `batches`.
+    batch: usize,
+    /// [`Admitted::range_end`] of its last record.
+    range_end: Offset,
+}
+
 /// What was decided about a record.
 pub(crate) struct Labelled<'a> {
-    pub labelling: &'a Labelling,
-    pub hash: u64,
-    pub priority: Priority,
+    pub admitted: Admitted<'a>,
+    /// See [`Entry::key`].
+    pub key: u64,
     /// Or why it must not run.
     pub due: Result<Timestamp, String>,
 }
@@ -44,16 +55,21 @@ impl Drafts {
         now: Timestamp,
         batch_bytes: u64,
     ) -> u64 {
-        let Labelled { labelling, hash, priority, due } = labelled;
+        let Labelled { admitted: Admitted { label, labelling, hash, range_end }, key, due } =
+            labelled;
+        let priority = label.priority;
         let cursor = if labelling.united { Priority(0) } else { priority };
         let mut added = Index::ENTRY_OVERHEAD;
-        let found = self.open.iter().position(|open| (open.0, open.1) == (hash, cursor));
+        let found =
+            self.open.iter().position(|open| (open.labelling, open.cursor) == (hash, cursor));
         let open = found.unwrap_or_else(|| {
             added += Index::BATCH_OVERHEAD;
             self.begin(labelling, hash, cursor, now)
         });
-        let (index, payloads) = &mut self.batches[self.open[open].2];
-        let (slot, bytes) = (index.entries.len() as u16, record.write(payloads));
+        let (index, payloads) = &mut self.batches[self.open[open].batch];
+        let follows_finished =
+            std::mem::replace(&mut self.open[open].range_end, range_end) != range_end;
+        let (slot, bytes) = (index.next_slot(follows_finished), record.write(payloads));
         let due = due.unwrap_or_else(|why| {
             index.invalid.insert(slot, why);
             Timestamp(0)
@@ -61,16 +77,9 @@ impl Drafts {
         if let Some(trace) = record.trace {
             index.traces.insert(slot, *trace);
         }
-        index.entries.push(Entry {
-            offset: record.position(),
-            key: key_hash(record.key),
-            due,
-            bytes,
-            slot,
-            priority,
-        });
+        index.entries.push(Entry { offset: record.position(), key, due, bytes, slot, priority });
         let is_full = payloads.len() as u64 + u64::from(bytes) > batch_bytes;
-        if is_full || index.entries.len() == Index::MAX_ENTRIES {
+        if is_full || usize::from(index.next_slot(true)) >= Index::MAX_ENTRIES {
             self.last_size = (index.entries.len(), payloads.len());
             self.open.swap_remove(open);
         }
@@ -104,7 +113,7 @@ impl Drafts {
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         };
-        self.open.push((hash, cursor, self.batches.len()));
+        self.open.push(Open { labelling: hash, cursor, batch: self.batches.len(), range_end: 0 });
         self.batches.push((index, Vec::with_capacity(self.last_size.1.min(256 << 10))));
         self.open.len() - 1
     }

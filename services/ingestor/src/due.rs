@@ -10,6 +10,14 @@ const DELAY: &str = "offramp-delay";
 const AT: &str = "offramp-at";
 /// A number below this, taken as milliseconds, lies in 1973: it was meant as seconds.
 const EARLIEST_MILLIS: u64 = 100_000_000_000;
+/// The longest duration that a setting or `offramp-delay` may have. A time further ahead is in
+/// microseconds, or stands for "never".
+const FURTHEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+
+#[inline]
+pub(crate) fn has_own_delay(record: &Record<'_>) -> bool {
+    record.headers.get(DELAY).is_some() || record.headers.get(AT).is_some()
+}
 
 /// The latest of the times that the queue and the headers ask for; zero if that is past. The error
 /// becomes the text of a dead letter.
@@ -19,9 +27,10 @@ pub(crate) fn due(
     queue_delay: Duration,
     now: Timestamp,
 ) -> Result<Timestamp, String> {
-    // A producer's clock that runs ahead must not hold its messages back.
-    let written =
-        u64::try_from(record.timestamp).map_or(now, |written| Timestamp(written).min(now));
+    // A producer's clock that runs ahead must not hold its messages back, nor a timestamp in
+    // seconds let them through at once.
+    let written = u64::try_from(record.timestamp).ok().filter(|&millis| millis >= EARLIEST_MILLIS);
+    let written = written.map_or(now, |written| Timestamp(written).min(now));
     let mut due = if queue_delay.is_zero() { written } else { written + queue_delay };
     if let Some(value) = record.headers.get(DELAY) {
         let delay = text(value).and_then(|text| parse_duration(text).ok());
@@ -30,8 +39,10 @@ pub(crate) fn due(
         );
     }
     if let Some(value) = record.headers.get(AT) {
-        let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970";
-        due = due.max(text(value).and_then(time).ok_or_else(|| unreadable(AT, value, wanted))?);
+        let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970, \
+                      at most ten years ahead";
+        let at = text(value).and_then(time).filter(|at| *at <= now + FURTHEST);
+        due = due.max(at.ok_or_else(|| unreadable(AT, value, wanted))?);
     }
     Ok(if due > now { due } else { Timestamp(0) })
 }
@@ -84,6 +95,8 @@ mod tests {
         assert_eq!(wait(1000, 0, &[(DELAY, "90s")]), Ok(89_000));
         assert_eq!(wait(-5000, 0, &[("Offramp-Delay", " 90s ")]), Ok(90_000));
         assert_eq!(wait(5000, 2000, &[]), Ok(0));
+        let in_seconds = (NOW - NOW / 1000) as i64;
+        assert_eq!(wait(in_seconds, 0, &[(DELAY, "90s")]), Ok(90_000));
     }
 
     #[test]
@@ -94,8 +107,9 @@ mod tests {
 
     #[test]
     fn what_is_unclear_is_refused() {
-        for header in [(DELAY, "soon"), (DELAY, "90"), (AT, "1800000003"), (AT, "2027-01-15 09:00")]
-        {
+        let delays = ["soon", "90", "4000d"].map(|delay| (DELAY, delay));
+        let times = ["1800000003", "1800000003000000", "2027-01-15 09:00", "9999-12-30T00:00:00Z"];
+        for header in delays.into_iter().chain(times.map(|time| (AT, time))) {
             assert!(wait(0, 0, &[header]).unwrap_err().contains(header.0), "{header:?}");
         }
     }

@@ -4,8 +4,8 @@ use std::time::{Instant, SystemTime};
 
 use offramp_config::Queue;
 use offramp_core::{
-    Budget, Cursors, Label, Labelling, Offset, Partition, Priority, Rules, Staged, Timestamp,
-    Token, TraceContext,
+    Budget, Cursors, Label, Labelling, Offset, Order, Partition, Priority, Rules, Staged,
+    Timestamp, Token, TraceContext, key_hash,
 };
 use offramp_kafka::{Fetched, Item, Reader};
 use offramp_protocol::letter::Envelope;
@@ -14,7 +14,7 @@ use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 use offramp_store::{Stage, new_token};
 
 use crate::draft::{Drafts, Labelled};
-use crate::due::due;
+use crate::due::{due, has_own_delay};
 use crate::oversized;
 
 /// How many records one pass looks at, so that it ends even if it stages none.
@@ -38,6 +38,8 @@ pub(crate) struct Intake {
     pub last_read: Instant,
     pub could_read: bool,
     unknown_priorities: u64,
+    /// The leader epoch of the furthest record that was read.
+    epoch: Option<i32>,
 }
 
 /// What every pass needs.
@@ -86,6 +88,7 @@ impl Intake {
             last_read: Instant::now(),
             could_read: true,
             unknown_priorities: 0,
+            epoch: None,
         }
     }
 
@@ -96,7 +99,7 @@ impl Intake {
         position: &mut Offset,
         tools: &mut Tools<'_>,
     ) -> Passed {
-        let Self { partition, cursors, drafts, end, unknown_priorities, .. } = self;
+        let Self { partition, cursors, drafts, end, unknown_priorities, epoch, .. } = self;
         let (queue, from, limit) = (tools.queue, *position, self.limit);
         let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
         let mut stub_headers = RecordWriter::default();
@@ -119,6 +122,7 @@ impl Intake {
             };
             *position = fetched.offset() + 1;
             passed.records += 1;
+            *epoch = fetched.leader_epoch().max(*epoch);
             if *position > limit {
                 return false;
             }
@@ -134,7 +138,8 @@ impl Intake {
                     topic,
                 )
             };
-            if let Some((label, labelling, hash)) = cursors.admit(&pass, fetched.offset(), label) {
+            if let Some(admitted) = cursors.admit(&pass, fetched.offset(), label) {
+                let (label, labelling) = (admitted.label, admitted.labelling);
                 let trace = sample(tools.tracer, queue, partition, fetched, headers);
                 let (offset, timestamp, key) =
                     (fetched.offset(), fetched.timestamp(), fetched.key());
@@ -144,11 +149,15 @@ impl Intake {
                     Some(letter) => (letter.revive(record, &mut origin), Ok(Timestamp(0))),
                     None => (record, due(&record, queue.delay, tools.now)),
                 };
+                // A redriven message does not wait, so it has no reason to leave its key's order.
+                let is_unordered =
+                    queue.order == Order::Auto && letter.is_none() && has_own_delay(&record);
+                let key = key_hash(key.filter(|_| !is_unordered));
                 let (record, due) = match oversized::size_if_refused(&record) {
                     None => (record, due),
                     Some(bytes) => oversized::stub(record, bytes, &mut stub_headers),
                 };
-                let labelled = Labelled { labelling, hash, priority: label.priority, due };
+                let labelled = Labelled { admitted, key, due };
                 let bytes = drafts.add(&record, labelled, tools.now, tools.batch_bytes);
                 // Under older rules this may be the wrong account, until Redis's next reply.
                 spent[if labelling.united { topic_account } else { label.priority }.index()] +=
@@ -187,7 +196,8 @@ impl Intake {
             };
             (self.cursors.clone(), staged)
         });
-        Stage { partition, token, next: self.token, moved, batches: self.drafts.take() }
+        let (next, epoch) = (self.token, self.epoch);
+        Stage { partition, token, next, moved, epoch, batches: self.drafts.take() }
     }
 }
 

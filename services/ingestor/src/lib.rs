@@ -26,7 +26,7 @@ use crate::share::Share;
 
 /// Stages this process's share of the queue's partitions until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config.redis, &queue)?;
+    let store = Store::new(&cx.config, &queue)?;
     let cluster = Cluster::new(&cx.config.kafka)?;
     let membership = Membership::new(&cx.config.kafka, &queue)?;
     let presence = Presence::serve(&store, &queue, Service::Ingestor.name(), instance_name());

@@ -40,6 +40,8 @@ pub(crate) async fn follow(
         let (cluster, queue) = (&cluster, &queue);
         async move {
             sleep(pause).await;
+            // With its id, Redis can tell whether the queue is this deployment's.
+            cluster.id().await?;
             cluster.sources(queue).await
         }
     };

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Scheduler, Settings, Summary, Timestamp, Token, Totals, Wait};
+use offramp_core::{Roster, Scheduler, Settings, Summary, Timestamp, Token, Totals, Wait};
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{
     Context, Dependency, KeyValue, Service, Tracer, instance_name, message_attributes,
@@ -21,10 +21,12 @@ use tracing::{info, warn};
 use crate::metrics::Metrics;
 
 const LAST_STEP: Duration = Duration::from_millis(500);
+/// How often it looks whether all workers have been heard from, after a loss of Redis's state.
+const ROSTER_POLL: Duration = Duration::from_millis(50);
 
 /// Leads the queue or stands by, until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config.redis, &queue)?;
+    let store = Store::new(&cx.config, &queue)?;
     let prioritizer = Prioritizer {
         presence: Presence::contend(&store, &queue, Service::Prioritizer.name(), instance_name()),
         redis: cx.health.watch(store.name()),
@@ -80,11 +82,14 @@ struct Term {
 
 impl Prioritizer {
     async fn run(&self) {
-        let mut restart = false;
+        let (mut restart, mut roster) = (false, Roster::default());
         while !self.cx.stop.is_cancelled() {
-            let pause = match self.redis.observe(self.lead(&mut restart).await) {
+            let pause = match self.redis.observe(self.lead(&mut restart, &mut roster).await) {
                 Some(End::Reload) => continue,
-                Some(End::Yield) => self.store.heartbeat(),
+                Some(End::Yield) => {
+                    roster = Roster::default();
+                    self.store.heartbeat()
+                }
                 // It loads everything again, which is right whatever Redis has kept.
                 None => Dependency::RETRY_PAUSE,
             };
@@ -92,11 +97,11 @@ impl Prioritizer {
         }
     }
 
-    async fn lead(&self, restart: &mut bool) -> Result<End, Error> {
+    async fn lead(&self, restart: &mut bool, roster: &mut Roster) -> Result<End, Error> {
         let Some(mut term) = self.take_over(restart).await? else { return Ok(End::Yield) };
         self.metrics.takeovers.inc();
         self.metrics.leading.set(1.0);
-        let end = self.serve(&mut term).await;
+        let end = self.serve(&mut term, roster).await;
         self.metrics.leading.set(0.0);
         *restart = term.lost;
         end
@@ -129,9 +134,10 @@ impl Prioritizer {
         }))
     }
 
-    async fn serve(&self, term: &mut Term) -> Result<End, Error> {
+    async fn serve(&self, term: &mut Term, roster: &mut Roster) -> Result<End, Error> {
         let (store, stop) = (&self.store, &self.cx.stop);
-        let (mut next_tend, mut lull_end) = (Instant::now(), Instant::now());
+        // When it last looked at the workers, and when it next does if there is no message.
+        let (mut tended_at, mut lull_end) = (None, Instant::now());
         // A blocking read cannot be called off, so one is kept across timers.
         let mut reading = pin!(store.await_events(store.lull()));
         while self.decide(term).await? {
@@ -139,7 +145,12 @@ impl Prioritizer {
             let deadline = term.scheduler.next_deadline().unwrap_or(Timestamp(u64::MAX));
             // Without messages there is no claim to revoke, and no lane to lose.
             let is_empty = term.summary.as_ref().is_some_and(|summary| summary.unfinished() == 0);
-            let tend_at = if is_empty { lull_end } else { next_tend };
+            let losses = term.scheduler.unsettled_losses();
+            let tend_at = match tended_at {
+                Some(last) if !losses.is_empty() => last + ROSTER_POLL,
+                Some(last) if !is_empty => last + store.heartbeat(),
+                _ => lull_end,
+            };
             let wake =
                 tend_at.min(Instant::now() + deadline.since(store.now()).min(self.queue.lease));
             tokio::select! {
@@ -152,16 +163,19 @@ impl Prioritizer {
                 () = sleep_until(wake) => {}
             }
             if Instant::now() >= tend_at {
-                match store.tend(term.token).await? {
-                    None => break,
-                    Some(0) => {}
-                    Some(claims) => {
-                        warn!(claims, "a worker has gone silent; its messages return");
-                        self.metrics.revoked_claims.inc_by(claims);
-                    }
+                let Some(tended) = store.tend(term.token).await? else { break };
+                if tended.revoked > 0 {
+                    warn!(claims = tended.revoked, "a worker has gone silent; its messages return");
+                    self.metrics.revoked_claims.inc_by(tended.revoked);
                 }
-                (next_tend, lull_end) =
-                    (Instant::now() + store.heartbeat(), Instant::now() + store.lull());
+                if tended.is_checked {
+                    // A worker may have made calls for a heartbeat longer than is known.
+                    let keep = self.queue.settle + store.heartbeat();
+                    roster.observe(&tended.workers, keep, store.now());
+                    let ended = losses.iter().filter(|(_, since)| roster.all_heard_since(*since));
+                    store.settle(&Vec::from_iter(ended.map(|(id, _)| *id))).await?;
+                }
+                (tended_at, lull_end) = (Some(Instant::now()), Instant::now() + store.lull());
             }
         }
         Ok(End::Reload)

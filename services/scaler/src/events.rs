@@ -52,7 +52,7 @@ pub(crate) async fn listen(
         None::<()>
     };
     // A scaler need not have Redis. Where it does, a queue at zero workers never waits for NATS.
-    let store = Store::new(&cx.config.redis, &queue).ok();
+    let store = Store::new(&cx.config, &queue).ok();
     let applying = async {
         let help = "Scale events that were stale or malformed";
         let ignored = cx.metrics.counter("scale_events_ignored", help, &[("queue", &queue.name)]);

@@ -26,7 +26,7 @@ pub use self::record::Record;
 pub use self::replicated::ReplicatedKafka;
 pub use self::secured::SecuredKafka;
 use crate::servers::script;
-use crate::{Server, free_port, scratch_dir, unique, wait};
+use crate::{Proxy, Server, free_port, scratch_dir, unique, wait};
 
 /// How long one request may take, within a wait that repeats it.
 const REQUEST: Duration = Duration::from_secs(5);
@@ -68,6 +68,19 @@ impl Kafka {
         let server = Server::new("kafka", port, command);
         server.start();
         Self::connect(server.address(), Some(server))
+    }
+
+    /// A private broker that names a proxy as its address, so every client goes through that.
+    pub fn behind_proxy() -> (Self, Proxy) {
+        let mut proxy = None;
+        let kafka = Self::private_with(|command| {
+            let port = command.get_args().nth(2).and_then(|port| port.to_str()?.parse().ok());
+            let address = proxy.insert(Proxy::to(port.expect("serve DIR PORT"))).address();
+            command.arg(format!("advertised.listeners=PLAINTEXT://{address}"));
+            // A broker that was killed may register again only when its old session is over.
+            command.args(["broker.session.timeout.ms=4000", "broker.heartbeat.interval.ms=500"]);
+        });
+        (kafka, proxy.unwrap())
     }
 
     fn connect(brokers: String, server: Option<Server>) -> Self {
@@ -127,7 +140,16 @@ impl Kafka {
     /// Creates a topic, and waits until every partition is served.
     pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
         // -1 leaves the replicas to the broker.
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
+        self.create_replicated_topic(name, (partitions, -1), settings);
+    }
+
+    pub fn create_replicated_topic(
+        &self,
+        name: &str,
+        (partitions, replicas): (i32, i32),
+        settings: &[(&str, &str)],
+    ) {
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
         topic.config = settings.to_vec();
         wait::block_on(self.admin.create_topics([&topic], &options())).unwrap().remove(0).unwrap();
         self.await_partitions(name, partitions);
@@ -172,6 +194,13 @@ impl Kafka {
             self.admin.inner().fetch_metadata(Some(topic), REQUEST).ok()
         });
         metadata.topics()[0].partitions().len() as i32
+    }
+
+    pub fn replicas(&self, topic: &str) -> usize {
+        wait::some(&format!("the replicas of {topic}"), || {
+            let metadata = self.admin.inner().fetch_metadata(Some(topic), REQUEST).ok()?;
+            Some(metadata.topics()[0].partitions().first()?.replicas().len())
+        })
     }
 
     /// The end offset of each partition.

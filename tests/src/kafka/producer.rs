@@ -75,8 +75,19 @@ impl Producer {
 
     /// Writes records in a transaction that commits. The producer needs a `transactional.id`.
     pub fn commit(&self, topic: &str, records: impl IntoIterator<Item = Record>) {
+        self.commit_after(topic, records, || {});
+    }
+
+    /// The same, but the transaction stays open while `meanwhile` runs.
+    pub fn commit_after(
+        &self,
+        topic: &str,
+        records: impl IntoIterator<Item = Record>,
+        meanwhile: impl FnOnce(),
+    ) {
         self.0.begin_transaction().unwrap();
         self.send(topic, records);
+        meanwhile();
         self.0.commit_transaction(wait::patience()).unwrap();
     }
 

@@ -27,6 +27,16 @@ impl Postgres {
         format!("postgres://postgres@{}/postgres", self.address())
     }
 
+    /// Starts a PgBouncer in transaction mode, whose clients share so many connections.
+    pub fn pooler(&self, connections: u32) -> Server {
+        let (port, mut command) = (free_port(), script("pgbouncer"));
+        command.arg(scratch_dir("pgbouncer"));
+        command.args([port.into(), self.port().into(), connections].map(|n: u32| n.to_string()));
+        let pooler = Server::new("pgbouncer", port, command);
+        pooler.start();
+        pooler
+    }
+
     /// Ends it as a crash would. `kill` would leave its backends and its shared memory behind.
     pub fn crash(&self) {
         let process = self.process();

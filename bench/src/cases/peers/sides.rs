@@ -67,16 +67,16 @@ impl Track<'_> {
         let backlog = self.bench.messages;
         match side {
             Side::Bare => self.metered(|| (self.bench.bare_loop(&self.topic), None)),
-            Side::Offramp => self.offramp(Value::Null),
+            Side::Offramp => self.offramp("none"),
             Side::ShareConsumer => self.share_consumer(),
             Side::ParallelConsumer => self.parallel_consumer("UNORDERED", backlog * 2 / 5),
             Side::BullMq => bullmq(backlog / 50),
-            Side::OfframpByKey => self.offramp("key".into()),
+            Side::OfframpByKey => self.offramp("key"),
             Side::ParallelConsumerByKey => self.parallel_consumer("KEY", backlog / 8),
         }
     }
 
-    fn offramp(&self, order: Value) -> Run {
+    fn offramp(&self, order: &str) -> Run {
         let s = self.bench.queue(&self.topic.name);
         s.set("order", order);
         self.metered(|| (time_drain(&s, self.topic.messages()), None))

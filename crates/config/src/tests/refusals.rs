@@ -12,7 +12,7 @@ fn a_wrong_line_is_named_with_its_remedy() {
         ("max_attempts = 3", "max_attempts", "belongs at queues.NAME.retry.max_attempts"),
         ("concurrency = 0", "concurrency", "from 1 to"),
         ("concurrency = [1]", "concurrency", "not a list"),
-        ("order = 'keys'", "order", "one of: none, key, partition"),
+        ("order = 'keys'", "order", "one of: auto, none, key, partition"),
         ("timeout = 30", "timeout", "write 30s"),
         ("timeout = '0s'", "timeout", "at least 1ms"),
         ("lease = '1ms'", "lease", "at least 500ms"),

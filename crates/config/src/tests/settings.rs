@@ -21,7 +21,7 @@ fn defaults_are_filled_in() {
     assert_eq!([q.dead_letter, q.redrive_topic], ["q.dead", "q.redrive"]);
     assert_eq!(
         (q.start, q.delivery, q.order),
-        (Start::Earliest, Delivery::AtLeastOnce, Order::None)
+        (Start::Earliest, Delivery::AtLeastOnce, Order::Auto)
     );
     let times =
         [q.timeout, q.shutdown_timeout, q.lease, q.delay, q.retry.backoff, q.retry.max_backoff];

@@ -88,8 +88,8 @@ fn at_once(order: Order, load: &Load, unread: u64) -> u64 {
     match order {
         Order::None => staged + unread,
         // Where keys already wait their turn, the unread messages will mostly have those keys.
-        Order::Key if load.blocked > 0 => staged,
-        Order::Key => staged + unread,
+        Order::Auto | Order::Key if load.blocked > 0 => staged,
+        Order::Auto | Order::Key => staged + unread,
         Order::Partition => (staged + unread).min(load.partitions.into()),
     }
 }

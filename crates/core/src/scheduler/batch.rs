@@ -23,8 +23,8 @@ pub(super) struct Batch {
     pub index: Index,
     /// One for each entry.
     pub cells: Vec<Cell>,
-    /// Every slot is its own position, as in a first edition.
-    dense: bool,
+    /// Every slot is its own position: no finished message lies between two entries.
+    pub dense: bool,
     pub first_offset: Offset,
     pub notes: BTreeMap<u16, Note>,
     pub source: u32,
@@ -44,6 +44,8 @@ pub(super) struct Batch {
     pub copy_timer: Option<Timestamp>,
     /// One of its messages has come back since the last decisions.
     pub returned: bool,
+    /// The slots of messages that are out again, although an earlier call has since succeeded.
+    pub succeeded_late: Vec<u16>,
 }
 
 impl Batch {
@@ -88,6 +90,7 @@ impl Batch {
             touched: false,
             copy_timer: None,
             returned: false,
+            succeeded_late: Vec::new(),
         };
         batch.measure();
         batch

@@ -6,8 +6,9 @@ use std::num::NonZeroU32;
 use foldhash::HashMap;
 
 use super::messages::{At, State};
+use super::unsettled::Allowed;
 use super::{Recall, Scheduler};
-use crate::{Entry, Fate, Lane, Offset, Order, Priority, Timestamp};
+use crate::{Delivery, Entry, Fate, Lane, Offset, Priority, Timestamp};
 
 /// A position in [`Chains::all`], from 1.
 pub(super) type ChainId = NonZeroU32;
@@ -34,6 +35,9 @@ pub(super) struct Chain {
     priorities: [u32; Priority::LIMIT],
     /// Where those that are out were published.
     pub published: Option<(Priority, Timestamp)>,
+    /// Its messages below this offset were claimed by a worker that was lost. They go out one at a
+    /// time, so that another loss shows which of them was running.
+    pub one_by_one_below: Offset,
     /// Its head was parked, and no message has been left blocked behind it.
     resting: bool,
     touched: bool,
@@ -75,6 +79,18 @@ impl Chains {
         self.get_mut(id)
     }
 
+    pub fn touch_key(&mut self, key: Key) {
+        if let Some(&id) = self.by_key.get(&key) {
+            self.touch(id);
+        }
+    }
+
+    pub fn touch_all(&mut self) {
+        for id in Vec::from_iter(self.by_key.values().copied()) {
+            self.touch(id);
+        }
+    }
+
     fn of_key(&mut self, key: Key) -> ChainId {
         *self.by_key.entry(key).or_insert_with(|| {
             let id = self.vacant.pop().unwrap_or_else(|| {
@@ -102,11 +118,8 @@ impl Scheduler {
     pub(super) fn join_chain(&mut self, at: At) -> State {
         let (source, &Entry { key, offset, .. }) =
             (self.messages.batch(at.batch).source, self.messages.entry(at));
-        let id = match self.settings.order {
-            Order::Partition => self.chains.of_key((source, 0)),
-            Order::Key if key != 0 => self.chains.of_key((source, key)),
-            Order::Key | Order::None => return State::Blocked,
-        };
+        let Some(key) = self.settings.order.chain_key(key) else { return State::Blocked };
+        let id = self.chains.of_key((source, key));
         self.messages.set_chain(at, id);
         let (messages, chain) = (&self.messages, self.chains.touch(id));
         // It is the last, unless look-ahead staged its key before order was asked for.
@@ -146,11 +159,11 @@ impl Scheduler {
         self.messages.set(at, state);
     }
 
-    /// Notes that a message's ticket is used up, and whether that has finished it.
+    /// Notes that a message's ticket, if it has one, is used up, and whether it is finished.
     pub(super) fn return_to_chain(&mut self, at: At, finished: bool) {
         let Some(id) = self.chain_of(at) else { return };
         let chain = self.chains.touch(id);
-        if !matches!(self.messages.state(at), State::Dying | State::Doubted) {
+        if matches!(self.messages.state(at), State::Out | State::Following) {
             chain.out -= 1;
         }
         if finished {
@@ -219,11 +232,21 @@ impl Scheduler {
 
     /// Makes the front of a chain ready.
     fn release(&mut self, id: ChainId) {
+        let allowed = self.allowed(self.chains.get(id).queue[0]);
         let chain = self.chains.get_mut(id);
         chain.resting = false;
+        if let Allowed::Nothing(_) = allowed {
+            return;
+        }
         let (head, priority) = (chain.queue[0], chain.priority());
         let window = self.messages.batch(head.batch).first_offset / WINDOW;
-        let single = self.settings.rate_limited || self.messages.runs_alone(head);
+        // Under at-most-once, all that a lost worker had claimed becomes dead letters.
+        let single = self.settings.rate_limited
+            || self.settings.delivery == Delivery::AtMostOnce
+            || allowed == Allowed::WithoutFollowers
+            || self.messages.runs_alone(head)
+            || (chain.one_by_one_below > 0
+                && self.messages.entry(head).offset < chain.one_by_one_below);
         // What follows the last message of that priority has no claim to it.
         let mut urgent = chain.priorities[priority.index()];
         let mut bytes = 0;

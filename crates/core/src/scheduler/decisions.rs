@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Charge, Index, Lane, Marks, Offset, Partition, PayloadId, Priority, Progress, Run, Timestamp,
-    TraceContext, Usage,
+    Token, TraceContext, UnsettledCall, Usage,
 };
 
 /// One atomic change to a queue's state, to be applied in the order of the fields.
@@ -23,6 +23,8 @@ pub struct Decisions {
     pub recalls: Vec<Recall>,
     pub usage: Vec<Usage>,
     pub progress: Vec<Progress>,
+    /// Calls whose end has become unknown, or with `None` known.
+    pub unsettled: Vec<(Token, Option<UnsettledCall>)>,
     /// Sampled messages that finished and now await their commit.
     pub finished_traces: Vec<Traced>,
     pub summary: Summary,
@@ -115,6 +117,7 @@ impl Decisions {
             && self.marks.is_empty()
             && self.runs.is_empty()
             && self.progress.is_empty()
+            && self.unsettled.is_empty()
     }
 
     pub(super) fn recall(&mut self, recall: Recall) {

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
 use super::messages::{At, State};
+use super::unsettled::Allowed;
 use crate::{
     Fate, MessageRef, Note, Offset, Partition, PayloadId, Reason, Timestamp, TraceContext,
 };
@@ -26,7 +27,8 @@ pub struct Explanation {
 pub enum Whereabouts {
     /// Ready or running.
     Out,
-    /// It waits for this earlier message of its key, which may be parked.
+    /// It waits for this other message of its key, which may be parked, or have a call whose end is
+    /// unknown. Its own offset stands for the calls that were open when Redis lost its state.
     Behind {
         offset: Offset,
         parked: bool,
@@ -45,6 +47,7 @@ impl Scheduler {
     /// no batch, so each payload stays where Redis has it.
     pub fn catch_up(&mut self, now: Timestamp) {
         self.fire_timers(now);
+        self.settle_overdue(now);
         self.advance_chains();
     }
 
@@ -113,6 +116,9 @@ impl Scheduler {
             ((Fate::Held(reason), _), ..) => Whereabouts::Held(reason),
             (_, State::Parked, _) if self.is_paused(at) => Whereabouts::Paused,
             ((_, due), State::Parked, _) => Whereabouts::Due(due),
+            (_, State::Blocked, None) if let Allowed::Nothing(other) = self.allowed(at) => {
+                Whereabouts::Behind { offset: other.unwrap_or(entry.offset), parked: false }
+            }
             (_, State::Out, _) | (.., None) => Whereabouts::Out,
             (.., Some(head)) => Whereabouts::Behind {
                 offset: self.messages.entry(head).offset,

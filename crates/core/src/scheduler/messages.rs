@@ -96,6 +96,12 @@ impl Messages {
         self.state_if_present(at)?.is_out().then_some(at)
     }
 
+    /// The message, if it is staged and unfinished.
+    pub fn find(&self, message: MessageRef) -> Option<At> {
+        let at = At { batch: *self.handles.get(&message.batch)?, slot: message.slot };
+        (self.state_if_present(at)? != State::Finished).then_some(at)
+    }
+
     pub fn contains(&self, handle: u32) -> bool {
         self.batches[handle as usize].is_some()
     }

@@ -9,6 +9,8 @@ mod outcomes;
 mod progress;
 mod publish;
 mod release;
+mod settling;
+mod unsettled;
 mod upkeep;
 
 use std::cmp::Reverse;
@@ -25,9 +27,11 @@ use self::messages::{At, Messages, State};
 pub use self::progress::Progress;
 use self::publish::Ready;
 use self::release::{Demand, Release};
+pub use self::unsettled::Settling;
+use self::unsettled::UnsettledCalls;
 use crate::{
     Charge, Delivery, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition,
-    Pauses, Priority, Reason, RetryPolicy, Rules, Staged, Timestamp,
+    Pauses, Priority, Reason, RetryPolicy, Rules, Staged, Timestamp, UnsettledCall,
 };
 
 /// The settings of a queue that decide what runs next.
@@ -45,6 +49,7 @@ pub struct Settings {
     /// Under exactly-once a message may have had its effect, whatever was reported: only its
     /// receipt can tell.
     pub delivery: Delivery,
+    pub settling: Settling,
 }
 
 /// A queue as a new prioritizer finds it, read in this order after the lanes were cleared.
@@ -58,6 +63,7 @@ pub struct Snapshot {
     /// The whole inbox. [`Scheduler::load`] handles it.
     pub inbox: Vec<Event>,
     pub pauses: Pauses,
+    pub unsettled: Vec<UnsettledCall>,
 }
 
 /// Decides what may run next in one queue.
@@ -71,6 +77,7 @@ pub struct Scheduler {
     source_of: HashMap<Partition, u32>,
     messages: Messages,
     chains: Chains,
+    unsettled: UnsettledCalls,
     /// When parked messages fall due. An entry may be outdated, so each is checked when it fires.
     timers: BinaryHeap<Reverse<(Timestamp, At)>>,
     /// When to look again at mostly finished batches.
@@ -104,6 +111,7 @@ struct Source {
 impl Scheduler {
     pub fn load(settings: Settings, snapshot: Snapshot, seed: u64, now: Timestamp) -> Self {
         let mut scheduler = Self {
+            unsettled: UnsettledCalls::new(settings.settling, settings.order, snapshot.unsettled),
             settings,
             pauses: snapshot.pauses,
             random: fastrand::Rng::with_seed(seed),
@@ -161,6 +169,8 @@ impl Scheduler {
             Event::Command { partition, offset, action } => {
                 self.command(&partition, offset, action, now);
             }
+            Event::Unsettled(call) => self.note_unsettled(call),
+            Event::Settled { id, done } => self.settle(id, done, now),
         }
     }
 
@@ -168,6 +178,7 @@ impl Scheduler {
     pub fn take_decisions(&mut self, now: Timestamp) -> Decisions {
         self.follow_clock(now);
         self.fire_timers(now);
+        self.settle_overdue(now);
         self.advance_chains();
         self.keep_batches(now);
         self.publish();
@@ -179,6 +190,7 @@ impl Scheduler {
         }
         self.coming.retain(|_, until| *until > now);
         let mut decisions = std::mem::take(&mut self.decisions);
+        decisions.unsettled = self.unsettled.take_changes();
         decisions.summary = Summary {
             totals: self.totals,
             batches: self.messages.batch_count(),
@@ -193,7 +205,9 @@ impl Scheduler {
         let due = self.timers.peek().map(|Reverse((due, _))| *due);
         let copy = self.copy_timers.peek().map(|Reverse((due, _))| *due);
         let progress = (!self.progressed.is_empty()).then_some(self.next_progress);
-        [due, copy, progress, self.coming.values().copied().min()].into_iter().flatten().min()
+        let settled = self.unsettled.next_deadline().map(|(deadline, _)| deadline);
+        let coming = self.coming.values().copied().min();
+        [due, copy, progress, settled, coming].into_iter().flatten().min()
     }
 
     /// Puts all outstanding progress into the next decisions, for a last commit.
@@ -241,6 +255,14 @@ impl Scheduler {
     ) {
         let current = |&source: &u32| self.sources[source as usize].staged.opening == index.opening;
         let Some(number) = self.source_of.get(&index.partition).copied().filter(current) else {
+            // The partition starts again, while workers may still be running these.
+            for entry in &index.entries {
+                if self.settings.order.chain_key(entry.key).is_some()
+                    && out.contains(&MessageRef { batch: index.id.batch, slot: entry.slot })
+                {
+                    self.unsettled.insert(Self::claim_of(&index, entry, now));
+                }
+            }
             let charge = marks.map_or_else(|| Charge::fresh(&index), |marks| marks.charge);
             self.decisions.recharge(&index, charge, Charge::default());
             return self.decisions.freed.push(index.id);

@@ -9,7 +9,7 @@ use crate::{
     Timestamp,
 };
 
-/// A message that was out during this many losses of a worker runs alone from then on.
+/// A message that may have been running during this many losses of a worker runs alone from then on.
 const SUSPICIOUS_LOSSES: u8 = 2;
 /// How much of an error is kept while the message is retried, and once it is given up.
 const RETRY_ERROR_BYTES: usize = 256;
@@ -30,28 +30,48 @@ impl Scheduler {
             self.decisions.waits.extend(wait);
         }
         for message in report.done() {
-            if let Some(at) = self.messages.find_out(message) {
-                self.finish(at, report.letters, now);
+            match self.messages.find_out(message) {
+                Some(at) => self.finish(at, report.letters, now),
+                None => self.settle_old_claim(message, now),
             }
         }
         for (message, outcome) in report.others() {
-            if let Some(at) = self.messages.find_out(*message) {
-                self.judge(at, outcome, now);
-                self.put_back(at, now);
+            match self.messages.find_out(*message) {
+                Some(at) => {
+                    self.judge(at, outcome, now);
+                    self.put_back(at, now);
+                }
+                None => self.settle_old_claim(*message, now),
             }
         }
     }
 
     pub(super) fn revoke(&mut self, run: &Run, now: Timestamp) {
-        for message in run.messages() {
-            let Some(at) = self.messages.find_out(message) else { continue };
+        let outlives_worker = self.settings.settling.outlives_worker;
+        let last_heard = Timestamp(now.0.saturating_sub(self.settings.lease.as_millis() as u64));
+        for ticket in &run.tickets {
+            let message = run.message(ticket);
+            let Some(at) = self.messages.find_out(message) else {
+                if !outlives_worker {
+                    self.settle_old_claim(message, now);
+                }
+                continue;
+            };
+            if let Some(chain) = self.chain_of(at).filter(|_| run.header.ordered) {
+                let (index, entry) =
+                    (&self.messages.batch(at.batch).index, self.messages.entry(at));
+                self.chains.get_mut(chain).one_by_one_below = entry.offset + 1;
+                if outlives_worker && !ticket.follows {
+                    self.unsettled.insert(Self::claim_of(index, entry, last_heard));
+                }
+            }
             if self.messages.prospects(at).0 == Fate::Open {
                 if self.settings.delivery == Delivery::AtMostOnce {
                     self.give_up(at, Reason::Unknown, "its worker was lost after claiming it", now);
                 } else if run.header.alone {
                     let error = "its worker was lost while this message ran alone";
                     self.fail(at, Reason::Crashed, None, error, now);
-                } else {
+                } else if !ticket.follows {
                     self.messages.note_mut(at).losses += 1;
                 }
             }
@@ -61,8 +81,9 @@ impl Scheduler {
 
     pub(super) fn take_back(&mut self, run: &Run, now: Timestamp) {
         for message in run.messages() {
-            if let Some(at) = self.messages.find_out(message) {
-                self.put_back(at, now);
+            match self.messages.find_out(message) {
+                Some(at) => self.put_back(at, now),
+                None => self.settle_old_claim(message, now),
             }
         }
     }
@@ -102,7 +123,7 @@ impl Scheduler {
         }
     }
 
-    fn finish(&mut self, at: At, letters: bool, now: Timestamp) {
+    pub(super) fn finish(&mut self, at: At, letters: bool, now: Timestamp) {
         *if letters { &mut self.totals.dead } else { &mut self.totals.done } += 1;
         self.return_to_chain(at, true);
         let batch = self.messages.batch_mut(at.batch);
@@ -114,6 +135,9 @@ impl Scheduler {
     }
 
     fn put_back(&mut self, at: At, now: Timestamp) {
+        if self.messages.batch(at.batch).succeeded_late.contains(&at.slot) {
+            return self.finish(at, false, now);
+        }
         self.return_to_chain(at, false);
         self.messages.batch_mut(at.batch).returned = true;
         self.place(at, State::Blocked, now);
@@ -155,6 +179,10 @@ impl Scheduler {
                     self.postpone(at, *after, error, now);
                 }
             }
+            (Outcome::Unreached { error }, Fate::Open) => {
+                self.messages.note_mut(at).busy_at = Some(u64::MAX);
+                self.postpone(at, None, error, now);
+            }
             (Outcome::Reject { error }, Fate::Open) => {
                 self.spend_attempt(at);
                 self.give_up(at, Reason::Rejected, error, now);
@@ -187,8 +215,9 @@ impl Scheduler {
 
     fn postpone(&mut self, at: At, after: Option<Duration>, error: &str, now: Timestamp) {
         let note = self.messages.note_mut(at);
+        let retry = &self.settings.retry;
         let wait =
-            after.unwrap_or_else(|| self.settings.retry.wait(note.attempts, self.random.f64()));
+            retry.granted(after).unwrap_or_else(|| retry.wait(note.attempts, self.random.f64()));
         // `now` is rounded down, and the wait must not end early.
         note.due = now + wait + Duration::from_millis(1);
         (note.failed_at, note.error) = (now, shorten(error, RETRY_ERROR_BYTES));

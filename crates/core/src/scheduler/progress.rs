@@ -92,7 +92,7 @@ impl Scheduler {
         }
         let limit = MAX_RANGES / left.len().max(1);
         standing.left = left.into_iter().map(Offsets::from).collect();
-        standing.left.iter_mut().for_each(|left| left.coarsen(limit));
+        standing.left.iter_mut().for_each(|left| left.join_highest(limit));
         let holder = lowest.filter(|(offset, _)| *offset == standing.position());
         Progress {
             partition: source.staged.partition.clone(),
@@ -108,8 +108,7 @@ impl Scheduler {
 
 /// Adds ranges that cover the batch's unfinished messages and none of its finished ones.
 fn add_unfinished(batch: &Batch, ranges: &mut Vec<Range<Offset>>) {
-    // In a later edition, messages that were neighbours have finished ones between them.
-    if batch.unfinished as usize == batch.cells.len() && batch.index.id.edition == 0 {
+    if batch.unfinished as usize == batch.cells.len() && batch.dense {
         return ranges.push(batch.first_offset..batch.last_offset() + 1);
     }
     let mut next_slot = None;

@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use super::messages::{At, State};
-use crate::{Fate, Lane, Letter, MessageRef, Offset, Order, Run, RunHeader, Ticket, Timestamp};
+use crate::{Fate, Lane, Letter, MessageRef, Offset, Run, RunHeader, Ticket, Timestamp};
 
 /// A run is closed once it has this many tickets, or their payloads this many bytes.
 const RUN_TICKETS: usize = 1024;
@@ -74,7 +74,7 @@ impl Scheduler {
             topic_id: staged.standing.topic_id,
             generation: staged.standing.generation,
             levels: self.settings.rules.levels.clone(),
-            ordered: self.settings.order != Order::None,
+            ordered: false,
             alone: self.is_alone(first),
             payloads: Vec::new(),
             letters: Vec::new(),
@@ -87,6 +87,7 @@ impl Scheduler {
             return self.add_ticket(run, ready.at, false);
         };
         let id = self.chain_of(ready.at).expect("it was released by its chain");
+        run.header.ordered = true;
         self.chains.get_mut(id).published = Some((lane, run.header.turn));
         let front = self.chains.get(id).queue.iter().take(ready.chained as usize);
         front.map(|&at| self.add_ticket(run, at, at != ready.at)).sum()

@@ -48,7 +48,7 @@ pub fn read(cursors: &mut Cursors, log: &Log, how: Read) -> Vec<(Offset, Label, 
     for (&offset, name) in log.range(start..end) {
         let label = |rules: &Rules, topic| rules.label(Some(name.as_bytes()), None, topic);
         let admitted = cursors.admit(&pass, offset, label);
-        staged.extend(admitted.map(|(label, labelling, _)| (offset, label, labelling.clone())));
+        staged.extend(admitted.map(|of| (offset, of.label, of.labelling.clone())));
     }
     cursors.advance(pass, end);
     staged

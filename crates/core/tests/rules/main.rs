@@ -8,6 +8,7 @@ mod position;
 mod queue;
 mod reconcile;
 mod scheduling;
+mod settling;
 mod upkeep;
 
 use proptest::test_runner::{Config, RngSeed};

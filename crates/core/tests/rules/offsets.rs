@@ -45,15 +45,13 @@ proptest! {
     }
 
     #[test]
-    fn coarsening_fills_only_the_narrowest_gaps(ranges in ranges(), limit in 0..8usize) {
-        let fine = Offsets::from(ranges);
-        let mut coarse = fine.clone();
-        coarse.coarsen(limit);
-        assert_eq!(coarse.ranges().len(), fine.ranges().len().min(limit.max(1)));
-        assert!(plain(coarse.ranges()).is_superset(&plain(fine.ranges())));
-        let mut gaps: Vec<_> = fine.ranges().windows(2).map(|of| of[1].start - of[0].end).collect();
-        gaps.sort_unstable();
-        let filled: i64 = gaps[..fine.ranges().len() - coarse.ranges().len()].iter().sum();
-        assert_eq!(coarse.count_below(200), fine.count_below(200) + filled as u64);
+    fn joining_forgets_everything_from_some_offset_upwards(ranges in ranges(), limit in 0..8usize) {
+        let exact = Offsets::from(ranges);
+        let mut joined = exact.clone();
+        joined.join_highest(limit);
+        assert_eq!(joined.ranges().len(), exact.ranges().len().min(limit.max(1)));
+        let (mut expected, from) = (plain(exact.ranges()), joined.last_start().unwrap_or(0));
+        expected.extend(from..exact.ranges().last().map_or(0, |last| last.end));
+        assert_same(&joined, &expected);
     }
 }

@@ -51,7 +51,7 @@ proptest! {
         }
 
         let mut standing = last.expect("there was a step").standing;
-        room.into_iter().for_each(|room| standing.left.iter_mut().for_each(|left| left.coarsen(room)));
+        room.into_iter().for_each(|room| standing.left.iter_mut().for_each(|left| left.join_highest(room)));
         assert_eq!(standing.position(), position);
         let mut reopened = Cursors::open(&standing, &other.unwrap_or(labelling), Token(2));
         let staged = read_the_rest(&mut reopened, &log);

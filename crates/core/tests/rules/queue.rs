@@ -6,7 +6,7 @@ use std::time::Duration;
 use offramp_core::{
     Action, BatchId, Decisions, Delivery, Entry, Event, Index, Lane, MessageRef, Offset, OnFailure,
     Order, Outcome, Partition, PayloadId, Priority, Report, RetryPolicy, Rules, Scheduler,
-    Settings, Snapshot, Staged, Standing, Timestamp, Token, TopicId,
+    Settings, Settling, Snapshot, Staged, Standing, Timestamp, Token, TopicId,
 };
 
 use crate::cursors::TOPIC;
@@ -17,7 +17,7 @@ pub const NORMAL: Priority = Priority(1);
 pub struct Queue {
     pub scheduler: Scheduler,
     pub now: Timestamp,
-    messages: BTreeMap<Offset, MessageRef>,
+    pub messages: BTreeMap<Offset, MessageRef>,
     batches: u64,
 }
 
@@ -32,13 +32,17 @@ pub fn rules() -> Rules {
 /// Three attempts, and then the default for that order.
 pub fn settings(order: Order) -> Settings {
     let (backoff, lease) = (Duration::from_secs(1), Duration::from_secs(10));
-    let on_failure = if order == Order::None { OnFailure::DeadLetter } else { OnFailure::Hold };
-    let retry = RetryPolicy { max_attempts: 3, backoff, max_backoff: backoff, on_failure };
+    let holds = matches!(order, Order::Key | Order::Partition);
+    let on_failure = if holds { OnFailure::Hold } else { OnFailure::DeadLetter };
+    let max_retry_after = Duration::from_secs(3600);
+    let retry =
+        RetryPolicy { max_attempts: 3, backoff, max_backoff: backoff, max_retry_after, on_failure };
     Settings {
         rules: rules(),
         order,
         retry,
         lease,
+        settling: Settling { settle: lease, outlives_worker: false },
         weighted: false,
         rate_limited: false,
         delivery: Delivery::AtLeastOnce,

@@ -4,7 +4,8 @@ use offramp_core::{Commit, Found, Log, Mark, Standing, Start, Step, TopicId, rec
 use proptest::option;
 use proptest::prelude::*;
 
-const LOG: Log = Log { topic_id: TopicId([1; 16]), start: 2, end: 8 };
+const END: i64 = 8;
+const LOG: Log = Log { topic_id: TopicId([1; 16]), start: 2, end: Some(END) };
 
 fn standings() -> impl Strategy<Value = Standing> {
     (0..10i64, 0..3u32, prop::sample::select(&[0, 1, 1, 1, 2][..]))
@@ -12,7 +13,7 @@ fn standings() -> impl Strategy<Value = Standing> {
 }
 
 fn ours(standing: Standing) -> Commit {
-    Commit { offset: standing.position(), mark: Some(Mark { queue: "q".into(), standing }) }
+    Commit { offset: standing.position(), mark: Some(Mark::new("q", standing)) }
 }
 
 fn commits() -> impl Strategy<Value = Commit> {
@@ -59,10 +60,10 @@ proptest! {
     ) {
         if let Step::Commit(next) | Step::Open(next, _) = step(&stored, &Some(ours(before.clone()))) {
             assert!((next.generation, next.position()) >= (before.generation, before.position()));
-            assert!(next.position() <= LOG.end && !next.topic_id.contradicts(LOG.topic_id));
+            assert!(next.position() <= END && !next.topic_id.contradicts(LOG.topic_id));
             // In a log that was cut short, it goes on at the first unfinished record that is left.
             let resumes = |old: &Standing| {
-                old.furthest() > LOG.end && next.position() == old.position().clamp(LOG.start, LOG.end)
+                old.furthest() > END && next.position() == old.position().clamp(LOG.start, END)
             };
             let is_known = next == before || Some(&next) == stored.as_ref();
             assert!(is_known || next.position() == LOG.start || stored.iter().chain([&before]).any(resumes));

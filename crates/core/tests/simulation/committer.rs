@@ -35,8 +35,11 @@ impl Committer {
         let opening = opened.map(|opened| opened.cursors.opening);
         match phase {
             Phase::Compare(commit) => {
-                let log =
-                    Log { topic_id: TopicId([1; 16]), start: 0, end: env.kafka[partition].end };
+                let log = Log {
+                    topic_id: TopicId([1; 16]),
+                    start: 0,
+                    end: Some(env.kafka[partition].end),
+                };
                 let stored = opened.map(|opened| &opened.progress.standing);
                 match reconcile(
                     QUEUE,
@@ -51,10 +54,11 @@ impl Committer {
             }
             Phase::Commit(standing, opens) => {
                 // The metadata has room for only so many ranges.
-                let mut mark = Mark { queue: QUEUE.to_owned(), standing: standing.clone() };
+                let mut mark = Mark::new(QUEUE, standing.clone());
                 let room = env.rng.usize(1..8);
-                mark.standing.left.iter_mut().for_each(|left| left.coarsen(room));
+                mark.standing.left.iter_mut().for_each(|left| left.join_highest(room));
                 env.promises.covers(&mark.standing, partition, &env.kafka);
+                env.promises.repeats_keys_whole(&mark.standing, partition, &env.kafka);
                 env.kafka.get_mut(partition)?.commit =
                     Some(Commit { offset: standing.position(), mark: Some(mark) });
                 Some(Phase::Open(standing, opens?))

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    BatchId, Budget, Cursors, Entry, Index, Labelling, Partition, PayloadId, Staged, Token,
+    Admitted, BatchId, Budget, Cursors, Entry, Index, Labelling, Partition, PayloadId, Staged,
+    Token,
 };
 
 use crate::redis::{Batch, Staging, Write};
@@ -44,7 +45,7 @@ impl Ingestor {
         let pass = cursors.begin(&partition.topic, start, room);
 
         let (log, opening) = (&env.kafka[partition], cursors.opening);
-        let mut batches = BTreeMap::new();
+        let (mut batches, mut range_ends) = (BTreeMap::new(), BTreeMap::new());
         let (mut position, mut bytes, mut unknown_priorities) = (log.end, 0, 0);
         let most = env.rng.usize(1..40);
         for (count, (&offset, record)) in log.records.range(start..).enumerate() {
@@ -53,7 +54,7 @@ impl Ingestor {
                 break;
             }
             let admitted = cursors.admit(&pass, offset, |rules, topic| record.label(rules, topic));
-            let Some((label, labelling, hash)) = admitted else { continue };
+            let Some(Admitted { label, labelling, hash, range_end }) = admitted else { continue };
             let rules = &labelling.rules;
             let account =
                 if labelling.united { rules.of_topic(&partition.topic) } else { label.priority };
@@ -74,7 +75,8 @@ impl Ingestor {
                 marks: None,
                 evicted: false,
             });
-            let (slot, priority) = (batch.index.entries.len() as u16, label.priority);
+            let follows_finished = range_ends.insert((hash, account), range_end) != Some(range_end);
+            let (slot, priority) = (batch.index.next_slot(follows_finished), label.priority);
             let (key, due) = (record.key, record.due);
             batch.index.entries.push(Entry {
                 offset,

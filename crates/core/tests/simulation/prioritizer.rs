@@ -41,7 +41,10 @@ impl Prioritizer {
     fn load(&mut self, env: &mut Env, part: u8, mut snapshot: Box<Snapshot>) -> Phase {
         let redis = &env.redis;
         match part {
-            0 => snapshot.summary = redis.summary.clone(),
+            0 => {
+                snapshot.summary = redis.summary.clone();
+                snapshot.unsettled = redis.unsettled.values().cloned().collect();
+            }
             1 => {
                 snapshot.partitions =
                     redis.partitions.values().map(|of| of.staged.clone()).collect()

@@ -19,6 +19,10 @@ pub struct Promises {
     pub unfinished: BTreeMap<Partition, BTreeSet<Offset>>,
     /// An operator asked for these to be tried now.
     pub hurried: BTreeSet<(Partition, Offset)>,
+    /// An operator asked for these to be given up.
+    pub given_up: BTreeSet<(Partition, Offset)>,
+    /// No process has ever had `order = "none"`.
+    pub always_ordered: bool,
     /// Redis has lost something, or an offset was moved, so partitions may be opened again.
     pub disturbed: bool,
     /// The latest that the clock has shown, and how far it has moved forwards in all.
@@ -122,7 +126,7 @@ impl Promises {
                 chain.clear();
             }
             if staged.united
-                && (order == Order::Partition || order == Order::Key && record.key != 0)
+                && (order == Order::Partition || order != Order::None && record.key != 0)
             {
                 let is_open = |earlier: &Offset| match self.lives.get(&(opening, *earlier)) {
                     Some(staged) => !staged.acknowledged,
@@ -143,6 +147,25 @@ impl Promises {
         for &offset in &self.unfinished[partition] {
             let is_left = self.is_left(standing, partition, offset, kafka);
             assert!(is_left, "{standing:?} passes the unfinished {partition}@{offset}");
+        }
+    }
+
+    /// After a restart from this commit, no key's message runs again without its later ones.
+    pub fn repeats_keys_whole(&self, standing: &Standing, partition: &Partition, kafka: &Kafka) {
+        let [left] = &standing.left[..] else { return };
+        let mut first_left = BTreeMap::new();
+        for (&offset, record) in kafka[partition].records.range(standing.position()..) {
+            // An operator may give a message up ahead of its turn, and then it has no effect.
+            let has_no_effect =
+                record.invalid || self.given_up.contains(&(partition.clone(), offset));
+            if !self.always_ordered || record.key == 0 || has_no_effect {
+                continue;
+            }
+            if left.contains(offset) {
+                first_left.entry(record.key).or_insert(offset);
+            } else if let Some(earlier) = first_left.get(&record.key) {
+                panic!("{partition}@{earlier} would run again, but not {offset} of the same key");
+            }
         }
     }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use offramp_core::{
     BatchId, Charge, Cursors, Decisions, Entry, Event, Index, Lane, Marks, MessageRef, Order,
-    Partition, PayloadId, Progress, Report, Run, Staged, Standing, Summary, Token, Usage,
+    Partition, PayloadId, Progress, Report, Run, Staged, Standing, Summary, Token, UnsettledCall,
+    Usage,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -18,6 +19,7 @@ pub struct Redis {
     pub sessions: BTreeMap<u64, Session>,
     pub token: Token,
     pub summary: Summary,
+    pub unsettled: BTreeMap<u64, UnsettledCall>,
     /// Counts the writes, and numbers the events.
     pub version: u64,
 }
@@ -196,6 +198,12 @@ impl Redis {
         for progress in &decisions.progress {
             self.partitions.get_mut(&progress.partition).expect("it is open").progress =
                 progress.clone();
+        }
+        for (id, call) in &decisions.unsettled {
+            match call {
+                Some(call) => self.unsettled.insert(id.0, call.clone()),
+                None => self.unsettled.remove(&id.0),
+            };
         }
         self.summary = decisions.summary.clone();
         self.inbox.drain(..handled.len());

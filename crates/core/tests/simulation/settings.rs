@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use offramp_core::{Delivery, Labelling, OnFailure, Order, Priority, RetryPolicy, Rules, Settings};
+use offramp_core::{
+    Delivery, Labelling, OnFailure, Order, Priority, RetryPolicy, Rules, Settings, Settling,
+};
 
 pub const MAX_STAGED: u64 = 24_000;
 pub const MAX_PARKED: u64 = 8_000;
@@ -24,14 +26,20 @@ pub fn random(rng: &mut Rng) -> Settings {
             topics: mapped.into_iter().collect(),
             ..Rules::default()
         },
-        order: [Order::None, Order::None, Order::Key, Order::Key, Order::Partition][rng.usize(..5)],
+        order: [Order::None, Order::None, Order::Auto, Order::Key, Order::Partition]
+            [rng.usize(..5)],
         retry: RetryPolicy {
             max_attempts: rng.u32(0..4),
             backoff: Duration::from_millis(200),
             max_backoff: Duration::from_secs(2),
+            max_retry_after: Duration::from_secs(60),
             on_failure: if rng.bool() { OnFailure::Hold } else { OnFailure::DeadLetter },
         },
         lease: Duration::from_secs(1),
+        settling: Settling {
+            settle: Duration::from_millis(rng.u64(..3_000)),
+            outlives_worker: rng.bool(),
+        },
         weighted: rng.u8(..5) == 0,
         rate_limited: rng.u8(..5) == 0,
     }

@@ -107,6 +107,7 @@ impl Worker {
             _ if env.one_in(30) => Outcome::Busy { after, error },
             _ if self.report.letters => Outcome::Done,
             _ if env.one_in(30) => Outcome::Returned,
+            _ if env.one_in(60) => Outcome::Unreached { error },
             Nature::Killer => return None,
             Nature::Bad if env.one_in(3) => Outcome::Reject { error },
             Nature::Bad => Outcome::Retry { after, error },

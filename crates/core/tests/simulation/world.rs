@@ -1,7 +1,7 @@
 //! Who takes the next step, and what goes wrong meanwhile.
 
 use fastrand::Rng;
-use offramp_core::{Action, Commit, Event, Offset, Partition, Settings, Timestamp};
+use offramp_core::{Action, Commit, Event, Offset, Order, Partition, Settings, Timestamp};
 
 use crate::committer::Committer;
 use crate::ingestor::Ingestor;
@@ -86,6 +86,7 @@ impl Env {
     fn configure(&mut self, settings: Settings) {
         let labelling = settings::labelling(&settings);
         self.promises.labellings.insert(labelling.hash(), labelling);
+        self.promises.always_ordered &= settings.order != Order::None;
         self.settings = settings;
     }
 
@@ -97,9 +98,10 @@ impl Env {
 
     fn command(&mut self, partition: Partition, offset: Offset) {
         let action = if self.rng.bool() { Action::Retry } else { Action::DeadLetter };
-        if action == Action::Retry {
-            self.promises.hurried.insert((partition.clone(), offset));
-        }
+        match action {
+            Action::Retry => self.promises.hurried.insert((partition.clone(), offset)),
+            Action::DeadLetter => self.promises.given_up.insert((partition.clone(), offset)),
+        };
         self.redis.tell(Event::Command { partition, offset, action });
     }
 }
@@ -134,6 +136,7 @@ impl World {
             calm: false,
             rng,
         };
+        env.promises.always_ordered = true;
         env.configure(env.settings.clone());
         env.promises.unfinished.extend(partitions.iter().map(|of| (of.clone(), [].into())));
         let roles = [
@@ -292,6 +295,7 @@ impl World {
         promises.unfinished.values().all(|offsets| offsets.is_empty())
             && redis.batches.is_empty()
             && redis.usage.is_empty()
+            && redis.unsettled.is_empty()
             && redis.lanes.is_empty()
             && redis.inbox.is_empty()
             && redis.claimed().next().is_none()

@@ -234,8 +234,8 @@ fn partitions() -> Vec<Sample> {
         stored("summary", summary),
         stored("confirmed", Confirmed { generation: 4, topic_id: TOPIC_ID, position: 10 }),
         stored("traced", Traced { context: TRACE, partition: partition(), offset: 9, at: time(1) }),
-        sample("commit", encode_mark("jobs", &standing()), |bytes| {
-            let mark = Mark { queue: "jobs".into(), standing: standing() };
+        sample("commit", encode_mark(&Mark::new("jobs", standing())), |bytes| {
+            let mark = Mark::new("jobs", standing());
             assert_eq!(decode_mark(bytes), Ok(Some(mark)));
         }),
     ]
@@ -295,6 +295,7 @@ fn codes() -> Sample {
 
 fn operations() -> Vec<Sample> {
     let process = Process {
+        slots: None,
         service: "worker".into(),
         name: "host:1".into(),
         active: true,

@@ -21,7 +21,9 @@ pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
             }
             Err(reason) => {
                 let remedy = match reason.contains("certificate") {
-                    true => "ca_file must name its authority, and url a host in its certificate",
+                    true => {
+                        "ca_file must name its authority or its own certificate, and url a host in its certificate"
+                    }
                     false => "url must name its scheme, host and port, and it must be running",
                 };
                 report.fail(format_args!("queue {queue}: {reason}; the handler's {remedy}"));

@@ -123,7 +123,7 @@ impl QueueCheck<'_> {
         let topic = &self.queue.dead_letter;
         let resource = Resource::Topic(topic.clone());
         if let Err(Error::UnknownTopic { .. }) = self.cluster.topic(topic).await {
-            match self.cluster.could_create(topic).await {
+            match self.cluster.could_create(topic, self.queue).await {
                 Ok(()) => {
                     self.ok(format_args!("dead letters go to {resource}, which will be created"))
                 }
@@ -131,7 +131,17 @@ impl QueueCheck<'_> {
                 Err(error) => return Err(error),
             }
         } else if self.may(resource, Operation::Write).await? {
+            let (archive, name) = (self.cluster.archive(topic).await?, &self.queue.name);
             self.ok(format_args!("dead letters go to topic {topic}"));
+            if let Some(risk) = archive.short_retention {
+                self.report.warn(format_args!("queue {name}: {risk}"));
+            }
+            if archive.is_unreadable {
+                self.report.warn(format_args!(
+                    "queue {name}: compaction of topic {topic} would erase letters unnoticed, as \
+                     Kafka's user lacks the permission DescribeConfigs on it; grant it with an ACL"
+                ));
+            }
         }
         Ok(())
     }
@@ -139,11 +149,13 @@ impl QueueCheck<'_> {
     /// Once it exists it is one of the sources. The queue runs without it.
     async fn redrive(&mut self) -> Result<(), Error> {
         let Queue { name, redrive_topic, .. } = &**self.queue;
-        if let Err(Error::Denied { .. }) = self.cluster.topic(redrive_topic).await {
-            self.report.warn(format_args!(
+        match self.cluster.archive(redrive_topic).await {
+            Err(Error::Denied { .. }) => self.report.warn(format_args!(
                 "queue {name}: redriven messages would not run, as Kafka's user lacks the \
                  permission Read on topic {redrive_topic}; grant it with an ACL"
-            ));
+            )),
+            Err(error @ Error::Compacts { .. }) => return Err(error),
+            _ => {}
         }
         Ok(())
     }

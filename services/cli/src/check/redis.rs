@@ -6,13 +6,17 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use futures_util::future::join_all;
 use offramp_config::{Config, Queue};
+use offramp_kafka::Cluster;
 use offramp_store::{Error, Store};
 
 use super::Report;
 
 pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
-    let stores = queues.iter().map(|queue| Store::new(&config.redis, queue));
+    let stores = queues.iter().map(|queue| Store::new(config, queue));
     let stores = stores.collect::<Result<Vec<_>, _>>()?;
+    // With the cluster's id, Redis can tell whether a queue is this deployment's. If Kafka does not
+    // answer, its own check says so.
+    let _ = Cluster::new(&config.kafka)?.id().await;
     let attempts = join_all(stores.iter().zip(queues).map(|(store, queue)| try_one(store, queue)));
     let mut report = Report::default();
     for (store, attempt) in stores.iter().zip(attempts.await) {
@@ -43,6 +47,17 @@ async fn try_one(store: &Store, queue: &Queue) -> Result<Report, Error> {
             "{name}: the user lacks permissions; add them with ACL SETUSER: {}",
             missing.join(" ")
         )),
+    }
+    if report.failures() == 0
+        && let Some(other) = store.other_owner().await?
+    {
+        // An owner that has stopped may be this deployment before a change, and is then replaced.
+        if other.may_be_earlier_settings() && !store.has_committer().await? {
+            let (queue, change) = (&queue.name, other.difference());
+            report.note(format_args!("queue {queue}: its state in {name} had {change}"));
+        } else {
+            report.fail(other.problem(store.now()));
+        }
     }
     if let Some(policy) = &memory.evicting {
         report.warn(format_args!(

@@ -16,9 +16,9 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
     }
     for queue in queues {
         offramp_kafka::validate(&config.kafka, queue)?;
-        Store::new(&config.redis, queue)?;
+        Store::new(config, queue)?;
         if !matches!(queue.handler, Handler::Rust) {
-            offramp_worker::check(queue)?;
+            offramp_worker::check(config, queue)?;
         }
     }
     let mut report = Report::default();
@@ -28,9 +28,15 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
     }
     for queue in queues {
         if let Some(setting) = limit_on_priority(queue) {
+            let otherwise = match queue.order {
+                Order::Auto => {
+                    ", or set order = \"none\" if a key's messages may overtake each other"
+                }
+                _ => "",
+            };
             report.note(format_args!(
                 "queue {}: under `{setting}`, priority covers the staged messages and whole \
-                 topics, not the backlog in Kafka; give urgent messages a topic of their own",
+                 topics, not the backlog in Kafka; give urgent messages a topic of their own{otherwise}",
                 queue.name
             ));
         }

@@ -64,8 +64,8 @@ impl Failure {
         Self { kind: Kind::Reject, ..Self::retry(cause) }
     }
 
-    /// Waits this long before the next attempt, instead of the backoff. A rejected message has
-    /// no next attempt.
+    /// Waits this long before the next attempt, instead of the backoff, but at most the queue's
+    /// `max_retry_after`. Zero leaves it to the backoff. A rejected message has no next attempt.
     #[must_use]
     pub fn after(self, wait: Duration) -> Self {
         Self { after: Some(wait), ..self }
@@ -97,6 +97,7 @@ impl Failure {
             Outcome::Done => return None,
             Outcome::Retry { after, error } => Self { after, ..Self::retry(error) },
             Outcome::Busy { after, error } => Self { after, ..Self::busy(error) },
+            Outcome::Unreached { error } => Self::busy(error),
             Outcome::Reject { error } => Self::reject(error),
             Outcome::Returned | Outcome::Cancelled | Outcome::Missing { .. } => {
                 Self::busy("the call was cancelled")

@@ -1,5 +1,6 @@
 //! Code that runs around every message, whichever way it is handled.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -96,8 +97,8 @@ impl<H: engine::Handler> engine::Handler for Intercepted<H> {
         self.handler.call_time()
     }
 
-    fn single_out(&self, messages: &[Message]) -> Option<usize> {
-        self.handler.single_out(messages)
+    fn narrow(&self, messages: &[Message]) -> Option<Range<usize>> {
+        self.handler.narrow(messages)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {

@@ -180,7 +180,7 @@ impl Worker {
             server.spawn(serving.map_err(Error::new)?);
         }
         if !listeners.is_empty() {
-            let store = Store::new(&cx.config.redis, &queue).map_err(Error::new)?;
+            let store = Store::new(&cx.config, &queue).map_err(Error::new)?;
             let refusals = acks.get_or_insert_default().refusals();
             reporter.spawn(events::report(store, queue.clone(), refusals, listeners));
         }

@@ -16,6 +16,8 @@ const PROCESS_BYTES: usize = 64 << 20;
 const SUSPECT_PAUSE: Duration = Duration::from_millis(50);
 /// A rate limit gives out starts 20 ms ahead; asking halfway leaves time for the call.
 const LIMIT_LEAD: Duration = Duration::from_millis(10);
+/// However far off the next start is, the worker asks again after this: the limit may have changed.
+const LIMIT_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Appetite {
     slots: usize,
@@ -96,7 +98,9 @@ impl Appetite {
     pub fn hear(&mut self, asked: &Want, answer: &Answer, now: Instant) {
         self.left = answer.left;
         self.not_before = match (answer.left, answer.pace) {
-            (Left::Limited, Some((wait, _))) => now + wait.saturating_sub(LIMIT_LEAD),
+            (Left::Limited, Some((wait, _))) => {
+                now + wait.saturating_sub(LIMIT_LEAD).min(LIMIT_PAUSE)
+            }
             (Left::Suspect, _) => now + SUSPECT_PAUSE,
             // Under a rate limit only free slots are served, so the next end of a call will tell.
             (Left::More, Some(_)) if asked.chains == 0 => now + AHEAD,

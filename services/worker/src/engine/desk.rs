@@ -10,6 +10,7 @@ use offramp_core::{Admission, Breaker, Lane, MessageRef, Outcome, Priority, Time
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::unsettled::UnsettledCalls;
 use super::{Metrics, Parcel};
 use crate::message::Message;
 
@@ -30,6 +31,7 @@ pub(super) struct Desk {
     pub batch: usize,
     call_time: Option<Duration>,
     pub metrics: Metrics,
+    pub unsettled: UnsettledCalls,
     /// With weights, the order of claiming is the order of starting.
     by_priority: bool,
     born: Instant,
@@ -75,6 +77,8 @@ pub(super) struct Ended {
     /// Tickets that go back unstarted.
     pub returned: Vec<(Arc<Parcel>, Range<usize>)>,
     pub starts: Vec<(MessageRef, Timestamp)>,
+    /// One of the calls may still be going on, so no key's next message may follow, even after success.
+    pub unsettled: bool,
     pub handled: u64,
     pub busy: Duration,
 }
@@ -116,6 +120,7 @@ impl Desk {
             batch,
             call_time,
             metrics,
+            unsettled: UnsettledCalls::default(),
             by_priority: queue.weights.is_none(),
             born,
         }
@@ -207,6 +212,13 @@ impl Desk {
         state.return_where(|_| true);
     }
 
+    /// Waits until no call is running. Only the link may, since this takes its wake-ups.
+    pub async fn calls_ended(&self) {
+        while self.lock().load.busy_slots > 0 {
+            self.news.notified().await;
+        }
+    }
+
     /// Notes that a probe was claimed.
     pub fn probed(&self) {
         self.lock().breaker.probed(self.time(Instant::now()));
@@ -234,11 +246,12 @@ impl Desk {
         for message in hand.unstarted.drain(..).rev() {
             self.resume(state, message.parcel, message.position);
         }
+        let is_settled = !std::mem::take(&mut hand.ended.unsettled);
         for (message, outcome) in hand.ended.outcomes.iter().rev() {
             let (parcel, position) = (&message.parcel, message.position);
             match (parcel.has_follower(position), outcome) {
                 (false, _) => {}
-                (true, Outcome::Done) if !parcel.void.is_cancelled() => {
+                (true, Outcome::Done) if is_settled && !parcel.void.is_cancelled() => {
                     self.resume(state, parcel.clone(), position + 1)
                 }
                 (true, _) => state

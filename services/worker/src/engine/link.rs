@@ -9,7 +9,7 @@ use offramp_core::{Admission, Outcome};
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{CancellationToken, Context, Dependency, Service, instance_name};
 use offramp_store::{Answer, Error, Mode, Presence, Session, Store, Want};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::appetite::Appetite;
@@ -22,6 +22,8 @@ use crate::message::Message;
 
 /// How many failures are logged in a second.
 const LOGGED: u32 = 10;
+/// How long cancelled calls are waited for. A process has a second of grace.
+const CANCELLING: Duration = Duration::from_secs(2);
 
 pub(super) struct Link {
     queue: Arc<Queue>,
@@ -124,11 +126,9 @@ impl Link {
             let ask_at = want.as_ref().and_then(|want| self.appetite.worth_asking(want));
             let renew_at =
                 self.session.has_claims().then(|| self.lease.renewed + self.store.heartbeat());
-            let report_at =
-                (!self.session.report().is_empty()).then(|| self.cadence.report_at(&load));
+            let report_at = self.session.has_news().then(|| self.cadence.report_at(&load));
             let call_at = [ask_at, renew_at, report_at].into_iter().flatten().min();
             if woken || call_at.is_some_and(|at| at <= now) {
-                woken = false;
                 let mut want = want.unwrap_or_default();
                 let with_report =
                     report_at.is_some_and(|at| at <= now || self.appetite.suspect_waits());
@@ -136,7 +136,8 @@ impl Link {
                 if report_at.is_some() && !with_report && want.mode == Mode::Alone {
                     want.mode = Mode::Work;
                 }
-                self.exchange(want, with_report).await;
+                // After a refusal the prioritizer may be waiting to hear from every worker.
+                woken = !self.exchange(want, with_report).await;
                 continue;
             }
             if want.is_some() && ask_at.is_none() && self.awaiting_work.is_none() {
@@ -161,7 +162,7 @@ impl Link {
 
     /// Moves what the slots have left into the next report.
     fn settle(&mut self, now: Instant) {
-        let Ended { outcomes, returned, starts, handled, busy } = &mut self.ended;
+        let Ended { outcomes, returned, starts, handled, busy, .. } = &mut self.ended;
         for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.parcel, &b.0.parcel)) {
             let parcel = same[0].0.parcel.clone();
             let header = &parcel.claim.run.header;
@@ -191,13 +192,18 @@ impl Link {
             self.session
                 .settle(&parcel.claim, tickets.map(|position| (position, Outcome::Returned)));
         }
+        // After the outcomes were collected, so that none is reported before its unsettled call.
+        if self.desk.unsettled.report_to(&mut self.session, || self.store.now()) {
+            self.cadence.hurry();
+        }
         let report = self.session.report();
         report.starts.append(starts);
         report.handled += std::mem::take(handled);
         report.busy += std::mem::take(busy);
     }
 
-    async fn exchange(&mut self, want: Want, with_report: bool) {
+    /// False if Redis has refused the session.
+    async fn exchange(&mut self, want: Want, with_report: bool) -> bool {
         let call = match with_report {
             true => self.session.exchange(&self.store, want),
             false => self.session.claim(&self.store, want),
@@ -219,7 +225,11 @@ impl Link {
                 warn!("Redis no longer knows this worker's claims; their calls are cancelled");
             }
             self.desk.withdraw();
-            return self.lease.cancel_calls();
+            self.lease.cancel_calls();
+            // The next call to Redis stands for "nothing of mine is running, apart from these".
+            let _ = timeout(CANCELLING, self.desk.calls_ended()).await;
+            self.desk.unsettled.report_again();
+            return false;
         };
         let heard = Instant::now();
         self.lease.renewed = sent;
@@ -229,6 +239,7 @@ impl Link {
         }
         let parcels = self.unpack(answer, heard).await;
         self.desk.deliver(parcels, self.lease.end());
+        true
     }
 
     async fn unpack(&mut self, answer: Answer, heard: Instant) -> Vec<Parcel> {

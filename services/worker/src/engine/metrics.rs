@@ -91,7 +91,7 @@ fn column(outcome: &Outcome) -> usize {
     match outcome {
         Outcome::Done => 0,
         Outcome::Retry { .. } => 1,
-        Outcome::Busy { .. } => 2,
+        Outcome::Busy { .. } | Outcome::Unreached { .. } => 2,
         Outcome::Reject { .. } => 3,
         Outcome::Returned | Outcome::Cancelled | Outcome::Missing { .. } => 4,
     }

@@ -13,7 +13,9 @@ mod link;
 mod metrics;
 mod parcel;
 mod slot;
+mod unsettled;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +34,7 @@ use self::link::Link;
 use self::metrics::Metrics;
 pub(crate) use self::parcel::Parcel;
 use self::slot::Slot;
+pub(crate) use self::unsettled::LateAnswer;
 use crate::message::Message;
 
 /// How long the last outcomes may take to reach Redis.
@@ -52,8 +55,8 @@ pub(crate) trait Handler: Send + 'static {
         None
     }
 
-    /// Which of these messages needs a call of its own. The others go to other slots.
-    fn single_out(&self, _: &[Message]) -> Option<usize> {
+    /// Which of these messages make the next call, if not all. The others go to other slots.
+    fn narrow(&self, _: &[Message]) -> Option<Range<usize>> {
         None
     }
 
@@ -67,6 +70,11 @@ pub(crate) trait Handler: Send + 'static {
     /// Ends whatever a call that was dropped has left running.
     fn abandon(&mut self) -> impl Future<Output = ()> + Send {
         async {}
+    }
+
+    /// After a call that has ended or was dropped: whether a server may still be working on it.
+    fn take_unsettled(&mut self) -> Option<LateAnswer> {
+        None
     }
 
     /// With `ON_DEMAND`, waits until someone wants a message or the worker stops.
@@ -96,7 +104,7 @@ pub(crate) async fn run_with_acks<H: Handler>(
     acks: Option<Arc<Acks>>,
     mut handler: impl FnMut() -> H,
 ) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config.redis, &queue)?;
+    let store = Store::new(&cx.config, &queue)?;
     let handlers: Vec<_> = (0..queue.concurrency).map(|_| handler()).collect();
     let desk = Arc::new(Desk::new(
         &queue,

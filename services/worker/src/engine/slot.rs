@@ -10,8 +10,8 @@ use offramp_runtime::{KeyValue, Tracer, message_attributes};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, Span};
 
-use super::Handler;
 use super::desk::{Desk, Hand};
+use super::{Handler, unsettled};
 use crate::message::Message;
 
 pub(super) struct Slot<H> {
@@ -48,9 +48,9 @@ impl<H: Handler> Slot<H> {
                     let Some(message) = self.hand.unstarted.pop_front() else { break };
                     self.calling.push(message);
                 }
-                if let Some(n) = self.handler.single_out(&self.calling) {
-                    let alone = self.calling.remove(n);
-                    self.hand.unstarted.extend(self.calling.splice(.., [alone]));
+                if let Some(chosen) = self.handler.narrow(&self.calling) {
+                    let chosen = Vec::from_iter(self.calling.drain(chosen));
+                    self.hand.unstarted.extend(self.calling.splice(.., chosen));
                     self.desk.put_down(&mut self.hand);
                 }
                 if let Some(last) =
@@ -68,6 +68,10 @@ impl<H: Handler> Slot<H> {
                     self.call().await
                 };
                 assert_eq!(self.outcomes.len(), self.calling.len(), "each message has one outcome");
+                if let Some(answer) = self.handler.take_unsettled() {
+                    unsettled::watch(&desk, &self.queue, &self.calling, answer);
+                    self.hand.ended.unsettled = true;
+                }
                 calls += 1;
                 self.hand.ended.handled += self.calling.len() as u64;
                 self.hand

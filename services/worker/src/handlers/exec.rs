@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use offramp_config::Error;
 use offramp_core::Outcome;
 use tokio::io::AsyncWriteExt;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 
-use super::program::{Program, pass_on, terminate};
+use super::process_group::ProcessGroup;
+use super::program::{Program, pass_on};
 use super::tail::Tail;
 use crate::engine::Handler;
 use crate::message::Message;
@@ -24,23 +24,18 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 
 pub(super) struct Exec {
     program: Program,
-    /// The running process, and its id, which is that of its group.
-    child: Option<(Child, Option<u32>)>,
+    running: Option<ProcessGroup>,
 }
 
 impl Exec {
-    pub fn new(settings: &offramp_config::Exec) -> Result<Self, Error> {
-        Ok(Self { program: Program::new(&settings.command)?, child: None })
-    }
-
-    pub fn another(&self) -> Self {
-        Self { program: self.program.clone(), child: None }
+    pub fn new(program: Program) -> Self {
+        Self { program, running: None }
     }
 
     async fn run(&mut self, message: &Message, tail: &mut Tail) -> io::Result<ExitStatus> {
-        let child = self.command(message).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let group = child.id();
-        let (child, _) = self.child.insert((child, group));
+        let mut command = self.command(message);
+        let group = ProcessGroup::spawn(command.stdin(Stdio::piped()).stderr(Stdio::piped()))?;
+        let child = &mut self.running.insert(group).leader;
         let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
             unreachable!("both are piped")
         };
@@ -50,15 +45,13 @@ impl Exec {
         };
         let passing = pass_on(stderr, |bytes| tail.push(bytes));
         let mut piping = std::pin::pin!(async { tokio::join!(feeding, passing) });
-        let status = tokio::select! {
+        tokio::select! {
             _ = &mut piping => child.wait().await,
             status = child.wait() => {
                 let _ = tokio::time::timeout(LAST_WORDS, piping).await;
                 status
             }
-        };
-        self.child = None;
-        status
+        }
     }
 
     fn command(&self, message: &Message) -> Command {
@@ -95,34 +88,41 @@ impl Handler for Exec {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
             let mut tail = Tail::default();
-            outcomes.push(match self.run(message, &mut tail).await {
+            let ended = self.run(message, &mut tail).await;
+            if ended.as_ref().is_ok_and(ExitStatus::success) {
+                self.running.take().into_iter().for_each(ProcessGroup::release);
+            }
+            // What a failed command has left running must not act after the key's next message.
+            self.abandon().await;
+            outcomes.push(match ended {
                 Ok(status) if status.success() => Outcome::Done,
                 Ok(status) => {
+                    let code = status.code();
                     let error = tail.explain(
-                        status
-                            .code()
-                            .map_or(status.to_string(), |code| format!("exit status {code}")),
+                        code.map_or(status.to_string(), |code| format!("exit status {code}")),
                     );
-                    match status.code() {
+                    match code {
                         Some(REJECT) => Outcome::Reject { error },
                         Some(BUSY) => Outcome::Busy { after: None, error },
+                        _ if self.program.ended_with_worker(Some(status)).await => {
+                            Outcome::Cancelled
+                        }
                         _ => Outcome::Retry { after: None, error },
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => Outcome::Reject {
                     error: "the key is too long for an environment variable".to_owned(),
                 },
-                Err(error) => Outcome::Busy {
-                    after: None,
-                    error: format!("cannot start the command: {error}"),
-                },
+                Err(error) => {
+                    Outcome::Unreached { error: format!("cannot start the command: {error}") }
+                }
             });
         }
     }
 
     async fn abandon(&mut self) {
-        if let Some((child, group)) = self.child.take() {
-            terminate(child, group).await;
+        if let Some(group) = self.running.take() {
+            group.terminate().await;
         }
     }
 }

@@ -99,6 +99,8 @@ pub(super) struct Reply {
 }
 
 impl Reply {
+    pub const OUTCOMES: [&str; 4] = ["done", "retry", "busy", "reject"];
+
     pub fn parse(json: &[u8]) -> Option<Self> {
         // Serde would also take an array for a struct.
         Some(trim(json))
@@ -113,7 +115,7 @@ impl Reply {
             return Outcome::Done;
         }
         let mut error = match self.error {
-            _ if !["retry", "busy", "reject"].contains(&&*name) => format!(
+            _ if !Self::OUTCOMES.contains(&&*name) => format!(
                 "the reply's outcome must be done, retry, busy or reject, not {}",
                 self.outcome
             ),

@@ -6,17 +6,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use offramp_config::Error;
 use offramp_core::Outcome;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout};
+use tokio::process::{ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
 use super::json::{self, Reply};
-use super::program::{Program, pass_on, terminate};
+use super::process_group::ProcessGroup;
+use super::program::{Program, pass_on};
 use super::tail::Tail;
 use crate::engine::Handler;
 use crate::message::Message;
@@ -36,9 +36,7 @@ pub(super) struct Pipe {
 }
 
 struct Process {
-    child: Child,
-    /// Its id, which is that of its group.
-    group: Option<u32>,
+    group: ProcessGroup,
     stdin: ChildStdin,
     /// Its output is read all the time, so that it never blocks on a log line between messages.
     readers: JoinSet<()>,
@@ -60,14 +58,9 @@ enum Broken {
 }
 
 impl Pipe {
-    pub fn new(settings: &offramp_config::Pipe) -> Result<Self, Error> {
-        Ok(Self { program: Program::new(&settings.command)?, process: None, line: Vec::new() })
-    }
-
     /// Starts its process at once, so that no message waits for that. The first call reports a failure.
-    pub fn another(&self) -> Self {
-        let process = Process::start(&self.program).ok();
-        Self { program: self.program.clone(), process, line: Vec::new() }
+    pub fn new(program: Program) -> Self {
+        Self { process: Process::start(&program).ok(), program, line: Vec::new() }
     }
 
     async fn run(&mut self, message: &Message) -> Outcome {
@@ -75,14 +68,14 @@ impl Pipe {
         self.line.shrink_to(LINE_LIMIT);
         json::write_message(message, &mut self.line);
         self.line.push(b'\n');
-        let busy = |error| Outcome::Busy { after: None, error };
+        let unreached = |error| Outcome::Unreached { error };
         loop {
             let is_new = self.process.is_none();
             let process = match &mut self.process {
                 Some(process) => process,
                 None => match Process::start(&self.program) {
                     Ok(process) => self.process.insert(process),
-                    Err(error) => return busy(format!("cannot start the command: {error}")),
+                    Err(error) => return unreached(format!("cannot start the command: {error}")),
                 },
             };
             let broken = match process.ask(&message.id(), &self.line).await {
@@ -90,9 +83,13 @@ impl Pipe {
                 Err(broken) => broken,
             };
             let error = process.explain(&broken).await;
+            let status = process.group.leader.try_wait().ok().flatten();
             self.abandon().await;
             match broken {
-                Broken::Unread if is_new => return busy(error),
+                Broken::Ended if self.program.ended_with_worker(status).await => {
+                    return Outcome::Cancelled;
+                }
+                Broken::Unread if is_new => return unreached(error),
                 Broken::Unread => info!("starting the command again: {error}"),
                 Broken::Ended | Broken::TooLong => return Outcome::Retry { after: None, error },
             }
@@ -109,18 +106,17 @@ impl Handler for Pipe {
 
     async fn abandon(&mut self) {
         if let Some(process) = self.process.take() {
-            terminate(process.child, process.group).await;
+            process.group.terminate().await;
         }
     }
 
     async fn close(&mut self) {
-        let Some(Process { mut child, group, stdin, mut readers, heard, .. }) = self.process.take()
-        else {
+        let Some(Process { mut group, stdin, mut readers, heard, .. }) = self.process.take() else {
             return;
         };
         drop((stdin, heard));
-        let _ = timeout(FAREWELL, child.wait()).await;
-        terminate(child, group).await;
+        let _ = timeout(FAREWELL, group.leader.wait()).await;
+        group.terminate().await;
         let _ = timeout(LAST_WORDS, async { while readers.join_next().await.is_some() {} }).await;
     }
 }
@@ -128,8 +124,9 @@ impl Handler for Pipe {
 impl Process {
     fn start(program: &Program) -> io::Result<Self> {
         let mut command = program.command();
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut group = ProcessGroup::spawn(&mut command)?;
+        let child = &mut group.leader;
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(stdin), Some(stdout), Some(errors)) = pipes else {
             unreachable!("all three are piped")
@@ -139,7 +136,7 @@ impl Process {
         readers.spawn(read_lines(stdout, hear).in_current_span());
         let tail = stderr.clone();
         readers.spawn(pass_on(errors, move |bytes| lock(&tail).push(bytes)));
-        Ok(Self { group: child.id(), child, stdin, readers, heard, stderr })
+        Ok(Self { group, stdin, readers, heard, stderr })
     }
 
     async fn ask(&mut self, id: &str, line: &[u8]) -> Result<Reply, Broken> {
@@ -172,7 +169,7 @@ impl Process {
                     Some(Heard::TooLong) => break Broken::TooLong,
                     None => break Broken::Ended,
                 },
-                _ = self.child.wait(), if exited.is_none() => {
+                _ = self.group.leader.wait(), if exited.is_none() => {
                     exited = Some(Instant::now() + LAST_WORDS);
                 }
                 Some(()) = silence => break Broken::Ended,
@@ -187,7 +184,7 @@ impl Process {
         if matches!(broken, Broken::TooLong) {
             return format!("the process wrote a line of more than {} MiB", LINE_LIMIT >> 20);
         }
-        let status = timeout(LAST_WORDS, self.child.wait()).await;
+        let status = timeout(LAST_WORDS, self.group.leader.wait()).await;
         let readers = async { while self.readers.join_next().await.is_some() {} };
         let _ = timeout(LAST_WORDS, readers).await;
         let how = match status {

@@ -1,23 +1,38 @@
-//! Starting and ending a handler's processes.
+//! A handler's command, and the environment that it gets.
 
-use std::io::{self, Write};
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_config::{Error, Secret};
-use rustix::process::{Pid, Signal, kill_process_group};
+use offramp_config::{Config, Error, Secret};
+use offramp_runtime::{CancellationToken, Stderr};
 use tokio::io::AsyncReadExt;
-use tokio::process::{Child, ChildStderr, Command};
+use tokio::process::{ChildStderr, Command};
+use tokio::time::timeout;
 
-/// How long a process has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(1);
+/// A supervisor may signal a handler just before the worker. So after a failure the worker waits
+/// this long for its own signal; the longer time is for a process that evidently had one.
+const SIGNAL_DELAY: Duration = Duration::from_millis(25);
+const SIGNAL_DELAY_IF_SIGNALLED: Duration = Duration::from_millis(500);
 
 /// A program and its arguments. No shell ever sees them.
 #[derive(Clone)]
-pub(super) struct Program(Arc<[String]>);
+pub(super) struct Program {
+    words: Arc<[String]>,
+    /// The variables to set, or with `None` to keep from it.
+    variables: Arc<[(String, Option<String>)]>,
+    stop: CancellationToken,
+}
 
 impl Program {
-    pub fn new(command: &[Secret]) -> Result<Self, Error> {
+    pub fn new(
+        config: &Config,
+        settings: &offramp_config::Program,
+        stop: &CancellationToken,
+    ) -> Result<Self, Error> {
+        let command = &settings.command;
         let words: Arc<[String]> = command.iter().map(Secret::expose).collect::<Result<_, _>>()?;
         let name = &words[0];
         if !offramp_runtime::is_installed(name) {
@@ -29,14 +44,34 @@ impl Program {
                 command[0].error(format_args!("there is no program {}; {hint}", command[0]))
             );
         }
-        Ok(Self(words))
+        let secrets = config.secret_variables.iter().map(|name| Ok((name.clone(), None)));
+        let own =
+            settings.env.iter().map(|(name, value)| Ok((name.clone(), Some(value.expose()?))));
+        let variables = secrets.chain(own).collect::<Result<_, Error>>()?;
+        Ok(Self { words, variables, stop: stop.clone() })
     }
 
-    /// In a process group of its own, so that Ctrl-C reaches only the worker, which lets it finish.
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.0[0]);
-        command.args(&self.0[1..]).process_group(0).kill_on_drop(true);
+        let mut command = Command::new(&self.words[0]);
+        command.args(&self.words[1..]);
+        for (name, value) in &*self.variables {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
         command
+    }
+
+    /// Whether a process has failed as the worker is being stopped, which is not its message's fault.
+    pub async fn ended_with_worker(&self, status: Option<ExitStatus>) -> bool {
+        // A shell reports its child's signal as 128 plus the number.
+        let signal = status.and_then(|status| status.signal().or(status.code().map(|n| n - 128)));
+        let delay = match signal {
+            Some(libc::SIGTERM | libc::SIGINT) => SIGNAL_DELAY_IF_SIGNALLED,
+            _ => SIGNAL_DELAY,
+        };
+        timeout(delay, self.stop.cancelled()).await.is_ok()
     }
 }
 
@@ -45,20 +80,6 @@ pub(super) async fn pass_on(mut stderr: ChildStderr, mut keep: impl FnMut(&[u8])
     let mut buffer = [0; 4096];
     while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
         keep(&buffer[..count]);
-        let _ = io::stderr().write_all(&buffer[..count]);
+        let _ = Stderr.write_all(&buffer[..count]);
     }
-}
-
-/// Ends a process and whatever it has started.
-pub(super) async fn terminate(mut child: Child, group: Option<u32>) {
-    let signal = |signal| {
-        // It fails only if the group is gone.
-        let _ = group
-            .and_then(|id| Pid::from_raw(id.try_into().ok()?))
-            .map(|id| kill_process_group(id, signal));
-    };
-    signal(Signal::TERM);
-    let _ = tokio::time::timeout(GRACE, child.wait()).await;
-    signal(Signal::KILL);
-    let _ = child.wait().await;
 }

@@ -4,10 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::RootCertStore;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -45,21 +42,22 @@ impl Address {
         if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
             return Err("names no host; write postgres://USER@HOST/DATABASE".into());
         }
-        let mut roots = RootCertStore::empty();
-        match (ca_file, config.get_ssl_mode()) {
+        let tls = match (ca_file, config.get_ssl_mode()) {
             (Some(_), SslMode::Disable) => {
                 return Err("has sslmode=disable, so ca_file has no effect; remove either".into());
             }
             (Some(path), _) => {
                 config.ssl_mode(SslMode::Require);
-                roots = authorities(path)
-                    .map_err(|error| format!("ca_file {}: {error}", path.display()))?;
+                offramp_runtime::trust_only(path)?
             }
-            (None, SslMode::Disable) => {}
-            (None, _) => {
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            (None, mode) => {
+                let mut roots = RootCertStore::empty();
+                if mode != SslMode::Disable {
+                    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                }
+                offramp_runtime::trust_authorities(roots)?
             }
-        }
+        };
         if config.get_application_name().is_none() {
             config.application_name("offramp");
         }
@@ -70,13 +68,6 @@ impl Address {
             config.tcp_user_timeout(SILENCE);
         }
         config.keepalives_idle(config.get_keepalives_idle().min(SILENCE));
-        offramp_runtime::install_tls_provider();
-        let provider = CryptoProvider::get_default().expect("one was just installed").clone();
-        let tls = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
 
@@ -92,8 +83,8 @@ impl Address {
                 let error = explain(&error);
                 match error.contains("certificate") {
                     true => format!(
-                        "{error}; ca_file must name the certificate's authority and the URL a host \
-                         in it, or else add sslmode=disable to go without TLS"
+                        "{error}; ca_file must name the certificate or its authority, and the URL a \
+                         host in it, or else add sslmode=disable to go without TLS"
                     ),
                     false => error,
                 }
@@ -114,20 +105,6 @@ impl Address {
     pub async fn cancel(&self, client: &Client) {
         // If this fails, the server still rolls back once it finds the connection closed.
         let _ = client.cancel_token().cancel_query(self.tls.clone()).await;
-    }
-}
-
-fn authorities(path: &Path) -> Result<RootCertStore, Box<dyn std::error::Error>> {
-    let pem = std::fs::read(path)?;
-    let mut roots = RootCertStore::empty();
-    for certificate in
-        CertificateDer::pem_slice_iter(pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem))
-    {
-        roots.add(certificate?)?;
-    }
-    match roots.is_empty() {
-        true => Err("it holds no certificate in PEM form".into()),
-        false => Ok(roots),
     }
 }
 

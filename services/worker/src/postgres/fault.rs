@@ -110,6 +110,12 @@ pub(super) fn explain(error: &tokio_postgres::Error) -> String {
     format!("{} (SQLSTATE {})", parts.join("; "), error.code().code())
 }
 
+/// Behind a pooler, another program may have left a statement of the same name. The next try has
+/// another name.
+pub(super) fn is_name_taken(error: &tokio_postgres::Error) -> bool {
+    error.code() == Some(&SqlState::DUPLICATE_PSTATEMENT)
+}
+
 pub(super) fn is_idle_timeout(error: &tokio_postgres::Error) -> bool {
     error.code() == Some(&SqlState::IDLE_IN_TRANSACTION_SESSION_TIMEOUT)
 }

@@ -59,7 +59,7 @@ impl Floors {
         pool: Arc<Pool>,
     ) -> Result<Self, offramp_config::Error> {
         Ok(Self {
-            store: Store::new(&cx.config.redis, &queue)?,
+            store: Store::new(&cx.config, &queue)?,
             queue,
             pool,
             alarm: Arc::default(),
@@ -116,7 +116,7 @@ impl Floors {
         connection: &mut Connection,
         commits: &BTreeMap<Partition, Confirmed>,
     ) -> Result<Vec<Option<Floor>>, tokio_postgres::Error> {
-        let receipts = connection.prepared.receipts.as_ref().expect("delivery is exactly-once");
+        let receipts = self.pool.setup.tables.as_ref().expect("delivery is exactly-once");
         let transaction = begin(&mut connection.client).await?;
         transaction.batch_execute(&format!("{}; {NO_TIME_LIMITS}", self.pool.settings)).await?;
         let sources: Vec<_> =

@@ -6,20 +6,18 @@ use std::time::Duration;
 use offramp_config::{Queue, format_duration};
 use offramp_core::Delivery;
 use offramp_runtime::{Context, Dependency};
+use offramp_store::new_token;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_postgres::{Client, IsolationLevel, Statement, Transaction};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::address::Address;
-use super::fault::explain;
-use super::receipts::{Receipts, Tables};
+use super::fault::{explain, is_name_taken};
+use super::receipts::Tables;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
-/// A parameter keeps the type that it was prepared with, and one that is out of date need not
-/// fail: a `real` rounds what its column could now hold.
-const STATEMENT_LIFE: Duration = Duration::from_secs(10);
 
 /// A commit that a crash can undo would be a message that is acknowledged and lost. Any other level
 /// is set to itself, since a reload could otherwise turn it off in the middle of the transaction.
@@ -36,7 +34,7 @@ pub(super) struct Setup {
 }
 
 pub(super) struct Pool {
-    setup: Setup,
+    pub setup: Setup,
     connect_timeout: Duration,
     idle: Mutex<Vec<Connection>>,
     permits: Arc<Semaphore>,
@@ -47,16 +45,9 @@ pub(super) struct Pool {
 
 pub(super) struct Connection {
     pub client: Client,
-    pub prepared: Prepared,
     /// A `COMMIT` is sent and not answered.
     pub is_committing: bool,
     _task: AbortOnDropHandle<()>,
-}
-
-pub(super) struct Prepared {
-    pub statement: Option<Statement>,
-    statement_since: Instant,
-    pub receipts: Option<Receipts>,
 }
 
 /// A connection that is closed unless it is given back.
@@ -120,33 +111,17 @@ impl Pool {
         let _ = timeout(CANCEL_TIMEOUT, self.setup.address.cancel(&loan.connection.client)).await;
     }
 
-    /// Prepares the configured statement anew, and says whether its parameters' types have changed.
-    pub async fn prepare_again(&self, connection: &mut Connection) -> Result<bool, String> {
-        let Connection { client, prepared, .. } = connection;
-        let statement = self.setup.prepare_statement(client).await?;
-        let has_changed = statement.as_ref().map(Statement::params)
-            != prepared.statement.as_ref().map(Statement::params);
-        (prepared.statement, prepared.statement_since) = (statement, Instant::now());
-        Ok(has_changed)
-    }
-
     async fn connect(&self) -> Result<Connection, String> {
         let (mut client, task) = self.setup.address.connect(self.connect_timeout).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
         transaction.batch_execute(&self.settings).await.map_err(|error| explain(&error))?;
-        let prepared = self.setup.prepare(&transaction).await?;
+        self.setup.verify(&transaction).await?;
         transaction.commit().await.map_err(|error| explain(&error))?;
-        Ok(Connection { client, prepared, is_committing: false, _task: task })
+        Ok(Connection { client, is_committing: false, _task: task })
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Prepared {
-    pub fn is_old(&self) -> bool {
-        self.statement_since.elapsed() >= STATEMENT_LIFE
     }
 }
 
@@ -156,36 +131,55 @@ impl Setup {
         Self { address, tables, statement: None }
     }
 
-    /// Creates the tables of receipts if they are missing, and prepares every statement.
-    pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<Prepared, String> {
-        let statement = self.prepare_statement(transaction.client()).await?;
-        let mut prepared = Prepared { statement, statement_since: Instant::now(), receipts: None };
-        if let Some(tables) = &self.tables {
-            prepared.receipts = Some(tables.prepare(transaction).await.map_err(|error| {
-                format!(
-                    "cannot keep receipts in {tables}: {}; let this role create them, or create \
-                     them and grant it SELECT, INSERT, UPDATE and DELETE",
-                    explain(&error)
-                )
-            })?);
+    /// Tries the statement, and creates the tables of receipts if they are missing.
+    pub async fn verify(&self, transaction: &Transaction<'_>) -> Result<(), String> {
+        if let Some((_, params)) = self.statement {
+            let wanted = self.parameter_count(transaction).await.map_err(|error| {
+                format!("the handler's statement is refused: {}", explain(&error))
+            })?;
+            if wanted != params {
+                return Err(format!(
+                    "the handler's statement takes {wanted} parameters and params has {params}; \
+                     give one for each $N"
+                ));
+            }
         }
-        Ok(prepared)
+        let Some(tables) = &self.tables else { return Ok(()) };
+        tables.prepare(transaction).await.map_err(|error| {
+            format!(
+                "cannot keep receipts in {tables}: {}; let this role create them, or create \
+                 them and grant it SELECT, INSERT, UPDATE and DELETE",
+                explain(&error)
+            )
+        })
     }
 
-    async fn prepare_statement(&self, client: &Client) -> Result<Option<Statement>, String> {
-        let Some((sql, params)) = &self.statement else { return Ok(None) };
-        let statement = client
-            .prepare(sql)
-            .await
-            .map_err(|error| format!("the handler's statement is refused: {}", explain(&error)))?;
-        let wanted = statement.params().len();
-        if wanted != *params {
-            return Err(format!(
-                "the handler's statement takes {wanted} parameters and params has {params}; \
-                 give one for each $N"
-            ));
+    /// Prepares the configured statement for this transaction alone; drop it before the commit.
+    ///
+    /// Behind a pooler the next transaction may get another server connection, where the same name
+    /// is another program's statement. This also keeps its parameters' types those of the columns.
+    pub async fn prepare_statement(
+        &self,
+        transaction: &Transaction<'_>,
+    ) -> Result<Option<Statement>, tokio_postgres::Error> {
+        let Some((sql, _)) = &self.statement else { return Ok(None) };
+        // A pooler that tracks statements would answer a text that it knows with the old types.
+        transaction.prepare(&format!("{sql}\n-- {}", new_token())).await.map(Some)
+    }
+
+    async fn parameter_count(
+        &self,
+        transaction: &Transaction<'_>,
+    ) -> Result<usize, tokio_postgres::Error> {
+        transaction.batch_execute("SAVEPOINT preparing").await?;
+        loop {
+            match self.prepare_statement(transaction).await {
+                Err(error) if is_name_taken(&error) => {
+                    transaction.batch_execute("ROLLBACK TO preparing").await?;
+                }
+                prepared => return Ok(prepared?.map_or(0, |statement| statement.params().len())),
+            }
         }
-        Ok(Some(statement))
     }
 }
 

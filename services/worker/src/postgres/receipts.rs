@@ -13,22 +13,17 @@ use std::fmt;
 use futures_util::future::try_join;
 use offramp_core::{Offset, Partition};
 use offramp_protocol::Confirmed;
-use tokio_postgres::{Error, Row, Statement, Transaction};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Error, Row, Transaction};
 
 use crate::Message;
 
-/// The quoted names.
+type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+
+/// The quoted names. No statement on them is prepared under a name, which a pooler could mix up.
 pub(super) struct Tables {
     receipts: String,
     floors: String,
-}
-
-/// One connection's prepared statements.
-pub(super) struct Receipts {
-    insert: Statement,
-    read_floors: Statement,
-    read_dead: Statement,
-    raise: Statement,
 }
 
 /// What names a message's receipt.
@@ -78,53 +73,66 @@ impl Tables {
         Self { receipts: format!("\"{name}\""), floors: format!("\"{name}_floors\"") }
     }
 
-    pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<Receipts, Error> {
-        let Self { receipts, floors } = self;
+    /// Creates the tables if they are missing, and finds out whether they can be read.
+    pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<(), Error> {
         // Asked first, since even IF NOT EXISTS needs the right to create.
-        let missing = "SELECT to_regclass($1) IS NULL OR to_regclass($2) IS NULL";
-        if transaction.query_one(missing, &[receipts, floors]).await?.get(0) {
+        let missing = "SELECT WHERE to_regclass($1) IS NULL OR to_regclass($2) IS NULL";
+        let names: Params<'_> = &[(&self.receipts, Type::TEXT), (&self.floors, Type::TEXT)];
+        if !transaction.query_typed(missing, names).await?.is_empty() {
             transaction.batch_execute(&self.definition()).await?;
         }
+        try_join(self.read_floors(transaction, &[]), self.read_dead(transaction, &[], &[])).await?;
+        Ok(())
+    }
+
+    async fn insert(
+        &self,
+        transaction: &Transaction<'_>,
+        messages: &[(&Message, &Key)],
+    ) -> Result<Vec<Row>, Error> {
         // Updating locks a receipt that is there, so it cannot be pruned before `read_dead`.
-        let insert = format!(
-            r#"INSERT INTO {receipts} AS old (source, "offset", state)
-               SELECT * FROM unnest($1::text[], $2::bigint[], $3::text[])
+        let sql = format!(
+            r#"INSERT INTO {} AS old (source, "offset", state)
+               SELECT * FROM unnest($1, $2, $3)
                ON CONFLICT (source, "offset") DO UPDATE SET state = excluded.state
                WHERE old.state = 'dead' AND excluded.state <> 'done'
-               RETURNING source, "offset""#
+               RETURNING source, "offset""#,
+            self.receipts
         );
-        let read_floors =
-            format!("SELECT source, generation, floor FROM {floors} WHERE source = ANY($1)");
-        let read_dead = format!(
-            r#"SELECT source, "offset" FROM {receipts}
-               WHERE source = ANY($1) AND "offset" = ANY($2) AND state = 'dead'"#
+        let sources: Vec<_> = messages.iter().map(|(_, key)| key.source.as_str()).collect();
+        let offsets: Vec<_> = messages.iter().map(|(_, key)| key.offset).collect();
+        let states: Vec<_> = messages.iter().map(|(message, _)| state(message)).collect();
+        let params: Params<'_> = &[
+            (&sources, Type::TEXT_ARRAY),
+            (&offsets, Type::INT8_ARRAY),
+            (&states, Type::TEXT_ARRAY),
+        ];
+        transaction.query_typed(&sql, params).await
+    }
+
+    async fn read_floors(
+        &self,
+        transaction: &Transaction<'_>,
+        sources: &[&str],
+    ) -> Result<Vec<Row>, Error> {
+        let sql =
+            format!("SELECT source, generation, floor FROM {} WHERE source = ANY($1)", self.floors);
+        transaction.query_typed(&sql, &[(&sources, Type::TEXT_ARRAY)]).await
+    }
+
+    async fn read_dead(
+        &self,
+        transaction: &Transaction<'_>,
+        sources: &[&str],
+        offsets: &[Offset],
+    ) -> Result<Vec<Row>, Error> {
+        let sql = format!(
+            r#"SELECT source, "offset" FROM {}
+               WHERE source = ANY($1) AND "offset" = ANY($2) AND state = 'dead'"#,
+            self.receipts
         );
-        let raise = format!(
-            r#"WITH before AS (
-                 SELECT generation, floor FROM {floors} WHERE source = $1
-               ), raised AS (
-                 INSERT INTO {floors} AS old
-                   (source, consumer_group, topic, partition, generation, floor)
-                 VALUES ($1, $2, $3, $4, $5, $6)
-                 ON CONFLICT (source) DO UPDATE
-                 SET generation = excluded.generation, floor = excluded.floor
-                 WHERE old.floor < excluded.floor
-                    OR old.floor = excluded.floor AND old.generation < excluded.generation
-                 RETURNING floor
-               ), pruned AS (
-                 DELETE FROM {receipts}
-                 WHERE source = $1 AND state <> 'redriven'
-                   AND "offset" >= coalesce((SELECT floor FROM before), 0)
-                   AND "offset" < (SELECT floor FROM raised)
-               )
-               SELECT generation, floor FROM before"#
-        );
-        Ok(Receipts {
-            insert: transaction.prepare(&insert).await?,
-            read_floors: transaction.prepare(&read_floors).await?,
-            read_dead: transaction.prepare(&read_dead).await?,
-            raise: transaction.prepare(&raise).await?,
-        })
+        let params: Params<'_> = &[(&sources, Type::TEXT_ARRAY), (&offsets, Type::INT8_ARRAY)];
+        transaction.query_typed(&sql, params).await
     }
 
     /// The lock is there because two sessions that create one table at once collide.
@@ -149,7 +157,7 @@ impl fmt::Display for Tables {
     }
 }
 
-impl Receipts {
+impl Tables {
     /// Inserts the messages' receipts. The transaction may go on only if all are [`Finding::Ours`].
     pub async fn take(
         &self,
@@ -161,23 +169,19 @@ impl Receipts {
         sorted.sort_unstable_by_key(|(_, key)| *key);
         let mut sources: Vec<_> = sorted.iter().map(|(_, key)| key.source.as_str()).collect();
         let offsets: Vec<_> = sorted.iter().map(|(_, key)| key.offset).collect();
-        let states: Vec<_> = sorted.iter().map(|(message, _)| state(message)).collect();
-        let each_source = sources.clone();
         sources.dedup();
         // The floor is read by a later statement than the insert, and so with a later snapshot:
         // if the insert found no receipt because it was pruned, this sees the floor that did it.
-        let (inserted, floors) = try_join(
-            transaction.query(&self.insert, &[&each_source, &offsets, &states]),
-            transaction.query(&self.read_floors, &[&sources]),
-        )
-        .await?;
+        let (inserted, floors) =
+            try_join(self.insert(transaction, &sorted), self.read_floors(transaction, &sources))
+                .await?;
         let floor = |row: &Row| (row.get(0), Floor { generation: row.get(1), offset: row.get(2) });
         let floors: HashMap<String, Floor> = floors.iter().map(floor).collect();
         let all_inserted = inserted.len() == messages.len();
         let (mut ours, mut dead) = (HashSet::new(), HashSet::new());
         if !all_inserted {
             ours.extend(inserted.iter().map(Key::read));
-            let rows = transaction.query(&self.read_dead, &[&sources, &offsets]).await?;
+            let rows = self.read_dead(transaction, &sources, &offsets).await?;
             dead.extend(rows.iter().map(Key::read));
         }
         let find = |&(message, key): &(&Message, &Key)| match floors
@@ -202,13 +206,37 @@ impl Receipts {
         commit: Confirmed,
     ) -> Result<Option<Floor>, Error> {
         let (topic, generation) = (&*partition.topic, i64::from(commit.generation));
-        let before = transaction
-            .query_opt(
-                &self.raise,
-                &[&source, &group, &topic, &partition.number, &generation, &commit.position],
-            )
-            .await?;
-        Ok(before.map(|row| Floor { generation: row.get(0), offset: row.get(1) }))
+        let Self { receipts, floors } = self;
+        let sql = format!(
+            r#"WITH before AS (
+                 SELECT generation, floor FROM {floors} WHERE source = $1
+               ), raised AS (
+                 INSERT INTO {floors} AS old
+                   (source, consumer_group, topic, partition, generation, floor)
+                 VALUES ($1, $2, $3, $4, $5, $6)
+                 ON CONFLICT (source) DO UPDATE
+                 SET generation = excluded.generation, floor = excluded.floor
+                 WHERE old.floor < excluded.floor
+                    OR old.floor = excluded.floor AND old.generation < excluded.generation
+                 RETURNING floor
+               ), pruned AS (
+                 DELETE FROM {receipts}
+                 WHERE source = $1 AND state <> 'redriven'
+                   AND "offset" >= coalesce((SELECT floor FROM before), 0)
+                   AND "offset" < (SELECT floor FROM raised)
+               )
+               SELECT generation, floor FROM before"#
+        );
+        let params: Params<'_> = &[
+            (&source, Type::TEXT),
+            (&group, Type::TEXT),
+            (&topic, Type::TEXT),
+            (&partition.number, Type::INT4),
+            (&generation, Type::INT8),
+            (&commit.position, Type::INT8),
+        ];
+        let before = transaction.query_typed(&sql, params).await?;
+        Ok(before.first().map(|row| Floor { generation: row.get(0), offset: row.get(1) }))
     }
 }
 

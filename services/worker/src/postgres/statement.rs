@@ -52,7 +52,7 @@ impl Sql {
     }
 }
 
-/// Connects and prepares every statement, in a transaction that is rolled back. The outer error
+/// Connects and tries the statement, in a transaction that is rolled back. The outer error
 /// is a wrong setting; within are the server's name, or why it will not do.
 pub async fn reach_postgres(
     queue: &Queue,
@@ -62,7 +62,7 @@ pub async fn reach_postgres(
     let attempt = async {
         let (mut client, _task) = setup.address.connect(CHECK_TIMEOUT).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
-        setup.prepare(&transaction).await?;
+        setup.verify(&transaction).await?;
         transaction.rollback().await.map_err(|error| explain(&error))
     };
     let result = timeout(CHECK_TIMEOUT, attempt).await.unwrap_or_else(|_| Err("no answer".into()));
@@ -80,7 +80,7 @@ impl Effect for Execute {
         messages: &[&Message],
         applied: &mut usize,
     ) -> Result<(), Fault> {
-        let statement = prepared.expect("each connection prepares the statement");
+        let statement = prepared.expect("each transaction prepares the statement");
         // All are sent before the first answer is read, so the round trips overlap.
         let (mut answers, mut refusal) = (FuturesOrdered::new(), Ok(()));
         for message in messages {

@@ -4,16 +4,17 @@
 //! back and gets a call of its own. Transactions that meet in the same rows take turns.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use futures_util::future::try_join3;
+use futures_util::future::try_join4;
 use offramp_config::Queue;
 use offramp_core::{Delivery, Outcome};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Effect;
-use super::fault::{Fault, Kind, explain};
+use super::fault::{Fault, Kind, explain, is_name_taken};
 use super::floors::Keeper;
 use super::pool::{Connection, Loan, Pool, begin};
 use super::receipts::{Finding, Key};
@@ -69,12 +70,24 @@ enum End {
     Unavailable(String),
     /// In the effect of this message, or after the last.
     Failed(Option<usize>, Fault),
-    /// It failed with parameter types that were out of date, and are no longer.
-    Stale,
+    /// Its statement's name was taken, so it is tried again.
+    NameTaken,
     /// The commit's answer was lost.
     Unknown(String),
     /// It took too long for a shared one, at this message if it got to any.
     Slow(Option<usize>),
+}
+
+impl End {
+    fn before_effects(error: tokio_postgres::Error) -> Self {
+        let (is_name_taken, text) = (is_name_taken(&error), explain(&error));
+        match Fault::from(error).kind {
+            _ if is_name_taken => Self::NameTaken,
+            // Preparing waits for the tables' locks, as running does.
+            Kind::Contended => Self::Slow(None),
+            _ => Self::Unavailable(text),
+        }
+    }
 }
 
 impl Shared {
@@ -131,12 +144,12 @@ impl<E: Effect> engine::Handler for Transactions<E> {
         Some(self.shared.call_time)
     }
 
-    fn single_out(&self, messages: &[Message]) -> Option<usize> {
+    fn narrow(&self, messages: &[Message]) -> Option<Range<usize>> {
         let slow = &self.shared.lessons().slow;
         if slow.is_empty() {
             return None;
         }
-        messages.iter().position(|message| slow.contains(&message.id()))
+        messages.iter().position(|message| slow.contains(&message.id())).map(|n| n..n + 1)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
@@ -166,10 +179,9 @@ impl<E: Effect> engine::Handler for Transactions<E> {
                     groups.push(sift(&numbers, findings, outcomes));
                 }
                 End::Unknown(_) if self.shared.at_most_once => settle_all(Outcome::Cancelled),
-                End::Unavailable(error) | End::Unknown(error) => {
-                    settle_all(Outcome::Busy { after: None, error })
-                }
-                End::Stale => groups.push(numbers),
+                End::Unknown(error) => settle_all(Outcome::Busy { after: None, error }),
+                End::Unavailable(error) => settle_all(Outcome::Unreached { error }),
+                End::NameTaken => groups.push(numbers),
                 End::Slow(Some(at)) => self.shared.note_slow(&messages[numbers[at]]),
                 End::Slow(None) => {}
                 End::Failed(culprit, fault) if fault.kind == Kind::Contended && has_company => {
@@ -221,13 +233,7 @@ impl<E: Effect> Transactions<E> {
             Ok(loan) => self.loan.insert(loan),
             Err(error) => return End::Unavailable(error),
         };
-        let (Ok(end) | Err(end)) = transact_with_current_types(
-            &self.shared,
-            &mut self.effect,
-            &mut loan.connection,
-            group,
-        )
-        .await;
+        let end = transact(&self.shared, &mut self.effect, &mut loan.connection, group).await;
         let loan = self.loan.take().expect("it was just borrowed");
         match &end {
             End::Slow(_) => self.shared.pool.interrupt(loan).await,
@@ -240,33 +246,6 @@ impl<E: Effect> Transactions<E> {
     }
 }
 
-/// When a column's type changes, PostgreSQL plans a statement anew but keeps its parameters' types.
-/// So a failure is the message's only if preparing the statement again gives the same types.
-async fn transact_with_current_types<E: Effect>(
-    shared: &Shared,
-    effect: &mut E,
-    connection: &mut Connection,
-    group: &Group<'_>,
-) -> Result<End, End> {
-    if connection.prepared.is_old() {
-        prepare_again(shared, connection, group).await?;
-    }
-    let end = transact(shared, effect, connection, group).await;
-    let is_stale = matches!(end, End::Failed(_, Fault { kind: Kind::Plain, .. }))
-        && prepare_again(shared, connection, group).await?;
-    Ok(if is_stale { End::Stale } else { end })
-}
-
-/// Preparing waits for the tables' locks, as running does.
-async fn prepare_again(
-    shared: &Shared,
-    connection: &mut Connection,
-    group: &Group<'_>,
-) -> Result<bool, End> {
-    let prepared = shared.with_patience(group, shared.pool.prepare_again(connection)).await;
-    prepared.ok_or(End::Slow(None))?.map_err(End::Unavailable)
-}
-
 /// Dropping the transaction sends its rollback, ahead of whatever uses the connection next.
 async fn transact<E: Effect>(
     shared: &Shared,
@@ -274,7 +253,7 @@ async fn transact<E: Effect>(
     connection: &mut Connection,
     group: &Group<'_>,
 ) -> End {
-    let Connection { client, prepared, is_committing, .. } = connection;
+    let Connection { client, is_committing, .. } = connection;
     let transaction = match begin(client).await {
         Ok(transaction) => transaction,
         Err(error) => return End::Unavailable(explain(&error)),
@@ -282,7 +261,7 @@ async fn transact<E: Effect>(
     let (mut applied, mut is_applying) = (0, false);
     let work = async {
         let receipts = async {
-            match &prepared.receipts {
+            match &shared.pool.setup.tables {
                 Some(receipts) => receipts.take(&transaction, &group.messages).await,
                 None => Ok(Vec::new()),
             }
@@ -300,19 +279,23 @@ async fn transact<E: Effect>(
             transaction.batch_execute(&sql).await
         };
         let settings = transaction.batch_execute(&shared.pool.settings);
-        let (_, findings, _) = try_join3(settings, receipts, company)
-            .await
-            .map_err(|error| End::Unavailable(explain(&error)))?;
+        let messages: Vec<_> = group.messages.iter().map(|(message, _)| *message).collect();
+        let statement = async {
+            match messages[0].is_given_up() {
+                true => Ok(None),
+                false => shared.pool.setup.prepare_statement(&transaction).await,
+            }
+        };
+        let (_, findings, _, statement) =
+            try_join4(settings, receipts, company, statement).await.map_err(End::before_effects)?;
         if findings.iter().any(|finding| *finding != Finding::Ours) {
             return Err(End::Found(findings));
         }
-        let messages: Vec<_> = group.messages.iter().map(|(message, _)| *message).collect();
         if messages[0].is_given_up() {
             return Ok(());
         }
         is_applying = true;
-        let result =
-            effect.apply(&transaction, prepared.statement.as_ref(), &messages, &mut applied).await;
+        let result = effect.apply(&transaction, statement.as_ref(), &messages, &mut applied).await;
         result.map_err(|fault| End::Failed((applied < messages.len()).then_some(applied), fault))
     };
     match shared.with_patience(group, work).await {

@@ -1,0 +1,85 @@
+//! Dead letters that would put a key's old value back if they ran now.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use offramp_core::{Offset, Partition, TopicId};
+use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
+use serde::Serialize;
+
+use crate::{Admin, Error, OnStride, Stride};
+
+const STRIDE_RECORDS: usize = 4096;
+
+/// A letter whose partition has a later record of its key that is not dead itself.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Superseded {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: Offset,
+    pub id: String,
+    /// The offset of the newest such record.
+    pub by_offset: Offset,
+}
+
+/// The record that a letter is of.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Original {
+    pub partition: Partition,
+    pub topic_id: TopicId,
+    /// See [`offramp_core::key_hash`].
+    pub key: u64,
+    pub offset: Offset,
+}
+
+impl Admin {
+    /// For each of the records that is superseded, the offset of what supersedes it. `dead` are all
+    /// the records whose letters wait.
+    pub(crate) async fn superseding<'a>(
+        &self,
+        records: &[&'a Original],
+        dead: &HashSet<&Original>,
+        report: OnStride<'_>,
+    ) -> Result<HashMap<&'a Original, Offset>, Error> {
+        let (mut ids, mut logs) = (BTreeMap::new(), Extent::new());
+        for topic in HashSet::<&str>::from_iter(records.iter().map(|of| &*of.partition.topic)) {
+            match self.cluster.topic(topic).await {
+                Err(KafkaError::UnknownTopic { .. }) => continue,
+                catalog => ids.extend(catalog?.partitions),
+            }
+            logs.extend(self.cluster.extent(topic).await?);
+        }
+        // In a topic that was made again, every record is later.
+        let first_later = |of: &Original| match ids.get(&of.partition) {
+            Some(&id) if of.topic_id.contradicts(id) => 0,
+            _ => of.offset + 1,
+        };
+        let (mut extent, mut newest) = (Extent::new(), HashMap::<_, HashMap<_, _>>::new());
+        for of in records {
+            let Some(log) = logs.get(&of.partition) else { continue };
+            let range = extent.entry(of.partition.clone()).or_insert(log.end..log.end);
+            range.start = range.start.min(first_later(of).max(log.start));
+            newest.entry(of.partition.clone()).or_default().insert(of.key, None);
+        }
+
+        let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, &extent)?;
+        let total = scan.left();
+        let mut visit = |partition: &Partition, record: &Fetched| {
+            let (key, offset) = (offramp_core::key_hash(record.key()), record.offset());
+            let Some(newest) = newest.get_mut(partition).and_then(|keys| keys.get_mut(&key)) else {
+                return;
+            };
+            let (partition, topic_id) = (partition.clone(), ids[partition]);
+            if !dead.contains(&Original { partition, topic_id, key, offset }) {
+                *newest = Some(offset);
+            }
+        };
+        while scan.read(STRIDE_RECORDS, &mut visit).await? {
+            report(Stride { doing: "looking for later records", done: total - scan.left(), total });
+        }
+        let superseding = |&of: &&'a Original| {
+            let newest = (*newest.get(&of.partition)?.get(&of.key)?)?;
+            (newest >= first_later(of)).then_some((of, newest))
+        };
+        Ok(records.iter().filter_map(superseding).collect())
+    }
+}

@@ -1,0 +1,17 @@
+//! The build script of each program that reads users' topics; see `src/unpacking.rs`.
+
+const WRAPPED: [&str; 4] = [
+    "rd_kafka_broker_fetch_toppars",
+    "rd_kafka_zstd_decompress",
+    "rd_kafka_lz4_decompress",
+    "rd_gz_decompress",
+];
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=CARGO_CFG_TARGET_OS");
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
+        for function in WRAPPED {
+            println!("cargo::rustc-link-arg-bins=-Wl,--wrap={function}");
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What Offramp's clients have in common: whom they trust, and when they use a proxy.
+
+use std::error::Error;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
+use rustls::{ConfigBuilder, WantsVerifier};
+use url::{Host, Url};
+use x509_cert::der::Decode;
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::ext::pkix::SubjectAltName;
+
+/// Whether the URL names this machine. A proxy must not get such requests: it would see the
+/// messages, and pass them to its own machine.
+pub fn is_loopback(url: &Url) -> bool {
+    let address: std::net::IpAddr = match url.host() {
+        Some(Host::Ipv4(address)) => address.into(),
+        Some(Host::Ipv6(address)) => address.to_canonical(),
+        Some(Host::Domain(name)) => {
+            return name.trim_end_matches('.').rsplit('.').next() == Some("localhost");
+        }
+        None => return false,
+    };
+    address.is_loopback() || address.is_unspecified()
+}
+
+/// TLS that trusts the certificates in a `ca_file` and no others. Each may be an authority's, or
+/// the server's own.
+pub fn trust_only(ca_file: &Path) -> Result<ClientConfig, String> {
+    let verifier = Verifier::read(ca_file)
+        .map_err(|error| format!("ca_file {}: {error}", ca_file.display()))?;
+    let builder = tls_builder()?.dangerous();
+    Ok(builder.with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+}
+
+/// TLS that trusts these authorities.
+pub fn trust_authorities(roots: RootCertStore) -> Result<ClientConfig, String> {
+    Ok(tls_builder()?.with_root_certificates(roots).with_no_client_auth())
+}
+
+fn tls_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
+    let builder = ClientConfig::builder_with_provider(provider());
+    builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    crate::install_tls_provider();
+    CryptoProvider::get_default().expect("one was just installed").clone()
+}
+
+/// `openssl req -x509` marks a server's certificate as an authority, and rustls refuses that.
+#[derive(Debug)]
+struct Verifier {
+    listed: Vec<CertificateDer<'static>>,
+    chains: Arc<WebPkiServerVerifier>,
+}
+
+impl Verifier {
+    fn read(path: &Path) -> Result<Self, Box<dyn Error>> {
+        let pem = std::fs::read(path)?;
+        let pem = pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem);
+        let listed = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>()?;
+        if listed.is_empty() {
+            return Err("it holds no certificate in PEM form".into());
+        }
+        let mut roots = RootCertStore::empty();
+        listed.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
+        Ok(Self {
+            listed,
+            chains: WebPkiServerVerifier::builder_with_provider(roots.into(), provider())
+                .build()?,
+        })
+    }
+}
+
+/// As in curl and psql, the common name counts only if there are no alternative names.
+fn verify_listed(
+    der: &CertificateDer<'_>,
+    name: &ServerName<'_>,
+    now: UnixTime,
+) -> Result<(), rustls::Error> {
+    let parsed =
+        x509_cert::Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
+    let certificate = parsed.tbs_certificate;
+    if now.as_secs() < certificate.validity.not_before.to_unix_duration().as_secs() {
+        return Err(CertificateError::NotValidYet.into());
+    }
+    if now.as_secs() > certificate.validity.not_after.to_unix_duration().as_secs() {
+        return Err(CertificateError::Expired.into());
+    }
+    let mut attributes = certificate.subject.0.iter().flat_map(|part| part.0.iter());
+    let has_common_name = attributes.any(|attribute| {
+        attribute.oid == COMMON_NAME
+            && attribute.value.value().eq_ignore_ascii_case(name.to_str().as_bytes())
+    });
+    if has_common_name && matches!(certificate.get::<SubjectAltName>(), Ok(None)) {
+        return Ok(());
+    }
+    verify_server_name(&ParsedCertificate::try_from(der)?, name)
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.listed.contains(certificate) {
+            return verify_listed(certificate, name, now).map(|()| ServerCertVerified::assertion());
+        }
+        self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains.verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains.verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.chains.supported_verify_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_this_machine_is_loopback() {
+        let check = |host: &str| is_loopback(&Url::parse(&format!("http://{host}:80/")).unwrap());
+        let ours = ["127.0.0.1", "127.8.0.1", "LocalHost", "a.localhost.", "[::1]", "0.0.0.0"];
+        assert!(ours.into_iter().chain(["[::ffff:127.0.0.1]"]).all(check));
+        assert!(!["10.0.0.1", "localhost.example", "notlocalhost"].into_iter().any(check));
+    }
+}

@@ -1,0 +1,64 @@
+//! What a service of `offramp run` waits for before it starts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_config::Queue;
+use offramp_kafka::Cluster;
+use offramp_runtime::{Context, Dependency};
+use offramp_store::Store;
+use tokio::time::{Instant, sleep};
+
+#[derive(Clone, Copy)]
+pub struct Gate {
+    /// The process reads Kafka, so its cluster's id can tell it from another deployment.
+    pub needs_cluster: bool,
+    /// The process has a committer.
+    pub needs_check: bool,
+}
+
+impl Gate {
+    pub async fn pass(self, cx: &Context, queue: &Arc<Queue>) -> anyhow::Result<()> {
+        let (store, began) = (Store::new(&cx.config, queue)?, Instant::now());
+        let redis = cx.health.watch(store.name());
+        if self.needs_cluster {
+            await_cluster_id(cx, &store, &redis).await?;
+        }
+        if self.needs_check {
+            await_check(&store, &redis, began).await;
+        }
+        Ok(())
+    }
+}
+
+/// Waits until it is known whether the queue's owner reads the same Kafka cluster. While Kafka is
+/// down, the same `brokers` are taken for that, so that staged work can go on.
+async fn await_cluster_id(cx: &Context, store: &Store, redis: &Dependency) -> anyhow::Result<()> {
+    let cluster = Cluster::new(&cx.config.kafka)?;
+    let kafka = cx.health.watch(cluster.name());
+    while kafka.attempt(cluster.id()).await.is_none() {
+        let has_other_brokers =
+            |owner: offramp_protocol::Owner| owner.brokers != cx.config.kafka.brokers.to_string();
+        if redis.observe(store.other_owner().await).is_some()
+            && !store.accepted_owner().is_some_and(has_other_brokers)
+        {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Waits until a committer has looked at Kafka since `began`, so that an offset that was moved while
+/// Offramp was stopped takes effect before any work starts.
+async fn await_check(store: &Store, redis: &Dependency, began: Instant) {
+    // The active committer may be another process's, and in a lull.
+    redis.observe(store.request_commit().await);
+    let mut pause = Duration::from_millis(2);
+    // Redis's clock is known only once it has answered, so the start is counted back from it.
+    let is_recent =
+        |checked| store.now().since(checked) <= began.elapsed() + Duration::from_millis(2);
+    while !redis.observe(store.vitals().await).is_some_and(|vitals| is_recent(vitals.checked)) {
+        sleep(pause).await;
+        pause = (pause + pause / 4).min(Duration::from_millis(200));
+    }
+}

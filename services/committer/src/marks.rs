@@ -1,0 +1,68 @@
+//! What a commit's metadata says beside the unfinished offsets.
+
+use offramp_core::{Commit, Mark, Partition, Pauses, Standing, Timestamp};
+use offramp_store::RoundStart;
+use tracing::info;
+
+use crate::Committer;
+use crate::round::Halt;
+use crate::sides::Sides;
+
+/// Makes the marks of one round.
+pub(crate) struct Marks<'a> {
+    queue: &'a str,
+    sides: &'a Sides,
+    start: &'a RoundStart,
+    pauses: Pauses,
+    awaits_offsets: bool,
+}
+
+impl<'a> Marks<'a> {
+    /// Also lifts the pauses that an older state of Redis has brought back.
+    pub async fn new(
+        committer: &'a Committer,
+        start: &'a RoundStart,
+        sides: &'a Sides,
+        awaits_offsets: bool,
+    ) -> Result<Self, Halt> {
+        let Committer { store, queue, .. } = committer;
+        let pauses = store.pauses().await?;
+        let marks = Self { queue: &queue.name, sides, start, pauses, awaits_offsets };
+        let was_resumed =
+            |of: &&Partition| marks.is_paused(of) && marks.unpaused_at(of) > start.pauses_at;
+        let resumed = Vec::from_iter(sides.commits.keys().filter(was_resumed));
+        // An operator may have paused since the round began.
+        if !resumed.is_empty() && store.begin_round().await?.pauses_at == start.pauses_at {
+            store.lift_pauses(&resumed).await?;
+            info!("Redis has come back with a pause that was lifted since, so it is lifted again");
+        }
+        Ok(marks)
+    }
+
+    pub fn of(&self, partition: &Partition, standing: &Standing) -> Mark {
+        let unpaused_now =
+            if self.is_paused(partition) { Timestamp(0) } else { self.start.pauses_at };
+        Mark {
+            awaits_offsets: self.awaits_offsets,
+            unpaused_at: self.unpaused_at(partition).max(unpaused_now),
+            ..Mark::new(self.queue, standing.clone())
+        }
+    }
+
+    /// Whether Kafka's mark is out of date, although its offsets are not.
+    pub fn has_news(&self, partition: &Partition) -> bool {
+        self.committed(partition).is_some_and(|old| *old != self.of(partition, &old.standing))
+    }
+
+    fn committed(&self, partition: &Partition) -> Option<&Mark> {
+        self.sides.commits.get(partition).and_then(|Commit { mark, .. }| mark.as_ref())
+    }
+
+    fn unpaused_at(&self, partition: &Partition) -> Timestamp {
+        self.committed(partition).map_or(Timestamp(0), |mark| mark.unpaused_at)
+    }
+
+    fn is_paused(&self, partition: &Partition) -> bool {
+        self.start.paused || self.pauses.limit(partition) < i64::MAX
+    }
+}

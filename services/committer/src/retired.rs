@@ -1,0 +1,126 @@
+//! Partitions that have state in Redis, but that the queue no longer reads.
+//!
+//! What is staged of them still runs. If the topic has only left the settings, that work is committed
+//! as usual, so it does not run again when the topic comes back. If the topic was deleted, the loss
+//! is reported and the state removed.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use offramp_core::{Cursors, Delivery, Partition, TopicId};
+use offramp_kafka::Catalog;
+use offramp_store::{Opening, new_token};
+use tokio::time::Instant;
+use tracing::warn;
+
+use crate::ends::Ends;
+use crate::round::Halt;
+use crate::sides::Sides;
+use crate::{Committer, notices};
+
+/// A broker that has just started may not know every topic yet.
+const ABSENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Retired {
+    /// Those whose topic exists, and which are therefore still committed.
+    pub kept: BTreeMap<Partition, TopicId>,
+    /// Since when each of the others has been missing from Kafka.
+    absent: HashMap<Partition, Instant>,
+    /// The absent ones whose loss has been reported.
+    reported: BTreeSet<Partition>,
+}
+
+impl Retired {
+    /// Whether some partition's state has yet to be removed.
+    pub fn has_absent(&self) -> bool {
+        !self.absent.is_empty()
+    }
+
+    /// Finds the retired partitions. True if there is a new one to commit, whose offset `sides` lacks.
+    pub async fn update(
+        &mut self,
+        committer: &Committer,
+        catalog: &Catalog,
+        sides: &Sides,
+    ) -> Result<bool, Halt> {
+        let Committer { queue, cluster, .. } = committer;
+        let retired = Vec::from_iter(sides.stored.keys().filter(|of| is_retired(of, catalog)));
+        let topics = retired.iter().map(|partition| partition.topic.to_string()).collect();
+        let found =
+            if retired.is_empty() { Catalog::default() } else { cluster.topics(topics).await? };
+        let (kept_before, absent_before) =
+            (std::mem::take(&mut self.kept), std::mem::take(&mut self.absent));
+        for partition in retired {
+            match found.partitions.get(partition) {
+                // There a commit would release more messages, instead of recording finished ones.
+                Some(_) if queue.delivery == Delivery::AtMostOnce => {}
+                Some(&id) => drop(self.kept.insert(partition.clone(), id)),
+                // A topic that the settings name is waited for, and reported as missing.
+                None if catalog.unusable.contains_key(&*partition.topic) => {}
+                None if is_retired(partition, &found) => {
+                    let since = absent_before.get(partition).copied().unwrap_or_else(Instant::now);
+                    self.absent.insert(partition.clone(), since);
+                }
+                None => {}
+            }
+        }
+        self.reported.retain(|partition| self.absent.contains_key(partition));
+        Ok(self.kept.keys().any(|partition| !kept_before.contains_key(partition)))
+    }
+
+    /// Reports the partitions that were deleted, and removes their state once nothing of it is staged.
+    pub async fn remove_deleted(
+        &mut self,
+        committer: &Committer,
+        ends: &mut Ends,
+    ) -> Result<(), Halt> {
+        let store = &committer.store;
+        let deleted = self.absent.iter().filter(|(_, since)| since.elapsed() >= ABSENCE);
+        let deleted = Vec::from_iter(deleted.map(|(partition, _)| partition.clone()));
+        if deleted.is_empty() {
+            return Ok(());
+        }
+        let (cursors, mut unread) = (store.all_cursors().await?, BTreeMap::<&str, u64>::new());
+        for partition in deleted.iter().filter(|of| !self.reported.contains(of)) {
+            let known = cursors.get(partition).zip(ends.take(partition));
+            *unread.entry(&partition.topic).or_default() +=
+                known.map_or(0, |(cursors, end)| cursors.unread(end));
+        }
+        for (topic, unread) in unread {
+            let notice = notices::topic_deleted(topic, unread, store.now());
+            warn!("{}", notice.message);
+            store.notify(&notice).await?;
+        }
+        self.reported.extend(deleted.iter().cloned());
+        store.close(&deleted).await?;
+        Ok(())
+    }
+}
+
+/// Under at-most-once, drops what is staged of retired partitions. No commit would ever release it,
+/// and the group's offset still lies before it.
+pub(crate) async fn drop_withheld(
+    committer: &Committer,
+    catalog: &Catalog,
+    sides: &Sides,
+) -> Result<(), Halt> {
+    let Committer { store, queue, .. } = committer;
+    for partition in sides.withholding.iter().filter(|of| is_retired(of, catalog)) {
+        let standing = &sides.stored[partition];
+        let opening = Opening {
+            partition: partition.clone(),
+            replaces: Some(standing.generation),
+            cursors: Cursors::open(standing, &queue.labelling(), new_token()),
+            after_loss: false,
+        };
+        store.open(&[opening]).await?;
+        warn!("{partition} is no longer one of the queue's, so what was staged of it will not run");
+    }
+    Ok(())
+}
+
+fn is_retired(partition: &Partition, catalog: &Catalog) -> bool {
+    !catalog.partitions.contains_key(partition)
+        && catalog.hidden().all(|topic| topic != &*partition.topic)
+}

@@ -1,0 +1,135 @@
+//! What the body of a batch's 2xx says of each message.
+//!
+//! Most servers answer something like `OK`, which means that all is done. Only a body that tries to
+//! give outcomes is held to their form, since taking a failure for success would lose a message.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use offramp_core::Outcome;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::handlers::json::{self, Reply};
+use crate::handlers::tail::Tail;
+
+const FORM: &str = r#"a JSON array of replies, such as [{"id": "…", "outcome": "done"}]"#;
+
+/// One outcome for each id. `after` is the wait that the response's header asks for.
+pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> Vec<Outcome> {
+    let text = String::from_utf8_lossy(json::trim(body));
+    let retry = |error| Outcome::Retry { after, error };
+    if let Some(replies) = replies(&text, after) {
+        let missing =
+            || retry("the response has no reply with this message's id and an outcome".to_owned());
+        return ids.iter().map(|id| replies.get(id).cloned().unwrap_or_else(missing)).collect();
+    }
+    let values: Result<Vec<Value>, _> =
+        serde_json::Deserializer::from_str(&text).into_iter().collect();
+    let fault = match values {
+        Ok(values) if values.iter().any(|value| gives_outcome(value, ids)) => {
+            "has outcomes in another form"
+        }
+        Err(error) if error.is_eof() && text.starts_with(['[', '{']) => "is cut short",
+        Err(_) if mentions_outcome(&text, ids) => "has outcomes in another form",
+        _ => return vec![Outcome::Done; ids.len()],
+    };
+    let mut tail = Tail::default();
+    tail.push(body);
+    vec![retry(tail.explain(format_args!("the response {fault}, and must be {FORM}"))); ids.len()]
+}
+
+/// The outcomes by id, if the text is an array of replies.
+fn replies(text: &str, after: Option<Duration>) -> Option<HashMap<String, Outcome>> {
+    let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
+    let mut by_id = HashMap::default();
+    for mut reply in items.iter().filter_map(|item| Reply::parse(item.get().as_bytes())) {
+        let known = by_id.entry(std::mem::take(&mut reply.id)).or_insert(Outcome::Done);
+        // Of two replies to one message, a failure is the safe one to believe.
+        if *known == Outcome::Done {
+            *known = reply.outcome(after);
+        }
+    }
+    (items.is_empty() || !by_id.is_empty()).then_some(by_id)
+}
+
+/// Whether an outcome stands beside one of the ids anywhere in the value.
+fn gives_outcome(value: &Value, ids: &[String]) -> bool {
+    let is_id = |text: &str| ids.iter().any(|id| id == text);
+    let names_id = |value: &Value| match value {
+        Value::Array(items) => items.iter().filter_map(Value::as_str).any(is_id),
+        value => value.as_str().is_some_and(is_id),
+    };
+    let has_outcome = |value: &Value| match value {
+        Value::Object(fields) => fields.keys().any(|name| name.eq_ignore_ascii_case("outcome")),
+        value => value.as_str().is_some_and(|text| Reply::OUTCOMES.contains(&text)),
+    };
+    match value {
+        Value::Array(items) => items.iter().any(|item| gives_outcome(item, ids)),
+        Value::Object(fields) => {
+            has_outcome(value) && fields.values().any(names_id)
+                || fields.iter().any(|(name, field)| {
+                    has_outcome(field) && is_id(name) || gives_outcome(field, ids)
+                })
+        }
+        // Some frameworks encode a string of JSON once more.
+        Value::String(text) if text.starts_with(['[', '{']) => {
+            serde_json::from_str(text).is_ok_and(|inner| gives_outcome(&inner, ids))
+        }
+        _ => false,
+    }
+}
+
+/// For text that is not JSON, such as a printed Python list.
+fn mentions_outcome(text: &str, ids: &[String]) -> bool {
+    text.to_ascii_lowercase().contains("outcome") && ids.iter().any(|id| text.contains(id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn errors(body: &str) -> Vec<Option<String>> {
+        let outcomes = outcomes(body.as_bytes(), &["id_1".into(), "id_2".into()], None);
+        outcomes.iter().map(|outcome| outcome.error().map(str::to_owned)).collect()
+    }
+
+    #[test]
+    fn a_body_that_gives_no_outcomes_means_done() {
+        let echo = r#"[{"id":"id_1","value":"{\"outcome\":\"won\"}"}]"#;
+        let others = [r#"{"status":"ok"}"#, r#"{"outcome":"ok"}"#, r#"["id_1","id_2"]"#, echo];
+        for body in
+            ["", "OK", "null", "true", "2", "<p>thanks</p>", "[ok]"].into_iter().chain(others)
+        {
+            assert_eq!(errors(body), [None, None], "{body}");
+        }
+    }
+
+    #[test]
+    fn outcomes_in_another_form_are_retried_and_shown_the_right_one() {
+        for body in [
+            r#"{"id":"id_1","outcome":"retry"}"#,
+            r#"{"results":[{"id":"id_2","outcome":"reject"}]}"#,
+            r#"[{"Id":"id_2","Outcome":"reject"}]"#,
+            r#"{"id_1":{"outcome":"retry"}}"#,
+            r#"{"id_1":"retry"}"#,
+            r#"{"outcome":"retry","ids":["id_1"]}"#,
+            "{\"id\":\"id_1\",\"outcome\":\"done\"}\n{\"id\":\"id_2\",\"outcome\":\"retry\"}",
+            r#""[{\"id\":\"id_1\",\"outcome\":\"retry\"}]""#,
+            "[{'id': 'id_1', 'outcome': 'retry'}]",
+            r#"[{"id":"id"#,
+        ] {
+            assert!(
+                errors(body).into_iter().all(|error| error.is_some_and(|it| it.contains(FORM))),
+                "{body}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_array_of_replies_must_name_every_message() {
+        let found = errors(r#"[{"id":"id_1","outcome":"done"}]"#);
+        assert_eq!(found.iter().map(Option::is_some).collect::<Vec<_>>(), [false, true]);
+        assert!(errors("[]").iter().all(Option::is_some));
+    }
+}

@@ -1,0 +1,72 @@
+//! The request for one message.
+
+use std::fmt::{Display, Write};
+
+use bytes::{Bytes, BytesMut};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use reqwest::Request;
+use reqwest::header::{HeaderName, HeaderValue};
+
+use super::Endpoint;
+use crate::message::Message;
+
+/// All but the characters that are safe anywhere in a URL.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// About how long the values of a request's own headers are.
+const HEADER_BYTES: usize = 512;
+
+/// The values of its headers are parts of `buffer`, so that making them rarely allocates.
+pub(super) fn of_message(endpoint: &Endpoint, message: &Message, buffer: &mut BytesMut) -> Request {
+    let record = message.record();
+    let mut request = endpoint.post(Bytes::copy_from_slice(record.value.unwrap_or_default()));
+    let headers = request.headers_mut();
+    headers.reserve(11);
+    buffer.reserve(HEADER_BYTES);
+    let mut set = |name: HeaderName, value: &dyn Display| {
+        write!(buffer, "{value}").expect("the buffer grows");
+        if let Ok(value) = HeaderValue::from_maybe_shared(buffer.split().freeze()) {
+            headers.append(name, value);
+        }
+    };
+    // Checked as the program is compiled, not for each request.
+    macro_rules! name {
+        ($name:literal) => {{
+            static NAME: HeaderName = HeaderName::from_static($name);
+            NAME.clone()
+        }};
+    }
+    set(name!("idempotency-key"), &message.id());
+    set(name!("offramp-topic"), &message.topic());
+    set(name!("offramp-partition"), &message.partition());
+    set(name!("offramp-offset"), &record.offset);
+    set(name!("offramp-timestamp"), &record.timestamp);
+    set(name!("offramp-attempt"), &message.attempt());
+    set(name!("offramp-priority"), &message.priority());
+    if let Some(key) = record.key {
+        set(name!("offramp-key"), &percent_encode(key, ESCAPED));
+    }
+    if record.value.is_none() {
+        set(name!("offramp-tombstone"), &true);
+    }
+    if let Some(form) = Some(form(record.headers)).filter(|form| !form.is_empty()) {
+        set(name!("offramp-headers"), &form);
+    }
+    if let Some(traceparent) = message.traceparent() {
+        set(name!("traceparent"), &traceparent);
+    }
+    request
+}
+
+/// A record's headers, form-encoded. A null value has no `=`.
+fn form(headers: offramp_protocol::Headers<'_>) -> String {
+    let mut form = String::new();
+    for (n, (name, value)) in headers.enumerate() {
+        form.extend((n > 0).then_some('&'));
+        form.extend(form_urlencoded::byte_serialize(name));
+        if let Some(value) = value {
+            form.push('=');
+            form.extend(form_urlencoded::byte_serialize(value));
+        }
+    }
+    form
+}
