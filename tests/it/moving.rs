@@ -133,7 +133,7 @@ fn a_partition_with_records_and_no_offset_is_refused_by_name() {
     s.handler.assert_each_once([198]);
 
     s.kafka.grow_topic(&s.topic, 4);
-    s.send([Record::numbered(200).partition(3)]);
+    s.kafka.producer(&[]).send(&s.topic, [Record::numbered(200).partition(3)]);
     s.run_until_drained();
     s.handler.assert_each_once([198, 200]);
 }

@@ -2,7 +2,7 @@
 
 use offramp_tests::{Output, QUEUE, Record, Reply, Scenario};
 
-use crate::common::{stage, use_priorities};
+use crate::common::stage;
 
 fn ordered(order: &str, partitions: i32) -> Scenario {
     let s = Scenario::with_partitions(partitions);
@@ -91,8 +91,7 @@ fn a_delayed_message_holds_back_its_key() {
 #[test]
 fn earlier_messages_of_a_key_inherit_a_higher_priority() {
     let s = ordered("key", 1);
-    use_priorities(&s);
-    s.set("concurrency", 1);
+    s.set("priority.header", "priority").set("concurrency", 1);
     s.produce_keyed(0..20, 20);
     s.send([
         Record::numbered(20).key("vip").priority("low"),

@@ -85,7 +85,7 @@ fn order_can_be_switched_off() {
 #[test]
 fn order_can_be_switched_on_while_look_ahead_has_split_the_cursors() {
     let s = Scenario::new();
-    s.set("max_staged", "1MiB").set("priority.header", "priority");
+    s.set("max_staged", "1MiB").set("priority.header", "priority").set("order", "none");
     let level = |n: u64| if n % 100 == 99 { "high" } else { "normal" };
     s.send((0..BACKLOG).map(|n| Record::numbered(n).key("k").priority(level(n)).padded(BULKY)));
     let before = s.run_without_workers();

@@ -156,11 +156,9 @@ fn a_handler_with_a_private_ca_is_verified_and_its_secrets_go_nowhere_else() {
     s.await_committed(0, 1);
     s.await_successes(2);
     drop(https);
-    s.await_drained();
+    let error = run.await_log("no answer from 127.0.0.1");
     let call = s.await_call_of(0);
     assert_eq!((call.header("x-api-key"), call.attempt()), (Some("hunter3"), 1));
-    let error = s.dead_letters()[0].header_text("offramp-error");
-    assert!(error.contains("no answer from 127.0.0.1"), "{error}");
     for text in [error, status, distrustful.log(), run.log()] {
         assert!(!text.contains("hunter"), "{text}");
     }

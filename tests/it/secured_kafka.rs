@@ -74,6 +74,9 @@ fn every_login_works_with_the_documented_permissions() {
     }
     s.handler.assert_each_once(0..40);
     assert_eq!((s.committed(0), s.dead_letters().len()), (Some(40), 4));
+    s.offramp(&["check"]).assert_code(0).assert_says(&["DescribeConfigs"]);
+    BROKER.grant("DescribeConfigs", "topic", &s.dead_letter_topic());
+    s.until("no more warning", || !s.offramp(&["check"]).text().contains("DescribeConfigs"));
 
     grant(&documented(&s.topic, s.group.name(), true));
     s.handler.reply(|_| Reply::ok());

@@ -36,6 +36,7 @@ pub enum Drained {
 impl Admin {
     /// Waits for the queue's services to do the work. Safe to interrupt and to repeat.
     pub async fn drain(&self, report: OnStride<'_>) -> Result<Drained, Error> {
+        self.identify_cluster().await;
         self.require_empty_group().await?;
         // A dead letter may finish a message above the boundary, so it is looked for again.
         loop {

@@ -22,6 +22,7 @@ mod superseded;
 mod words;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use offramp_config::{Config, Kafka, Queue};
 use offramp_kafka::Cluster;
@@ -85,6 +86,14 @@ impl Admin {
     pub fn over(config: &Config, queue: &Arc<Queue>, cluster: &Cluster, store: &Store) -> Self {
         let kafka = config.kafka.clone();
         Self { queue: queue.clone(), store: store.clone(), cluster: cluster.clone(), kafka }
+    }
+
+    /// Asks Kafka for its cluster's id, by which Redis refuses a queue of another deployment. An
+    /// operator must be able to act while Kafka is down, so this does not insist.
+    async fn identify_cluster(&self) {
+        if self.kafka.cluster_id.get().is_none() {
+            let _ = tokio::time::timeout(Duration::from_secs(2), self.cluster.id()).await;
+        }
     }
 
     /// Names the server in an error from Redis.

@@ -49,6 +49,7 @@ pub struct Located {
 impl Admin {
     pub async fn locate(&self, address: &MessageAddress) -> Result<Located, Error> {
         let MessageAddress { partition, offset } = address.clone();
+        self.identify_cluster().await;
         let (snapshot, _) = self.redis(self.store.snapshot().await)?;
         let Some(staged) = snapshot.partitions.iter().find(|staged| staged.partition == partition)
         else {

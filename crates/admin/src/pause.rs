@@ -10,6 +10,7 @@ impl Admin {
     /// Pauses a part of the queue, or all of it, and gives that part in its plainest form.
     pub async fn pause(&self, scope: &Scope) -> Result<Scope, Error> {
         let scope = self.resolve(scope)?;
+        self.identify_cluster().await;
         // A typing error would pause nothing. But pausing must work while Kafka is down.
         if !scope.is_whole()
             && !self.redis(self.store.all_cursors().await)?.keys().any(|open| scope.covers(open))
@@ -25,6 +26,7 @@ impl Admin {
     /// Lifts every pause within the scope. Fails if a wider one still holds some of it.
     pub async fn resume(&self, scope: &Scope) -> Result<Scope, Error> {
         let scope = self.resolve(scope)?;
+        self.identify_cluster().await;
         self.redis(self.store.pause(&scope, false).await)?;
         let pauses = self.redis(self.store.pauses().await)?;
         let is_stopped = pauses.boundary.is_some() || self.redis(self.store.vitals().await)?.paused;

@@ -55,7 +55,7 @@ impl Admin {
         // Two at once would each miss the other's copies.
         let mut turn = None;
         if !dry_run {
-            self.cluster.id().await?;
+            self.identify_cluster().await;
             let name = format!("process {}", std::process::id());
             let turn = turn.insert(Presence::contend(&self.store, &self.queue, "redrive", name));
             while tokio::time::timeout(self.store.heartbeat(), turn.lead()).await.is_err() {

@@ -111,8 +111,8 @@ pub struct Note {
     pub losses: u8,
     /// Replaces the due time of the index.
     pub due: Timestamp,
-    /// How many messages of the queue were done when its last call ended as busy; `u64::MAX` if
-    /// that call never reached the handler.
+    /// How many messages of the queue were done when a call last ended as busy; `u64::MAX` if the
+    /// calls since its last failure have all not reached the handler.
     pub busy_at: Option<u64>,
     pub failed_at: Timestamp,
     pub error: String,

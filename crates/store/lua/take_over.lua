@@ -25,9 +25,9 @@ end
 call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights,
   'run_id', number() == 1 and run_id() or '')
 -- A queue that has run before may have batches from another order.
-if number() == 1 then
-  call('HSETNX', STATE, 'auto_since', call('HEXISTS', STATE, 'summary') == 1 and digits(now) or 0)
-else
+if number() ~= 1 then
   call('HDEL', STATE, 'auto_since')
+elseif call('HEXISTS', STATE, 'auto_since') == 0 then
+  call('HSET', STATE, 'auto_since', call('HEXISTS', STATE, 'summary') == 1 and digits(now) or 0)
 end
 return { micros, 1, lost }

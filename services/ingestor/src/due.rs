@@ -10,9 +10,8 @@ const DELAY: &str = "offramp-delay";
 const AT: &str = "offramp-at";
 /// A number below this, taken as milliseconds, lies in 1973: it was meant as seconds.
 const EARLIEST_MILLIS: u64 = 100_000_000_000;
-/// The longest duration that a setting or `offramp-delay` may have. A time further ahead is in
-/// microseconds, or stands for "never".
-const FURTHEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+/// The start of the year 10000. A number from there on was meant as microseconds or nanoseconds.
+const LATEST: Timestamp = Timestamp(253_402_300_800_000);
 
 #[inline]
 pub(crate) fn has_own_delay(record: &Record<'_>) -> bool {
@@ -39,9 +38,8 @@ pub(crate) fn due(
         );
     }
     if let Some(value) = record.headers.get(AT) {
-        let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970, \
-                      at most ten years ahead";
-        let at = text(value).and_then(time).filter(|at| *at <= now + FURTHEST);
+        let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970";
+        let at = text(value).and_then(time).filter(|at| *at < LATEST);
         due = due.max(at.ok_or_else(|| unreadable(AT, value, wanted))?);
     }
     Ok(if due > now { due } else { Timestamp(0) })
@@ -108,7 +106,7 @@ mod tests {
     #[test]
     fn what_is_unclear_is_refused() {
         let delays = ["soon", "90", "4000d"].map(|delay| (DELAY, delay));
-        let times = ["1800000003", "1800000003000000", "2027-01-15 09:00", "9999-12-30T00:00:00Z"];
+        let times = ["1800000003", "1800000003000000", "2027-01-15 09:00", "1800000003000000000"];
         for header in delays.into_iter().chain(times.map(|time| (AT, time))) {
             assert!(wait(0, 0, &[header]).unwrap_err().contains(header.0), "{header:?}");
         }

@@ -75,6 +75,7 @@ impl SecuredKafka {
         let operation = match operation {
             "Read" => Operation::RD_KAFKA_ACL_OPERATION_READ,
             "Describe" => Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE,
+            "DescribeConfigs" => Operation::RD_KAFKA_ACL_OPERATION_DESCRIBE_CONFIGS,
             "Write" => Operation::RD_KAFKA_ACL_OPERATION_WRITE,
             "Create" => Operation::RD_KAFKA_ACL_OPERATION_CREATE,
             other => panic!("no operation {other}"),

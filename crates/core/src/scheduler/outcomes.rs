@@ -180,7 +180,7 @@ impl Scheduler {
                 }
             }
             (Outcome::Unreached { error }, Fate::Open) => {
-                self.messages.note_mut(at).busy_at = Some(u64::MAX);
+                self.messages.note_mut(at).busy_at.get_or_insert(u64::MAX);
                 self.postpone(at, None, error, now);
             }
             (Outcome::Reject { error }, Fate::Open) => {

@@ -36,6 +36,7 @@ pub(super) struct Endpoint {
     size_limit: SizeLimit,
     /// A message that may have been handled may be sent again.
     may_repeat: bool,
+    was_hanging_up: AtomicBool,
     stop: CancellationToken,
 }
 
@@ -73,6 +74,7 @@ impl Endpoint {
             batch: settings.batch,
             size_limit: SizeLimit::default(),
             may_repeat: queue.delivery != Delivery::AtMostOnce,
+            was_hanging_up: AtomicBool::new(false),
             stop: stop.clone(),
         })
     }
@@ -102,22 +104,26 @@ impl Endpoint {
         messages: Vec<Message>,
         given_up: Arc<AtomicBool>,
     ) -> Answer {
-        let (mut sent, was_reused) = client::send(&self.client, request).await;
-        let mut is_settled = true;
-        // The server may have closed the idle connection just then. A new one tells.
-        if let Err(error) = &sent
-            && was_reused
-            && self.may_repeat
-            && !given_up.load(Ordering::Relaxed)
-            && !unanswered::was_not_sent(error)
-        {
-            is_settled = unanswered::was_reset(error);
-            sent = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
+        let (sent, was_reused) = client::send(&self.client, request).await;
+        let lost = match sent {
+            Ok(response) => return self.answered(response, &messages).await,
+            Err(error) => error,
+        };
+        let may_resend = was_reused && self.may_repeat && !given_up.load(Ordering::Relaxed);
+        if !may_resend || unanswered::was_not_sent(&lost) {
+            return self.unanswered(lost, messages.len()).await;
         }
-        let answer = match sent {
+        // The server may have closed the idle connection just then. A new one tells.
+        let is_settled = unanswered::was_reset(&lost);
+        let again = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
+        let mut answer = match again {
             Ok(response) => self.answered(response, &messages).await,
             Err(error) => self.unanswered(error, messages.len()).await,
         };
+        // If the server is gone, this message may be what has crashed it.
+        if let Outcome::Unreached { .. } = answer.outcomes[0] {
+            answer.outcomes.fill(Outcome::Busy { after: None, error: client::describe(lost) });
+        }
         Answer { is_settled: is_settled && answer.is_settled, ..answer }
     }
 
@@ -148,8 +154,8 @@ impl Endpoint {
     }
 
     async fn unanswered(&self, error: reqwest::Error, count: usize) -> Answer {
-        let is_unreached = unanswered::was_not_sent(&error)
-            || self.may_repeat && unanswered::hangs_up_on_everyone(&self.url).await;
+        let is_unreached =
+            unanswered::was_not_sent(&error) || self.may_repeat && self.hangs_up().await;
         let (was_reset, error) = (unanswered::was_reset(&error), client::describe(error));
         let outcome = if is_unreached {
             Outcome::Unreached { error }
@@ -162,6 +168,12 @@ impl Endpoint {
             Outcome::Retry { after: None, error }
         };
         Answer::of_all(outcome, count, is_unreached)
+    }
+
+    /// Whether the server closes every connection, or did so until a moment ago.
+    async fn hangs_up(&self) -> bool {
+        let now = unanswered::hangs_up_on_everyone(&self.url).await;
+        self.was_hanging_up.swap(now, Ordering::Relaxed) || now
     }
 }
 

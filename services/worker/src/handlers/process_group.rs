@@ -1,8 +1,10 @@
 //! A handler's process with all that it starts, which never outlives the worker.
 
 use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
@@ -24,16 +26,23 @@ pub(super) struct ProcessGroup {
 impl ProcessGroup {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let pipe = io::pipe()?;
+        let ends = [pipe.0.as_raw_fd(), pipe.1.as_raw_fd()];
+        // In the child, so that there is no moment at which it runs and would outlive the worker.
+        // SAFETY: the closure only makes system calls, and neither allocates nor locks.
+        #[allow(unsafe_code)]
+        unsafe {
+            command.pre_exec(move || kill_group_on_close(ends));
+        }
         let leader = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        let group = Self { leader, id: id.expect("it has not been waited for"), pipe };
-        group.kill_on_close(true);
-        Ok(group)
+        Ok(Self { leader, id: id.expect("it has not been waited for"), pipe })
     }
 
     /// Lets whatever the leader has left in the background live on.
     pub fn release(self) {
-        self.kill_on_close(false);
+        // This takes `O_ASYNC` away, and cannot fail on a pipe.
+        let _ = fcntl_setfl(&self.pipe.0, OFlags::empty());
+        let _ = fcntl_setfl(&self.pipe.1, OFlags::empty());
     }
 
     pub async fn terminate(mut self) {
@@ -50,24 +59,23 @@ impl ProcessGroup {
             let _ = self.leader.wait().await;
         }
     }
+}
 
-    /// Only Linux lets a process choose the signal for a pipe's events.
-    #[allow(unsafe_code)]
-    fn kill_on_close(&self, on: bool) {
-        use std::os::fd::AsRawFd;
-        const F_SETSIG: libc::c_int = 10;
-        if !cfg!(target_os = "linux") {
-            return;
-        }
-        for end in [self.pipe.0.as_raw_fd(), self.pipe.1.as_raw_fd()] {
-            // SAFETY: the descriptor is open, and these commands take plain numbers.
-            unsafe {
-                if on {
-                    libc::fcntl(end, F_SETSIG, libc::SIGKILL);
-                    libc::fcntl(end, libc::F_SETOWN, -self.id.as_raw_nonzero().get());
-                }
-                libc::fcntl(end, libc::F_SETFL, if on { libc::O_ASYNC } else { 0 });
+/// Has the kernel kill the calling process's group when the other end of one of these is closed.
+/// Only Linux lets a process choose the signal for that.
+#[allow(unsafe_code)]
+fn kill_group_on_close(ends: [RawFd; 2]) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    let group = -rustix::process::getpid().as_raw_nonzero().get();
+    let steps =
+        [(F_SETSIG, libc::SIGKILL), (libc::F_SETOWN, group), (libc::F_SETFL, libc::O_ASYNC)];
+    for end in ends.into_iter().filter(|_| cfg!(target_os = "linux")) {
+        for (command, value) in steps {
+            // SAFETY: these commands take a plain number.
+            if unsafe { libc::fcntl(end, command, value) } == -1 {
+                return Err(io::Error::last_os_error());
             }
         }
     }
+    Ok(())
 }
