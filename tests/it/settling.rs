@@ -1,6 +1,6 @@
 //! An HTTP call that Offramp has given up on may still take effect, so its key waits.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use offramp_tests::{Gate, Reply, Scenario, wait};
 
@@ -86,4 +86,31 @@ fn after_a_gateways_timeout_or_a_workers_death_the_key_waits_for_settle() {
     // Less a margin for the time between a worker's last heartbeat and its call.
     assert!(calls[2].started - calls[0].started > seconds(3));
     assert!(calls[4].started - calls[2].started > seconds(3));
+}
+
+#[test]
+fn a_late_success_does_not_count_if_redis_has_forgotten_the_keys_earlier_message() {
+    let s = Scenario::new();
+    let (gates, calls) = ([Gate::default(), Gate::default()], AtomicUsize::new(0));
+    let held = gates.each_ref().map(|gate| Reply::ok().held_by(gate));
+    s.handler.reply(move |_| {
+        held.get(calls.fetch_add(1, Ordering::Relaxed)).cloned().unwrap_or_else(Reply::ok)
+    });
+    s.set("settle", "5s").produce_keyed(0..2, 1);
+    s.run_only("ingestor,prioritizer");
+    let (committer, worker) = (s.run_only("committer"), s.run_only("worker"));
+    s.await_calls(1);
+    // Kafka's commit stays as old as the snapshot, so the partition is not opened anew.
+    committer.stop();
+    s.redis.snapshot();
+    gates[0].open();
+    s.await_calls(2);
+    s.await_status("the first one done", |queue| queue.done_total == 1);
+    s.redis.restart();
+    worker.await_log("no longer knows this worker's claims");
+    gates[1].open();
+    s.await_successes(2);
+    s.run_only("committer");
+    s.await_drained();
+    s.handler.assert_last_values(&s.kafka.read(&s.topic));
 }

@@ -72,4 +72,16 @@ fn a_lifted_pause_stays_lifted_and_the_others_stay() {
     s.await_committed(0, 10);
     assert_eq!(s.await_problem("paused").partition, Some(1));
     s.handler.assert_each_once((0..10).chain((10..20).step_by(2)));
+
+    // A pause that was lifted and then set again is still wanted.
+    s.redis.snapshot();
+    for verb in ["resume", "pause"] {
+        s.offramp(&[verb, QUEUE, "--partition", "1"]).assert_code(0);
+        await_next_commits(&s);
+    }
+    s.redis.restart();
+    s.produce(20..30);
+    s.await_committed(0, 15);
+    assert_eq!(s.await_problem("paused").partition, Some(1));
+    s.handler.assert_each_once((0..20).chain((20..30).step_by(2)));
 }

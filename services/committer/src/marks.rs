@@ -40,11 +40,12 @@ impl<'a> Marks<'a> {
     }
 
     pub fn of(&self, partition: &Partition, standing: &Standing) -> Mark {
-        let unpaused_now =
-            if self.is_paused(partition) { Timestamp(0) } else { self.start.pauses_at };
+        let (committed, changed) = (self.unpaused_at(partition), self.start.pauses_at);
+        // A pause that is newer than the last resume must hold in whatever state Redis goes back to.
+        let is_paused_anew = self.is_paused(partition) && changed >= committed;
         Mark {
             awaits_offsets: self.awaits_offsets,
-            unpaused_at: self.unpaused_at(partition).max(unpaused_now),
+            unpaused_at: if is_paused_anew { Timestamp(0) } else { committed.max(changed) },
             ..Mark::new(self.queue, standing.clone())
         }
     }

@@ -171,8 +171,9 @@ impl<'a> Rounds<'a> {
                 && catalog.hidden().all(|topic| topic != &*partition.topic)
         };
         let compared = sides.stored.keys().all(is_compared).then(|| start.clone());
-        // Until a partition is opened, its old state is still there.
-        self.compared = compared.clone().filter(|_| !opens);
+        // Until a partition is opened again, its old state is still there.
+        let reopens = sides.stored.keys().any(|of| matches!(steps.get(of), Some(Step::Open(..))));
+        self.compared = compared.clone().filter(|_| !reopens);
         confirmed::date_new_generations(queue, &mut steps, store.now());
         let recommit = began >= self.next_recommit;
         let rests = steps.values().all(|step| *step == Step::Rest);

@@ -201,6 +201,7 @@ impl Scheduler {
                     self.release(id);
                 }
                 State::Blocked => self.release(id),
+                State::Withheld => self.note_free(head),
                 _ => {}
             }
         }

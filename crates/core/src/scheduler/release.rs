@@ -21,6 +21,8 @@ pub(super) struct Release {
     pub confirmed: Offset,
     /// The committer is asked for this.
     pub wanted: Offset,
+    /// A commit of this would release every message that waits for nothing else.
+    frees_all: Offset,
     /// By priority, in the order of their offsets. An operator may since have dealt with one.
     waiting: [VecDeque<(Offset, At)>; Priority::LIMIT],
 }
@@ -43,12 +45,21 @@ impl Scheduler {
             return false;
         }
         let (offset, priority) = (self.messages.entry(at).offset, self.messages.priority(at));
+        if self.chain_of(at).is_none() {
+            self.note_free(at);
+        }
         let release = &mut self.sources[self.messages.batch(at.batch).source as usize].release;
         if offset >= release.confirmed {
             let waiting = &mut release.waiting[priority.index()];
             waiting.insert(waiting.partition_point(|(other, _)| *other < offset), (offset, at));
         }
         offset >= release.confirmed
+    }
+
+    /// Notes that no earlier message of its key is in this one's way.
+    pub(super) fn note_free(&mut self, at: At) {
+        let release = &mut self.sources[self.messages.batch(at.batch).source as usize].release;
+        release.frees_all = release.frees_all.max(self.messages.entry(at).offset + 1);
     }
 
     /// Gives up a message that is staged again although it may have run.
@@ -106,9 +117,10 @@ impl Scheduler {
             let has_waiting =
                 |source: &&super::Source| !source.release.waiting[priority.index()].is_empty();
             let count = |state| self.messages.count(priority, state);
-            // Those that wait their key's turn are released too. A free slot asks for other keys.
+            // Those that wait their key's turn are released too.
             let released = count(State::Out) + count(State::Following) + count(State::Blocked);
-            if count(State::Withheld) == 0 || !(hungry || released < step / 2) {
+            let is_running_out = released < step / 2;
+            if count(State::Withheld) == 0 || !(hungry || is_running_out) {
                 continue;
             }
             let share = step.div_ceil(self.sources.iter().filter(has_waiting).count().max(1) as u64)
@@ -116,7 +128,9 @@ impl Scheduler {
             for (number, source) in self.sources.iter_mut().enumerate() {
                 let waiting = &source.release.waiting[priority.index()];
                 let Some(&(last, _)) = waiting.get(share - 1).or(waiting.back()) else { continue };
-                if last >= source.release.wanted {
+                // A free slot asks only where there is another key to reach.
+                let Release { wanted, confirmed, frees_all, .. } = source.release;
+                if last >= wanted && (is_running_out || frees_all > confirmed) {
                     source.release.wanted = last + 1;
                     asking.insert(number as u32);
                 }

@@ -201,6 +201,10 @@ fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() 
     }
     assert_eq!(ahead, 32);
 
+    // A free slot takes the commit further only if that leads to another key.
+    queue.handle(Event::Hungry);
+    assert!(queue.decide().progress.iter().all(|progress| progress.standing.ahead == 32));
+    queue.stage(&[Entry { key: 2, ..message(1_000) }]);
     queue.handle(Event::Hungry);
     assert_eq!(queue.decide().progress[0].standing.ahead, 64);
 }

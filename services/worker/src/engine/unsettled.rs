@@ -49,11 +49,14 @@ pub(super) fn watch(desk: &Arc<Desk>, queue: &Queue, messages: &[Message], answe
         return;
     }
     desk.unsettled.open(&calls);
-    let (desk, settle) = (desk.clone(), queue.settle);
+    let (desk, settle, void) = (desk.clone(), queue.settle, messages[0].parcel.void.clone());
     tokio::spawn(async move {
         match timeout(settle, answer).await {
             Ok(Some(done)) => {
-                let settled = calls.iter().map(|(n, id, _)| (*id, done[*n]));
+                // Redis may have lost the outcomes of the key's earlier messages with the claim.
+                // They then run again, so this one must too.
+                let settled =
+                    calls.iter().map(|(n, id, _)| (*id, done[*n] && !void.is_cancelled()));
                 desk.unsettled.lock().settled.extend(settled);
             }
             Ok(None) => {
@@ -84,9 +87,10 @@ impl UnsettledCalls {
         has_news
     }
 
-    /// Reports every open call again, for a Redis that may have forgotten them.
+    /// Reports every open call again, and no success, for a Redis that has refused the session.
     pub fn report_again(&self) {
-        let State { open, opened, .. } = &mut *self.lock();
+        let State { open, opened, settled } = &mut *self.lock();
+        settled.iter_mut().for_each(|(_, done)| *done = false);
         *opened = open.keys().copied().collect();
     }
 

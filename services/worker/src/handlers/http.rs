@@ -36,6 +36,7 @@ pub(super) struct Endpoint {
     size_limit: SizeLimit,
     /// A message that may have been handled may be sent again.
     may_repeat: bool,
+    /// The server was last seen to close every connection.
     was_hanging_up: AtomicBool,
     stop: CancellationToken,
 }
@@ -114,7 +115,6 @@ impl Endpoint {
             return self.unanswered(lost, messages.len()).await;
         }
         // The server may have closed the idle connection just then. A new one tells.
-        let is_settled = unanswered::was_reset(&lost);
         let again = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
         let mut answer = match again {
             Ok(response) => self.answered(response, &messages).await,
@@ -124,11 +124,14 @@ impl Endpoint {
         if let Outcome::Unreached { .. } = answer.outcomes[0] {
             answer.outcomes.fill(Outcome::Busy { after: None, error: client::describe(lost) });
         }
-        Answer { is_settled: is_settled && answer.is_settled, ..answer }
+        Answer { is_settled: false, ..answer }
     }
 
     async fn answered(&self, response: Response, messages: &[Message]) -> Answer {
         let status = response.status();
+        if self.was_hanging_up.load(Ordering::Relaxed) {
+            self.was_hanging_up.store(false, Ordering::Relaxed);
+        }
         let outcome = if self.batch > 1 && status.is_success() && !response::rejects(&response) {
             let after = response::wait_asked(&response);
             let ids = Vec::from_iter(messages.iter().map(Message::id));
@@ -154,8 +157,13 @@ impl Endpoint {
     }
 
     async fn unanswered(&self, error: reqwest::Error, count: usize) -> Answer {
-        let is_unreached =
-            unanswered::was_not_sent(&error) || self.may_repeat && self.hangs_up().await;
+        let was_not_sent = unanswered::was_not_sent(&error);
+        let (mut is_unreached, mut is_settled) = (was_not_sent, was_not_sent);
+        if !was_not_sent && self.may_repeat {
+            is_settled = unanswered::hangs_up_on_everyone(&self.url).await;
+            // It may have recovered between the request and that look.
+            is_unreached = self.was_hanging_up.swap(is_settled, Ordering::Relaxed) || is_settled;
+        }
         let (was_reset, error) = (unanswered::was_reset(&error), client::describe(error));
         let outcome = if is_unreached {
             Outcome::Unreached { error }
@@ -167,13 +175,7 @@ impl Endpoint {
         } else {
             Outcome::Retry { after: None, error }
         };
-        Answer::of_all(outcome, count, is_unreached)
-    }
-
-    /// Whether the server closes every connection, or did so until a moment ago.
-    async fn hangs_up(&self) -> bool {
-        let now = unanswered::hangs_up_on_everyone(&self.url).await;
-        self.was_hanging_up.swap(now, Ordering::Relaxed) || now
+        Answer::of_all(outcome, count, is_settled)
     }
 }
 
