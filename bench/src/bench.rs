@@ -20,8 +20,9 @@ pub struct Bench {
     pub messages: u64,
     /// The folder to write results into.
     pub docs: Option<PathBuf>,
-    offramp: PathBuf,
-    rounds: u32,
+    /// The program that is measured.
+    pub offramp: PathBuf,
+    pub rounds: u32,
     warm: RefCell<BTreeSet<Mix>>,
 }
 

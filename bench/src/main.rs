@@ -6,6 +6,7 @@
 mod bare;
 mod bench;
 mod cases;
+mod comparison;
 mod plot;
 mod report;
 mod topics;
@@ -17,6 +18,11 @@ use clap::{Parser, ValueEnum, value_parser};
 use crate::bare::Bare;
 use crate::bench::Bench;
 use crate::cases::Case;
+
+/// The bare clients run in this program. They get Offramp's allocator, since librdkafka allocates
+/// for every record and a comparison would otherwise measure the allocators.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Measures Offramp beside bare clients, and prints a Markdown table.
 ///
@@ -36,6 +42,9 @@ struct Arguments {
     /// The program to measure; by default, the `offramp` beside this one
     #[arg(long, value_name = "PATH", value_parser = existing_file)]
     offramp: Option<PathBuf>,
+    /// Compares with another `offramp` program, such as the last release, in alternating rounds
+    #[arg(long, value_name = "PATH", value_parser = existing_file, conflicts_with = "write")]
+    against: Option<PathBuf>,
     /// Puts the tables of `peers` into DIR/performance.md, and their plot into DIR/peers.svg
     #[arg(long, value_name = "DIR", value_parser = cases::peers::docs_folder)]
     write: Option<PathBuf>,
@@ -52,9 +61,12 @@ fn main() {
         eprintln!("This is a debug build, whose figures mean nothing. Use `./run bench`.");
     }
     let offramp = arguments.offramp.unwrap_or_else(|| offramp_tests::binary("offramp"));
-    let bench = Bench::new(offramp, arguments.messages, arguments.rounds, arguments.write);
+    let mut bench = Bench::new(offramp, arguments.messages, arguments.rounds, arguments.write);
     let cases = if arguments.cases.is_empty() { Case::value_variants() } else { &arguments.cases };
 
+    if let Some(other) = arguments.against {
+        return comparison::run(&mut bench, cases, other);
+    }
     let mut rows = Vec::new();
     for case in cases {
         eprintln!("{}", case.to_possible_value().unwrap().get_name());

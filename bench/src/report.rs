@@ -16,7 +16,7 @@ pub enum Target {
 }
 
 pub struct Row {
-    case: String,
+    pub case: String,
     offramp: Option<Figures>,
     beside: Option<(&'static str, Figures)>,
     /// What the target applies to.
@@ -69,6 +69,12 @@ impl Row {
 
     pub fn with_cpu(self, offramp: Figures, other: Figures) -> Self {
         Self { cpu: Some((offramp, other)), ..self }
+    }
+
+    /// Offramp's own figure, before it is divided by that of a bare client.
+    pub fn own_figure(&self) -> (f64, &'static str) {
+        let figures = self.offramp.as_ref().unwrap_or(&self.result);
+        (figures.median(), figures.unit)
     }
 
     fn is_met(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use offramp_tests::{Process, SERVICES, Scenario, wait};
+use offramp_tests::{Process, Record, Reply, SERVICES, Scenario, wait};
 
 use crate::bench::{Bench, RUN_LIMIT, assert_finished, cpu_with_redis, is_committed};
 use crate::report::{Figures, Row, Target};
@@ -126,4 +126,21 @@ pub fn redis_peak_bytes(s: &Scenario) -> u64 {
 
 pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
+}
+
+pub fn hot_key(bench: &Bench) -> Vec<Row> {
+    const BACKLOG: u64 = 2_000;
+    const CALLS: usize = 30;
+    let rounds = bench.rounds(|| {
+        let s = bench.observed_queue(&bench.empty_topic());
+        s.set("order", "key");
+        s.handler.reply(|_| Reply::ok().after_ms(300));
+        s.send((0..BACKLOG).map(|n| Record::numbered(n).padded(1024).key("hot").partition(0)));
+        let process = s.run();
+        s.await_calls(CALLS);
+        process.kill();
+        s.redis.info::<f64>("total_net_output_bytes") / CALLS as f64 / 1024.0
+    });
+    let case = "One key, 1 KiB messages, a 300 ms handler: Redis's output for each message";
+    vec![Row::new(case, Figures::of(&rounds, " KiB", |&kib| kib), Target::AtMost(20.0))]
 }

@@ -46,6 +46,8 @@ pub enum Case {
     RateLimit,
     /// Redis and each process, with a backlog ten times `max_staged`
     Memory,
+    /// What Redis sends for each message of one key, with a 300 ms handler
+    HotKey,
     /// The CPU of ten idle queues
     Idle,
     /// Growth: 2/5 of the backlog, and ten times that
@@ -91,6 +93,7 @@ impl Case {
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),
+            Self::HotKey => footprint::hot_key(bench),
             Self::Idle => footprint::idle(bench),
             Self::MoreMessages => growth::messages(bench),
             Self::MorePartitions => growth::partitions(bench),
