@@ -37,7 +37,8 @@ impl File {
         if text.len() > SIZE_LIMIT_BYTES {
             return Err(too_large(path));
         }
-        let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
+        let text = decode(text.as_bytes());
+        let text = text.trim_end_matches('\u{1a}');
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let newlines: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
         let line_at = |offset: usize| newlines.partition_point(|&at| at < offset) + 1;
@@ -78,15 +79,7 @@ fn too_large(path: Option<&Path>) -> Error {
 
 /// Bytes of a legacy encoding do no harm in a comment; in a value they are refused later.
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+    offramp_core::text::decode_lossy(bytes).into_owned()
 }
 
 fn hint(line: &str) -> &'static str {

@@ -22,7 +22,9 @@ impl Rules {
         if let Some(priority) = header.and_then(|name| self.named(name)) {
             return known(priority);
         }
-        let field = self.field.as_deref().zip(value).and_then(|(path, json)| field(json, path));
+        let json = self.field.as_ref().and(value).and_then(|json| crate::text::decode(json).ok());
+        let field = self.field.as_deref().zip(json.as_deref());
+        let field = field.and_then(|(path, json)| self::field(json, path));
         match field.as_ref().and_then(|name| self.named(name.as_bytes())) {
             Some(priority) => known(priority),
             None => Label { priority: topic, unknown: header.is_some() || field.is_some() },
@@ -61,8 +63,8 @@ impl Rules {
 }
 
 /// The scalar at a JSON pointer, as text. What lies beside the path is skipped, not built.
-fn field<'a>(json: &'a [u8], pointer: &str) -> Option<Cow<'a, str>> {
-    let mut text = str::from_utf8(json).ok()?.trim_start_matches('\u{feff}').trim();
+fn field<'a>(json: &'a str, pointer: &str) -> Option<Cow<'a, str>> {
+    let mut text = json.trim();
     for step in pointer.split('/').skip(1) {
         let found = if text.starts_with('[') {
             *serde_json::from_str::<Vec<&RawValue>>(text).ok()?.get(step.parse::<usize>().ok()?)?

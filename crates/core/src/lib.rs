@@ -20,6 +20,7 @@ mod scaling;
 mod scheduler;
 mod settings;
 mod standing;
+pub mod text;
 mod time;
 mod words;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use offramp_config::Nats;
+use offramp_core::text;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -156,8 +157,9 @@ impl Server {
 }
 
 fn read(setting: &str, path: &Path) -> Result<String, offramp_config::Error> {
-    let text = std::fs::read_to_string(path).map_err(|error| unusable(setting, path, error))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let bytes = std::fs::read(path).map_err(|error| unusable(setting, path, error))?;
+    let text = text::decode(&bytes).map_err(|error| unusable(setting, path, error))?;
+    Ok(text.replace("\r\n", "\n"))
 }
 
 fn unusable(setting: &str, path: &Path, problem: impl std::fmt::Display) -> offramp_config::Error {

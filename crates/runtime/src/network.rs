@@ -67,8 +67,9 @@ struct Verifier {
 impl Verifier {
     fn read(path: &Path) -> Result<Self, Box<dyn Error>> {
         let pem = std::fs::read(path)?;
-        let pem = pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&pem);
-        let listed = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>()?;
+        let pem = offramp_core::text::decode_lossy(&pem);
+        let listed =
+            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         if listed.is_empty() {
             return Err("it holds no certificate in PEM form".into());
         }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
 
 use anyhow::{Context, bail};
+use offramp_core::text;
 
 /// Gives each line that is not blank, with its number, without its ending. Apart from UTF-16,
 /// which becomes UTF-8, the bytes are left as they are. It never waits for more than one line.
@@ -11,20 +12,14 @@ pub struct Lines<R> {
     input: R,
     limit_bytes: usize,
     number: u64,
-    /// Known once the first byte is.
-    encoding: Option<Encoding>,
+    /// The first two bytes of the input, which are its byte order mark if it is UTF-16.
+    start: Vec<u8>,
     pending: VecDeque<Vec<u8>>,
-}
-
-#[derive(Clone, Copy)]
-enum Encoding {
-    Bytes,
-    Utf16(fn([u8; 2]) -> u16),
 }
 
 impl<R: BufRead> Lines<R> {
     pub fn new(input: R, limit_bytes: usize) -> Self {
-        Self { input, limit_bytes, number: 0, encoding: None, pending: VecDeque::new() }
+        Self { input, limit_bytes, number: 0, start: Vec::new(), pending: VecDeque::new() }
     }
 
     pub fn next_line(&mut self) -> anyhow::Result<Option<(u64, Vec<u8>)>> {
@@ -48,25 +43,25 @@ impl<R: BufRead> Lines<R> {
 
     fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut line = Vec::new();
-        let encoding = match self.encoding {
-            Some(encoding) => encoding,
-            None => self.detect(&mut line)?,
-        };
-        self.encoding = Some(encoding);
-        // Room for a byte-order mark, the ending and the byte that shows the excess.
+        if self.start.is_empty() {
+            self.input.by_ref().take(2).read_until(b'\n', &mut line)?;
+            self.start.clone_from(&line);
+        }
+        // This leaves room for a byte order mark, the ending and the byte that shows the excess.
         let most = self.limit_bytes + 6;
-        match encoding {
-            Encoding::Bytes => {
-                _ = self.input.by_ref().take(most as u64).read_until(b'\n', &mut line)?
-            }
-            Encoding::Utf16(unit) => line = self.read_utf16(unit, most)?,
+        if let Some(line_feed) = text::utf16_line_feed(&self.start) {
+            line = self.read_utf16(line_feed, most)?;
+        } else if !line.ends_with(b"\n") {
+            self.input.by_ref().take(most as u64).read_until(b'\n', &mut line)?;
         }
         if line.is_empty() {
             return Ok(None);
         }
-        // Files that were joined with `cat` have a mark at the start of each.
-        if line.starts_with("\u{feff}".as_bytes()) {
-            line.drain(..3);
+        // Files that were joined with `cat` have a byte order mark at the start of each. A line
+        // that is not UTF-8 is a binary message, so its first bytes are not taken for a mark.
+        if str::from_utf8(&line).is_ok() {
+            let mark_bytes = line.len() - text::decode_lossy(&line).len();
+            line.drain(..mark_bytes);
         }
         let ended = line.pop_if(|last| *last == b'\n').is_some();
         if !ended && self.number == 1 && line.len() <= self.limit_bytes {
@@ -78,35 +73,18 @@ impl<R: BufRead> Lines<R> {
         Ok(Some(line))
     }
 
-    /// What it had to take and was no mark goes to `line`.
-    fn detect(&mut self, line: &mut Vec<u8>) -> io::Result<Encoding> {
-        let Some(&first @ (0xff | 0xfe)) = self.input.fill_buf()?.first() else {
-            return Ok(Encoding::Bytes);
-        };
-        self.input.consume(1);
-        let unit = match (first, self.input.fill_buf()?.first()) {
-            (0xff, Some(0xfe)) => u16::from_le_bytes,
-            (0xfe, Some(0xff)) => u16::from_be_bytes,
-            _ => {
-                line.push(first);
-                return Ok(Encoding::Bytes);
-            }
-        };
-        self.input.consume(1);
-        Ok(Encoding::Utf16(unit))
-    }
-
-    fn read_utf16(&mut self, unit: fn([u8; 2]) -> u16, most: usize) -> io::Result<Vec<u8>> {
-        let mut units = Vec::new();
-        while units.len() < most
-            && units.last() != Some(&0x0a)
+    /// Reads a line of at most `most` code units, and gives it as UTF-8.
+    fn read_utf16(&mut self, line_feed: [u8; 2], most: usize) -> io::Result<Vec<u8>> {
+        let mut line = self.start.clone();
+        while line.len() <= 2 * most
+            && !line.ends_with(&line_feed)
             && !self.input.fill_buf()?.is_empty()
         {
-            let mut pair = [0; 2];
-            self.input.read_exact(&mut pair)?;
-            units.push(unit(pair));
+            let mut unit = [0; 2];
+            self.input.read_exact(&mut unit)?;
+            line.extend(unit);
         }
-        String::from_utf16(&units).map(String::into_bytes).map_err(io::Error::other)
+        Ok(text::decode(&line).map_err(io::Error::other)?.into_owned().into_bytes())
     }
 }
 
@@ -133,6 +111,14 @@ mod tests {
     #[test]
     fn other_bytes_pass_unchanged() {
         assert_eq!(read(b"\xff\x00a\rb\n").unwrap(), [(1, b"\xff\x00a\rb".to_vec())]);
+        let like_a_mark = b"\xff\xfeab".to_vec();
+        assert_eq!(read(b"a\n\xff\xfeab").unwrap(), [(1, b"a".to_vec()), (2, like_a_mark)]);
+    }
+
+    #[test]
+    fn damaged_utf16_is_refused() {
+        let error = read(b"\xff\xfea\x00\n\x00\x00\xd8\n\x00").unwrap_err();
+        assert_eq!(format!("{error:#}"), "cannot read line 2: it is not valid UTF-16LE");
     }
 
     #[test]

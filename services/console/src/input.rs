@@ -1,8 +1,11 @@
 //! Reading requests, with refusals in the API's own form.
 
+use std::fmt::Display;
+
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
+use offramp_core::text;
 use serde::de::DeserializeOwned;
 
 use crate::failure::Failure;
@@ -32,13 +35,16 @@ impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for Body<T> {
             return Err(Failure::bad_request("an action takes no query; send a JSON body"));
         }
         let bytes = Bytes::from_request(request, state).await.map_err(Failure::bad_request)?;
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-        if json.is_empty() {
-            return Ok(Self(T::default()));
+        let json = text::decode(&bytes).map_err(unreadable)?;
+        match json.trim_ascii() {
+            "" => Ok(Self(T::default())),
+            json => serde_json::from_str(json).map(Self).map_err(unreadable),
         }
-        let unreadable = |error| Failure::bad_request(format!("cannot read the body: {error}"));
-        serde_json::from_slice(json).map(Self).map_err(unreadable)
     }
+}
+
+fn unreadable(error: impl Display) -> Failure {
+    Failure::bad_request(format!("cannot read the body: {error}"))
 }
 
 pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, Failure> {

@@ -87,11 +87,11 @@ impl Dialer {
 fn pem(path: &Path, label: &str) -> Result<Vec<u8>, String> {
     let name = path.display();
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-    let text = String::from_utf8_lossy(&bytes);
+    let text = offramp_core::text::decode_lossy(&bytes);
     if !text.contains(&format!("{label}-----")) {
         return Err(format!("{name} holds no {}; it must be a PEM file", label.to_lowercase()));
     }
-    Ok(text.trim_start_matches('\u{feff}').into())
+    Ok(text.into_owned().into_bytes())
 }
 
 impl fmt::Display for Node {

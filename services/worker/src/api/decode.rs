@@ -46,8 +46,12 @@ pub struct Key<T>(pub T);
 
 impl<T: DeserializeOwned> Decode for Json<T> {
     fn decode(bytes: &[u8]) -> Result<Self, Box<dyn Error + Send + Sync>> {
-        // A file that was produced as it was saved may start with a byte order mark.
-        Ok(Self(serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))?))
+        Ok(Self(match offramp_core::text::decode(bytes) {
+            Ok(json) => serde_json::from_str(&json)?,
+            // The parser refuses invalid bytes only in the strings that `T` reads, so a field in a
+            // legacy encoding does not reject a message whose handler ignores that field.
+            Err(_) => serde_json::from_slice(bytes)?,
+        }))
     }
 }
 
@@ -122,5 +126,23 @@ fn read<T: Decode>(bytes: Option<&[u8]>, part: &str) -> Result<T, Failure> {
         None => T::null().ok_or_else(|| {
             Failure::reject(format!("the {part} is null; decode it as an Option to accept that"))
         }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(serde::Deserialize)]
+    struct User {
+        name: String,
+    }
+
+    #[test]
+    fn json_is_refused_only_for_invalid_bytes_that_the_handler_would_get() {
+        let name = |bytes| Json::<User>::decode(bytes).ok().map(|Json(user)| user.name);
+        assert_eq!(name(b"\xef\xbb\xbf{\"name\": \"Zo\xc3\xab\"}").unwrap(), "Zoë");
+        assert_eq!(name(b"{\"name\": \"Zo\xeb\"}"), None);
+        assert_eq!(name(b"{\"name\": \"Ann\", \"ignored\": \"Zo\xeb\"}").unwrap(), "Ann");
     }
 }

@@ -101,11 +101,9 @@ pub(super) struct Reply {
 impl Reply {
     pub const OUTCOMES: [&str; 4] = ["done", "retry", "busy", "reject"];
 
-    pub fn parse(json: &[u8]) -> Option<Self> {
+    pub fn parse(json: &str) -> Option<Self> {
         // Serde would also take an array for a struct.
-        Some(trim(json))
-            .filter(|json| json.starts_with(b"{"))
-            .and_then(|json| serde_json::from_str(&String::from_utf8_lossy(json)).ok())
+        json.starts_with('{').then(|| serde_json::from_str(json).ok())?
     }
 
     /// `otherwise` is the wait if the reply names none.
@@ -139,18 +137,12 @@ impl Reply {
     }
 }
 
-/// Without a byte order mark, which some runtimes put before their output, and without spaces.
-pub(super) fn trim(json: &[u8]) -> &[u8] {
-    json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json).trim_ascii()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn outcome(fields: &str) -> Outcome {
-        let line = format!("\u{feff}{{\"id\":\"m\",{fields}}}\r\n");
-        Reply::parse(line.as_bytes()).unwrap().outcome(None)
+        Reply::parse(&format!(r#"{{"id":"m",{fields}}}"#)).unwrap().outcome(None)
     }
 
     #[test]
@@ -185,7 +177,7 @@ mod tests {
     #[test]
     fn other_output_is_no_reply() {
         for line in ["", "done", r#"["m","done"]"#, r#"{"id":"m"}"#, r#"{"outcome":"done"}"#] {
-            assert!(Reply::parse(line.as_bytes()).is_none(), "{line}");
+            assert!(Reply::parse(line).is_none(), "{line}");
         }
     }
 }

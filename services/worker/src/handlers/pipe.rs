@@ -211,13 +211,13 @@ async fn read_lines(stdout: ChildStdout, hear: mpsc::Sender<Heard>) {
             let _ = hear.send(Heard::TooLong).await;
             return;
         }
-        match (Reply::parse(&line), json::trim(&line)) {
+        let text = offramp_core::text::decode_lossy(&line);
+        let text = text.trim_ascii();
+        match Reply::parse(text) {
             // Nobody listens during a shutdown, but the process's last lines are still logged.
-            (Some(reply), _) => drop(hear.send(Heard::Reply(reply)).await),
-            (None, []) => {}
-            (None, text) => {
-                info!("handler: {}", String::from_utf8_lossy(&text[..text.len().min(LOGGED_BYTES)]))
-            }
+            Some(reply) => drop(hear.send(Heard::Reply(reply)).await),
+            None if text.is_empty() => {}
+            None => info!("handler: {}", &text[..text.floor_char_boundary(LOGGED_BYTES)]),
         }
         line.clear();
     }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::error::Error;
+use std::fmt::Display;
 
 use bytes::BytesMut;
 use offramp_config::Param;
@@ -29,7 +30,7 @@ pub(super) fn fill<'a>(
         Param::Partition => owned(message.partition().to_string()),
         Param::Offset => owned(message.offset().to_string()),
         Param::Key => message.key().map(Cow::from),
-        Param::Value if is_json => message.value().map(without_bom).map(Cow::from),
+        Param::Value if is_json => message.value().map(decode).transpose()?.map(into_bytes),
         Param::Value => message.value().map(Cow::from),
         Param::Pointer(pointer) => {
             let value = message.value().ok_or(format!("the value is null, so it has no {pointer}"));
@@ -46,22 +47,34 @@ fn base(kind: &Type) -> &Type {
     }
 }
 
-/// Numbers keep their digits, which a float would not.
 fn field<'a>(value: &'a [u8], pointer: &str, is_json: bool) -> Result<Text<'a>, String> {
-    let not_json = |error: serde_json::Error| format!("the value is not JSON: {error}");
-    let mut json: &RawValue = serde_json::from_slice(without_bom(value)).map_err(not_json)?;
+    Ok(Text(match decode(value)? {
+        Cow::Borrowed(json) => field_text(json, pointer, is_json)?.map(into_bytes),
+        Cow::Owned(json) => {
+            field_text(&json, pointer, is_json)?.map(|text| text.into_owned().into_bytes().into())
+        }
+    }))
+}
+
+/// The field is never parsed as a number, because a float would lose digits.
+fn field_text<'a>(
+    json: &'a str,
+    pointer: &str,
+    is_json: bool,
+) -> Result<Option<Cow<'a, str>>, String> {
+    let mut json: &RawValue = serde_json::from_str(json).map_err(not_json)?;
     for step in pointer.split('/').skip(1) {
         // A NULL in its place would quietly turn a sum into NULL.
         json = child(json, &step.replace("~1", "/").replace("~0", "~"))
             .ok_or_else(|| format!("the value has no {pointer}"))?;
     }
-    Ok(Text(match json.get() {
+    Ok(match json.get() {
         "null" => None,
         text if text.starts_with('"') && !is_json => {
-            Some(serde_json::from_str::<String>(text).map_err(not_json)?.into_bytes().into())
+            Some(serde_json::from_str::<String>(text).map_err(not_json)?.into())
         }
-        text => Some(text.as_bytes().into()),
-    }))
+        text => Some(text.into()),
+    })
 }
 
 fn child<'a>(json: &'a RawValue, name: &str) -> Option<&'a RawValue> {
@@ -72,8 +85,19 @@ fn child<'a>(json: &'a RawValue, name: &str) -> Option<&'a RawValue> {
     serde_json::from_str::<HashMap<String, &RawValue>>(json.get()).ok()?.remove(name)
 }
 
-fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
+fn decode(value: &[u8]) -> Result<Cow<'_, str>, String> {
+    offramp_core::text::decode(value).map_err(not_json)
+}
+
+fn not_json(error: impl Display) -> String {
+    format!("the value is not JSON: {error}")
+}
+
+fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
+    match text {
+        Cow::Borrowed(text) => text.as_bytes().into(),
+        Cow::Owned(text) => text.into_bytes().into(),
+    }
 }
 
 impl ToSql for Text<'_> {
@@ -112,5 +136,6 @@ mod tests {
         assert_eq!(read("/z", false), Ok(None));
         assert_eq!(read("/s/t", false), Err("the value has no /s/t".into()));
         assert!(field(b"{", "/s", false).unwrap_err().contains("not JSON"));
+        assert!(field(b"{\"s\": \"\xe9\"}", "/s", false).unwrap_err().contains("not valid UTF-8"));
     }
 }

@@ -7,31 +7,33 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use offramp_core::Outcome;
+use offramp_core::text::decode_lossy;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::handlers::json::{self, Reply};
+use crate::handlers::json::Reply;
 use crate::handlers::tail::Tail;
 
 const FORM: &str = r#"a JSON array of replies, such as [{"id": "…", "outcome": "done"}]"#;
 
 /// One outcome for each id. `after` is the wait that the response's header asks for.
 pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> Vec<Outcome> {
-    let text = String::from_utf8_lossy(json::trim(body));
+    let text = decode_lossy(body);
+    let text = text.trim_ascii();
     let retry = |error| Outcome::Retry { after, error };
-    if let Some(replies) = replies(&text, after) {
+    if let Some(replies) = replies(text, after) {
         let missing =
             || retry("the response has no reply with this message's id and an outcome".to_owned());
         return ids.iter().map(|id| replies.get(id).cloned().unwrap_or_else(missing)).collect();
     }
     let values: Result<Vec<Value>, _> =
-        serde_json::Deserializer::from_str(&text).into_iter().collect();
+        serde_json::Deserializer::from_str(text).into_iter().collect();
     let fault = match values {
         Ok(values) if values.iter().any(|value| gives_outcome(value, ids)) => {
             "has outcomes in another form"
         }
         Err(error) if error.is_eof() && text.starts_with(['[', '{']) => "is cut short",
-        Err(_) if mentions_outcome(&text, ids) => "has outcomes in another form",
+        Err(_) if mentions_outcome(text, ids) => "has outcomes in another form",
         _ => return vec![Outcome::Done; ids.len()],
     };
     let mut tail = Tail::default();
@@ -43,7 +45,7 @@ pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> 
 fn replies(text: &str, after: Option<Duration>) -> Option<HashMap<String, Outcome>> {
     let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
     let mut by_id = HashMap::default();
-    for mut reply in items.iter().filter_map(|item| Reply::parse(item.get().as_bytes())) {
+    for mut reply in items.iter().filter_map(|item| Reply::parse(item.get())) {
         let known = by_id.entry(std::mem::take(&mut reply.id)).or_insert(Outcome::Done);
         // Of two replies to one message, a failure is the safe one to believe.
         if *known == Outcome::Done {
