@@ -14,7 +14,7 @@ fn layer(folder: &str, name: &str) -> u8 {
         (_, "admin" | "nats") => 4,
         (_, "store" | "kafka" | "runtime") => 3,
         (_, "config") => 2,
-        (_, "protocol") => 1,
+        (_, "protocol" | "pem") => 1,
         (_, "core") => 0,
         _ => panic!("{folder}/{name} has no layer yet"),
     }

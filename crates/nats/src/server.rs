@@ -7,8 +7,6 @@ use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use offramp_config::Nats;
 use offramp_core::text;
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use url::Url;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -110,11 +108,11 @@ impl Server {
                 Duration::from_millis(250) * attempts.saturating_sub(1).min(4) as u32
             });
         if let Some(path) = &self.ca_file {
-            let pem = read("ca_file", path)?;
-            if !matches!(CertificateDer::pem_slice_iter(pem.as_bytes()).next(), Some(Ok(_))) {
-                return Err(unusable("ca_file", path, "it holds no PEM certificate"));
-            }
-            // Or else a server without TLS would be sent the login in the clear.
+            offramp_pem::read_certificates(path)
+                .map_err(|error| offramp_config::Error::new(format!("nats.ca_file: {error}")))?;
+            // The client gets the path because it reads the file again at each reconnect, which
+            // picks up a renewed CA. Unless TLS is required, it would send the login in the clear
+            // to a server that has none.
             options = options.add_root_certificates(path.clone()).require_tls(true);
         }
         Ok(match &self.login {
@@ -125,8 +123,8 @@ impl Server {
             }
             Login::File(path) => {
                 let problem = "it is not a .creds file with a user's JWT and seed, as nsc writes";
-                (options.credentials(&read("credentials_file", path)?))
-                    .map_err(|_| unusable("credentials_file", path, problem))?
+                (options.credentials(&read_credentials(path)?))
+                    .map_err(|_| unusable_credentials(path, problem))?
             }
         })
     }
@@ -156,12 +154,13 @@ impl Server {
     }
 }
 
-fn read(setting: &str, path: &Path) -> Result<String, offramp_config::Error> {
-    let bytes = std::fs::read(path).map_err(|error| unusable(setting, path, error))?;
-    let text = text::decode(&bytes).map_err(|error| unusable(setting, path, error))?;
+fn read_credentials(path: &Path) -> Result<String, offramp_config::Error> {
+    let bytes = std::fs::read(path).map_err(|error| unusable_credentials(path, error))?;
+    let text = text::decode(&bytes).map_err(|error| unusable_credentials(path, error))?;
     Ok(text.replace("\r\n", "\n"))
 }
 
-fn unusable(setting: &str, path: &Path, problem: impl std::fmt::Display) -> offramp_config::Error {
-    offramp_config::Error::new(format!("nats.{setting}: cannot use {}: {problem}", path.display()))
+fn unusable_credentials(path: &Path, problem: impl std::fmt::Display) -> offramp_config::Error {
+    let path = path.display();
+    offramp_config::Error::new(format!("nats.credentials_file: cannot use {path}: {problem}"))
 }

@@ -16,7 +16,7 @@ use opentelemetry_sdk::trace::{
 use tokio::runtime::Handle;
 use tokio_util::sync::DropGuard;
 
-use crate::otel_env::{Destination, Protocol, otlp_file, unusable, variable};
+use crate::otel_env::{Destination, Protocol, TlsFiles, unusable, variable};
 use crate::otlp_http::HttpExporter;
 use crate::{CancellationToken, Dependency, Service, instance_name};
 
@@ -100,12 +100,11 @@ fn tls() -> Result<ClientTlsConfig, Error> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     let mut tls = ClientTlsConfig::new().trust_anchors(roots.roots);
-    if let Some(ca) = otlp_file("CERTIFICATE")? {
+    let files = TlsFiles::read()?;
+    if let Some(ca) = files.authorities {
         tls = tls.ca_certificate(Certificate::from_pem(ca));
     }
-    if let (Some(certificate), Some(key)) =
-        (otlp_file("CLIENT_CERTIFICATE")?, otlp_file("CLIENT_KEY")?)
-    {
+    if let Some((certificate, key)) = files.identity {
         tls = tls.identity(Identity::from_pem(certificate, key));
     }
     Ok(tls)

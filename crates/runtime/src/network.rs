@@ -7,7 +7,6 @@ use std::sync::Arc;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
@@ -36,8 +35,12 @@ pub fn is_loopback(url: &Url) -> bool {
 /// TLS that trusts the certificates in a `ca_file` and no others. Each may be an authority's, or
 /// the server's own.
 pub fn trust_only(ca_file: &Path) -> Result<ClientConfig, String> {
-    let verifier = Verifier::read(ca_file)
-        .map_err(|error| format!("ca_file {}: {error}", ca_file.display()))?;
+    let listed =
+        offramp_pem::read_certificates(ca_file).map_err(|error| format!("ca_file: {error}"))?;
+    let verifier = Verifier::new(listed.der).map_err(|error| {
+        let path = ca_file.display();
+        format!("ca_file: cannot use {path}: {error}; give a file of X.509 certificates")
+    })?;
     let builder = tls_builder()?.dangerous();
     Ok(builder.with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
 }
@@ -65,14 +68,7 @@ struct Verifier {
 }
 
 impl Verifier {
-    fn read(path: &Path) -> Result<Self, Box<dyn Error>> {
-        let pem = std::fs::read(path)?;
-        let pem = offramp_core::text::decode_lossy(&pem);
-        let listed =
-            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
-        if listed.is_empty() {
-            return Err("it holds no certificate in PEM form".into());
-        }
+    fn new(listed: Vec<CertificateDer<'static>>) -> Result<Self, Box<dyn Error>> {
         let mut roots = RootCertStore::empty();
         listed.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
         Ok(Self {

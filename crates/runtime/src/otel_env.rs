@@ -1,8 +1,10 @@
 //! What the standard `OTEL_*` variables say. They override the `[telemetry]` table.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use offramp_config::{Error, Telemetry};
+use offramp_pem::{read_certificates, read_private_key};
 
 /// Where spans go.
 pub(crate) struct Destination {
@@ -102,12 +104,30 @@ pub(crate) fn otlp_variable(suffix: &str) -> Option<(String, String)> {
     names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
 }
 
-/// The contents of the file that such a variable names.
-pub(crate) fn otlp_file(suffix: &str) -> Result<Option<Vec<u8>>, Error> {
-    let read = |(name, path): (String, String)| {
-        std::fs::read(&path).map_err(|e| Error::new(format!("{name}: cannot read {path}: {e}")))
-    };
-    otlp_variable(suffix).map(read).transpose()
+/// The PEM files that the variables name for the connection to the collector.
+pub(crate) struct TlsFiles {
+    pub authorities: Option<Vec<u8>>,
+    /// The client's certificate and its key.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl TlsFiles {
+    pub fn read() -> Result<Self, Error> {
+        let certificates = |path: &Path| read_certificates(path).map(|file| file.pem);
+        Ok(Self {
+            authorities: otlp_file("CERTIFICATE", certificates)?,
+            identity: otlp_file("CLIENT_CERTIFICATE", certificates)?
+                .zip(otlp_file("CLIENT_KEY", read_private_key)?),
+        })
+    }
+}
+
+fn otlp_file(
+    suffix: &str,
+    read: fn(&Path) -> Result<Vec<u8>, offramp_pem::Error>,
+) -> Result<Option<Vec<u8>>, Error> {
+    let Some((name, path)) = otlp_variable(suffix) else { return Ok(None) };
+    read(path.as_ref()).map(Some).map_err(|error| Error::new(format!("{name}: {error}")))
 }
 
 pub(crate) fn unusable(problem: &dyn Display) -> Error {

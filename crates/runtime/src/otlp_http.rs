@@ -15,7 +15,7 @@ use prost::Message;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, Identity, Url};
 
-use crate::otel_env::{otlp_file, otlp_variable, unusable};
+use crate::otel_env::{TlsFiles, otlp_variable, unusable};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,15 +34,15 @@ impl HttpExporter {
         if crate::is_loopback(&url) {
             builder = builder.no_proxy();
         }
-        if let Some(pem) = otlp_file("CERTIFICATE")? {
+        let files = TlsFiles::read()?;
+        if let Some(pem) = files.authorities {
             let roots = Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?;
             builder = builder.tls_certs_merge(roots);
         } else if url.scheme() == "http" {
             // No need to load the system's certificates, which a slim image may lack.
             builder = builder.tls_certs_only([]);
         }
-        if let (Some(pem), Some(key)) = (otlp_file("CLIENT_CERTIFICATE")?, otlp_file("CLIENT_KEY")?)
-        {
+        if let Some((pem, key)) = files.identity {
             let identity = Identity::from_pem(&[pem, key].join(&b'\n'));
             builder = builder.identity(identity.map_err(|error| unusable(&error))?);
         }

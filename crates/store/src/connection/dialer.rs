@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use offramp_config::Redis;
+use offramp_pem::{read_certificates, read_private_key};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
@@ -28,27 +29,27 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub fn new(redis: &Redis, address: &Address) -> Result<Self, offramp_config::Error> {
-        let read = |setting: &str, path: &Option<PathBuf>, label: &str| {
-            let refuse =
-                |problem: String| offramp_config::Error::new(format!("{setting}: {problem}"));
+        type ReadPem = fn(&Path) -> Result<Vec<u8>, offramp_pem::Error>;
+        let read = |setting: &str, path: &Option<PathBuf>, read_pem: ReadPem| {
+            let refuse = |problem: &dyn fmt::Display| {
+                offramp_config::Error::new(format!("{setting}: {problem}"))
+            };
             match path {
-                Some(_) if !address.tls => {
-                    Err(refuse("has no effect without TLS; start the url with rediss".to_owned()))
-                }
-                path => path.as_deref().map(|path| pem(path, label).map_err(refuse)).transpose(),
+                None => Ok(None),
+                Some(path) if address.tls => read_pem(path).map(Some).map_err(|why| refuse(&why)),
+                Some(_) => Err(refuse(&"has no effect without TLS; start the url with rediss")),
             }
         };
-        let root_cert = read("redis.ca_file", &redis.ca_file, "CERTIFICATE")?;
-        let client_tls = read("redis.cert_file", &redis.cert_file, "CERTIFICATE")?
-            .zip(read("redis.key_file", &redis.key_file, "PRIVATE KEY")?)
+        let certificates: ReadPem = |path| read_certificates(path).map(|file| file.pem);
+        let root_cert = read("redis.ca_file", &redis.ca_file, certificates)?;
+        let client_tls = read("redis.cert_file", &redis.cert_file, certificates)?
+            .zip(read("redis.key_file", &redis.key_file, read_private_key)?)
             .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
         let tls = address.tls.then_some(TlsCertificates { client_tls, root_cert });
         let dialer = Self { tls, login: address.login.clone() };
         // The parser's own message could quote a line of the key.
         dialer.client(&address.nodes[0]).map_err(|_| {
-            redis
-                .url
-                .error("its ca_file, cert_file or key_file is damaged, or the key is encrypted")
+            redis.url.error("its ca_file, cert_file or key_file is damaged; copy the files again")
         })?;
         Ok(dialer)
     }
@@ -81,17 +82,6 @@ impl Dialer {
             None => Client::open(info),
         }
     }
-}
-
-/// The file, without a byte order mark, if it has a section with this label.
-fn pem(path: &Path, label: &str) -> Result<Vec<u8>, String> {
-    let name = path.display();
-    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-    let text = offramp_core::text::decode_lossy(&bytes);
-    if !text.contains(&format!("{label}-----")) {
-        return Err(format!("{name} holds no {}; it must be a PEM file", label.to_lowercase()));
-    }
-    Ok(text.into_owned().into_bytes())
 }
 
 impl fmt::Display for Node {
