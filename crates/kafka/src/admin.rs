@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use offramp_config::{ClusterId, Kafka};
@@ -66,23 +66,14 @@ impl Shared {
 }
 
 impl Cluster {
-    /// Contacts no broker yet. All who give the same settings share their clients, each of which
-    /// has threads and connections of its own.
+    /// Contacts no broker yet. Each call starts a client with threads and connections of its own,
+    /// so a process calls it once and passes clones to its services.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = outsider_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
-        static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|shared| shared.strong_count() > 0);
-        let is_same = |shared: &Arc<Shared>| shared.config.config_map() == config.config_map();
-        if let Some(shared) = all.iter().filter_map(Weak::upgrade).find(is_same) {
-            return Ok(Self(shared, kafka.cluster_id.clone()));
-        }
         let brokers = kafka.brokers.to_string();
         let admin = Mutex::new(Admin::new(&config, &brokers, Outsiders::default())?);
-        let shared = Arc::new(Shared { config, brokers, admin });
-        all.push(Arc::downgrade(&shared));
-        Ok(Self(shared, kafka.cluster_id.clone()))
+        Ok(Self(Arc::new(Shared { config, brokers, admin }), kafka.cluster_id.clone()))
     }
 
     /// "Kafka at …".

@@ -34,7 +34,7 @@ pub use histogram::Histogram;
 pub use metrics::{Counter, Gauge, Metrics};
 pub use network::{is_loopback, trust_authorities, trust_only};
 pub use opentelemetry::KeyValue;
-pub use process::{block_on, describe, exit, install_tls_provider, instance_name, main, start};
+pub use process::{Process, block_on, describe, exit, install_tls_provider, instance_name, main};
 pub use service::Service;
 pub use spans::{format_traceparent, message_attributes, parse_traceparent};
 pub use stderr::Stderr;

@@ -16,24 +16,34 @@ use crate::{CancellationToken, Context, Health, LogFormat, Metrics, ProcessArgs,
 use crate::{Stderr, Tasks, Tracing, logs, signals, stderr};
 
 /// Time beyond `shutdown_timeout` to return cancelled calls and commit.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const SHUTDOWN_MARGIN: Duration = Duration::from_secs(3);
 
-/// What [`start`] set up and [`block_on`] winds down.
-static STARTED: OnceLock<(Tracing, LogFormat)> = OnceLock::new();
+/// The running process, which [`block_on`] lends to its work.
+pub struct Process {
+    /// [`Process::start`] sets this, so that [`block_on`] can flush the traces and report an error
+    /// in the format of the logs.
+    telemetry: OnceLock<(Tracing, LogFormat)>,
+}
 
-/// The whole `main` of a service that runs once for each queue.
-pub fn main<F>(service: Service, run: impl Fn(Context, Arc<Queue>) -> F) -> ExitCode
+/// The whole `main` of a service that runs once for each queue. `dependencies` makes what the
+/// queues share, such as their clients, and each queue gets a clone.
+pub fn main<D: Clone, F>(
+    service: Service,
+    dependencies: impl FnOnce(&Config) -> anyhow::Result<D>,
+    run: impl Fn(Context, Arc<Queue>, D) -> F,
+) -> ExitCode
 where
     F: Future<Output = anyhow::Result<()>> + Send + 'static,
 {
     let args = ProcessArgs::parse_for(service);
-    block_on(async {
+    block_on(async |process| {
         let config = args.loader().load()?;
         let queues = args.queues(&config)?;
-        let cx = start(&args, config).await?;
+        let cx = process.start(&args, config).await?;
+        let shared = dependencies(&cx.config)?;
         let mut tasks = Tasks::new(cx.stop.clone());
         for queue in &queues {
-            tasks.spawn_queue(service, &cx, queue, &run);
+            tasks.spawn_queue(service, &cx, queue, |cx, queue| run(cx, queue, shared.clone()));
         }
         tasks.join().await
     })
@@ -53,15 +63,16 @@ impl ProcessArgs {
 
 /// Runs a process's work and reports its end: status 2 if the configuration or the call is to
 /// blame, else 1 for a failure.
-pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> ! {
+pub fn block_on(work: impl AsyncFnOnce(&Process) -> anyhow::Result<()>) -> ! {
     install_tls_provider();
+    let process = Process { telemetry: OnceLock::new() };
     let result = tokio::runtime::Runtime::new().context("cannot start threads").and_then(|tokio| {
-        let result = tokio.block_on(work);
+        let result = tokio.block_on(work(&process));
         // Dropping it would wait for every blocking call, some of which never return.
         tokio.shutdown_background();
         result
     });
-    let started = STARTED.get();
+    let started = process.telemetry.get();
     if let Some((tracing, _)) = started {
         tracing.flush();
     }
@@ -85,35 +96,41 @@ pub fn exit(status: u8) -> ! {
     _exit(status.into())
 }
 
-/// Sets up logs, traces, signals and `--listen`, once in a process, inside [`block_on`].
-///
-/// SIGINT and SIGTERM cancel the context's `stop`. Once that is cancelled, another signal or the
-/// longest `shutdown_timeout` plus 3 s ends the process with status 1.
-pub async fn start(args: &ProcessArgs, config: impl Into<Arc<Config>>) -> anyhow::Result<Context> {
-    let config = config.into();
-    let tracing = Tracing::new(&config.telemetry)?;
-    let (health, metrics): (Health, Metrics) = Default::default();
-    let help = "Log lines that were dropped, as nothing was reading standard error";
-    stderr::start(metrics.counter("log_lines_dropped", help, &[]))
-        .context("cannot start threads")?;
-    logs::install(args.log_format, &tracing);
-    let _ = STARTED.set((tracing.clone(), args.log_format));
+impl Process {
+    /// Sets up logs, traces, signals and `--listen`. Call it at most once.
+    ///
+    /// SIGINT and SIGTERM cancel the context's `stop`. Once that is cancelled, another signal or the
+    /// longest `shutdown_timeout` plus 3 s ends the process with status 1.
+    pub async fn start(
+        &self,
+        args: &ProcessArgs,
+        config: impl Into<Arc<Config>>,
+    ) -> anyhow::Result<Context> {
+        let config = config.into();
+        let tracing = Tracing::new(&config.telemetry)?;
+        let (health, metrics): (Health, Metrics) = Default::default();
+        let help = "Log lines that were dropped, as nothing was reading standard error";
+        stderr::start(metrics.counter("log_lines_dropped", help, &[]))
+            .context("cannot start threads")?;
+        logs::install(args.log_format, &tracing);
+        let _ = self.telemetry.set((tracing.clone(), args.log_format));
 
-    let stop = CancellationToken::new();
-    let queues = args.queues(&config)?;
-    let longest = queues.iter().map(|queue| queue.shutdown_timeout).max();
-    signals::watch(stop.clone(), longest.unwrap_or_default() + LAST_WORDS)
-        .context("cannot watch for signals")?;
+        let stop = CancellationToken::new();
+        let queues = args.queues(&config)?;
+        let longest = queues.iter().map(|queue| queue.shutdown_timeout).max();
+        signals::watch(stop.clone(), longest.unwrap_or_default() + SHUTDOWN_MARGIN)
+            .context("cannot watch for signals")?;
 
-    let cx = Context { config, stop, queue_count: queues.len(), health, metrics, tracing };
-    let version = [("version", env!("CARGO_PKG_VERSION"))];
-    cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);
-    if let Some(address) = args.listen {
-        let serving = (cx.listen(address).await)
-            .with_context(|| format!("cannot listen on {address}; choose another --listen"))?;
-        tokio::spawn(serving);
+        let cx = Context { config, stop, queue_count: queues.len(), health, metrics, tracing };
+        let version = [("version", env!("CARGO_PKG_VERSION"))];
+        cx.metrics.gauge("build_info", "The version of this process", &version).set(1.0);
+        if let Some(address) = args.listen {
+            let serving = (cx.listen(address).await)
+                .with_context(|| format!("cannot listen on {address}; choose another --listen"))?;
+            tokio::spawn(serving);
+        }
+        Ok(cx)
     }
-    Ok(cx)
 }
 
 impl Context {

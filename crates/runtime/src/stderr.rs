@@ -14,8 +14,10 @@ use crate::health::lock;
 
 const BUFFER_BYTES: usize = 128 << 10;
 /// A reader that takes a whole buffer within this time is waited for, so that a burst loses nothing.
-const PATIENCE: Duration = Duration::from_millis(250);
+const READER_TIMEOUT: Duration = Duration::from_millis(250);
 
+/// This is a static because a process has one standard error. The global logger, the handlers'
+/// output and [`crate::exit`] must all use one buffer, or their lines would be reordered or lost.
 static WRITER: OnceLock<Writer> = OnceLock::new();
 
 struct Writer {
@@ -94,7 +96,8 @@ impl Writer {
     fn await_reader(&self, is_wanted: impl Fn(&State) -> bool) -> std::sync::MutexGuard<'_, State> {
         let (mut state, began) = (lock(&self.state), Instant::now());
         while !is_wanted(&state)
-            && let Some(left) = PATIENCE.checked_sub(state.writing_since.unwrap_or(began).elapsed())
+            && let Some(left) =
+                READER_TIMEOUT.checked_sub(state.writing_since.unwrap_or(began).elapsed())
         {
             state =
                 self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;

@@ -23,6 +23,7 @@ use self::address::{Address, Topology};
 use self::cluster::Cluster;
 use self::dialer::{Dialer, Node};
 use self::sentinel::Sentinels;
+pub(crate) use self::sentinel::SharedSentinels;
 use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -51,16 +52,21 @@ struct Link {
 
 impl Connection {
     /// `key` is any key of the queue.
-    pub fn new(redis: &Redis, key: String) -> Result<Self, offramp_config::Error> {
+    pub fn new(
+        redis: &Redis,
+        sentinels: &SharedSentinels,
+        key: String,
+    ) -> Result<Self, offramp_config::Error> {
         let address = Address::parse(&redis.url.expose()?).map_err(|why| redis.url.error(why))?;
         let dialer = Dialer::new(redis, &address)?;
         let nodes = Vec::from_iter(address.nodes.iter().map(Node::to_string)).join(",");
         let (name, route) = match &address.topology {
             Topology::Single => ("Redis".to_owned(), Route::Direct(address.nodes[0].clone())),
-            Topology::Sentinel { service } => (
-                format!("Redis {service} of the sentinels"),
-                Route::Sentinel(Sentinels::shared(redis, &dialer, &address.nodes, service)?),
-            ),
+            Topology::Sentinel { service } => {
+                let own = Sentinels::new(redis, &dialer, &address.nodes, service)?;
+                let route = Route::Sentinel(sentinels.get_or_insert(own));
+                (format!("Redis {service} of the sentinels"), route)
+            }
             Topology::Cluster => {
                 ("Redis Cluster".to_owned(), Route::Cluster(Cluster::new(address.nodes, key)))
             }

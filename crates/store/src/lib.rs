@@ -22,9 +22,10 @@ mod script;
 mod seeking;
 mod session;
 mod staging;
+mod stores;
 
-use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use offramp_config::{Config, Queue};
 use offramp_core::{Timestamp, Token};
@@ -45,6 +46,7 @@ pub use crate::payloads::Span;
 pub use crate::presence::Presence;
 pub use crate::session::{Answer, Claim, ClaimId, Exchange, Left, Mode, Reply, Session, Want};
 pub use crate::staging::{Room, Stage, StageReply};
+pub use crate::stores::Stores;
 
 /// One queue in Redis. Clones share their connections, which are made when first needed.
 #[derive(Clone, Debug)]
@@ -59,20 +61,33 @@ struct Shared {
     clock: Clock,
     queue: Arc<Queue>,
     ownership: Ownership,
+    stores: Stores,
 }
 
 impl Store {
+    /// For a program that needs only this store. One that needs several uses [`Stores`].
     pub fn new(config: &Config, queue: &Arc<Queue>) -> Result<Self, offramp_config::Error> {
+        Stores::new(config).open(queue)
+    }
+
+    fn with_stores(stores: &Stores, queue: &Arc<Queue>) -> Result<Self, offramp_config::Error> {
+        let (config, sentinels) = (&stores.0.config, &stores.0.sentinels);
         let redis = &config.redis;
         let keys = Keys::new(&redis.prefix, &queue.name);
         Ok(Self(Arc::new(Shared {
-            connection: Connection::new(redis, keys.inbox())?,
-            blocking: Connection::new(redis, keys.inbox())?,
+            connection: Connection::new(redis, sentinels, keys.inbox())?,
+            blocking: Connection::new(redis, sentinels, keys.inbox())?,
             keys,
             clock: Clock::default(),
             queue: queue.clone(),
             ownership: Ownership::new(config, queue),
+            stores: stores.clone(),
         })))
+    }
+
+    /// The [`Stores`] that opened this store.
+    pub fn stores(&self) -> &Stores {
+        &self.0.stores
     }
 
     /// "Redis at …", without secrets.
@@ -93,10 +108,9 @@ impl Store {
     /// How long a service that has nothing to do may wait before it is heard from, or looks again.
     /// All such waits of a process end together, since waking up costs more than looking.
     pub fn lull(&self) -> Duration {
-        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let elapsed = self.0.stores.0.created.elapsed();
         let period = (self.0.queue.lease / 4).min(Duration::from_secs(4));
-        let left =
-            period - Duration::from_nanos_u128(EPOCH.elapsed().as_nanos() % period.as_nanos());
+        let left = period - Duration::from_nanos_u128(elapsed.as_nanos() % period.as_nanos());
         if left < period / 8 { left + period } else { left }
     }
 

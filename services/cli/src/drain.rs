@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::bail;
 use offramp_admin::{Admin, Drained, FILLING, Stride, count};
 use offramp_protocol::Severity;
+use offramp_runtime::Process;
 use offramp_runtime::Service::{Committer, Ingestor, Prioritizer, Worker};
 
 use crate::meter::Meter;
@@ -24,7 +25,7 @@ pub struct Args {
     queue: Named,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let (config, admin) = args.queue.open()?;
     let (meter, gaps) = (Meter::new(), AtomicU64::new(0));
     let report = |stride: Stride| {
@@ -44,7 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
     };
     let services = [Worker, Ingestor, Prioritizer, Committer];
-    let drained = stand_ins::during(config, &admin, &services, &meter, drain).await?;
+    let drained = stand_ins::during(process, config, &admin, &services, &meter, drain).await?;
     drop(meter);
     let (name, group) = (&admin.queue.name, &admin.queue.group);
     match drained {

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use offramp_config::{Error, Handler, Queue, Scaler};
+use offramp_config::{Handler, Queue, Scaler};
 use offramp_runtime::{CancellationToken, Context, Service, Tasks};
 use offramp_scaler::Host;
+use offramp_store::Stores;
 
+use crate::clients::Clients;
 use crate::gate::Gate;
 
 /// Services that stop together. Each stage runs until the one before it has ended.
@@ -19,17 +21,18 @@ impl Stage {
         &mut self,
         service: Service,
         queue: &Arc<Queue>,
-        gate: Gate,
-        run: impl FnOnce(Context, Arc<Queue>) -> F + Send + 'static,
+        gate: &Gate,
+        run: impl FnOnce(Context, Arc<Queue>, Stores) -> F + Send + 'static,
     ) where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
+        let gate = gate.clone();
         self.tasks.spawn_queue(service, &self.cx, queue, |cx, queue| async move {
             let Some(passed) = cx.stop.run_until_cancelled(gate.pass(&cx, &queue)).await else {
                 return Ok(());
             };
             passed?;
-            run(cx, queue).await
+            run(cx, queue, gate.stores).await
         });
     }
 }
@@ -42,10 +45,11 @@ impl Fleet {
     /// Starts the services of `only`, or else all that the configuration calls for.
     pub fn start(
         cx: &Context,
+        clients: &Clients,
         queues: &[Arc<Queue>],
         only: &[Service],
         mut host: Host,
-    ) -> Result<Self, Error> {
+    ) -> anyhow::Result<Self> {
         let has_scaler = cx.config.scaler.is_some();
         let wanted = |service| match service {
             _ if !only.is_empty() => only.contains(&service),
@@ -73,34 +77,43 @@ impl Fleet {
         let [first, second, third] = &mut stages;
         let uses_kafka =
             [Service::Ingestor, Service::Committer, Service::LagMonitor].into_iter().any(wanted);
-        let early = Gate { needs_cluster: uses_kafka, needs_check: false };
-        let late = Gate { needs_check: wanted(Service::Committer), ..early };
+        let cluster = uses_kafka.then(|| clients.cluster()).transpose()?;
+        let early = Gate { stores: clients.stores.clone(), cluster, needs_check: false };
+        let late = Gate { needs_check: wanted(Service::Committer), ..early.clone() };
         for queue in queues {
             if wanted(Service::Worker) && is_built_in(queue) {
-                first.spawn(Service::Worker, queue, late, offramp_worker::serve);
+                first.spawn(Service::Worker, queue, &late, offramp_worker::serve);
             }
             if wanted(Service::Scaler) {
                 let host = host.clone();
-                let run = |cx, queue| offramp_scaler::run(cx, queue, host);
-                first.spawn(Service::Scaler, queue, late, run);
+                let run = |cx, queue, stores| offramp_scaler::run(cx, queue, stores, host);
+                first.spawn(Service::Scaler, queue, &late, run);
             }
             if wanted(Service::LagMonitor) {
-                first.spawn(Service::LagMonitor, queue, early, offramp_lag_monitor::run);
+                let cluster = clients.cluster()?;
+                let run = |cx, queue, stores| offramp_lag_monitor::run(cx, queue, stores, cluster);
+                first.spawn(Service::LagMonitor, queue, &early, run);
             }
             if wanted(Service::Ingestor) {
-                first.spawn(Service::Ingestor, queue, early, offramp_ingestor::run);
+                let cluster = clients.cluster()?;
+                let run = |cx, queue, stores| offramp_ingestor::run(cx, queue, stores, cluster);
+                first.spawn(Service::Ingestor, queue, &early, run);
             }
             if wanted(Service::Prioritizer) {
-                second.spawn(Service::Prioritizer, queue, early, offramp_prioritizer::run);
+                second.spawn(Service::Prioritizer, queue, &early, offramp_prioritizer::run);
             }
             if wanted(Service::Committer) {
-                third.spawn(Service::Committer, queue, early, offramp_committer::run);
+                let cluster = clients.cluster()?;
+                let run = |cx, queue, stores| offramp_committer::run(cx, queue, stores, cluster);
+                third.spawn(Service::Committer, queue, &early, run);
             }
         }
         // Last to stop, so that an operator can watch the rest finish.
         if wanted(Service::Console) {
             let is_asked_for = !only.is_empty();
-            let console = offramp_console::run(third.cx.clone(), queues.to_vec(), is_asked_for);
+            let (cx, stores, cluster) =
+                (third.cx.clone(), clients.stores.clone(), clients.cluster()?);
+            let console = offramp_console::run(cx, queues.to_vec(), stores, cluster, is_asked_for);
             third.tasks.spawn("console", console);
         }
         Ok(Self(stages))

@@ -6,23 +6,24 @@ use std::time::Duration;
 use offramp_config::Queue;
 use offramp_kafka::Cluster;
 use offramp_runtime::{Context, Dependency};
-use offramp_store::Store;
+use offramp_store::{Store, Stores};
 use tokio::time::{Instant, sleep};
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Gate {
-    /// The process reads Kafka, so its cluster's id can tell it from another deployment.
-    pub needs_cluster: bool,
+    pub stores: Stores,
+    /// Set if the process reads Kafka, whose cluster's id can tell it from another deployment.
+    pub cluster: Option<Cluster>,
     /// The process has a committer.
     pub needs_check: bool,
 }
 
 impl Gate {
-    pub async fn pass(self, cx: &Context, queue: &Arc<Queue>) -> anyhow::Result<()> {
-        let (store, began) = (Store::new(&cx.config, queue)?, Instant::now());
+    pub async fn pass(&self, cx: &Context, queue: &Arc<Queue>) -> anyhow::Result<()> {
+        let (store, began) = (self.stores.open(queue)?, Instant::now());
         let redis = cx.health.watch(store.name());
-        if self.needs_cluster {
-            await_cluster_id(cx, &store, &redis).await?;
+        if let Some(cluster) = &self.cluster {
+            await_cluster_id(cx, cluster, &store, &redis).await;
         }
         if self.needs_check {
             await_check(&store, &redis, began).await;
@@ -33,8 +34,7 @@ impl Gate {
 
 /// Waits until it is known whether the queue's owner reads the same Kafka cluster. While Kafka is
 /// down, the same `brokers` are taken for that, so that staged work can go on.
-async fn await_cluster_id(cx: &Context, store: &Store, redis: &Dependency) -> anyhow::Result<()> {
-    let cluster = Cluster::new(&cx.config.kafka)?;
+async fn await_cluster_id(cx: &Context, cluster: &Cluster, store: &Store, redis: &Dependency) {
     let kafka = cx.health.watch(cluster.name());
     while kafka.attempt(cluster.id()).await.is_none() {
         let has_other_brokers =
@@ -45,7 +45,6 @@ async fn await_cluster_id(cx: &Context, store: &Store, redis: &Dependency) -> an
             break;
         }
     }
-    Ok(())
 }
 
 /// Waits until a committer has looked at Kafka since `began`, so that an offset that was moved while

@@ -1,6 +1,7 @@
 //! The `offramp` command.
 
 mod check;
+mod clients;
 mod completions;
 mod dead;
 mod demo;
@@ -66,22 +67,20 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    offramp_runtime::block_on(async {
-        match cli.command {
-            Command::Run(args) => run::run(args).await,
-            Command::Demo(args) => demo::run(args).await,
-            Command::Init(args) => init::run(&args),
-            Command::Check(args) => check::run(args).await,
-            Command::Status(args) => status::run(args).await,
-            Command::Produce(args) => produce::run(args).await,
-            Command::Pause(args) => pause::pause(args).await,
-            Command::Resume(args) => pause::resume(args).await,
-            Command::Drain(args) => drain::run(args).await,
-            Command::Seek(args) => seek::run(args).await,
-            Command::Dead(args) => dead::run(args).await,
-            Command::Message(args) => message::run(args).await,
-            Command::Schema(args) => schema::run(&args),
-            Command::Completions(args) => completions::run(&args, Cli::command()),
-        }
+    offramp_runtime::block_on(async |process| match cli.command {
+        Command::Run(args) => run::run(process, args).await,
+        Command::Demo(args) => demo::run(process, args).await,
+        Command::Init(args) => init::run(&args),
+        Command::Check(args) => check::run(args).await,
+        Command::Status(args) => status::run(args).await,
+        Command::Produce(args) => produce::run(args).await,
+        Command::Pause(args) => pause::pause(args).await,
+        Command::Resume(args) => pause::resume(args).await,
+        Command::Drain(args) => drain::run(process, args).await,
+        Command::Seek(args) => seek::run(process, args).await,
+        Command::Dead(args) => dead::run(args).await,
+        Command::Message(args) => message::run(args).await,
+        Command::Schema(args) => schema::run(&args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
     })
 }

@@ -1,9 +1,10 @@
 //! `offramp run`.
 
 use offramp_config::{FlagHandler, FlagQueue, Loader};
-use offramp_runtime::{ProcessArgs, Service};
+use offramp_runtime::{Process, ProcessArgs, Service};
 use offramp_scaler::Host;
 
+use crate::clients::Clients;
 use crate::fleet::Fleet;
 use crate::target::Servers;
 use crate::until_drained::UntilDrained;
@@ -70,15 +71,15 @@ impl Args {
             log_format: self.process.log_format,
             run_arguments: Some(flags.chain(command).collect()),
             variables: redis.map(|url| ("OFFRAMP_REDIS__URL", url)).collect(),
-            residents: Vec::new(),
+            ..Host::default()
         }
     }
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let host = args.host();
     let Args {
-        process,
+        process: process_args,
         only,
         until_drained,
         servers,
@@ -92,15 +93,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let handler = http.map_or(FlagHandler::Exec(command), FlagHandler::Http);
     let queue = topic.map(|topic| FlagQueue { topic, handler, group, start, concurrency });
     let config =
-        Loader { brokers: servers.brokers, redis: servers.redis, queue, ..process.loader() }
+        Loader { brokers: servers.brokers, redis: servers.redis, queue, ..process_args.loader() }
             .load()?;
-    let queues = process.queues(&config)?;
-    let cx = offramp_runtime::start(&process, config).await?;
-    let fleet = Fleet::start(&cx, &queues, &only, host)?;
+    let queues = process_args.queues(&config)?;
+    let cx = process.start(&process_args, config).await?;
+    let clients = Clients::new(&cx.config);
+    let fleet = Fleet::start(&cx, &clients, &queues, &only, host)?;
     if !until_drained {
         return fleet.join().await;
     }
-    let mut drain = UntilDrained::new(&cx, &queues)?;
+    let mut drain = UntilDrained::new(&cx, &clients, &queues)?;
     let watching = async {
         let drained = cx.stop.run_until_cancelled(drain.watch()).await.is_some();
         cx.stop.cancel();

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use offramp_admin::count;
 use offramp_core::{Scope, Timestamp};
 use offramp_protocol::{Move, SeekAnswer, SeekTarget};
-use offramp_runtime::Service;
+use offramp_runtime::{Process, Service};
 
 use crate::meter::Meter;
 use crate::target::{Named, Part};
@@ -45,7 +45,7 @@ pub struct Args {
     yes: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let target = match (args.to_offset, args.to_time) {
         (Some(offset), _) => SeekTarget::Offset(offset),
         (_, Some(time)) => SeekTarget::Time(Timestamp(time.as_millisecond().max(0) as u64)),
@@ -72,7 +72,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let moves = match admin.other_owner().await? {
         Some(other) => admin.take_over_with_seek(&other, &scope, target).await?,
         None => {
-            stand_ins::during(config, &admin, &[Service::Committer], &Meter::new(), seek).await?
+            stand_ins::during(process, config, &admin, &[Service::Committer], &Meter::new(), seek)
+                .await?
         }
     };
     // The queue may have gone on since the question.

@@ -5,9 +5,10 @@ use std::time::Duration;
 use anyhow::bail;
 use offramp_admin::Admin;
 use offramp_config::{Config, Handler};
-use offramp_runtime::{CancellationToken, Context, ProcessArgs, Service};
+use offramp_runtime::{CancellationToken, Context, Process, ProcessArgs, Service};
 use tokio::time::sleep;
 
+use crate::clients::Clients;
 use crate::fleet::Fleet;
 use crate::meter::Meter;
 
@@ -22,13 +23,14 @@ struct StandIn {
 /// Does `work`, and meanwhile runs those of `services` that no other process does. They are stopped
 /// in the given order.
 pub async fn during<T>(
+    process: &Process,
     config: Config,
     admin: &Admin,
     services: &[Service],
     meter: &Meter,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let cx = offramp_runtime::start(&ProcessArgs::default(), config).await?;
+    let cx = process.start(&ProcessArgs::default(), config).await?;
     let mut running = Vec::new();
     let result = tokio::select! {
         result = work => result,
@@ -55,6 +57,7 @@ async fn supply<T>(
     running: &mut Vec<StandIn>,
 ) -> anyhow::Result<T> {
     let Admin { store, queue, .. } = admin;
+    let clients = Clients::of_admin(&cx.config, admin);
     while !running.iter().any(|of| of.stop.is_cancelled()) {
         // The work meets the same errors, and reports them.
         if let (Ok(vitals), Ok(processes)) = (store.vitals().await, store.processes().await) {
@@ -74,6 +77,7 @@ async fn supply<T>(
                 let queues = std::slice::from_ref(queue);
                 let fleet = Fleet::start(
                     &cx.with_stop(stop.clone()),
+                    &clients,
                     queues,
                     &[service],
                     Default::default(),

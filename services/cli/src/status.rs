@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use offramp_admin::{Admin, Checkup};
 use offramp_kafka::Cluster;
 use offramp_protocol::status::Status;
+use offramp_store::Stores;
 use tokio::time::MissedTickBehavior;
 
 use self::table::Pace;
@@ -52,7 +53,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = args.target.load(args.topic.as_deref(), args.group.as_deref())?;
     let cluster = Cluster::new(&config.kafka)?;
     let chosen = target::queues(&config, &args.queue)?;
-    let admins = chosen.iter().map(|queue| Admin::new(&config, queue, &cluster));
+    let stores = Stores::new(&config);
+    let admins = chosen
+        .iter()
+        .map(|queue| stores.open(queue).map(|store| Admin::over(&config, queue, &cluster, &store)));
     let admins = admins.collect::<Result<Vec<_>, _>>()?;
 
     let mut paces = HashMap::<String, Pace>::new();

@@ -8,10 +8,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 use offramp_admin::{Admin, count, roughly};
 use offramp_config::Queue;
 use offramp_core::{Offset, Partition, Pauses, Totals};
-use offramp_kafka::{Bound, Cluster};
+use offramp_kafka::Bound;
 use offramp_runtime::Context;
 use tokio::time::{Instant, sleep};
 
+use crate::clients::Clients;
 use crate::output;
 
 const POLL: Duration = Duration::from_millis(20);
@@ -41,10 +42,10 @@ struct Watched {
 }
 
 impl UntilDrained {
-    pub fn new(cx: &Context, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
-        let cluster = Cluster::new(&cx.config.kafka)?;
+    pub fn new(cx: &Context, clients: &Clients, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
+        let cluster = clients.cluster()?;
         let watch = |queue| {
-            let admin = Admin::new(&cx.config, queue, &cluster)?;
+            let admin = Admin::over(&cx.config, queue, &cluster, &clients.stores.open(queue)?);
             anyhow::Ok(Watched {
                 admin,
                 began: Instant::now(),

@@ -25,7 +25,7 @@ use offramp_config::Queue;
 use offramp_core::Delivery;
 use offramp_kafka::Cluster;
 use offramp_runtime::{Context, Dependency, Service, instance_name};
-use offramp_store::{Presence, Store};
+use offramp_store::{Presence, Store, Stores};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
 
@@ -52,12 +52,16 @@ struct Committer {
 }
 
 /// Commits or stands by until it is stopped, and then commits once more.
-pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config, &queue)?;
-    let cluster = Cluster::new(&cx.config.kafka)?;
+pub async fn run(
+    cx: Context,
+    queue: Arc<Queue>,
+    stores: Stores,
+    cluster: Cluster,
+) -> anyhow::Result<()> {
+    let store = stores.open(&queue)?;
     let committer = Committer {
         presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
-        requests: Store::new(&cx.config, &queue)?,
+        requests: stores.open(&queue)?,
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),
         metrics: Metrics::new(&cx, &queue),

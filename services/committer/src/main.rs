@@ -1,5 +1,12 @@
 //! `offramp-committer`: the same as `offramp run --only committer`.
 
+use offramp_kafka::Cluster;
+use offramp_store::Stores;
+
 fn main() -> std::process::ExitCode {
-    offramp_runtime::main(offramp_runtime::Service::Committer, offramp_committer::run)
+    offramp_runtime::main(
+        offramp_runtime::Service::Committer,
+        |config| Ok((Stores::new(config), Cluster::new(&config.kafka)?)),
+        |cx, queue, (stores, cluster)| offramp_committer::run(cx, queue, stores, cluster),
+    )
 }

@@ -22,7 +22,9 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use offramp_config::Queue;
+use offramp_kafka::Cluster;
 use offramp_runtime::Context;
+use offramp_store::Stores;
 use tokio::net::TcpListener;
 use tracing::{info, warn};
 
@@ -34,7 +36,13 @@ const LAST_REQUESTS: Duration = Duration::from_millis(500);
 
 /// Serves until `cx.stop`. If nobody asked for the console or its address, finding that address
 /// taken is only worth a warning.
-pub async fn run(cx: Context, queues: Vec<Arc<Queue>>, is_asked_for: bool) -> anyhow::Result<()> {
+pub async fn run(
+    cx: Context,
+    queues: Vec<Arc<Queue>>,
+    stores: Stores,
+    cluster: Cluster,
+    is_asked_for: bool,
+) -> anyhow::Result<()> {
     let settings = &cx.config.console;
     let address = settings.listen;
     let listener = match TcpListener::bind(address).await {
@@ -50,17 +58,9 @@ pub async fn run(cx: Context, queues: Vec<Arc<Queue>>, is_asked_for: bool) -> an
             format!("cannot listen on {address}; choose another console.listen")
         })?,
     };
-    serve(cx, queues, listener).await
-}
-
-/// Serves on `listener`, in place of `console.listen`, until `cx.stop`.
-pub async fn serve(
-    cx: Context,
-    queues: Vec<Arc<Queue>>,
-    listener: TcpListener,
-) -> anyhow::Result<()> {
     let guard = Guard::new(&cx.config.console)?;
-    let routes = api::routes(Queues::new(&cx.config, &queues)?).merge(cx.health_routes());
+    let queues = Queues::new(&cx.config, &queues, &stores, &cluster)?;
+    let routes = api::routes(queues).merge(cx.health_routes());
     info!("dashboard on http://{}", for_a_browser(listener.local_addr()?));
     let server = axum::serve(listener, guard.protect(routes))
         .with_graceful_shutdown(cx.stop.clone().cancelled_owned());

@@ -1,13 +1,16 @@
 //! `offramp-console`: the same as `offramp run --only console`.
 
+use offramp_kafka::Cluster;
 use offramp_runtime::{ProcessArgs, Service};
+use offramp_store::Stores;
 
 fn main() -> std::process::ExitCode {
     let args = ProcessArgs::parse_for(Service::Console);
-    offramp_runtime::block_on(async {
+    offramp_runtime::block_on(async |process| {
         let config = args.loader().load()?;
         let queues = args.queues(&config)?;
-        let cx = offramp_runtime::start(&args, config).await?;
-        offramp_console::run(cx, queues, true).await
+        let cx = process.start(&args, config).await?;
+        let (stores, cluster) = (Stores::new(&cx.config), Cluster::new(&cx.config.kafka)?);
+        offramp_console::run(cx, queues, stores, cluster, true).await
     })
 }

@@ -8,6 +8,7 @@ use axum::Json;
 use offramp_admin::{Admin, Checkup};
 use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
+use offramp_store::Stores;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
@@ -32,11 +33,15 @@ pub(crate) struct Watched {
 }
 
 impl Queues {
-    pub fn new(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Self> {
-        let cluster = Cluster::new(&config.kafka)?;
+    pub fn new(
+        config: &Config,
+        queues: &[Arc<Queue>],
+        stores: &Stores,
+        cluster: &Cluster,
+    ) -> anyhow::Result<Self> {
         let watch = |queue| {
-            Admin::new(config, queue, &cluster).map(|admin| Watched {
-                admin,
+            stores.open(queue).map(|store| Watched {
+                admin: Admin::over(config, queue, cluster, &store),
                 latest: None.into(),
                 actions: 0.into(),
                 reading: ().into(),

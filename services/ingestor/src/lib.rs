@@ -17,7 +17,7 @@ use std::sync::Arc;
 use offramp_config::Queue;
 use offramp_kafka::{Cluster, Membership};
 use offramp_runtime::{Context, Service, instance_name};
-use offramp_store::{Presence, Store};
+use offramp_store::{Presence, Stores};
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -25,9 +25,13 @@ use crate::ingestor::Ingestor;
 use crate::share::Share;
 
 /// Stages this process's share of the queue's partitions until it is stopped.
-pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config, &queue)?;
-    let cluster = Cluster::new(&cx.config.kafka)?;
+pub async fn run(
+    cx: Context,
+    queue: Arc<Queue>,
+    stores: Stores,
+    cluster: Cluster,
+) -> anyhow::Result<()> {
+    let store = stores.open(&queue)?;
     let membership = Membership::new(&cx.config.kafka, &queue)?;
     let presence = Presence::serve(&store, &queue, Service::Ingestor.name(), instance_name());
     let (shares, share) = watch::channel(Share::default());

@@ -16,7 +16,7 @@ use offramp_kafka::Cluster;
 use offramp_nats::{Link, Server};
 use offramp_protocol::{Scale, ScaleEvent};
 use offramp_runtime::{Context, Dependency, Service, instance_name};
-use offramp_store::{Presence, new_token};
+use offramp_store::{Presence, Stores, new_token};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::info;
@@ -27,9 +27,14 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const STANDBY_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Measures the queue or stands by, until it is stopped.
-pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
+pub async fn run(
+    cx: Context,
+    queue: Arc<Queue>,
+    stores: Stores,
+    cluster: Cluster,
+) -> anyhow::Result<()> {
     let nats = cx.config.nats.as_ref().map(Server::new).transpose()?;
-    let admin = Admin::new(&cx.config, &queue, &Cluster::new(&cx.config.kafka)?)?;
+    let admin = Admin::over(&cx.config, &queue, &cluster, &stores.open(&queue)?);
     let service = Service::LagMonitor.name();
     let monitor = Monitor {
         presence: Presence::contend(&admin.store, &queue, service, instance_name()),

@@ -14,7 +14,7 @@ use offramp_protocol::{Code, Problem};
 use offramp_runtime::{
     Context, Dependency, KeyValue, Service, Tracer, instance_name, message_attributes,
 };
-use offramp_store::{Error, InboxId, Presence, Store, new_token};
+use offramp_store::{Error, InboxId, Presence, Store, Stores, new_token};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
@@ -25,8 +25,8 @@ const LAST_STEP: Duration = Duration::from_millis(500);
 const ROSTER_POLL: Duration = Duration::from_millis(50);
 
 /// Leads the queue or stands by, until it is stopped.
-pub async fn run(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config, &queue)?;
+pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
+    let store = stores.open(&queue)?;
     let prioritizer = Prioritizer {
         presence: Presence::contend(&store, &queue, Service::Prioritizer.name(), instance_name()),
         redis: cx.health.watch(store.name()),

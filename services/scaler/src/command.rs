@@ -18,9 +18,6 @@ const REPEAT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-/// Tools such as `docker compose` trip over a second copy of themselves.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
-
 /// A program and its arguments. No shell ever sees them, and no event supplies any text.
 #[derive(Clone)]
 pub(crate) struct Template(Arc<[String]>);
@@ -46,6 +43,7 @@ impl Template {
         queue: String,
         service: Service,
         mut counts: watch::Receiver<Option<u32>>,
+        command_lock: Arc<Mutex<()>>,
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
         let (mut applied, mut pause, mut ran) = (None, FIRST_PAUSE, Instant::now());
@@ -53,7 +51,7 @@ impl Template {
             if *counts.borrow() == applied && ran.elapsed() < REPEAT {
                 continue;
             }
-            let Some(turn) = stop.run_until_cancelled(ONE_AT_A_TIME.lock()).await else { break };
+            let Some(turn) = stop.run_until_cancelled(command_lock.lock()).await else { break };
             let Some(count) = *counts.borrow_and_update() else { continue };
             let result = self.run(&queue, service, count, &stop).await;
             drop(turn);

@@ -9,7 +9,7 @@ use offramp_config::{Bounds, Queue};
 use offramp_nats::Server;
 use offramp_protocol::{Scale, ScaleEvent, instant};
 use offramp_runtime::{Context, Service};
-use offramp_store::Store;
+use offramp_store::{Store, Stores};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -38,6 +38,7 @@ impl Target {
 pub(crate) async fn listen(
     cx: Context,
     queue: Arc<Queue>,
+    stores: Stores,
     nats: Server,
     mut targets: Vec<Target>,
 ) -> anyhow::Result<()> {
@@ -52,7 +53,7 @@ pub(crate) async fn listen(
         None::<()>
     };
     // A scaler need not have Redis. Where it does, a queue at zero workers never waits for NATS.
-    let store = Store::new(&cx.config, &queue).ok();
+    let store = stores.open(&queue).ok();
     let applying = async {
         let help = "Scale events that were stale or malformed";
         let ignored = cx.metrics.counter("scale_events_ignored", help, &[("queue", &queue.name)]);

@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
 use offramp_config::{Config, Error, Queue};
 use offramp_runtime::{LogFormat, Service};
 use tokio::process::Command;
+use tokio::sync::Mutex;
 
 /// Beyond `shutdown_timeout`, and within what the scaler itself is given to stop.
 const LAST_WORDS: Duration = Duration::from_millis(2500);
@@ -22,6 +24,9 @@ pub struct Host {
     pub variables: Vec<(&'static str, String)>,
     /// The services that it runs itself. Each counts as one replica.
     pub residents: Vec<Service>,
+    /// Held while `scaler.command` runs, because tools such as `docker compose` fail when two
+    /// copies run at once. Clones share it, so it covers every queue.
+    pub command_lock: Arc<Mutex<()>>,
 }
 
 pub(crate) struct Launcher {

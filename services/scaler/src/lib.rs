@@ -13,6 +13,7 @@ use std::sync::Arc;
 use offramp_config::{Bounds, Config, Error, Handler, Queue, Scaler};
 use offramp_nats::Server;
 use offramp_runtime::{Context, Service, Tasks};
+use offramp_store::Stores;
 use tokio::sync::watch;
 use tracing::{Instrument, warn};
 
@@ -27,7 +28,7 @@ pub fn check(config: &Config) -> Result<(), Error> {
 }
 
 /// Scales one queue's workers and ingestors until it is stopped.
-pub async fn run(cx: Context, queue: Arc<Queue>, host: Host) -> anyhow::Result<()> {
+pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores, host: Host) -> anyhow::Result<()> {
     let (nats, template) = settings(&cx.config)?;
     let workers = Bounds { min: queue.scale.min, max: queue.scale.max };
     let (mut tasks, mut targets) = (Tasks::new(cx.stop.clone()), Vec::new());
@@ -38,7 +39,8 @@ pub async fn run(cx: Context, queue: Arc<Queue>, host: Host) -> anyhow::Result<(
         targets.push(Target::new(service, bounds, desired));
         let (what, stop) = (format!("scaling {service}s"), cx.stop.clone());
         if let Some(template) = &template {
-            let applying = template.clone().apply(queue.name.clone(), service, counts, stop);
+            let lock = host.command_lock.clone();
+            let applying = template.clone().apply(queue.name.clone(), service, counts, lock, stop);
             tasks.spawn(what, applying.in_current_span());
         } else if service == Service::Worker && matches!(queue.handler, Handler::Rust) {
             warn!(
@@ -50,7 +52,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>, host: Host) -> anyhow::Result<(
             tasks.spawn(what, pool::keep(launcher, bounds.min, counts, stop).in_current_span());
         }
     }
-    let listening = events::listen(cx.clone(), queue, nats, targets);
+    let listening = events::listen(cx.clone(), queue, stores, nats, targets);
     tasks.spawn("listening to NATS", listening.in_current_span());
     tasks.join().await
 }

@@ -2,9 +2,14 @@
 
 use offramp_runtime::{ProcessArgs, Service};
 use offramp_scaler::Host;
+use offramp_store::Stores;
 
 fn main() -> std::process::ExitCode {
     let log_format = ProcessArgs::parse_for(Service::Scaler).log_format;
     let host = Host { log_format, ..Host::default() };
-    offramp_runtime::main(Service::Scaler, |cx, queue| offramp_scaler::run(cx, queue, host.clone()))
+    offramp_runtime::main(
+        Service::Scaler,
+        |config| Ok(Stores::new(config)),
+        |cx, queue, stores| offramp_scaler::run(cx, queue, stores, host.clone()),
+    )
 }

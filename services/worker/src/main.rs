@@ -1,5 +1,11 @@
 //! `offramp-worker`: the same as `offramp run --only worker`.
 
+use offramp_store::Stores;
+
 fn main() -> std::process::ExitCode {
-    offramp_runtime::main(offramp_runtime::Service::Worker, offramp_worker::serve)
+    offramp_runtime::main(
+        offramp_runtime::Service::Worker,
+        |config| Ok(Stores::new(config)),
+        offramp_worker::serve,
+    )
 }

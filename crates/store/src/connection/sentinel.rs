@@ -1,6 +1,6 @@
 //! Finding the primary through Redis Sentinel, and noticing when it is replaced.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -21,6 +21,22 @@ const POLL: Duration = Duration::from_millis(250);
 /// How long the other sentinels are waited for after the first answer.
 const STRAGGLERS: Duration = Duration::from_millis(250);
 
+/// Lets the connections of one configuration share their [`Sentinels`], because every service of
+/// every queue would otherwise poll by itself. The sentinels' sockets close with the last of those
+/// connections.
+#[derive(Debug, Default)]
+pub(crate) struct SharedSentinels(Mutex<Weak<Sentinels>>);
+
+impl SharedSentinels {
+    /// Gives the sentinels that another connection is using, or else shares `own` from now on.
+    pub(super) fn get_or_insert(&self, own: Sentinels) -> Arc<Sentinels> {
+        let mut shared = lock(&self.0);
+        let sentinels = shared.upgrade().unwrap_or_else(|| Arc::new(own));
+        *shared = Arc::downgrade(&sentinels);
+        sentinels
+    }
+}
+
 pub(super) struct Sentinels {
     service: String,
     dialer: Dialer,
@@ -39,14 +55,12 @@ pub(super) struct Primary {
 }
 
 impl Sentinels {
-    /// One for each configuration, or every service of every queue would poll by itself.
-    pub fn shared(
+    pub fn new(
         redis: &Redis,
         dialer: &Dialer,
         nodes: &[Node],
         service: &str,
-    ) -> Result<Arc<Self>, offramp_config::Error> {
-        static ALL: Mutex<BTreeMap<String, Weak<Sentinels>>> = Mutex::new(BTreeMap::new());
+    ) -> Result<Self, offramp_config::Error> {
         let login = |user: Option<&str>, password: &str| {
             let login = RedisConnectionInfo::default().set_password(password);
             dialer.with_login(user.into_iter().fold(login, RedisConnectionInfo::set_username))
@@ -60,20 +74,13 @@ impl Sentinels {
                 (dialer.with_login(RedisConnectionInfo::default()), same)
             }
         };
-        let mut all = lock(&ALL);
-        let entry =
-            all.entry(format!("{redis:?} {} {password:?}", redis.url.expose()?)).or_default();
-        let sentinels = entry.upgrade().unwrap_or_else(|| {
-            Arc::new(Self {
-                service: service.to_owned(),
-                dialer,
-                fallback,
-                nodes: nodes.iter().map(|node| (node.clone(), Mutex::new(None))).collect(),
-                polled: Mutex::new((Instant::now(), None)),
-            })
-        });
-        *entry = Arc::downgrade(&sentinels);
-        Ok(sentinels)
+        Ok(Self {
+            service: service.to_owned(),
+            dialer,
+            fallback,
+            nodes: nodes.iter().map(|node| (node.clone(), Mutex::new(None))).collect(),
+            polled: Mutex::new((Instant::now(), None)),
+        })
     }
 
     pub async fn connect(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use offramp_config::{Config, Queue};
+use offramp_config::Queue;
 use offramp_kafka::{Bound, Broker, Cluster, Error, Operation, Resource};
 use tokio::net::TcpStream;
 
@@ -14,8 +14,8 @@ use crate::output::counted;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
-    let (cluster, mut report) = (Cluster::new(&config.kafka)?, Report::default());
+pub async fn check(cluster: &Cluster, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+    let mut report = Report::default();
     let brokers = match cluster.brokers().await {
         Ok(brokers) => brokers,
         Err(error) => {
@@ -35,7 +35,7 @@ pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Rep
     }
     if report.failures() == 0 {
         report.ok(format_args!("{}: {}", cluster.name(), counted(brokers.len(), "broker")));
-        for found in join_all(queues.iter().map(|queue| check_queue(&cluster, queue))).await {
+        for found in join_all(queues.iter().map(|queue| check_queue(cluster, queue))).await {
             report.append(found);
         }
     }

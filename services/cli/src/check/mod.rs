@@ -11,6 +11,7 @@ mod report;
 mod settings;
 
 use futures_util::future::{FutureExt, join_all};
+use offramp_kafka::Cluster;
 
 use self::report::Report;
 use crate::target::{self, Target};
@@ -44,10 +45,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.offline {
         return Ok(());
     }
+    let cluster = Cluster::new(&config.kafka)?;
     // Each gives a report, or an error if a setting is wrong.
     let servers = [
-        kafka::check(&config, &queues).boxed_local(),
-        redis::check(&config, &queues).boxed_local(),
+        kafka::check(&cluster, &queues).boxed_local(),
+        redis::check(&config, &cluster, &queues).boxed_local(),
         nats::check(&config).boxed_local(),
         http::check(&queues).boxed_local(),
         postgres::check(&queues).boxed_local(),

@@ -7,16 +7,21 @@ use bytesize::ByteSize;
 use futures_util::future::join_all;
 use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
-use offramp_store::{Error, Store};
+use offramp_store::{Error, Store, Stores};
 
 use super::Report;
 
-pub async fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
-    let stores = queues.iter().map(|queue| Store::new(config, queue));
+pub async fn check(
+    config: &Config,
+    cluster: &Cluster,
+    queues: &[Arc<Queue>],
+) -> anyhow::Result<Report> {
+    let stores = Stores::new(config);
+    let stores = queues.iter().map(|queue| stores.open(queue));
     let stores = stores.collect::<Result<Vec<_>, _>>()?;
     // With the cluster's id, Redis can tell whether a queue is this deployment's. If Kafka does not
     // answer, its own check says so.
-    let _ = Cluster::new(&config.kafka)?.id().await;
+    let _ = cluster.id().await;
     let attempts = join_all(stores.iter().zip(queues).map(|(store, queue)| try_one(store, queue)));
     let mut report = Report::default();
     for (store, attempt) in stores.iter().zip(attempts.await) {

@@ -17,7 +17,7 @@ use anyhow::Context as _;
 use offramp_admin::{Admin, count};
 use offramp_config::Config;
 use offramp_kafka::{Cluster, MockBroker};
-use offramp_runtime::{CancellationToken, Context, ProcessArgs};
+use offramp_runtime::{CancellationToken, Context, Process, ProcessArgs};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -40,7 +40,7 @@ pub struct Args {
     duration: Option<Duration>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let programs = servers::find_programs()?;
     let topics = [(QUEUE, PARTITIONS), (DEAD_LETTERS, 1), ("emails.redrive", 1)];
     let kafka = MockBroker::start(&topics)?;
@@ -53,7 +53,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .replace("{console}", &addresses.console.to_string())
         .replace("{handler}", &handler.local_addr()?.to_string());
     // Signals are caught from here on, before there is anything to clean up.
-    let cx = offramp_runtime::start(&ProcessArgs::default(), Config::parse(&settings)?).await?;
+    let cx = process.start(&ProcessArgs::default(), Config::parse(&settings)?).await?;
     let mut hangup = signal(SignalKind::hangup())?;
 
     let screen = Screen::new(cx.stop.clone());

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use offramp_runtime::{Health, Metrics};
+use offramp_store::Stores;
 
 use crate::Error;
 
@@ -16,6 +17,7 @@ pub struct Config {
     pub(crate) settings: Arc<offramp_config::Config>,
     pub(crate) health: Health,
     pub(crate) metrics: Metrics,
+    pub(crate) stores: Stores,
 }
 
 impl Config {
@@ -43,7 +45,8 @@ impl Config {
 
     fn new(read: Result<offramp_config::Config, offramp_config::Error>) -> Result<Self, Error> {
         let settings = Arc::new(read.map_err(Error::new)?);
-        Ok(Self { settings, health: Health::default(), metrics: Metrics::default() })
+        let stores = Stores::new(&settings);
+        Ok(Self { settings, stores, health: Health::default(), metrics: Metrics::default() })
     }
 }
 

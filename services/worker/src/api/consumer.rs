@@ -44,7 +44,7 @@ impl Worker {
             stopped.cancel();
         };
         let (started, has_started) = oneshot::channel();
-        let engine = tokio::spawn(self.serve(stop, move |_| {
+        let engine = tokio::spawn(self.serve(stop, move |_, _| {
             let _ = started.send(());
             Ok(move || giver.clone())
         }));

@@ -58,7 +58,7 @@ impl Control {
     pub fn new(config: &Config, queue: &str) -> Result<Self, Error> {
         offramp_runtime::install_tls_provider();
         let queue = config.settings.queue(queue).map_err(Error::new)?.clone();
-        let store = Store::new(&config.settings, &queue).map_err(Error::new)?;
+        let store = config.stores.open(&queue).map_err(Error::new)?;
         Ok(Self { queue, store, scope: Scope::default() })
     }
 

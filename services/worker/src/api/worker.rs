@@ -10,7 +10,7 @@ use anyhow::Context as _;
 use offramp_config::Queue;
 use offramp_core::Delivery;
 use offramp_runtime::{CancellationToken, Context};
-use offramp_store::Store;
+use offramp_store::Stores;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -109,7 +109,7 @@ impl Worker {
         stop: impl Future,
     ) -> Result<(), Error> {
         self.refuse_exactly_once()?;
-        self.serve(stop, move |_| Ok(move || Single(handler.clone(), PhantomData))).await
+        self.serve(stop, move |_, _| Ok(move || Single(handler.clone(), PhantomData))).await
     }
 
     /// Like [`Worker::run`], with up to `size` messages in a call; `size` is at most 10,000.
@@ -148,7 +148,7 @@ impl Worker {
             )));
         }
         let batched = move || Batched { function: handler.clone(), size, item: PhantomData };
-        self.serve(stop, |_| Ok(batched)).await
+        self.serve(stop, |_, _| Ok(batched)).await
     }
 
     pub(super) fn refuse_exactly_once(&self) -> Result<(), Error> {
@@ -167,10 +167,10 @@ impl Worker {
     pub(crate) async fn serve<H: engine::Handler, M: FnMut() -> H>(
         self,
         stop: impl Future,
-        prepare: impl FnOnce(&Context) -> anyhow::Result<M>,
+        prepare: impl FnOnce(&Context, &Stores) -> anyhow::Result<M>,
     ) -> Result<(), Error> {
         let Self { config, queue, interceptors, listeners, mut acks, listen } = self;
-        let Config { settings, health, metrics } = config;
+        let Config { settings, health, metrics, stores } = config;
         let cx = Context { health, metrics, ..Context::new(settings, CancellationToken::new()) };
         let _stop_on_drop = cx.stop.clone().drop_guard();
         let (mut server, mut reporter) = (JoinSet::new(), JoinSet::new());
@@ -180,19 +180,19 @@ impl Worker {
             server.spawn(serving.map_err(Error::new)?);
         }
         if !listeners.is_empty() {
-            let store = Store::new(&cx.config, &queue).map_err(Error::new)?;
+            let store = stores.open(&queue).map_err(Error::new)?;
             let refusals = acks.get_or_insert_default().refusals();
             reporter.spawn(events::report(store, queue.clone(), refusals, listeners));
         }
-        let mut handler = prepare(&cx).map_err(Error::new)?;
+        let mut handler = prepare(&cx, &stores).map_err(Error::new)?;
         let (stopping, tracing, awaited) = (cx.stop.clone(), cx.tracing.clone(), acks.clone());
         let mut running = std::pin::pin!(async move {
             if interceptors.is_empty() {
-                return engine::run_with_acks(cx, queue, acks, handler).await;
+                return engine::run_with_acks(cx, queue, stores, acks, handler).await;
             }
             let interceptors = Interceptors::from(interceptors);
             let intercepted = move || Intercepted::new(handler(), interceptors.clone());
-            engine::run_with_acks(cx, queue, acks, intercepted).await
+            engine::run_with_acks(cx, queue, stores, acks, intercepted).await
         });
         let stop = async { drop(stop.await) };
         let ended = tokio::select! {

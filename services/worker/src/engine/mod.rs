@@ -23,7 +23,7 @@ use anyhow::Context as _;
 use offramp_config::Queue;
 use offramp_core::Outcome;
 use offramp_runtime::{CancellationToken, Context, Service};
-use offramp_store::Store;
+use offramp_store::Stores;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{Instrument, Span, warn};
@@ -92,19 +92,21 @@ pub(crate) trait Handler: Send + 'static {
 pub(crate) async fn run<H: Handler>(
     cx: Context,
     queue: Arc<Queue>,
+    stores: Stores,
     handler: impl FnMut() -> H,
 ) -> anyhow::Result<()> {
-    run_with_acks(cx, queue, None, handler).await
+    run_with_acks(cx, queue, stores, None, handler).await
 }
 
 /// The same, for a program that wants to know what Redis says to its outcomes.
 pub(crate) async fn run_with_acks<H: Handler>(
     cx: Context,
     queue: Arc<Queue>,
+    stores: Stores,
     acks: Option<Arc<Acks>>,
     mut handler: impl FnMut() -> H,
 ) -> anyhow::Result<()> {
-    let store = Store::new(&cx.config, &queue)?;
+    let store = stores.open(&queue)?;
     let handlers: Vec<_> = (0..queue.concurrency).map(|_| handler()).collect();
     let desk = Arc::new(Desk::new(
         &queue,

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use offramp_config::{Config, Error, Handler, Queue};
 use offramp_runtime::{CancellationToken, Context};
+use offramp_store::Stores;
 
 use self::exec::Exec;
 pub use self::http::reach_http;
@@ -25,15 +26,21 @@ use crate::engine;
 use crate::postgres::Sql;
 
 /// The worker service: runs the queue's configured handler until it is stopped.
-pub async fn serve(cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
+pub async fn serve(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
     let handler = BuiltIn::new(&cx.config, &queue, &cx.stop)?;
     open_files::raise_limit(&queue);
     match handler {
-        BuiltIn::Http(endpoint) => engine::run(cx, queue, || Http::new(endpoint.clone())).await,
-        BuiltIn::Pipe(program) => engine::run(cx, queue, || Pipe::new(program.clone())).await,
-        BuiltIn::Exec(program) => engine::run(cx, queue, || Exec::new(program.clone())).await,
-        BuiltIn::Postgres(sql) => sql.serve(cx, queue).await,
-        BuiltIn::Noop(noop) => engine::run(cx, queue, || noop.clone()).await,
+        BuiltIn::Http(endpoint) => {
+            engine::run(cx, queue, stores, || Http::new(endpoint.clone())).await
+        }
+        BuiltIn::Pipe(program) => {
+            engine::run(cx, queue, stores, || Pipe::new(program.clone())).await
+        }
+        BuiltIn::Exec(program) => {
+            engine::run(cx, queue, stores, || Exec::new(program.clone())).await
+        }
+        BuiltIn::Postgres(sql) => sql.serve(cx, queue, stores).await,
+        BuiltIn::Noop(noop) => engine::run(cx, queue, stores, || noop.clone()).await,
     }
 }
 

@@ -9,8 +9,7 @@ use futures_util::future::try_join_all;
 use offramp_config::Queue;
 use offramp_core::{Partition, Scope, Timestamp};
 use offramp_protocol::{Code, Confirmed, IdPrefix, Problem};
-use offramp_runtime::Context;
-use offramp_store::Store;
+use offramp_store::{Store, Stores};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -54,12 +53,12 @@ impl Keeper {
 
 impl Floors {
     pub fn new(
-        cx: &Context,
+        stores: &Stores,
         queue: Arc<Queue>,
         pool: Arc<Pool>,
     ) -> Result<Self, offramp_config::Error> {
         Ok(Self {
-            store: Store::new(&cx.config, &queue)?,
+            store: stores.open(&queue)?,
             queue,
             pool,
             alarm: Arc::default(),

@@ -79,7 +79,7 @@ impl Postgres {
             .map_err(|problem| refuse("receipts_table", problem))?;
         let queue = worker.queue.clone();
         let (setup, effect) = (Setup::new(&queue, address, &table), Function(handler, PhantomData));
-        worker.serve(stop, move |cx| Ok(start(cx, &queue, setup, effect)?)).await
+        worker.serve(stop, move |cx, stores| Ok(start(cx, &queue, stores, setup, effect)?)).await
     }
 }
 

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use offramp_config::{Error, Queue};
 use offramp_core::Delivery;
 use offramp_runtime::Context;
+use offramp_store::Stores;
 use tokio_postgres::{Statement, Transaction};
 
 use self::address::Address;
@@ -52,12 +53,13 @@ pub(crate) trait Effect: Clone + Send + 'static {
 fn start<E: Effect>(
     cx: &Context,
     queue: &Arc<Queue>,
+    stores: &Stores,
     setup: Setup,
     effect: E,
 ) -> Result<impl FnMut() -> Transactions<E> + use<E>, Error> {
     let pool = Arc::new(Pool::new(cx, queue, setup));
     let floors = match queue.delivery {
-        Delivery::ExactlyOnce => Some(Floors::new(cx, queue.clone(), pool.clone())?.spawn()),
+        Delivery::ExactlyOnce => Some(Floors::new(stores, queue.clone(), pool.clone())?.spawn()),
         _ => None,
     };
     let shared = Arc::new(Shared::new(queue, pool, floors));

@@ -7,6 +7,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use offramp_config::{Error, Param, Postgres, Queue};
 use offramp_runtime::Context;
+use offramp_store::Stores;
 use tokio::time::timeout;
 use tokio_postgres::{Statement, Transaction};
 
@@ -46,9 +47,9 @@ impl Sql {
         })
     }
 
-    pub async fn serve(self, cx: Context, queue: Arc<Queue>) -> anyhow::Result<()> {
-        let handler = start(&cx, &queue, *self.setup, self.effect)?;
-        engine::run(cx, queue, handler).await
+    pub async fn serve(self, cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
+        let handler = start(&cx, &queue, &stores, *self.setup, self.effect)?;
+        engine::run(cx, queue, stores, handler).await
     }
 }
 

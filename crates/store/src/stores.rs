@@ -1,0 +1,35 @@
+//! What the stores of one process have in common.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use offramp_config::{Config, Error, Queue};
+
+use crate::Store;
+use crate::connection::SharedSentinels;
+
+/// Opens the [`Store`] of each queue. A process makes one and passes clones to its services, so
+/// that all their stores poll Redis Sentinel together and end their idle waits together.
+#[derive(Clone, Debug)]
+pub struct Stores(pub(crate) Arc<Common>);
+
+#[derive(Debug)]
+pub(crate) struct Common {
+    pub config: Config,
+    pub sentinels: SharedSentinels,
+    /// Idle waits end at whole periods after this instant.
+    pub created: Instant,
+}
+
+impl Stores {
+    /// This cannot fail, because the settings are only checked when a store is opened.
+    pub fn new(config: &Config) -> Self {
+        let (config, sentinels) = (config.clone(), SharedSentinels::default());
+        Self(Arc::new(Common { config, sentinels, created: Instant::now() }))
+    }
+
+    /// Each store has connections of its own, which are made when first needed.
+    pub fn open(&self, queue: &Arc<Queue>) -> Result<Store, Error> {
+        Store::with_stores(self, queue)
+    }
+}
