@@ -83,8 +83,11 @@ impl Api {
         if let Some(pointer) = schema["$ref"].as_str() {
             return self.check(self.document.pointer(&pointer[1..]).unwrap(), value);
         }
-        if let [some, null] = &list("oneOf")[..] {
-            return self.check(null, value).or_else(|_| self.check(some, value));
+        let choices = [list("oneOf"), list("anyOf")].concat();
+        if !choices.is_empty() {
+            let faults: Option<Vec<_>> =
+                choices.iter().map(|choice| self.check(choice, value).err()).collect();
+            return faults.map_or(Ok(()), |faults| Err(faults.join(", and ")));
         }
         let kind = match value {
             Value::Null => "null",
@@ -96,6 +99,7 @@ impl Api {
             Value::Object(_) => "object",
         };
         let is_right = (schema["type"] == kind || list("type").contains(&kind.into()))
+            && schema.get("const").is_none_or(|only| only == value)
             && (list("enum").is_empty() || list("enum").contains(value))
             && (value.is_null()
                 || list("required").iter().all(|name| value.get(name.as_str().unwrap()).is_some()));

@@ -1,13 +1,16 @@
 //! What `status` and the dashboard show of a queue, whichever servers answer.
 
+use std::borrow::Cow;
 use std::time::SystemTime;
 
 use offramp_core::Timestamp;
 use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem, instant};
 use offramp_store::Overview;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
+use serde_json::json;
 
 use crate::{Admin, Survey, kafka_problem};
 
@@ -91,7 +94,7 @@ impl Serialize for Checkup {
             Self::Measured(survey) => return survey.status.serialize(serializer),
             Self::Unmeasured { name, time, problems } => (name, time, problems),
         };
-        let serde_json::Value::Object(fields) = serde_json::json!(QueueStatus::default()) else {
+        let serde_json::Value::Object(fields) = json!(QueueStatus::default()) else {
             unreachable!("a struct is an object")
         };
         let mut map = serializer.serialize_map(Some(fields.len()))?;
@@ -105,6 +108,30 @@ impl Serialize for Checkup {
             }?;
         }
         map.end()
+    }
+}
+
+/// This is the schema of a [`QueueStatus`], in which the fields that serializing an unmeasured
+/// queue leaves null may be null.
+impl JsonSchema for Checkup {
+    fn schema_name() -> Cow<'static, str> {
+        "Queue".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = QueueStatus::json_schema(generator);
+        let description = "A figure that could not be measured is null, and a problem says why.";
+        schema.insert("description".into(), description.into());
+        let unmeasured =
+            Self::Unmeasured { name: String::new(), time: Timestamp(0), problems: Vec::new() };
+        let unmeasured = json!(unmeasured);
+        let fields = schema.get_mut("properties").and_then(|fields| fields.as_object_mut());
+        for (name, field) in fields.into_iter().flatten() {
+            if unmeasured[name].is_null() && field["type"].is_string() {
+                field["type"] = json!([field["type"], "null"]);
+            }
+        }
+        schema
     }
 }
 

@@ -21,8 +21,7 @@ const EXCERPT_BYTES: usize = 2048;
 const STRIDE_RECORDS: usize = 4096;
 
 /// Which letters are meant. Every condition that is given must hold; the default takes all.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LetterFilter {
     /// Failed at or after this.
     pub since: Option<Timestamp>,

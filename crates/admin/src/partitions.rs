@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use offramp_core::{MessageRef, Offset, Partition, Run};
 use offramp_protocol::status::PartitionStatus;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{Admin, Survey, describe};
 
 /// A partition, and the message that holds its commit.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct PartitionDetail {
     #[serde(flatten)]
     pub status: PartitionStatus,

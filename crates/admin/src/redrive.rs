@@ -7,6 +7,7 @@ use offramp_kafka::{Confirmation, Error as KafkaError, Extent, Fetched, Outgoing
 use offramp_protocol::RecordWriter;
 use offramp_protocol::letter::Envelope;
 use offramp_store::Presence;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::dead::id_hash;
@@ -18,7 +19,7 @@ const STRIDE_RECORDS: usize = 256;
 const IN_FLIGHT: usize = 8192;
 
 /// What a redrive came to, in letters.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Redrive {
     pub matched: u64,
     /// Copied, or in a dry run to be copied.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use offramp_core::{Offset, Partition, TopicId};
 use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{Admin, Error, OnStride, Stride};
@@ -11,7 +12,7 @@ use crate::{Admin, Error, OnStride, Stride};
 const STRIDE_RECORDS: usize = 4096;
 
 /// A letter whose partition has a later record of its key that is not dead itself.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Superseded {
     pub topic: String,
     pub partition: i32,

@@ -3,28 +3,37 @@
 use std::fmt;
 
 use offramp_core::{Offset, Partition, Timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
+    /// One of the codes of the runbook.
+    #[schemars(with = "String")]
     pub code: Code,
     pub severity: Severity,
     pub since: jiff::Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "String")]
     pub topic: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "i32")]
     pub partition: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Offset")]
     pub offset: Option<Offset>,
-    /// Where a range that starts at `offset` ends.
+    /// With `offset`, a range of offsets that ends before this one.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Offset")]
     pub until: Option<Offset>,
     pub message: String,
     pub remedy: String,
 }
 
-/// Sorts the worst first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How serious a problem is. Severities sort the worst first.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     /// Work has stopped, or was lost, and someone must act.

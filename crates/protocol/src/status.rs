@@ -1,16 +1,17 @@
 //! The JSON of `offramp status`. A figure that could not be measured is null, never zero.
 
 use offramp_core::Offset;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Status<Q = QueueStatus> {
     pub queues: Vec<Q>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct QueueStatus {
     pub name: String,
     /// When it was measured, on Redis's clock.
@@ -18,15 +19,16 @@ pub struct QueueStatus {
     pub paused: bool,
     /// In Kafka and not staged.
     pub unread: Option<u64>,
-    /// How many of those are in paused topics and partitions, or beyond the boundary of a drain.
+    /// How many of the unread are in paused topics and partitions, or beyond a drain's boundary.
     #[serde(default)]
     pub unread_paused: u64,
-    /// How many of the others are in or behind a transaction that is still open.
+    /// How many of the other unread are in or behind a transaction that is still open.
     #[serde(default)]
     pub unread_behind_transaction: u64,
     pub ready: u64,
     /// Claimed by a worker.
     pub running: u64,
+    /// Waiting for their key's turn.
     pub blocked: u64,
     /// Includes messages that wait for their dead letter to be written.
     pub parked: u64,
@@ -34,12 +36,14 @@ pub struct QueueStatus {
     pub arrived_total: Option<u64>,
     pub done_total: u64,
     pub dead_total: u64,
+    /// Attempts that were spent without success.
     pub failed_total: u64,
     pub unknown_priority_total: u64,
     pub workers: u64,
     pub staged_bytes: u64,
     pub parked_bytes: u64,
     pub priorities: Vec<PriorityStatus>,
+    /// The worst first.
     pub problems: Vec<Problem>,
     pub partitions: Vec<PartitionStatus>,
     pub services: Vec<ServiceStatus>,
@@ -53,7 +57,7 @@ impl QueueStatus {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PriorityStatus {
     pub name: String,
     pub ready: u64,
@@ -63,7 +67,7 @@ pub struct PriorityStatus {
     pub oldest_ready_age_seconds: Option<f64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PartitionStatus {
     pub topic: String,
     pub partition: i32,
@@ -71,9 +75,10 @@ pub struct PartitionStatus {
     pub end: Option<Offset>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceStatus {
     pub service: String,
+    /// Host and process id.
     pub name: String,
     /// False while it stands by for the lease.
     pub active: bool,

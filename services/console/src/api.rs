@@ -1,44 +1,61 @@
-//! The routes. `web/openapi.json` documents them all.
+//! The API's operations. Both the router and the OpenAPI document are made from this one list.
 
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{MethodRouter, get, post};
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
 use axum::{Json, Router};
-use serde_json::Value;
 
 use crate::failure::Failure;
+use crate::openapi::{self, Operation};
 use crate::queues::Queues;
 use crate::{assets, dead, messages, pausing, status};
 
 pub(crate) type Shared = State<Arc<Queues>>;
-pub(crate) type Answer = Result<Json<Value>, Failure>;
+pub(crate) type Answer<T> = Result<Json<T>, Failure>;
 
-fn table() -> Vec<(&'static str, MethodRouter<Arc<Queues>>)> {
+fn operations() -> Vec<Operation> {
+    let queue = "/api/queues/{queue}";
+    let message = "/api/queues/{queue}/messages/{topic}/{partition}/{offset}";
     vec![
-        ("/api/status", get(status::all)),
-        ("/api/scale/{queue}/{service}", get(status::scale)),
-        ("/api/queues/{queue}", get(status::queue)),
-        ("/api/queues/{queue}/partitions", get(status::partitions)),
-        ("/api/queues/{queue}/pause", post(pausing::pause)),
-        ("/api/queues/{queue}/resume", post(pausing::resume)),
-        ("/api/queues/{queue}/dead", get(dead::list)),
-        ("/api/queues/{queue}/dead/redrive", post(dead::redrive)),
-        ("/api/queues/{queue}/parked", get(messages::parked)),
-        ("/api/queues/{queue}/messages/{topic}/{partition}/{offset}", get(messages::show)),
-        ("/api/queues/{queue}/messages/{topic}/{partition}/{offset}/retry", post(messages::retry)),
-        (
-            "/api/queues/{queue}/messages/{topic}/{partition}/{offset}/dead-letter",
-            post(messages::give_up),
-        ),
+        Operation::get("status", "/api/status", status::all)
+            .summary("Every queue, as in `offramp status --json`"),
+        Operation::get("scale", "/api/scale/{queue}/{service}", status::scale)
+            .summary("The wanted replicas, for KEDA; 503 when older than 15 s"),
+        Operation::get("queue", queue, status::queue)
+            .summary("A queue's main settings, and its wanted replicas"),
+        Operation::get("partitions", &format!("{queue}/partitions"), status::partitions)
+            .summary("The partitions, and the message that holds each commit"),
+        Operation::post("pause", &format!("{queue}/pause"), pausing::pause)
+            .summary("Pause a queue, or a part of it"),
+        Operation::post("resume", &format!("{queue}/resume"), pausing::resume)
+            .summary("Resume a queue, or a part of it"),
+        Operation::get("parked", &format!("{queue}/parked"), messages::parked)
+            .summary("Parked messages, those that need an operator first"),
+        Operation::get("message", message, messages::show).summary("Where a message is, and why"),
+        Operation::post("retry", &format!("{message}/retry"), messages::retry)
+            .summary("Run a delayed, failed or held message now"),
+        Operation::post("deadLetter", &format!("{message}/dead-letter"), messages::give_up)
+            .summary("Give up on a message, which releases its key"),
+        Operation::get("dead", &format!("{queue}/dead"), dead::list)
+            .summary("Dead letters, the newest first"),
+        Operation::post("redrive", &format!("{queue}/dead/redrive"), dead::redrive)
+            .summary("Run the messages of dead letters again; safe to repeat"),
     ]
 }
 
+fn document() -> String {
+    format!("{:#}\n", openapi::document(&operations()))
+}
+
 pub(crate) fn routes(queues: Queues) -> Router {
-    let router = table().into_iter().fold(assets::routes(), |all, (path, to)| all.route(path, to));
     let wrong_method = "this path takes another method; the Allow header names it";
-    router
+    operations()
+        .into_iter()
+        .fold(assets::routes(), |router, operation| router.route(&operation.path, operation.route))
+        .route("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], document())))
         .fallback(async || Failure::not_found("there is no such path; /openapi.json lists them"))
         .method_not_allowed_fallback(async move || {
             Failure(StatusCode::METHOD_NOT_ALLOWED, wrong_method.to_owned())
@@ -48,17 +65,18 @@ pub(crate) fn routes(queues: Queues) -> Router {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
-    /// The scenarios call each of these operations, and hold its answer against its schema.
+    /// The page's types are generated from the committed copy, so that linting it needs no Rust.
     #[test]
-    fn openapi_lists_exactly_the_routes() {
-        let document: Value = serde_json::from_str(include_str!("../web/openapi.json")).unwrap();
-        let listed = document["paths"].as_object().unwrap().keys().map(String::as_str);
-        let served = table().into_iter().map(|(path, _)| path);
-        assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(served));
-        assert_eq!(document["info"]["version"], env!("CARGO_PKG_VERSION"));
+    fn the_committed_openapi_document_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/openapi.json");
+        if std::env::var_os("UPDATE_OPENAPI").is_some() {
+            std::fs::write(path, document()).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(path).is_ok_and(|committed| committed == document()),
+            "{path} is stale; renew it with `UPDATE_OPENAPI=1 cargo test -p offramp-console`"
+        );
     }
 }

@@ -9,7 +9,7 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = &files!(
-    "index.html" "icon.svg" "openapi.json" "base.css" "lists.css" "parts.css"
+    "index.html" "icon.svg" "base.css" "lists.css" "parts.css"
     "actions.js" "activity.js" "api.js" "app.js" "charts.js" "dead.js" "dom.js" "format.js"
     "history.js" "messages.js" "overview.js" "partitions.js" "problems.js" "queue.js" "route.js"
 );
@@ -21,7 +21,7 @@ pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             Some("css") => "text/css; charset=utf-8",
             Some("js") => "text/javascript; charset=utf-8",
             Some("svg") => "image/svg+xml",
-            _ => "application/json",
+            _ => unreachable!("{name} needs a content type"),
         };
         let path = format!("/{}", name.trim_end_matches("index.html"));
         routes.route(&path, get(async move || ([(CONTENT_TYPE, kind)], text)))

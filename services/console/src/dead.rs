@@ -3,67 +3,142 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use jiff::Timestamp;
-use offramp_admin::{DeadLetter, LetterCursor, LetterFilter, count};
+use offramp_admin::{DeadLetter, LetterCursor, LetterFilter, Redrive, count};
 use offramp_core::Reason;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::api::{Answer, Shared};
 use crate::failure::Failure;
-use crate::input::{Body, Query, page_size};
+use crate::input::{Body, LONGEST_PAGE, Query, QueuePath, default_page_size, page_size};
 use crate::queues::Queues;
-use crate::record::{Excerpt, contents};
+use crate::record::{Excerpt, RecordContents, contents};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Search {
+pub(crate) struct LetterQuery {
+    /// Failed at or after this.
     since: Option<Timestamp>,
+    /// Failed before this.
     until: Option<Timestamp>,
-    reason: Option<Reason>,
+    reason: Option<ReasonFilter>,
+    /// A part of the error, in any letter case.
     error: Option<String>,
     id: Option<String>,
+    /// The `next` of the page before.
+    #[schemars(with = "Option<String>")]
     after: Option<LetterCursor>,
-    limit: Option<usize>,
+    #[serde(default = "default_page_size")]
+    #[schemars(range(min = 1, max = LONGEST_PAGE))]
+    limit: usize,
 }
 
-/// Strict, since a misspelt filter that was ignored would redrive too much.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Order {
+/// Either `all`, or at least one filter.
+#[derive(Default, Deserialize, JsonSchema)]
+// Ignoring a misspelt filter would redrive too much.
+#[serde(deny_unknown_fields)]
+pub(crate) struct RedriveRequest {
+    /// Failed at or after this.
     since: Option<Timestamp>,
+    /// Failed before this.
     until: Option<Timestamp>,
-    reason: Option<Reason>,
+    reason: Option<ReasonFilter>,
+    /// A part of the error, in any letter case.
     error: Option<String>,
+    #[serde(default)]
     ids: Vec<String>,
+    #[serde(default)]
     all: bool,
+    /// Also run letters whose key has had a later message.
+    #[serde(default)]
     include_superseded: bool,
+    /// Only count.
+    #[serde(default)]
     dry_run: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+enum ReasonFilter {
+    Rejected,
+    Exhausted,
+    Crashed,
+    Invalid,
+    Unknown,
+}
+
+impl From<ReasonFilter> for Reason {
+    fn from(reason: ReasonFilter) -> Self {
+        match reason {
+            ReasonFilter::Rejected => Self::Rejected,
+            ReasonFilter::Exhausted => Self::Exhausted,
+            ReasonFilter::Crashed => Self::Crashed,
+            ReasonFilter::Invalid => Self::Invalid,
+            ReasonFilter::Unknown => Self::Unknown,
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct LetterPage {
+    /// How many match, on all pages.
+    total: u64,
+    /// How many of those are redriven already.
+    redriven: u64,
+    letters: Vec<Letter>,
+    /// The `after` of the next page.
+    next: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Letter {
+    id: String,
+    /// Where the message came from.
+    address: String,
+    reason: String,
+    attempts: u32,
+    error: String,
+    failed_at: Timestamp,
+    redriven: bool,
+    record: RecordContents,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct RedriveResult {
+    #[serde(flatten)]
+    redrive: Redrive,
+    /// What was done, in words.
+    result: String,
 }
 
 pub(crate) async fn list(
     State(queues): Shared,
-    Path(queue): Path<String>,
-    Query(search): Query<Search>,
-) -> Answer {
-    let Search { since, until, reason, error, id, after, limit } = search;
+    Path(QueuePath { queue }): Path<QueuePath>,
+    Query(query): Query<LetterQuery>,
+) -> Answer<LetterPage> {
+    let LetterQuery { since, until, reason, error, id, after, limit } = query;
+    let reason = reason.map(Reason::from);
     let filter = LetterFilter { since, until, reason, error, ids: Vec::from_iter(id) };
     let (queue, limit) = (queues.get(&queue)?, page_size(limit)?);
     let _turn = queue.heavy_read().await;
     let page = queue.admin.dead_letters(&filter, after, limit, &|_| {}).await?;
-    Ok(Json(json!({
-        "total": page.total,
-        "redriven": page.redriven,
-        "letters": Vec::from_iter(page.letters.iter().map(|of| letter(&queues, of))),
-        "next": page.next,
-    })))
+    Ok(Json(LetterPage {
+        total: page.total,
+        redriven: page.redriven,
+        letters: page.letters.into_iter().map(|of| letter(&queues, of)).collect(),
+        next: page.next.map(String::from),
+    }))
 }
 
 pub(crate) async fn redrive(
     State(queues): Shared,
-    Path(queue): Path<String>,
-    Body(order): Body<Order>,
-) -> Answer {
-    let Order { since, until, reason, error, ids, all, include_superseded, dry_run } = order;
+    Path(QueuePath { queue }): Path<QueuePath>,
+    Body(request): Body<RedriveRequest>,
+) -> Answer<RedriveResult> {
+    let RedriveRequest { since, until, reason, error, ids, all, include_superseded, dry_run } =
+        request;
+    let reason = reason.map(Reason::from);
     let error = error.filter(|part| !part.is_empty());
     let filter = LetterFilter { since, until, reason, error, ids };
     if all != (filter == LetterFilter::default()) {
@@ -71,7 +146,7 @@ pub(crate) async fn redrive(
             r#"give either {"all": true} or some of since, until, reason, error and ids"#,
         ));
     }
-    // A task of its own, so that a closed tab or a proxy's time-out does not stop it halfway.
+    // The redrive runs in its own task, so that a closed tab or a proxy's time-out cannot stop it.
     let task = tokio::spawn(async move {
         let queue = queues.get(&queue)?;
         let redrive = queue.admin.redrive(&filter, include_superseded, dry_run, &|_| {}).await?;
@@ -87,25 +162,23 @@ pub(crate) async fn redrive(
         if !dry_run {
             queue.note_action(&result);
         }
-        let mut answer = json!(redrive);
-        answer["result"] = result.into();
-        Ok(Json(answer))
+        Ok(Json(RedriveResult { redrive, result }))
     });
     task.await.map_err(Failure::unavailable)?
 }
 
-fn letter(queues: &Queues, letter: &DeadLetter) -> Value {
+fn letter(queues: &Queues, letter: DeadLetter) -> Letter {
     let key = Excerpt::of_letter(&letter.key, &letter.key_base64, letter.key_bytes);
     let value = Excerpt::of_letter(&letter.value, &letter.value_base64, letter.value_bytes);
     let headers = letter.headers.iter().map(|(name, value)| (&**name, value.as_deref()));
-    json!({
-        "id": letter.id,
-        "address": format!("{}/{}/{}", letter.topic, letter.partition, letter.offset),
-        "reason": letter.reason,
-        "attempts": letter.attempts,
-        "error": letter.error,
-        "failed_at": letter.failed_at,
-        "redriven": letter.redriven,
-        "record": contents(queues, key, value, headers, None),
-    })
+    Letter {
+        record: contents(queues, key, value, headers, None),
+        address: format!("{}/{}/{}", letter.topic, letter.partition, letter.offset),
+        id: letter.id,
+        reason: letter.reason,
+        attempts: letter.attempts,
+        error: letter.error,
+        failed_at: letter.failed_at,
+        redriven: letter.redriven,
+    }
 }

@@ -3,10 +3,18 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 #[derive(Debug)]
 pub(crate) struct Failure(pub StatusCode, pub String);
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Failure")]
+pub(crate) struct ErrorBody {
+    /// The cause and, after a semicolon, the remedy.
+    error: String,
+}
 
 impl Failure {
     pub fn bad_request(why: impl ToString) -> Self {
@@ -33,6 +41,6 @@ impl From<offramp_admin::Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0, Json(json!({ "error": self.1 }))).into_response()
+        (self.0, Json(ErrorBody { error: self.1 })).into_response()
     }
 }

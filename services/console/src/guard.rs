@@ -71,7 +71,7 @@ impl Guard {
         if is_foreign {
             return forbid("other web pages may not use the console; open the dashboard itself");
         }
-        let Some(token) = self.token.as_ref().filter(|_| !path.starts_with("/api/scale/")) else {
+        let Some(token) = self.token.as_ref().filter(|_| !is_open(path)) else {
             return Ok(());
         };
         let given = text("authorization").and_then(|value| value.trim().split_once(' '));
@@ -114,6 +114,11 @@ async fn answer(State(guard): State<Arc<Guard>>, request: Request, next: Next) -
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response
+}
+
+/// Whether an operation needs no token. An autoscaler asks for the wanted replicas without one.
+pub(crate) fn is_open(path: &str) -> bool {
+    path.starts_with("/api/scale/")
 }
 
 /// Whether no name server has a say in where this host is.

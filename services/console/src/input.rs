@@ -6,11 +6,18 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use offramp_core::text;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::failure::Failure;
 
-const LONGEST_PAGE: usize = 200;
+pub(crate) const LONGEST_PAGE: usize = 200;
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct QueuePath {
+    pub queue: String,
+}
 
 pub(crate) struct Query<T>(pub T);
 
@@ -47,9 +54,13 @@ fn unreadable(error: impl Display) -> Failure {
     Failure::bad_request(format!("cannot read the body: {error}"))
 }
 
-pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, Failure> {
-    match limit.unwrap_or(25) {
-        limit @ 1..=LONGEST_PAGE => Ok(limit),
+pub(crate) fn default_page_size() -> usize {
+    25
+}
+
+pub(crate) fn page_size(limit: usize) -> Result<usize, Failure> {
+    match limit {
+        1..=LONGEST_PAGE => Ok(limit),
         _ => Err(Failure::bad_request(format!("limit must be between 1 and {LONGEST_PAGE}"))),
     }
 }

@@ -10,6 +10,7 @@ mod failure;
 mod guard;
 mod input;
 mod messages;
+mod openapi;
 mod pausing;
 mod queues;
 mod record;

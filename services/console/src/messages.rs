@@ -2,57 +2,105 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
+use jiff::Timestamp;
 use offramp_admin::{Located, MessageAddress};
 use offramp_core::{Action, Whereabouts};
 use offramp_protocol::{Record, instant};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::api::{Answer, Shared};
 use crate::failure::Failure;
-use crate::input::{Query, page_size};
-use crate::queues::Queues;
-use crate::record::{Excerpt, contents};
+use crate::input::{LONGEST_PAGE, Query, QueuePath, default_page_size, page_size};
+use crate::queues::{ActionResult, Queues};
+use crate::record::{Excerpt, RecordContents, contents};
 
-/// The queue, topic, partition and offset.
-type Which = Path<(String, String, String, String)>;
+/// The numbers are read as text, so that a wrong one gets the same error as on the command line.
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct MessagePath {
+    queue: String,
+    topic: String,
+    #[schemars(with = "u32")]
+    partition: String,
+    #[schemars(with = "u64")]
+    offset: String,
+}
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Page {
+pub(crate) struct ParkedQuery {
     #[serde(default)]
     skip: usize,
-    limit: Option<usize>,
+    #[serde(default = "default_page_size")]
+    #[schemars(range(min = 1, max = LONGEST_PAGE))]
+    limit: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct ParkedPage {
+    total: usize,
+    messages: Vec<Message>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Message {
+    /// `topic/partition/offset`.
+    address: String,
+    state: MessageState,
+    /// Where it is, and why.
+    words: String,
+    priority: Option<String>,
+    attempts: Option<u32>,
+    error: Option<String>,
+    failed_at: Option<Timestamp>,
+    record: Option<RecordContents>,
+}
+
+/// `out` is ready or running; `absent` is finished or not read yet.
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum MessageState {
+    Absent,
+    Out,
+    Behind,
+    Delayed,
+    Retrying,
+    Held,
+    Dying,
+    Paused,
 }
 
 pub(crate) async fn parked(
     State(queues): Shared,
-    Path(queue): Path<String>,
-    Query(page): Query<Page>,
-) -> Answer {
+    Path(QueuePath { queue }): Path<QueuePath>,
+    Query(page): Query<ParkedQuery>,
+) -> Answer<ParkedPage> {
     let (queue, limit) = (queues.get(&queue)?, page_size(page.limit)?);
     let _turn = queue.heavy_read().await;
     let (total, page) = queue.admin.parked(page.skip, limit).await?;
     let messages = page.iter().map(|(address, located)| message(&queues, address, located));
-    Ok(Json(json!({ "total": total, "messages": Vec::from_iter(messages) })))
+    Ok(Json(ParkedPage { total, messages: messages.collect() }))
 }
 
-pub(crate) async fn show(State(queues): Shared, which: Which) -> Answer {
-    let (queue, address) = address(which)?;
+pub(crate) async fn show(State(queues): Shared, path: Path<MessagePath>) -> Answer<Message> {
+    let (queue, address) = address(path)?;
     let located = queues.get(&queue)?.admin.locate(&address).await?;
     Ok(Json(message(&queues, &address, &located)))
 }
 
-pub(crate) async fn retry(State(queues): Shared, which: Which) -> Answer {
-    act(&queues, which, Action::Retry).await
+pub(crate) async fn retry(State(queues): Shared, path: Path<MessagePath>) -> Answer<ActionResult> {
+    act(&queues, path, Action::Retry).await
 }
 
-pub(crate) async fn give_up(State(queues): Shared, which: Which) -> Answer {
-    act(&queues, which, Action::DeadLetter).await
+pub(crate) async fn give_up(
+    State(queues): Shared,
+    path: Path<MessagePath>,
+) -> Answer<ActionResult> {
+    act(&queues, path, Action::DeadLetter).await
 }
 
-async fn act(queues: &Queues, which: Which, action: Action) -> Answer {
-    let (queue, address) = address(which)?;
+async fn act(queues: &Queues, path: Path<MessagePath>, action: Action) -> Answer<ActionResult> {
+    let (queue, address) = address(path)?;
     let queue = queues.get(&queue)?;
     let is_done = queue.admin.act_on(&address, action).await?;
     let when = if is_done { "now" } else { "once a prioritizer runs" };
@@ -63,37 +111,37 @@ async fn act(queues: &Queues, which: Which, action: Action) -> Answer {
     Ok(queue.acted(result))
 }
 
-fn address(which: Which) -> Result<(String, MessageAddress), Failure> {
-    let Path((queue, topic, partition, offset)) = which;
+fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), Failure> {
+    let Path(MessagePath { queue, topic, partition, offset }) = path;
     Ok((queue, format!("{topic}/{partition}/{offset}").parse().map_err(Failure::bad_request)?))
 }
 
-fn message(queues: &Queues, address: &MessageAddress, located: &Located) -> Value {
+fn message(queues: &Queues, address: &MessageAddress, located: &Located) -> Message {
     let staged = located.staged.as_ref();
     let state = match staged.map(|message| (message.whereabouts, &message.history.error)) {
-        None => "absent",
-        Some((Whereabouts::Out, _)) => "out",
-        Some((Whereabouts::Behind { .. }, _)) => "behind",
-        Some((Whereabouts::Due(_), error)) if error.is_empty() => "delayed",
-        Some((Whereabouts::Due(_), _)) => "retrying",
-        Some((Whereabouts::Held(_), _)) => "held",
-        Some((Whereabouts::Dying(_), _)) => "dying",
-        Some((Whereabouts::Paused, _)) => "paused",
+        None => MessageState::Absent,
+        Some((Whereabouts::Out, _)) => MessageState::Out,
+        Some((Whereabouts::Behind { .. }, _)) => MessageState::Behind,
+        Some((Whereabouts::Due(_), error)) if error.is_empty() => MessageState::Delayed,
+        Some((Whereabouts::Due(_), _)) => MessageState::Retrying,
+        Some((Whereabouts::Held(_), _)) => MessageState::Held,
+        Some((Whereabouts::Dying(_), _)) => MessageState::Dying,
+        Some((Whereabouts::Paused, _)) => MessageState::Paused,
     };
     let failure = staged.map(|message| &message.history).filter(|past| !past.error.is_empty());
     let record = located.payload.as_deref().and_then(|payload| Record::read(payload).ok());
     let trace = staged.and_then(|message| message.trace);
-    json!({
-        "address": address.to_string(),
-        "state": state,
-        "words": located.words,
-        "priority": staged.map(|message| &message.priority),
-        "attempts": staged.map(|message| message.history.attempts),
-        "error": failure.map(|failure| &failure.error),
-        "failed_at": failure.map(|failure| instant(failure.failed_at)),
-        "record": record.map(|record| {
+    Message {
+        address: address.to_string(),
+        state,
+        words: located.words.clone(),
+        priority: staged.map(|message| message.priority.clone()),
+        attempts: staged.map(|message| message.history.attempts),
+        error: failure.map(|failure| failure.error.clone()),
+        failed_at: failure.map(|failure| instant(failure.failed_at)),
+        record: record.map(|record| {
             let (key, value) = (record.key.map(Excerpt::of), record.value.map(Excerpt::of));
             contents(queues, key, value, record.headers, trace)
         }),
-    })
+    }
 }

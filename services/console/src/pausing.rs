@@ -2,13 +2,16 @@
 
 use axum::extract::{Path, State};
 use offramp_core::Scope;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::api::{Answer, Shared};
-use crate::input::Body;
+use crate::input::{Body, QueuePath};
+use crate::queues::ActionResult;
 
-/// Strict, since a misspelt part that was ignored would mean the whole queue.
-#[derive(Default, Deserialize)]
+/// Without either field, the whole queue.
+#[derive(Default, Deserialize, JsonSchema)]
+// Ignoring a misspelt field would pause or resume the whole queue.
 #[serde(deny_unknown_fields)]
 pub(crate) struct Part {
     topic: Option<String>,
@@ -23,9 +26,9 @@ impl From<Part> for Scope {
 
 pub(crate) async fn pause(
     State(queues): Shared,
-    Path(queue): Path<String>,
+    Path(QueuePath { queue }): Path<QueuePath>,
     Body(part): Body<Part>,
-) -> Answer {
+) -> Answer<ActionResult> {
     let queue = queues.get(&queue)?;
     let scope = queue.admin.pause(&part.into()).await?;
     Ok(queue.acted(format!("{scope} is paused")))
@@ -33,9 +36,9 @@ pub(crate) async fn pause(
 
 pub(crate) async fn resume(
     State(queues): Shared,
-    Path(queue): Path<String>,
+    Path(QueuePath { queue }): Path<QueuePath>,
     Body(part): Body<Part>,
-) -> Answer {
+) -> Answer<ActionResult> {
     let queue = queues.get(&queue)?;
     let scope = queue.admin.resume(&part.into()).await?;
     Ok(queue.acted(format!("{scope} runs again")))

@@ -9,7 +9,8 @@ use offramp_admin::{Admin, Checkup};
 use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::Stores;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 use tracing::info;
@@ -30,6 +31,13 @@ pub(crate) struct Watched {
     latest: Mutex<Option<(Instant, u64, Arc<Checkup>)>>,
     actions: AtomicU64,
     reading: Mutex<()>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Result")]
+pub(crate) struct ActionResult {
+    /// What was done, in words.
+    result: String,
 }
 
 impl Queues {
@@ -82,9 +90,9 @@ impl Watched {
     }
 
     /// Notes an action and answers with it.
-    pub fn acted(&self, result: String) -> Json<Value> {
+    pub fn acted(&self, result: String) -> Json<ActionResult> {
         self.note_action(&result);
-        Json(json!({ "result": result }))
+        Json(ActionResult { result })
     }
 
     /// Logs an action. The next checkup shows its effect.

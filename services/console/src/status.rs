@@ -1,90 +1,175 @@
 //! The answers that describe queues: their figures, settings, partitions and wanted replicas.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::{Path, State};
-use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
-use offramp_admin::{Checkup, roughly};
+use jiff::Timestamp;
+use offramp_admin::{Checkup, PartitionDetail, roughly};
 use offramp_protocol::status::{QueueStatus, Status};
 use offramp_protocol::{Scale, instant};
-use serde::Deserialize;
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::api::{Answer, Shared};
 use crate::failure::Failure;
-use crate::input::Query;
+use crate::input::{Query, QueuePath};
 
-#[derive(Deserialize)]
+const SCALED_SERVICES: [&str; 2] = ["worker", "ingestor"];
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct StatusQuery {
+    /// With false, the lists of partitions are empty.
+    #[schemars(extend("default" = true))]
     partitions: Option<bool>,
 }
 
-pub(crate) async fn all(State(queues): Shared, Query(query): Query<StatusQuery>) -> Response {
-    let checkups = join_all(queues.all.iter().map(|queue| queue.checkup())).await;
-    let status = Status { queues: checkups.iter().map(|checkup| &**checkup).collect() };
-    if query.partitions != Some(false) {
-        return Json(status).into_response();
+// A checkup is shared by all requests, so its partitions are only left out while it is serialized.
+#[derive(JsonSchema)]
+#[schemars(transparent)]
+pub(crate) struct QueueView {
+    checkup: Arc<Checkup>,
+    #[schemars(skip)]
+    has_partitions: bool,
+}
+
+impl Serialize for QueueView {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.checkup.figures() {
+            Some(figures) if !self.has_partitions => {
+                QueueStatus { partitions: Vec::new(), ..figures.clone() }.serialize(serializer)
+            }
+            _ => Checkup::serialize(&self.checkup, serializer),
+        }
     }
-    let brief = |checkup: &&Checkup| match checkup.figures() {
-        Some(figures) => json!(QueueStatus { partitions: Vec::new(), ..figures.clone() }),
-        None => json!(checkup),
-    };
-    Json(Status { queues: status.queues.iter().map(brief).collect() }).into_response()
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct ScalePath {
+    queue: String,
+    #[schemars(extend("enum" = SCALED_SERVICES))]
+    service: String,
+}
+
+/// How many replicas the lag monitor wants of one service.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct WantedReplicas {
+    queue: String,
+    #[schemars(extend("enum" = SCALED_SERVICES))]
+    service: String,
+    /// The replicas that Redis has heard from.
+    current: u32,
+    desired: u32,
+    /// The messages that wait for this service.
+    backlog: u64,
+    reason: String,
+}
+
+impl From<Scale> for WantedReplicas {
+    fn from(Scale { queue, service, current, desired, backlog, reason }: Scale) -> Self {
+        Self { queue, service, current, desired, backlog, reason }
+    }
+}
+
+/// The wanted replicas of one service, and when that was decided.
+#[derive(Serialize, JsonSchema)]
+struct ScaleDecision {
+    #[serde(flatten)]
+    wanted: WantedReplicas,
+    time: Timestamp,
+    /// The decision is too old to act on.
+    stale: bool,
+}
+
+/// The settings that explain a queue's figures, and its wanted replicas.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct QueueDetails {
+    name: String,
+    topics: String,
+    group: String,
+    handler: &'static str,
+    delivery: &'static str,
+    order: &'static str,
+    dead_letter: String,
+    max_staged_bytes: u64,
+    max_parked_bytes: u64,
+    /// Null while Redis does not answer.
+    scales: Option<Vec<ScaleDecision>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct PartitionList {
+    partitions: Vec<PartitionDetail>,
+}
+
+pub(crate) async fn all(
+    State(queues): Shared,
+    Query(query): Query<StatusQuery>,
+) -> Answer<Status<QueueView>> {
+    let checkups = join_all(queues.all.iter().map(|queue| queue.checkup())).await;
+    let has_partitions = query.partitions.unwrap_or(true);
+    let queues = checkups.into_iter().map(|checkup| QueueView { checkup, has_partitions });
+    Ok(Json(Status { queues: queues.collect() }))
 }
 
 pub(crate) async fn scale(
     State(queues): Shared,
-    Path((queue, service)): Path<(String, String)>,
-) -> Result<Json<Scale>, Failure> {
+    Path(ScalePath { queue, service }): Path<ScalePath>,
+) -> Answer<WantedReplicas> {
     let store = &queues.get(&queue)?.admin.store;
     let service = service.to_lowercase();
-    if !matches!(&*service, "worker" | "ingestor") {
+    if !SCALED_SERVICES.contains(&&*service) {
         return Err(Failure::not_found("only the services worker and ingestor are scaled"));
     }
     // No token is needed here, so the answer says nothing of where Redis is.
     let unknown = |_| Failure::unavailable("Redis does not answer; /api/status says why");
     let scales = store.scales().await.map_err(unknown)?;
     let stale = match scales.into_iter().find(|(scale, _)| scale.service == service) {
-        Some((scale, at)) if store.now().since(at) <= Scale::FRESH_FOR => return Ok(Json(scale)),
+        Some((scale, at)) if store.now().since(at) <= Scale::FRESH_FOR => {
+            return Ok(Json(scale.into()));
+        }
         Some((_, at)) => format!("the last decision is {} old", roughly(store.now().since(at))),
         None => "nothing has been decided yet".to_owned(),
     };
     Err(Failure::unavailable(format!("{stale}; check that a lag-monitor runs and reaches Kafka")))
 }
 
-/// The settings that explain a queue's figures, and its wanted replicas.
-pub(crate) async fn queue(State(queues): Shared, Path(queue): Path<String>) -> Answer {
+pub(crate) async fn queue(
+    State(queues): Shared,
+    Path(QueuePath { queue }): Path<QueuePath>,
+) -> Answer<QueueDetails> {
     let admin = &queues.get(&queue)?.admin;
     let (queue, store) = (&admin.queue, &admin.store);
-    let scales = store.scales().await.ok().map(|scales| {
-        let decision = |(scale, at): (Scale, _)| {
-            let mut decision = json!(scale);
-            decision["time"] = json!(instant(at));
-            decision["stale"] = json!(store.now().since(at) > Scale::FRESH_FOR);
-            decision
-        };
-        Vec::from_iter(scales.into_iter().map(decision))
-    });
-    Ok(Json(json!({
-        "name": queue.name,
-        "topics": queue.topics.to_string(),
-        "group": queue.group,
-        "handler": queue.handler.name(),
-        "delivery": queue.delivery.name(),
-        "order": queue.order.name(),
-        "dead_letter": queue.dead_letter,
-        "max_staged_bytes": queue.max_staged,
-        "max_parked_bytes": queue.max_parked,
-        "scales": scales,
-    })))
+    let decision = |(scale, at): (Scale, _)| ScaleDecision {
+        wanted: scale.into(),
+        time: instant(at),
+        stale: store.now().since(at) > Scale::FRESH_FOR,
+    };
+    let scales = store.scales().await.ok();
+    Ok(Json(QueueDetails {
+        name: queue.name.clone(),
+        topics: queue.topics.to_string(),
+        group: queue.group.clone(),
+        handler: queue.handler.name(),
+        delivery: queue.delivery.name(),
+        order: queue.order.name(),
+        dead_letter: queue.dead_letter.clone(),
+        max_staged_bytes: queue.max_staged,
+        max_parked_bytes: queue.max_parked,
+        scales: scales.map(|scales| scales.into_iter().map(decision).collect()),
+    }))
 }
 
-pub(crate) async fn partitions(State(queues): Shared, Path(queue): Path<String>) -> Answer {
+pub(crate) async fn partitions(
+    State(queues): Shared,
+    Path(QueuePath { queue }): Path<QueuePath>,
+) -> Answer<PartitionList> {
     let queue = queues.get(&queue)?;
     match &*queue.checkup().await {
         Checkup::Measured(survey) => {
-            Ok(Json(json!({ "partitions": queue.admin.partition_details(survey) })))
+            Ok(Json(PartitionList { partitions: queue.admin.partition_details(survey) }))
         }
         Checkup::Unmeasured { problems, .. } => Err(Failure::unavailable(&problems[0])),
     }

@@ -4,6 +4,8 @@ import { ask, outdate, why } from "./api.js";
 import { h, icon } from "./dom.js";
 import { plural, sentence } from "./format.js";
 
+/** @import { RedriveResult, Result } from "./types" */
+
 const TOAST_MS = 6000;
 let toastTimer = 0;
 
@@ -70,7 +72,7 @@ export function giveUpButton(queue, address) {
 export function redriveButton(queue, label, filter) {
   const path = `queues/${queue}/dead/redrive`;
   const count = async () => {
-    /** @type {{ redriven: number, superseded: object[] }} */
+    /** @type {RedriveResult} */
     const { redriven, superseded } = await ask(path, { ...filter, dry_run: true });
     const left = plural(superseded.length, "superseded letter");
     if (redriven === 0 && superseded.length > 0) {
@@ -119,7 +121,7 @@ function confirm({ verb, title, effect, path, subject, body = {}, isGrave, count
   const act = () =>
     busy(async () => {
       try {
-        /** @type {{ result: string }} */
+        /** @type {Result} */
         const { result } = await ask(path, body);
         dialog.close();
         toast(result);

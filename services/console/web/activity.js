@@ -7,7 +7,8 @@ import { history, rates } from "./history.js";
 import { longestWait } from "./overview.js";
 import { link } from "./route.js";
 
-/** @import { Decision, Details, Figure, Priority, Queue } from "./types" */
+/** @import { Figure } from "./format.js" */
+/** @import { ScaleDecision, QueueDetails, PriorityStatus, Queue } from "./types" */
 /** @import { Child } from "./dom.js" */
 
 const NEEDED = ["ingestor", "prioritizer", "worker", "committer"];
@@ -15,7 +16,7 @@ const SHOWN_PROCESSES = 6;
 
 /**
  * @param {Queue} queue
- * @param {Details | undefined} details
+ * @param {QueueDetails | undefined} details
  */
 export function activity(queue, details) {
   return [
@@ -27,7 +28,7 @@ export function activity(queue, details) {
 
 /**
  * @param {Queue} queue
- * @param {Details | undefined} details
+ * @param {QueueDetails | undefined} details
  */
 function flow(queue, details) {
   /** @param {"arrived_total" | "done_total"} total */
@@ -83,7 +84,7 @@ function charts(queue) {
   const samples = history(queue.name);
   // While Redis is silent, what led up to that stays on show.
   const levels = samples.findLast((at) => at.queue.priorities.length > 0)?.queue.priorities ?? [];
-  /** @param {(level: Priority) => number} read */
+  /** @param {(level: PriorityStatus) => number} read */
   const byPriority = (read) =>
     levels.map(({ name }, index) => ({
       name: levels.length > 1 ? name : "ready",
@@ -133,10 +134,10 @@ function services(queue) {
 
 /**
  * @param {Queue} queue
- * @param {Details | undefined} details
+ * @param {QueueDetails | undefined} details
  */
 function scaling(queue, details) {
-  /** @param {Decision} decision */
+  /** @param {ScaleDecision} decision */
   const row = ({ service, current, desired, reason, time, stale }) => {
     const age = duration(secondsBetween(time, queue.time));
     const change = desired !== current && [icon("next"), h("b", {}, count(desired))];

@@ -9,7 +9,7 @@ import { condition, findings } from "./problems.js";
 import { queuePage } from "./queue.js";
 import { link, route } from "./route.js";
 
-/** @import { Queue } from "./types" */
+/** @import { Queue, Status } from "./types" */
 
 const INTERVAL_MS = 1000;
 /** Figures older than this are not called live, even though no request has failed yet. */
@@ -31,7 +31,7 @@ async function refresh() {
   if (state.isAsking) return draw();
   state.isAsking = true;
   try {
-    /** @type {{ queues: Queue[] }} */
+    /** @type {Status} */
     const { queues } = await ask("status?partitions=false");
     for (const queue of queues) record(queue);
     Object.assign(state, { queues, heardAt: Date.now(), failure: "" });

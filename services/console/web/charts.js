@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { GAP_MS } from "./history.js";
 
-/** @import { Figure } from "./types" */
+/** @import { Figure } from "./format.js" */
 /** @import { Sample } from "./history.js" */
 /** @typedef {{ name: string, colour: string, values: Figure[] }} Series */
 

@@ -7,13 +7,13 @@ import { count, duration, plural, secondsBetween, sentence, visible } from "./fo
 import { entry, localTime, PAGE, sheet } from "./messages.js";
 import { go, link } from "./route.js";
 
-/** @import { Letter, Letters, Queue } from "./types" */
+/** @import { Letter, LetterPage, Queue } from "./types" */
 
 const REASONS = ["rejected", "exhausted", "crashed", "invalid", "unknown"];
 /** Each page reads the whole topic, so it is read again only when the operator asks or acts. */
 const UNTIL_ASKED = Number.POSITIVE_INFINITY;
 
-/** @type {WeakMap<Letters, number>} the queue's `dead_total` when a page was read */
+/** @type {WeakMap<LetterPage, number>} the queue's `dead_total` when a page was read */
 const totalWhenRead = new WeakMap();
 
 /**
@@ -28,7 +28,7 @@ export function dead(queue, query) {
   const trail = (query.get("pages") ?? "").split(" ").filter(Boolean);
   const search = new URLSearchParams({ ...filter, limit: String(PAGE) });
   for (const after of trail.slice(-1)) search.set("after", after);
-  /** @type {{ data?: Letters, error?: string }} */
+  /** @type {{ data?: LetterPage, error?: string }} */
   const { data, error } = resource(`queues/${queue.name}/dead?${search}`, UNTIL_ASKED);
   if (data && !totalWhenRead.has(data)) totalWhenRead.set(data, queue.dead_total ?? 0);
   const news = data ? (queue.dead_total ?? 0) - (totalWhenRead.get(data) ?? 0) : 0;

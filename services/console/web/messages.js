@@ -6,7 +6,7 @@ import { blank, h, icon, loading, pager } from "./dom.js";
 import { count, indent, sentence, size, visible } from "./format.js";
 import { go, link } from "./route.js";
 
-/** @import { Contents, Excerpt, Message, Queue } from "./types" */
+/** @import { Excerpt, Message, ParkedPage, Queue, Record as RecordContents } from "./types" */
 /** @import { Child } from "./dom.js" */
 /** @typedef {[string, Child]} Fact */
 
@@ -33,7 +33,7 @@ let unfolded = "";
  */
 export function parked({ name }, query) {
   const skip = Math.max(0, Number.parseInt(query.get("skip") ?? "", 10) || 0);
-  /** @type {{ data?: { total: number, messages: Message[] }, error?: string }} */
+  /** @type {{ data?: ParkedPage, error?: string }} */
   const { data, error } = resource(`queues/${name}/parked?limit=${PAGE}&skip=${skip}`, 1900);
   const card = (/** @type {Child[]} */ ...body) => [
     h("section.card.flush", { "data-key": "parked" }, body),
@@ -121,13 +121,13 @@ export function entry(key, { address, badge, words, when, buttons, body }) {
 /**
  * What is known of a message, beside its value.
  * @param {Fact[]} known
- * @param {Contents | null} record
+ * @param {RecordContents | null} record
  */
 export function sheet(known, record) {
   /** @type {Fact[]} */
   const all = [...known];
   if (record) {
-    const header = (/** @type {Contents["headers"][0]} */ { name, value }) =>
+    const header = (/** @type {RecordContents["headers"][0]} */ { name, value }) =>
       h("div", {}, h("span.faint", {}, `${text(name)}: `), text(value));
     const { trace_id, trace_url, headers } = record;
     const props = { href: trace_url ?? "", target: "_blank", rel: "noreferrer" };

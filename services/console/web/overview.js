@@ -7,7 +7,8 @@ import { history, rates } from "./history.js";
 import { badge, condition, findings, problemList } from "./problems.js";
 import { link } from "./route.js";
 
-/** @import { Figure, Queue } from "./types" */
+/** @import { Figure } from "./format.js" */
+/** @import { Queue } from "./types" */
 
 const FIGURES = ["#Unread", "#Ready", "#Running", "#Parked", "#Dead", "#Waiting", "#Workers"];
 

@@ -5,7 +5,7 @@ import { blank, field, h, loading, pager, table } from "./dom.js";
 import { count, sentence } from "./format.js";
 import { go, link } from "./route.js";
 
-/** @import { Partition, Queue } from "./types" */
+/** @import { PartitionDetail, PartitionList, Queue } from "./types" */
 
 const PAGE = 50;
 const COLUMNS = ["Partition", "#Committed", "#End", "#Lag", "#Unread", "Commit waits for"];
@@ -15,7 +15,7 @@ const COLUMNS = ["Partition", "#Committed", "#End", "#Lag", "#Unread", "Commit w
  * @param {URLSearchParams} query
  */
 export function partitions({ name }, query) {
-  /** @type {{ data?: { partitions: Partition[] }, error?: string }} */
+  /** @type {{ data?: PartitionList, error?: string }} */
   const { data, error } = resource(`queues/${name}/partitions`, 900);
   if (error) return [h("section.card", {}, blank("Unknown", sentence(error)))];
   if (!data) return [h("section.card", {}, loading())];
@@ -74,19 +74,19 @@ export function partitions({ name }, query) {
   ];
 }
 
-/** @param {Partition} partition */
+/** @param {PartitionDetail} partition */
 function address({ topic, partition }) {
   return `${topic}/${partition}`;
 }
 
-/** @param {Partition} partition */
+/** @param {PartitionDetail} partition */
 function lag({ committed, end }) {
   return committed === null || end === null ? null : Math.max(0, end - committed);
 }
 
 /**
  * @param {string} queue
- * @param {Partition} partition
+ * @param {PartitionDetail} partition
  */
 function row(queue, partition) {
   const { committed, end, unread, holder, holder_state } = partition;

@@ -11,7 +11,8 @@ import { partitions } from "./partitions.js";
 import { badge, findings, problemList } from "./problems.js";
 import { go, link } from "./route.js";
 
-/** @import { Details, Figure, Queue } from "./types" */
+/** @import { Figure } from "./format.js" */
+/** @import { QueueDetails, Queue } from "./types" */
 /** @import { Route } from "./route.js" */
 
 const VIEWS = new Map([
@@ -26,7 +27,7 @@ const VIEWS = new Map([
  * @param {Route} route
  */
 export function queuePage(queue, { tab, query }) {
-  /** @type {{ data?: Details }} */
+  /** @type {{ data?: QueueDetails }} */
   const { data: details } = resource(`queues/${queue.name}`, 1900);
   const view = VIEWS.get(tab);
   /** @type {(to: string, label: string, figure?: Figure) => Element} */
@@ -64,7 +65,7 @@ export function queuePage(queue, { tab, query }) {
   ];
 }
 
-/** @param {Details} details */
+/** @param {QueueDetails} details */
 function settings({ topics, group, handler, delivery, order }) {
   const ordering = order === "none" ? [] : [`ordered by ${order === "auto" ? "key" : order}`];
   const facts = [`topics ${topics}`, `group ${group}`, `${handler} handler`, delivery, ...ordering];
