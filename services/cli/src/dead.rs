@@ -34,14 +34,14 @@ enum Verb {
     List {
         #[command(flatten)]
         which: Which,
-        /// At most this many [default: 50; no limit with --all or --json]
+        /// Show at most this many [default: 50; no limit with --all or --json]
         #[arg(long, value_name = "N", conflicts_with = "all")]
         limit: Option<usize>,
-        /// Go on where an earlier list ended
+        /// Show the next page, from the place that an earlier list printed
         #[arg(long, value_name = "PLACE")]
         after: Option<LetterCursor>,
     },
-    /// Run the messages of dead letters again; those that were redriven before are skipped
+    /// Run dead letters again, except those that were already redriven
     #[command(group = clap::ArgGroup::new("filter").required(true).multiple(true)
         .args(["since", "until", "reason", "error", "id", "all"]))]
     #[command(
@@ -50,10 +50,10 @@ enum Verb {
     Redrive {
         #[command(flatten)]
         which: Which,
-        /// Also run letters whose key has had a later message, which may put an old value back
+        /// Also run those whose key has a newer message; this may overwrite newer data
         #[arg(long)]
         include_superseded: bool,
-        /// Only count them
+        /// Count what would run, but run nothing
         #[arg(long)]
         dry_run: bool,
     },
@@ -63,22 +63,22 @@ enum Verb {
 struct Which {
     #[command(flatten)]
     queue: Named,
-    /// Failed at or after this: RFC 3339, a date in UTC, or how long ago, such as 2h
+    /// Only those that failed at or after this time: RFC 3339, a UTC date, or an age such as 2h
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<Timestamp>,
-    /// Failed before this
+    /// Only those that failed before this time
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     until: Option<Timestamp>,
-    /// Given up for this reason
+    /// Only those with this reason
     #[arg(long, ignore_case = true, value_parser = reasons())]
     reason: Option<Reason>,
-    /// The error contains this, in any letter case
+    /// Only those whose error contains this text, in any letter case
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     error: Option<String>,
-    /// This message id; may be repeated
+    /// Only those with this message id; may be repeated
     #[arg(long, value_delimiter = ',')]
     id: Vec<String>,
-    /// Every letter that the other filters leave
+    /// All dead letters, or all that match the other filters
     #[arg(long)]
     all: bool,
     /// Print JSON

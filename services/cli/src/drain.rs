@@ -17,7 +17,7 @@ use crate::{output, stand_ins};
 /// How often a drain that goes on looks for what holds it back.
 const DIAGNOSIS: Duration = Duration::from_secs(5);
 
-/// Finish the gaps above the commit and pause, so that a plain consumer can take over
+/// Stop at a clean offset, so that a plain consumer can take over
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  offramp drain emails")]
 pub struct Args {

@@ -22,13 +22,13 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Say where a message is, and why
+    /// Show a message's state, and what it is waiting for
     #[command(after_help = "Example:\n  offramp message show emails emails/0/42")]
     Show(Which),
-    /// Run a delayed, failed or held message now
+    /// Run a message now that is delayed, waiting for a retry, or held after failing for good
     #[command(after_help = "Example:\n  offramp message retry emails emails/0/42")]
     Retry(Which),
-    /// Give up on a message, which releases its key
+    /// Make a message a dead letter, so that later messages with its key can run
     #[command(after_help = "Example:\n  offramp message dead-letter emails emails/0/42")]
     DeadLetter(Which),
 }
@@ -38,7 +38,7 @@ struct Which {
     queue: String,
     #[arg(value_name = "TOPIC/PARTITION/OFFSET")]
     address: MessageAddress,
-    /// Without a file, the group that `offramp run --group` was given
+    /// For a queue without a file, the --group that you gave to `offramp run`
     #[arg(long)]
     group: Option<String>,
 }

@@ -5,7 +5,7 @@ use offramp_core::Scope;
 use crate::output;
 use crate::target::{Named, Part};
 
-/// Stop handing out messages, in the whole fleet, until `offramp resume`
+/// Stop all workers from taking new messages, until `offramp resume`
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   offramp pause emails
@@ -17,7 +17,7 @@ pub struct Pause {
     part: Part,
 }
 
-/// Lift a pause, or end a drain
+/// Resume after a pause or a drain
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  offramp resume emails")]
 pub struct Resume {

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(value_parser = topic)]
     topic: String,
 
-    /// The key of every message; it picks the partition that Java's client would
+    /// The key of every message; the partition is chosen from it as Java's client does
     #[arg(long, short)]
     key: Option<OsString>,
 
@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL")]
     priority: Option<String>,
 
-    /// Run no sooner than after this long, such as 90s or 1h30m
+    /// Delay each message by this long, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     delay: Option<Duration>,
 

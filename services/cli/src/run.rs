@@ -25,7 +25,7 @@ pub struct Args {
     /// Only these services, comma-separated
     #[arg(long, value_delimiter = ',', value_name = "SERVICES", ignore_case = true)]
     only: Vec<Service>,
-    /// Show progress, and commit and exit once nothing is unread or unfinished
+    /// Show progress, and exit once every message is finished and committed
     #[arg(long)]
     until_drained: bool,
     #[command(flatten)]
@@ -42,7 +42,7 @@ pub struct Args {
     /// Where a group with no offsets starts: earliest, latest or committed [default: earliest]
     #[arg(long, requires = "topic", help_heading = "Without a file")]
     start: Option<String>,
-    /// Calls at once [default: 32 for --http, the number of CPUs for a command]
+    /// How many calls run at once [default: 32 for --http, the number of CPUs for a command]
     #[arg(long, requires = "topic", value_name = "N", help_heading = "Without a file")]
     concurrency: Option<usize>,
     /// Run this command for each message, with the value on its standard input

@@ -29,10 +29,10 @@ pub struct Args {
     /// To the oldest record that Kafka still has
     #[arg(long, group = "to")]
     to_earliest: bool,
-    /// Past everything that is there now
+    /// To the end, skipping every message that is there now
     #[arg(long, group = "to")]
     to_latest: bool,
-    /// To this offset, which runs next
+    /// To this offset; its message is the next to run
     #[arg(long, group = "to", value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
     to_offset: Option<i64>,
     /// To the first record from this time on: RFC 3339, a date in UTC, or how long ago, such as 2h
@@ -40,7 +40,7 @@ pub struct Args {
     to_time: Option<jiff::Timestamp>,
     #[command(flatten)]
     part: Part,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
 }

@@ -35,13 +35,13 @@ pub struct Args {
     /// Only this queue; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     queue: Vec<String>,
-    /// The queue that `offramp run --topic` makes, in place of those in the file
+    /// Show the queue that you started with `offramp run --topic`, not those in the file
     #[arg(long, conflicts_with = "queue")]
     topic: Option<String>,
-    /// That queue's group, if it was given one
+    /// With --topic, the --group that you gave to `offramp run`
     #[arg(long, requires = "topic")]
     group: Option<String>,
-    /// Print JSON; with --watch, a line each time
+    /// Print JSON; with --watch, one line for each update
     #[arg(long)]
     json: bool,
     /// Show it again every second

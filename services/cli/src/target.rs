@@ -14,7 +14,7 @@ pub struct Servers {
     /// Kafka's brokers, comma-separated [default: localhost:9092]
     #[arg(long, global = true, value_name = "HOST:PORT")]
     pub brokers: Option<String>,
-    /// [default: redis://localhost:6379]
+    /// Redis's URL [default: redis://localhost:6379]
     #[arg(long, global = true, value_name = "URL")]
     pub redis: Option<String>,
 }
@@ -32,9 +32,9 @@ pub struct Target {
 /// The one queue that a command acts on.
 #[derive(clap::Args)]
 pub struct Named {
-    /// The queue; without a file, the topic that `offramp run --topic` was given
+    /// The queue's name; for a queue without a file, the --topic that you gave to `offramp run`
     queue: String,
-    /// Without a file, the group that `offramp run --group` was given
+    /// For a queue without a file, the --group that you gave to `offramp run`
     #[arg(long)]
     group: Option<String>,
     #[command(flatten)]

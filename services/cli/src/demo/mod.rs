@@ -31,11 +31,11 @@ const DEAD_LETTERS: &str = "emails.dead";
 const PARTITIONS: i32 = 3;
 const START_LIMIT: Duration = Duration::from_secs(60);
 
-/// Watch a sample workload on private servers; needs redis-server and nats-server
+/// Watch a sample workload on temporary servers; needs redis-server and nats-server
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  offramp demo --duration 1m")]
 pub struct Args {
-    /// End by itself after this long, such as 30s [default: at Ctrl-C]
+    /// Stop after this long, such as 30s [default: at Ctrl-C]
     #[arg(long, value_name = "TIME", value_parser = offramp_config::parse_duration)]
     duration: Option<Duration>,
 }
