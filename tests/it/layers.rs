@@ -9,9 +9,10 @@ use toml::{Table, Value};
 /// A crate may depend only on lower layers, so no service can import another.
 fn layer(folder: &str, name: &str) -> u8 {
     match (folder, name) {
-        ("services", "cli") => 6,
-        ("services", _) => 5,
-        (_, "admin" | "nats") => 4,
+        ("services", "cli") => 7,
+        ("services", _) => 6,
+        (_, "admin") => 5,
+        (_, "seek" | "nats") => 4,
         (_, "store" | "kafka" | "runtime") => 3,
         (_, "config") => 2,
         (_, "protocol" | "pem") => 1,
@@ -53,7 +54,7 @@ fn layers() -> BTreeMap<String, u8> {
 #[test]
 fn dependencies_point_one_way() {
     let (layers, dependencies) = (layers(), dependencies());
-    assert!(dependencies["offramp"].contains("offramp-worker") && layers["offramp"] == 6);
+    assert!(dependencies["offramp"].contains("offramp-worker") && layers["offramp"] == 7);
     for (package, layer) in &layers {
         for need in dependencies[package].iter().filter(|need| need.starts_with("offramp")) {
             let is_lower = layers.get(need).is_some_and(|other| other < layer);
@@ -78,4 +79,16 @@ fn one_crate_uses_rdkafka_and_the_worker_builds_without_it() {
         seen.contains("rdkafka-sys")
     };
     assert!(needs_librdkafka("offramp-ingestor") && !needs_librdkafka("offramp-worker"));
+}
+
+#[test]
+fn the_committer_needs_nothing_of_the_operators_code() {
+    assert!(!dependencies()["offramp-committer"].contains("offramp-admin"));
+}
+
+/// A working type that derived serde could be stored directly, and then reordering its fields would
+/// change the bytes.
+#[test]
+fn the_rules_know_nothing_of_stored_formats() {
+    assert!(!dependencies()["offramp-core"].contains("serde"));
 }

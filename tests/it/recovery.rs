@@ -1,6 +1,6 @@
 //! Redis is disposable: whatever happens to it, or to the group's offsets, nothing is lost.
 
-use offramp_protocol::decode_mark;
+use offramp_protocol::decode_metadata;
 use offramp_tests::{Kafka, Proxy, Record, Redis, Reply, Scenario, wait};
 use serde_json::json;
 
@@ -21,8 +21,8 @@ fn losing_redis_repeats_only_the_message_that_holds_the_commit() {
     s.await_status("all but one done", |queue| queue.done_total == ALL - 1 && queue.parked == 1);
     s.until("a commit that knows of them", || {
         let commit = s.group.commit_of(&s.topic, 0).unwrap();
-        let mark = decode_mark(commit.metadata.as_ref()).unwrap().unwrap();
-        mark.standing.left[0].count_below(ALL as i64) == 1
+        let mark = decode_metadata(commit.metadata.as_ref()).unwrap().unwrap();
+        mark.unfinished.by_cursor[0].count_below(ALL as i64) == 1
     });
     s.redis.flush();
 

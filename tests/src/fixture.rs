@@ -195,10 +195,10 @@ impl Fixture {
         repository().join("tests/fixtures").join(version)
     }
 
-    /// The versions that have one.
+    /// The versions that have one. The next release has only samples of its new formats so far.
     pub fn versions() -> Vec<String> {
         let entries = fs::read_dir(Self::folder("")).unwrap().map(Result::unwrap);
-        let folders = entries.filter(|entry| entry.path().is_dir());
+        let folders = entries.filter(|entry| entry.path().join("redis.txt").exists());
         let mut versions = Vec::from_iter(folders.map(|of| of.file_name().into_string().unwrap()));
         versions.sort();
         assert!(!versions.is_empty(), "there are no fixtures");

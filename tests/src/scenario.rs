@@ -260,16 +260,28 @@ impl Scenario {
 
 /// Looking and waiting.
 impl Scenario {
-    /// Like [`wait::some`], but gives up as soon as one of the processes fails.
+    /// Like [`wait::some`], but gives up as soon as one of the processes fails. How long thousands of
+    /// calls take depends on the machine, so the wait starts again after each thousand, up to a point.
     #[track_caller]
     pub fn await_some<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-        wait::some(what, || {
-            let failed = self.processes.lock().unwrap().iter().find(|p| p.failed_unseen()).cloned();
-            if let Some(process) = failed {
-                panic!("`{}` failed during the wait for {what}", process.name());
+        let thousands = || self.handler.count(|_| true) / 1_000;
+        let mut restarts = 0;
+        loop {
+            let before = thousands();
+            let found = wait::some(what, || {
+                let failed =
+                    self.processes.lock().unwrap().iter().find(|p| p.failed_unseen()).cloned();
+                if let Some(process) = failed {
+                    panic!("`{}` failed during the wait for {what}", process.name());
+                }
+                let found = probe();
+                (found.is_some() || (restarts < 100 && thousands() > before)).then_some(found)
+            });
+            if let Some(found) = found {
+                return found;
             }
-            probe()
-        })
+            restarts += 1;
+        }
     }
 
     #[track_caller]

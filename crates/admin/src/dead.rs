@@ -14,11 +14,11 @@ use offramp_protocol::letter::Envelope;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{Admin, Error, OnStride, Stride};
+use crate::{Admin, Error, OnProgress, Task, TaskProgress};
 
 /// How much of a key or value a listed letter carries.
 const EXCERPT_BYTES: usize = 2048;
-const STRIDE_RECORDS: usize = 4096;
+const RECORDS_PER_READ: usize = 4096;
 
 /// Which letters are meant. Every condition that is given must hold; the default takes all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl Admin {
         filter: &LetterFilter,
         after: Option<LetterCursor>,
         limit: usize,
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<LetterPage, Error> {
         let (redriven, extent) = tokio::join!(self.redriven(report), self.letter_extent());
         let (extent, redriven) = match (extent?, redriven) {
@@ -119,7 +119,7 @@ impl Admin {
                 }
             }
         };
-        self.scan_letters(&extent, "reading dead letters", report, visit).await?;
+        self.scan_letters(&extent, Task::ReadingLetters, report, visit).await?;
         page.next = newest.keys().next().copied().filter(|_| more);
         page.letters = newest.into_values().rev().collect();
         Ok(page)
@@ -130,14 +130,14 @@ impl Admin {
     }
 
     /// The redrive topic is itself the record of what was redriven, so Redis is not needed for it.
-    pub(crate) async fn redriven(&self, report: OnStride<'_>) -> Result<Redriven, Error> {
+    pub(crate) async fn redriven(&self, report: OnProgress<'_>) -> Result<Redriven, Error> {
         let extent = self.cluster.extent(&self.queue.redrive_topic).await?;
         let mut copies = HashMap::new();
         let visit = |_, letter: &Envelope<'_>, _: &Fetched| {
             let newest = copies.entry(id_hash(letter)).or_insert(letter.failed_at);
             *newest = letter.failed_at.max(*newest);
         };
-        self.scan_letters(&extent, "reading earlier redrives", report, visit).await?;
+        self.scan_letters(&extent, Task::ReadingRedrives, report, visit).await?;
         Ok(Redriven(copies))
     }
 
@@ -145,8 +145,8 @@ impl Admin {
     pub(crate) async fn scan_letters(
         &self,
         extent: &Extent,
-        doing: &'static str,
-        report: OnStride<'_>,
+        task: Task,
+        report: OnProgress<'_>,
         mut visit: impl FnMut(LetterCursor, &Envelope<'_>, &Fetched),
     ) -> Result<(), Error> {
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, extent)?;
@@ -159,8 +159,8 @@ impl Admin {
                 visit(LetterCursor { failed_at_millis, partition, offset }, &letter, record);
             }
         };
-        while scan.read(STRIDE_RECORDS, &mut open).await? {
-            report(Stride { doing, done: total - scan.left(), total });
+        while scan.read(RECORDS_PER_READ, &mut open).await? {
+            report(TaskProgress { task, done: total - scan.left(), total });
         }
         Ok(())
     }

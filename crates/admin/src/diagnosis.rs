@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Budget, Explanation, MessageRef, Progress, Run, Timestamp, Whereabouts};
+use offramp_core::{Budget, MessageDetails, MessageRef, Progress, Run, Timestamp, WaitingFor};
 use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
 
-use crate::kafka_problems::open_transactions;
-use crate::{KafkaView, count, describe, kafka_problem, missing_topics, roughly};
+use crate::transactions::open_transactions;
+use crate::{KafkaView, count, describe, roughly};
 
 /// How many partitions are named for one kind of problem.
 const SHOWN: usize = 10;
@@ -29,10 +29,10 @@ pub(crate) fn diagnose(
     found.problems.extend(redis.notices.iter().cloned());
     match kafka {
         Ok(kafka) => {
-            found.problems.extend(missing_topics(queue, &kafka.catalog, redis.now));
+            found.problems.extend(kafka.catalog.missing_topics(queue, redis.now));
             found.problems.extend(open_transactions(kafka, redis.now).take(SHOWN));
         }
-        Err(error) => found.problems.push(kafka_problem(Code::KafkaDown, error, redis.now)),
+        Err(error) => found.problems.push(error.problem(Code::KafkaDown, redis.now)),
     }
     found.services();
     found.settings();
@@ -67,7 +67,7 @@ impl Diagnosis<'_> {
 
     /// Since when the oldest ready message has waited.
     fn oldest_ready(&self) -> Timestamp {
-        self.redis.vitals.heads.iter().map(|head| head.ready_at).min().unwrap_or(self.redis.now)
+        self.redis.live.heads.iter().map(|head| head.ready_at).min().unwrap_or(self.redis.now)
     }
 
     fn services(&mut self) {
@@ -142,13 +142,13 @@ impl Diagnosis<'_> {
         let mut progress: Vec<&Progress> = self.redis.progress.iter().collect();
         progress.sort_by_key(|progress| &progress.partition);
         let (queue, now) = (self.queue, self.redis.now);
-        let problem = |code, progress: &Progress, message: &Explanation, preface: String| {
+        let problem = |code, progress: &Progress, message: &MessageDetails, preface: String| {
             let address = format!("{} {}/{}", queue.name, progress.partition, message.offset);
-            let remedy = match message.whereabouts {
-                Whereabouts::Held(_) => format!(
+            let remedy = match message.waiting_for {
+                WaitingFor::Operator(_) => format!(
                     "offramp message retry {address}, or offramp message dead-letter {address}"
                 ),
-                Whereabouts::Due(_) => format!(
+                WaitingFor::Time(_) => format!(
                     "wait, or offramp message retry {address}, or offramp message dead-letter {address}"
                 ),
                 _ => format!("only the commit waits for it; see offramp message show {address}"),
@@ -174,17 +174,17 @@ impl Diagnosis<'_> {
             let holder = progress.holder.as_ref()?;
             // The oldest message always holds the commit. That is news once the rest has moved on.
             let is_overtaken = progress.newest_finished > holder.offset;
-            let is_news = match holder.whereabouts {
-                Whereabouts::Out => {
+            let is_news = match holder.waiting_for {
+                WaitingFor::Worker => {
                     // In a backlog, the calls that run side by side overtake each other all the time.
                     let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
                     progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
                         && self.is_lingering(holder, claimed.contains(&holder.message))
                 }
-                Whereabouts::Due(_) => is_overtaken || !holder.history.error.is_empty(),
-                Whereabouts::Held(_) => true,
-                Whereabouts::Dying(_) => now.since(holder.history.failed_at) >= queue.lease,
-                Whereabouts::Behind { .. } | Whereabouts::Paused => false,
+                WaitingFor::Time(_) => is_overtaken || !holder.history.error.is_empty(),
+                WaitingFor::Operator(_) => true,
+                WaitingFor::DeadLetter(_) => now.since(holder.history.failed_at) >= queue.lease,
+                WaitingFor::EarlierMessage { .. } | WaitingFor::Resume => false,
             };
             is_news.then(|| problem(Code::CommitHeld, progress, holder, String::new()))
         });
@@ -193,7 +193,7 @@ impl Diagnosis<'_> {
     }
 
     /// Whether a message has been out for long, and is running or is kept back by its priority.
-    fn is_lingering(&self, holder: &Explanation, is_claimed: bool) -> bool {
+    fn is_lingering(&self, holder: &MessageDetails, is_claimed: bool) -> bool {
         let since = holder.staged_at.max(holder.history.due);
         self.redis.now.since(since) >= self.queue.lease
             && (is_claimed || self.status.priorities.len() > 1)
@@ -218,8 +218,12 @@ impl Diagnosis<'_> {
                     .map(|most| problem.in_partition(&most.partition)),
             );
         }
-        let budget =
-            Budget::new(&self.redis.usage, &queue.labelling(), queue.max_staged, queue.max_parked);
+        let budget = Budget::new(
+            &self.redis.usage,
+            &queue.cursor_rules(),
+            queue.max_staged,
+            queue.max_parked,
+        );
         if let Some(unread @ 1..) = status.unread_runnable()
             && queue.rules.priorities().any(|account| budget.is_full(account))
         {
@@ -237,8 +241,8 @@ impl Diagnosis<'_> {
     }
 
     fn pace(&mut self) {
-        let (queue, vitals, status) = (self.queue, &self.redis.vitals, self.status);
-        if vitals.paused {
+        let (queue, live, status) = (self.queue, &self.redis.live, self.status);
+        if live.paused {
             self.add(
                 Code::Paused,
                 "the queue is paused".to_owned(),
@@ -248,7 +252,7 @@ impl Diagnosis<'_> {
         if let Some(rate) = queue.rate_limit
             // Less than a second of work is no backlog.
             && status.ready as f64 > rate
-            && vitals.next_start + Duration::from_millis(100) >= self.redis.now
+            && live.next_start + Duration::from_millis(100) >= self.redis.now
         {
             let wait =
                 Duration::try_from_secs_f64(status.ready as f64 / rate).unwrap_or(Duration::MAX);
@@ -274,7 +278,7 @@ impl Diagnosis<'_> {
             .filter(|_| queue.weights.is_none() && status.workers > 0)
         {
             let waited = Duration::from_secs_f64(level.oldest_ready_age_seconds.unwrap_or(0.0));
-            let gate = vitals.summary.gate.filter(|gate| gate.index() < number);
+            let gate = live.summary.unread_priority.filter(|gate| gate.index() < number);
             if waited >= STARVING.min(queue.lease) && (ahead > 0 || gate.is_some()) {
                 let more = if gate.is_some() { ", and more that are still unread" } else { "" };
                 let message = format!(

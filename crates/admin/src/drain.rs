@@ -6,15 +6,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{Boundary, Explanation, Offset, Offsets, Partition, Progress, Scheduler};
+use offramp_core::{
+    DrainBoundary, MessageDetails, MessageView, Offset, Offsets, Partition, Progress,
+};
 use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
 
-use crate::{Admin, Error, MessageAddress, OnStride, Stride, describe};
-
-/// What a drain reports that it is doing while the gaps run. Its total is their size in offsets.
-pub const FILLING: &str = "finishing the gaps";
+use crate::{Admin, Error, MessageAddress, OnProgress, Task, TaskProgress, describe};
 
 const POLL: Duration = Duration::from_millis(50);
 /// How long nothing must finish before parked messages count as being in the way. It is longer
@@ -35,9 +34,9 @@ pub enum Drained {
 
 impl Admin {
     /// Waits for the queue's services to do the work. Safe to interrupt and to repeat.
-    pub async fn drain(&self, report: OnStride<'_>) -> Result<Drained, Error> {
+    pub async fn drain(&self, report: OnProgress<'_>) -> Result<Drained, Error> {
         self.identify_cluster().await;
-        self.require_empty_group().await?;
+        self.name_server(self.seeker().require_empty_group().await)?;
         // A dead letter may finish a message above the boundary, so it is looked for again.
         loop {
             let redis = self.halt(report).await?;
@@ -53,11 +52,12 @@ impl Admin {
     }
 
     /// Stops everything, and gives the queue once nothing runs and its progress is up to date.
-    async fn halt(&self, report: OnStride<'_>) -> Result<Overview, Error> {
-        let (nothing, doing) = (Boundary::new(), "waiting for running calls");
+    async fn halt(&self, report: OnProgress<'_>) -> Result<Overview, Error> {
+        let (nothing, task) = (DrainBoundary::new(), Task::AwaitingCalls);
         let is_quiet = |redis: &Overview| {
-            let dying: u64 = redis.vitals.summary.priorities.iter().map(|of| of.dying).sum();
-            redis.claims.is_empty() && redis.vitals.inbox == 0 && dying == 0
+            let dead_lettering: u64 =
+                redis.live.summary.priorities.iter().map(|of| of.dead_lettering).sum();
+            redis.claims.is_empty() && redis.live.inbox == 0 && dead_lettering == 0
         };
         self.redis(self.store.stop_at(&nothing, true).await)?;
         let (began, mut total, mut was_quiet) = (self.store.now(), 0, false);
@@ -65,7 +65,7 @@ impl Admin {
         loop {
             let redis = self.look(&nothing, true).await?;
             // Until the committer has looked at Kafka, the offsets may be about to move.
-            if is_quiet(&redis) && redis.vitals.checked >= began {
+            if is_quiet(&redis) && redis.live.checked >= began {
                 if std::mem::replace(&mut was_quiet, true) {
                     return Ok(redis);
                 }
@@ -73,20 +73,20 @@ impl Admin {
             } else if !redis.claims.is_empty() {
                 was_quiet = false;
             }
-            let running = redis.claims.iter().map(|run| run.tickets.len() as u64).sum();
+            let running = redis.claims.iter().map(|run| run.entries.len() as u64).sum();
             total = total.max(running);
-            report(Stride { doing, done: total - running, total });
+            report(TaskProgress { task, done: total - running, total });
             sleep(POLL).await;
         }
     }
 
-    async fn boundary(&self, redis: &Overview) -> Result<Boundary, Error> {
+    async fn boundary(&self, redis: &Overview) -> Result<DrainBoundary, Error> {
         let kafka = self.kafka_view().await?;
-        if let Some(problem) = crate::missing_topics(&self.queue, &kafka.catalog, redis.now).pop() {
+        if let Some(problem) = kafka.catalog.missing_topics(&self.queue, redis.now).pop() {
             return Err(Error::Refused(problem.to_string()));
         }
         // The standing may have forgotten the highest finished messages.
-        let touched = |of: &Progress| of.standing.furthest().max(of.newest_finished + 1);
+        let touched = |of: &Progress| of.unfinished.furthest().max(of.newest_finished + 1);
         let furthest: BTreeMap<_, _> =
             redis.progress.iter().map(|of| (&of.partition, touched(of))).collect();
         let edge = |partition: &Partition| {
@@ -108,8 +108,8 @@ impl Admin {
     /// Runs what is below the boundary. `None` once that is finished.
     async fn fill(
         &self,
-        boundary: &Boundary,
-        report: OnStride<'_>,
+        boundary: &DrainBoundary,
+        report: OnProgress<'_>,
     ) -> Result<Option<Drained>, Error> {
         self.redis(self.store.stop_at(boundary, false).await)?;
         let (mut total, mut last, mut since) = (0, None, Instant::now());
@@ -121,7 +121,11 @@ impl Admin {
             }
             if let Some(left) = left {
                 total = total.max(left);
-                report(Stride { doing: FILLING, done: total - left, total });
+                report(TaskProgress {
+                    task: Task::FinishingEarlierMessages,
+                    done: total - left,
+                    total,
+                });
                 if left == 0 {
                     return Ok(None);
                 }
@@ -130,8 +134,9 @@ impl Admin {
                 redis.cursors.get(partition).is_some_and(|cursors| cursors.slowest() >= *edge)
             };
             let stall = if boundary.iter().all(is_read) { STALL } else { UNREAD_STALL };
-            let is_idle = redis.vitals.summary.priorities.iter().all(|of| of.out + of.dying == 0);
-            if is_idle && redis.vitals.inbox == 0 && since.elapsed() >= stall {
+            let is_idle =
+                redis.live.summary.priorities.iter().all(|of| of.runnable + of.dead_lettering == 0);
+            if is_idle && redis.live.inbox == 0 && since.elapsed() >= stall {
                 if let Some(blocked) = self.obstacles().await? {
                     return Ok(Some(blocked));
                 }
@@ -143,13 +148,12 @@ impl Admin {
 
     async fn obstacles(&self) -> Result<Option<Drained>, Error> {
         let ((snapshot, _), now) = (self.redis(self.store.snapshot().await)?, self.store.now());
-        let list = move |scheduler: &Scheduler| {
-            let tell = |(partition, message): (&Partition, Explanation)| {
-                let address =
-                    MessageAddress { partition: partition.clone(), offset: message.offset };
+        let list = move |view: MessageView<'_>| {
+            let tell = |(partition, message): (Partition, MessageDetails)| {
+                let address = MessageAddress { partition, offset: message.offset };
                 (address, describe(&message, false, now))
             };
-            let mut parked = scheduler.parked();
+            let mut parked = view.delayed_or_held();
             let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
             let total = (first.len() + parked.count()) as u64;
             (total > 0).then_some(Drained::Blocked { total, first })
@@ -157,11 +161,15 @@ impl Admin {
         Ok(self.ask_scheduler(snapshot, list).await)
     }
 
-    async fn await_commits(&self, boundary: &Boundary, report: OnStride<'_>) -> Result<(), Error> {
+    async fn await_commits(
+        &self,
+        boundary: &DrainBoundary,
+        report: OnProgress<'_>,
+    ) -> Result<(), Error> {
         let partitions: Vec<_> = boundary.keys().cloned().collect();
         loop {
             let commits = self.cluster.committed(&self.queue.group, &partitions).await?;
-            let redis = self.look(&Boundary::new(), true).await?;
+            let redis = self.look(&DrainBoundary::new(), true).await?;
             let is_there = |(partition, edge): &(&Partition, &Offset)| {
                 commits.get(partition).is_some_and(|commit| commit.offset == **edge)
             };
@@ -170,20 +178,20 @@ impl Admin {
                 return Ok(());
             }
             let has_moved = |of: &Progress| {
-                boundary.get(&of.partition).is_some_and(|edge| *edge != of.standing.position())
+                boundary.get(&of.partition).is_some_and(|edge| *edge != of.unfinished.position())
             };
             if redis.progress.iter().any(has_moved) {
                 return Err(self.disturbed());
             }
-            report(Stride { doing: "committing", done: done as u64, total: total as u64 });
+            report(TaskProgress { task: Task::Committing, done: done as u64, total: total as u64 });
             sleep(POLL).await;
         }
     }
 
     /// The queue, unless the drain cannot go on.
-    async fn look(&self, boundary: &Boundary, paused: bool) -> Result<Overview, Error> {
+    async fn look(&self, boundary: &DrainBoundary, paused: bool) -> Result<Overview, Error> {
         let redis = self.redis(self.store.overview().await)?;
-        if redis.pauses.boundary.as_ref() != Some(boundary) || redis.vitals.paused != paused {
+        if redis.pauses.boundary.as_ref() != Some(boundary) || redis.live.paused != paused {
             return Err(self.disturbed());
         }
         let mut problems = redis.processes.iter().flat_map(|process| &process.problems);
@@ -202,9 +210,9 @@ impl Admin {
 }
 
 /// How many offsets below the boundary may be unfinished; `None` while a partition is not open.
-fn gaps(redis: &Overview, boundary: &Boundary) -> Option<u64> {
+fn gaps(redis: &Overview, boundary: &DrainBoundary) -> Option<u64> {
     let left: BTreeMap<_, _> =
-        redis.progress.iter().map(|of| (&of.partition, &of.standing.left)).collect();
+        redis.progress.iter().map(|of| (&of.partition, &of.unfinished.by_cursor)).collect();
     let below = |(partition, edge): (_, &Offset)| {
         Some(Offsets::union(*left.get(partition)?).count_below(*edge))
     };

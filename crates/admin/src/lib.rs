@@ -3,19 +3,18 @@
 //! It works from Redis and Kafka alone, with or without any service running, and serves the
 //! command line and the console alike. It never prints.
 
-mod checkup;
 mod dead;
 mod diagnosis;
 mod drain;
-mod kafka_problems;
 mod message;
 mod order_problems;
 mod parked;
 mod partitions;
 mod pause;
 mod redrive;
-mod scope;
-mod seek;
+mod status_report;
+mod transactions;
+
 mod staged;
 mod status;
 mod superseded;
@@ -26,18 +25,18 @@ use std::time::Duration;
 
 use offramp_config::{Config, Kafka, Queue};
 use offramp_kafka::Cluster;
+use offramp_seek::Seeker;
 use offramp_store::Store;
 
 pub use offramp_core::count;
 
-pub use crate::checkup::Checkup;
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
-pub use crate::drain::{Drained, FILLING};
-pub use crate::kafka_problems::{kafka_problem, missing_topics};
+pub use crate::drain::Drained;
 pub use crate::message::{Located, MessageAddress};
 pub use crate::partitions::PartitionDetail;
 pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};
+pub use crate::status_report::StatusReport;
 pub use crate::superseded::Superseded;
 pub use crate::words::{describe, roughly};
 
@@ -50,16 +49,45 @@ pub struct Admin {
     kafka: Kafka,
 }
 
-/// How far something long has come.
+/// The long tasks of operators' commands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    ReadingLetters,
+    ReadingRedrives,
+    FindingLaterRecords,
+    AwaitingOtherRedrive,
+    Redriving,
+    AwaitingCalls,
+    /// A drain runs the unfinished messages that lie below finished ones. Its total is in offsets.
+    FinishingEarlierMessages,
+    Committing,
+}
+
+impl std::fmt::Display for Task {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::ReadingLetters => "reading dead letters",
+            Self::ReadingRedrives => "reading earlier redrives",
+            Self::FindingLaterRecords => "looking for later records",
+            Self::AwaitingOtherRedrive => "waiting for another redrive",
+            Self::Redriving => "redriving",
+            Self::AwaitingCalls => "waiting for running calls",
+            Self::FinishingEarlierMessages => "finishing earlier messages",
+            Self::Committing => "committing",
+        })
+    }
+}
+
+/// How far a long task has come.
 #[derive(Clone, Copy, Debug)]
-pub struct Stride {
-    pub doing: &'static str,
+pub struct TaskProgress {
+    pub task: Task,
     pub done: u64,
     pub total: u64,
 }
 
 /// Hears of each stride; `&|_| {}` for a caller that does not care.
-pub type OnStride<'a> = &'a (dyn Fn(Stride) + Sync);
+pub type OnProgress<'a> = &'a (dyn Fn(TaskProgress) + Sync);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -93,6 +121,20 @@ impl Admin {
     async fn identify_cluster(&self) {
         if self.kafka.cluster_id.get().is_none() {
             let _ = tokio::time::timeout(Duration::from_secs(2), self.cluster.id()).await;
+        }
+    }
+
+    pub fn seeker(&self) -> Seeker<'_> {
+        Seeker { queue: &self.queue, store: &self.store, cluster: &self.cluster }
+    }
+
+    /// Names the server in an error of a seek, if it is from Redis.
+    pub fn name_server<T>(&self, result: Result<T, offramp_seek::Error>) -> Result<T, Error> {
+        match result {
+            Ok(value) => Ok(value),
+            Err(offramp_seek::Error::Redis(error)) => self.redis(Err(error)),
+            Err(offramp_seek::Error::Kafka(error)) => Err(error.into()),
+            Err(offramp_seek::Error::Refused(why)) => Err(Error::Refused(why)),
         }
     }
 

@@ -4,10 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use offramp_core::{Action, Explanation, Index, Offset, Partition, Whereabouts};
+use offramp_core::{Action, Command, MessageDetails, Offset, Partition, Refusal, Selector};
 use offramp_kafka::Bound;
+use offramp_store::new_token;
 
 use crate::{Admin, Error, describe};
+
+/// How long a running prioritizer gets to answer a command.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `topic/partition/offset`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +45,7 @@ impl fmt::Display for MessageAddress {
 pub struct Located {
     pub words: String,
     /// Only for one that is staged and unfinished.
-    pub staged: Option<Explanation>,
+    pub staged: Option<MessageDetails>,
     /// Its payload, to be read with `offramp_protocol::Record`.
     pub payload: Option<Vec<u8>>,
 }
@@ -58,19 +62,19 @@ impl Admin {
                 "the queue {name} has not opened {partition}; offramp status lists its partitions"
             )));
         };
-        let (standing, claimed) = (staged.standing.clone(), snapshot.claimed.clone());
-        let found =
-            self.ask_scheduler(snapshot, move |scheduler| scheduler.explain(&partition, offset));
+        let (unfinished, claimed) = (staged.unstaged.clone(), snapshot.claimed.clone());
+        let found = self.ask_scheduler(snapshot, move |view| view.details(&partition, offset));
         let Some(message) = found.await else {
             let partitions = [address.partition.clone()];
             let ends = self.cluster.offsets(&partitions, Bound::End).await.unwrap_or_default();
             let is_past_end = ends.values().any(|&end| offset >= end);
-            let words = match standing.left.iter().filter(|left| left.contains(offset)).count() {
-                _ if is_past_end => "not in Kafka: the partition ends before that offset",
-                0 => "finished, or before the queue's start",
-                all if all == standing.left.len() => "not read from Kafka yet",
-                _ => "finished, unless its priority has not been read that far yet",
-            };
+            let words =
+                match unfinished.by_cursor.iter().filter(|left| left.contains(offset)).count() {
+                    _ if is_past_end => "not in Kafka: the partition ends before that offset",
+                    0 => "finished, or before the queue's start",
+                    all if all == unfinished.by_cursor.len() => "not read from Kafka yet",
+                    _ => "finished, unless its priority has not been read that far yet",
+                };
             return Ok(Located { words: words.to_owned(), staged: None, payload: None });
         };
         let payload = self.payloads(&[&message]).await?.pop().flatten();
@@ -81,37 +85,33 @@ impl Admin {
         })
     }
 
-    /// Asks the prioritizer to run a parked message now, or to give one up. Says whether it has
-    /// done so already; otherwise it will when it next runs.
+    /// Asks the prioritizer to run a parked message now, or to give one up. Returns true if it has
+    /// done so, and false if the command waits for a prioritizer to run.
     pub async fn act_on(&self, address: &MessageAddress, action: Action) -> Result<bool, Error> {
-        let Located { words, staged, .. } = self.locate(address).await?;
-        let refuse = |why: &str| Err(Error::Refused(format!("{address} {why}: {words}")));
-        let is_stub = staged
-            .as_ref()
-            .is_some_and(|staged| staged.history.error.starts_with(Index::TOO_LARGE));
-        match (action, staged.map(|staged| staged.whereabouts)) {
-            (_, None) => return refuse("is not waiting in the queue"),
-            (Action::Retry, Some(Whereabouts::Behind { .. })) => {
-                return refuse("cannot overtake its key");
+        let MessageAddress { partition, offset } = address.clone();
+        let command =
+            Command { id: new_token(), selector: Selector::Message { partition, offset }, action };
+        self.identify_cluster().await;
+        let processes = self.redis(self.store.processes().await)?;
+        let reply = if processes.iter().any(|of| of.service == "prioritizer" && of.active) {
+            self.redis(self.store.command(&command, REPLY_TIMEOUT).await)?
+        } else {
+            // Nobody would hear a later refusal, so the prioritizer's rules are applied here first.
+            let ((snapshot, _), selector) =
+                (self.redis(self.store.snapshot().await)?, command.selector.clone());
+            match self.ask_scheduler(snapshot, move |view| view.refusal(&selector, action)).await {
+                Some(refusal) => Some(Err(refusal)),
+                None => self.redis(self.store.command(&command, Duration::ZERO).await)?,
             }
-            (Action::Retry, Some(Whereabouts::Dying(_))) => {
-                return refuse("is given up; redrive its dead letter instead");
-            }
-            (Action::Retry, _) if is_stub => return refuse("can only be given up"),
-            (Action::Retry, Some(Whereabouts::Paused)) => return refuse("cannot run now"),
-            _ => {}
-        }
-        self.redis(self.store.command(&address.partition, address.offset, action).await)?;
-        let has_prioritizer = self
-            .redis(self.store.processes().await)?
-            .iter()
-            .any(|p| p.service == "prioritizer" && p.active);
-        for _ in 0..if has_prioritizer { 20 } else { 0 } {
-            if self.redis(self.store.vitals().await)?.inbox == 0 {
-                break;
-            }
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        Ok(has_prioritizer)
+        };
+        let why = match reply {
+            None | Some(Ok(())) => return Ok(reply.is_some()),
+            Some(Err(Refusal::NotStaged)) => "is not waiting in the queue",
+            Some(Err(Refusal::BehindItsKey)) => "cannot overtake its key",
+            Some(Err(Refusal::GivenUp)) => "is given up; redrive its dead letter instead",
+            Some(Err(Refusal::TooLarge)) => "can only be given up",
+            Some(Err(Refusal::Paused)) => "cannot run now",
+        };
+        Err(Error::Refused(format!("{address} {why}: {}", self.locate(address).await?.words)))
     }
 }

@@ -13,7 +13,7 @@ pub(crate) fn find(queue: &Queue, redis: &Overview, status: &QueueStatus) -> Opt
 }
 
 fn settling(queue: &Queue, redis: &Overview) -> Option<Problem> {
-    if redis.vitals.awaits_check {
+    if redis.live.awaits_check {
         let message = "Redis has restarted or failed over and may hold an older state, so nothing \
             runs until the committer has checked it against Kafka";
         let remedy = "wait a moment; the committer must be running, and reach Kafka";
@@ -39,7 +39,7 @@ fn settling(queue: &Queue, redis: &Overview) -> Option<Problem> {
 fn few_keys(queue: &Queue, redis: &Overview, status: &QueueStatus) -> Option<Problem> {
     let slots: u64 = redis.processes.iter().filter_map(|process| process.slots).sum();
     let keys = status.ready + status.running;
-    let is_rate_limited = queue.rate_limit.is_some() && redis.vitals.next_start >= redis.now;
+    let is_rate_limited = queue.rate_limit.is_some() && redis.live.next_start >= redis.now;
     if keys == 0 || keys >= slots || status.blocked < slots || status.paused || is_rate_limited {
         return None;
     }

@@ -11,7 +11,7 @@ impl Admin {
     ) -> Result<(usize, Vec<(MessageAddress, Located)>), Error> {
         let (snapshot, _) = self.redis(self.store.snapshot().await)?;
         let (total, page) =
-            self.ask_scheduler(snapshot, move |scheduler| scheduler.parked_page(skip, limit)).await;
+            self.ask_scheduler(snapshot, move |view| view.parked_page(skip, limit)).await;
         let messages: Vec<_> = page.iter().map(|(_, message)| message).collect();
         let (payloads, now) = (self.payloads(&messages).await?, self.store.now());
         let page = page.into_iter().zip(payloads).map(|((partition, message), payload)| {

@@ -2,6 +2,7 @@
 
 use offramp_core::Scope;
 use offramp_protocol::{Code, Problem};
+use offramp_seek::{resolve_scope, unknown_scope};
 use offramp_store::Overview;
 
 use crate::{Admin, Error};
@@ -9,7 +10,7 @@ use crate::{Admin, Error};
 impl Admin {
     /// Pauses a part of the queue, or all of it, and gives that part in its plainest form.
     pub async fn pause(&self, scope: &Scope) -> Result<Scope, Error> {
-        let scope = self.resolve(scope)?;
+        let scope = self.name_server(resolve_scope(&self.queue, scope))?;
         self.identify_cluster().await;
         // A typing error would pause nothing. But pausing must work while Kafka is down.
         if !scope.is_whole()
@@ -17,7 +18,7 @@ impl Admin {
             && let Ok(catalog) = self.cluster.sources(&self.queue).await
             && !catalog.partitions.keys().any(|partition| scope.covers(partition))
         {
-            return Err(self.no_such(&scope));
+            return self.name_server(Err(unknown_scope(&self.queue, &scope)));
         }
         self.redis(self.store.pause(&scope, true).await)?;
         Ok(scope)
@@ -25,11 +26,12 @@ impl Admin {
 
     /// Lifts every pause within the scope. Fails if a wider one still holds some of it.
     pub async fn resume(&self, scope: &Scope) -> Result<Scope, Error> {
-        let scope = self.resolve(scope)?;
+        let scope = self.name_server(resolve_scope(&self.queue, scope))?;
         self.identify_cluster().await;
         self.redis(self.store.pause(&scope, false).await)?;
         let pauses = self.redis(self.store.pauses().await)?;
-        let is_stopped = pauses.boundary.is_some() || self.redis(self.store.vitals().await)?.paused;
+        let is_stopped =
+            pauses.boundary.is_some() || self.redis(self.store.live_summary().await)?.paused;
         let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
         match is_stopped.then(Scope::default).or(wider) {
             None => Ok(scope),
@@ -54,7 +56,7 @@ pub(crate) fn problems(queue: &str, redis: &Overview) -> Vec<Problem> {
         )
     };
     let mut problems: Vec<_> = redis.pauses.scopes.iter().map(paused).collect();
-    if redis.pauses.boundary.is_some() && !redis.vitals.paused {
+    if redis.pauses.boundary.is_some() && !redis.live.paused {
         let message = "a drain has begun, so only the gaps above the commit run";
         let remedy = format!("offramp drain {queue} to finish it, or offramp resume {queue}");
         problems.push(Problem::new(Code::Paused, redis.now, message, remedy));

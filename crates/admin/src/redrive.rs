@@ -12,10 +12,10 @@ use serde::Serialize;
 
 use crate::dead::id_hash;
 use crate::superseded::Original;
-use crate::{Admin, Error, LetterCursor, LetterFilter, OnStride, Stride, Superseded};
+use crate::{Admin, Error, LetterCursor, LetterFilter, OnProgress, Superseded, Task, TaskProgress};
 
 /// How many letters are read at once, and how many copies may await the broker's word.
-const STRIDE_RECORDS: usize = 256;
+const RECORDS_PER_READ: usize = 256;
 const IN_FLIGHT: usize = 8192;
 
 /// What a redrive came to, in letters.
@@ -51,7 +51,7 @@ impl Admin {
         filter: &LetterFilter,
         include_superseded: bool,
         dry_run: bool,
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<Redrive, Error> {
         // Two at once would each miss the other's copies.
         let mut turn = None;
@@ -60,8 +60,8 @@ impl Admin {
             let name = format!("process {}", std::process::id());
             let turn = turn.insert(Presence::contend(&self.store, &self.queue, "redrive", name));
             while tokio::time::timeout(self.store.heartbeat(), turn.lead()).await.is_err() {
-                self.redis(self.store.vitals().await)?;
-                report(Stride { doing: "waiting for another redrive", done: 0, total: 0 });
+                self.redis(self.store.live_summary().await)?;
+                report(TaskProgress { task: Task::AwaitingOtherRedrive, done: 0, total: 0 });
             }
         }
         let redrive = async {
@@ -93,7 +93,7 @@ impl Admin {
         &self,
         filter: &LetterFilter,
         extent: &Extent,
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<(u64, Vec<Waiting>), Error> {
         let (redriven, matches) = (self.redriven(report).await?, filter.matcher());
         let (mut matched, mut messages) = (0, HashMap::new());
@@ -116,7 +116,7 @@ impl Admin {
                 message.is_wanted |= is_match;
             }
         };
-        self.scan_letters(extent, "reading dead letters", report, visit).await?;
+        self.scan_letters(extent, Task::ReadingLetters, report, visit).await?;
         let mut messages = Vec::from_iter(messages.into_values());
         messages.sort_unstable_by(|a, b| a.original.cmp(&b.original));
         Ok((matched, messages))
@@ -126,7 +126,7 @@ impl Admin {
         &self,
         wanted: &mut Vec<&Waiting>,
         all: &[Waiting],
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<Vec<Superseded>, Error> {
         let keyed = wanted.iter().map(|message| &message.original).filter(|of| of.key != 0);
         let dead = HashSet::from_iter(all.iter().map(|message| &message.original));
@@ -149,7 +149,7 @@ impl Admin {
         chosen: &Chosen,
         mut extent: Extent,
         turn: &Presence,
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<(), Error> {
         for (Partition { number, .. }, range) in &mut extent {
             let mut ours = chosen.range((*number, 0)..(*number, Offset::MAX)).map(|place| place.1);
@@ -169,7 +169,7 @@ impl Admin {
                     letters.push(Owned::from(record));
                 }
             };
-            more = scan.read(STRIDE_RECORDS, keep).await?;
+            more = scan.read(RECORDS_PER_READ, keep).await?;
             if !turn.leads() {
                 let why = "the redrive lost its lease in Redis; run it again to copy the rest";
                 return Err(Error::Refused(why.to_owned()));
@@ -182,7 +182,7 @@ impl Admin {
                 confirmation.await?;
                 done += 1;
             }
-            report(Stride { doing: "redriving", done, total });
+            report(TaskProgress { task: Task::Redriving, done, total });
         }
         Ok(())
     }

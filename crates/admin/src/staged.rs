@@ -1,6 +1,6 @@
 //! Reading a queue's staged messages from outside the prioritizer.
 
-use offramp_core::{Explanation, Scheduler, Settings, Snapshot};
+use offramp_core::{MessageDetails, MessageView, Scheduler, SchedulerSettings, Snapshot};
 use offramp_store::Span;
 
 use crate::{Admin, Error};
@@ -10,14 +10,14 @@ impl Admin {
     pub(crate) async fn ask_scheduler<T: Send + 'static>(
         &self,
         snapshot: Snapshot,
-        ask: impl FnOnce(&Scheduler) -> T + Send + 'static,
+        ask: impl FnOnce(MessageView<'_>) -> T + Send + 'static,
     ) -> T {
-        let (settings, now) = (Settings::from(&*self.queue), self.store.now());
+        let (settings, now) = (SchedulerSettings::from(&*self.queue), self.store.now());
         // It visits every staged message, which must not hold up the services of this process.
         let asking = tokio::task::spawn_blocking(move || {
             let mut scheduler = Scheduler::load(settings, snapshot, 0, now);
-            scheduler.catch_up(now);
-            ask(&scheduler)
+            scheduler.advance(now);
+            ask(scheduler.view())
         });
         asking.await.expect("loading a snapshot does not panic")
     }
@@ -25,9 +25,9 @@ impl Admin {
     /// One for each message; `None` where its batch was freed or copied meanwhile.
     pub(crate) async fn payloads(
         &self,
-        messages: &[&Explanation],
+        messages: &[&MessageDetails],
     ) -> Result<Vec<Option<Vec<u8>>>, Error> {
-        let span = |message: &&Explanation| {
+        let span = |message: &&MessageDetails| {
             let (payload, start, size) = message.payload;
             Span { payload, range: start..start + size }
         };

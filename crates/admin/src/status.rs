@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use offramp_core::{Counts, Lane, Offset, Partition, Priority, Start};
+use offramp_core::{Lane, Offset, Partition, Priority, PriorityCounts, Start};
 use offramp_kafka::{Bound, Catalog};
 use offramp_protocol::instant;
 use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
@@ -113,7 +113,7 @@ impl Admin {
     }
 
     fn figures(&self, redis: &Overview, kafka: Option<&KafkaView>) -> QueueStatus {
-        let totals = redis.vitals.summary.totals;
+        let totals = redis.live.summary.totals;
         let priorities = self.priorities(redis);
         let sum = |figure: fn(&PriorityStatus) -> u64| priorities.iter().map(figure).sum();
         let bytes = |parked| {
@@ -149,7 +149,7 @@ impl Admin {
         QueueStatus {
             name: self.queue.name.clone(),
             time: instant(redis.now),
-            paused: redis.vitals.paused,
+            paused: redis.live.paused,
             unread: kafka.and_then(|kafka| {
                 partitions.iter().map(|partition| self.unread(partition, redis, kafka)).sum()
             }),
@@ -180,32 +180,32 @@ impl Admin {
     fn priorities(&self, redis: &Overview) -> Vec<PriorityStatus> {
         let mut claimed = [0; Priority::LIMIT];
         let work = redis.claims.iter().filter(|run| run.header.lane != Lane::Dead);
-        for ticket in work.flat_map(|run| &run.tickets).filter(|ticket| !ticket.follows) {
-            claimed[ticket.priority.index() % Priority::LIMIT] += 1;
+        for entry in work.flat_map(|run| &run.entries).filter(|entry| !entry.follows) {
+            claimed[entry.priority.index() % Priority::LIMIT] += 1;
         }
-        let mut counts = redis.vitals.summary.priorities.clone();
+        let mut counts = redis.live.summary.priorities.clone();
         if counts.is_empty() {
             counts.extend(
                 self.queue
                     .rules
                     .levels
                     .iter()
-                    .map(|name| Counts { name: name.clone(), ..Counts::default() }),
+                    .map(|name| PriorityCounts { name: name.clone(), ..PriorityCounts::default() }),
             );
         }
-        let status = |(number, (counts, claimed)): (usize, (Counts, u64))| {
+        let status = |(number, (counts, claimed)): (usize, (PriorityCounts, u64))| {
             let head = redis
-                .vitals
+                .live
                 .heads
                 .iter()
                 .find(|head| head.lane == Lane::Work(Priority(number as u8)));
-            let running = claimed.min(counts.out);
+            let running = claimed.min(counts.runnable);
             PriorityStatus {
                 name: counts.name,
-                ready: counts.out - running,
+                ready: counts.runnable - running,
                 running,
                 blocked: counts.blocked,
-                parked: counts.parked + counts.dying,
+                parked: counts.parked + counts.dead_lettering,
                 oldest_ready_age_seconds: head
                     .map(|head| redis.now.since(head.ready_at).as_secs_f64()),
             }

@@ -7,9 +7,9 @@ use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::{Admin, Error, OnStride, Stride};
+use crate::{Admin, Error, OnProgress, Task, TaskProgress};
 
-const STRIDE_RECORDS: usize = 4096;
+const RECORDS_PER_READ: usize = 4096;
 
 /// A letter whose partition has a later record of its key that is not dead itself.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
@@ -39,7 +39,7 @@ impl Admin {
         &self,
         records: &[&'a Original],
         dead: &HashSet<&Original>,
-        report: OnStride<'_>,
+        report: OnProgress<'_>,
     ) -> Result<HashMap<&'a Original, Offset>, Error> {
         let (mut ids, mut logs) = (BTreeMap::new(), Extent::new());
         for topic in HashSet::<&str>::from_iter(records.iter().map(|of| &*of.partition.topic)) {
@@ -74,8 +74,12 @@ impl Admin {
                 *newest = Some(offset);
             }
         };
-        while scan.read(STRIDE_RECORDS, &mut visit).await? {
-            report(Stride { doing: "looking for later records", done: total - scan.left(), total });
+        while scan.read(RECORDS_PER_READ, &mut visit).await? {
+            report(TaskProgress {
+                task: Task::FindingLaterRecords,
+                done: total - scan.left(),
+                total,
+            });
         }
         let superseding = |&of: &&'a Original| {
             let newest = (*newest.get(&of.partition)?.get(&of.key)?)?;

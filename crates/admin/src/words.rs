@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use offramp_core::{Explanation, Reason, Timestamp, Whereabouts};
+use offramp_core::{MessageDetails, Reason, Timestamp, WaitingFor};
 
 /// A duration in its two largest units.
 pub fn roughly(duration: Duration) -> String {
@@ -17,7 +17,7 @@ pub fn roughly(duration: Duration) -> String {
 }
 
 /// Where an unfinished message is, and why.
-pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> String {
+pub fn describe(message: &MessageDetails, is_claimed: bool, now: Timestamp) -> String {
     let (attempts, error) = (message.history.attempts, &message.history.error);
     let given_up = |reason| match reason {
         Reason::Invalid => format!("it is invalid: {error}"),
@@ -26,35 +26,35 @@ pub fn describe(message: &Explanation, is_claimed: bool, now: Timestamp) -> Stri
             format!("attempt {attempts} failed with {error}")
         }
     };
-    match message.whereabouts {
-        Whereabouts::Out if is_claimed => {
+    match message.waiting_for {
+        WaitingFor::Worker if is_claimed => {
             format!("attempt {} is running", attempts.saturating_add(1))
         }
-        Whereabouts::Out => {
+        WaitingFor::Worker => {
             format!("ready at priority {}, and waiting for a worker", message.priority)
         }
-        Whereabouts::Behind { offset, .. } if offset == message.offset => {
+        WaitingFor::EarlierMessage { offset, .. } if offset == message.offset => {
             "waiting for the calls that were open when Redis lost its state".to_owned()
         }
-        Whereabouts::Behind { offset, parked: false } => {
+        WaitingFor::EarlierMessage { offset, parked: false } => {
             format!("waiting its key's turn, behind offset {offset}")
         }
-        Whereabouts::Behind { offset, parked: true } => {
+        WaitingFor::EarlierMessage { offset, parked: true } => {
             format!("waiting behind offset {offset} of its key, which is parked")
         }
-        Whereabouts::Due(due) if error.is_empty() => {
+        WaitingFor::Time(due) if error.is_empty() => {
             format!("delayed; due in {}", roughly(due.since(now)))
         }
-        Whereabouts::Due(due) if message.history.busy_at.is_some() => {
+        WaitingFor::Time(due) if message.history.busy_at.is_some() => {
             format!("the handler was busy with {error}; next try in {}", roughly(due.since(now)))
         }
-        Whereabouts::Due(due) => format!(
+        WaitingFor::Time(due) => format!(
             "attempt {attempts} failed with {error}; next try in {}",
             roughly(due.since(now))
         ),
-        Whereabouts::Paused => "paused, until the queue is resumed".to_owned(),
-        Whereabouts::Held(reason) => format!("held for an operator: {}", given_up(reason)),
-        Whereabouts::Dying(reason) => {
+        WaitingFor::Resume => "paused, until the queue is resumed".to_owned(),
+        WaitingFor::Operator(reason) => format!("held for an operator: {}", given_up(reason)),
+        WaitingFor::DeadLetter(reason) => {
             format!("waiting for its dead letter to be written: {}", given_up(reason))
         }
     }

@@ -48,8 +48,8 @@ pub struct Queue {
 
 impl Queue {
     /// How its records are shared out among cursors.
-    pub fn labelling(&self) -> offramp_core::Labelling {
-        offramp_core::Labelling::new(self.rules.clone(), self.order, self.delivery)
+    pub fn cursor_rules(&self) -> offramp_core::CursorRules {
+        offramp_core::CursorRules::new(self.rules.clone(), self.order, self.delivery)
     }
 
     pub fn settling(&self) -> Settling {
@@ -57,17 +57,18 @@ impl Queue {
     }
 }
 
-impl From<&Queue> for offramp_core::Settings {
+impl From<&Queue> for offramp_core::SchedulerSettings {
     fn from(queue: &Queue) -> Self {
         Self {
             rules: queue.rules.clone(),
             order: queue.order,
             retry: queue.retry,
             lease: queue.lease,
-            weighted: queue.weights.is_some(),
+            weights: queue.weights.clone(),
             delivery: queue.delivery,
             rate_limited: queue.rate_limit.is_some(),
             settling: queue.settling(),
+            min_window: Self::DEFAULT_MIN_WINDOW,
         }
     }
 }

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use crate::{Outcome, Timestamp};
 
-/// How many calls must fail in a row before the handler is taken to be down.
-const THRESHOLD: u32 = 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
@@ -44,6 +42,9 @@ pub enum Probe {
 }
 
 impl Breaker {
+    /// How many calls must fail in a row before the handler is taken to be down.
+    pub(crate) const THRESHOLD: u32 = 20;
+
     pub fn record(&mut self, outcome: &Outcome, attempt: u32, now: Timestamp) {
         match outcome {
             // A rejection is an answer too.
@@ -84,7 +85,7 @@ impl Breaker {
         }
         self.failures = 0;
         self.successes = self.successes.saturating_add(1);
-        if self.successes >= THRESHOLD {
+        if self.successes >= Self::THRESHOLD {
             self.false_alarms = 0;
         }
     }
@@ -92,7 +93,7 @@ impl Breaker {
     fn fail(&mut self, error: &str, now: Timestamp) {
         self.successes = 0;
         self.failures = self.failures.saturating_add(1);
-        if self.failures >= THRESHOLD << self.false_alarms {
+        if self.failures >= Self::THRESHOLD << self.false_alarms {
             let begun = || Outage {
                 since: now,
                 error: String::new(),

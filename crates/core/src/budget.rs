@@ -2,11 +2,11 @@
 
 use foldhash::HashMap;
 
-use crate::{Labelling, Partition, Priority};
+use crate::{CursorRules, Partition, Priority};
 
 /// A partition may hold this many times what is still free in an account. One that does not drain
 /// therefore never takes the last of it, and those that hold the fewest bytes go on longest.
-const GREED: u64 = 8;
+const FREE_SPACE_FACTOR: u64 = 8;
 
 /// Stored bytes of one partition in one account, or a change to them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,10 +26,15 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(usage: &[Usage], labelling: &Labelling, max_staged: u64, max_parked: u64) -> Self {
-        let rules = &labelling.rules;
+    pub fn new(
+        usage: &[Usage],
+        cursor_rules: &CursorRules,
+        max_staged: u64,
+        max_parked: u64,
+    ) -> Self {
+        let rules = &cursor_rules.rules;
         let pays = |account: &Priority| {
-            !labelling.united
+            !cursor_rules.single_cursor
                 || *account == rules.default
                 || rules.topics.values().any(|mapped| mapped == account)
         };
@@ -64,17 +69,18 @@ impl Budget {
     }
 
     pub fn has_room(&self, partition: &Partition, account: Priority) -> bool {
-        self.holding(partition, account) < GREED.saturating_mul(self.free(account))
+        self.holding(partition, account) < FREE_SPACE_FACTOR.saturating_mul(self.free(account))
     }
 
     /// Whether there is enough room to be worth starting a stopped reader for.
     pub fn has_ample_room(&self, partition: &Partition, account: Priority) -> bool {
-        self.holding(partition, account) < (GREED / 2).saturating_mul(self.free(account))
+        self.holding(partition, account)
+            < (FREE_SPACE_FACTOR / 2).saturating_mul(self.free(account))
     }
 
     /// Whether so little of the account is free that its partitions wait for room.
     pub fn is_full(&self, account: Priority) -> bool {
-        self.free(account) <= self.share / GREED
+        self.free(account) <= self.share / FREE_SPACE_FACTOR
     }
 
     pub fn spend(&mut self, partition: &Partition, account: Priority, bytes: u64) {

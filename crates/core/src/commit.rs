@@ -1,21 +1,12 @@
 //! What the committer does about a partition, given what Kafka and Redis each say of it.
 
-use crate::{Offset, Standing, Timestamp, TopicId};
-
-/// Where a group without offsets begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    Earliest,
-    Latest,
-    /// It does not: the queue waits for offsets.
-    Committed,
-}
+use crate::{Offset, Progress, Start, Timestamp, TopicId, UnfinishedOffsets};
 
 /// What Offramp writes into a commit's metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mark {
+pub struct CommitMetadata {
     pub queue: String,
-    pub standing: Standing,
+    pub unfinished: UnfinishedOffsets,
     /// Under `start = "committed"`, some partitions that the queue began with still have no offset.
     /// A restart must not take those for partitions that have appeared later.
     pub awaits_offsets: bool,
@@ -23,9 +14,27 @@ pub struct Mark {
     pub unpaused_at: Timestamp,
 }
 
-impl Mark {
-    pub fn new(queue: &str, standing: Standing) -> Self {
-        Self { queue: queue.to_owned(), standing, awaits_offsets: false, unpaused_at: Timestamp(0) }
+impl CommitMetadata {
+    pub fn new(queue: &str, unfinished: UnfinishedOffsets) -> Self {
+        Self {
+            queue: queue.to_owned(),
+            unfinished,
+            awaits_offsets: false,
+            unpaused_at: Timestamp(0),
+        }
+    }
+}
+
+impl Progress {
+    /// Under at-most-once, keeps the commit from going back. A prioritizer that has just taken over
+    /// does not know how far ahead its predecessor had the commit go.
+    pub fn keep_ahead_of(&mut self, commit: Option<&Commit>) {
+        let committed = commit.and_then(|commit| commit.metadata.as_ref()).map(|of| &of.unfinished);
+        if let Some(committed) = committed.filter(|of| of.generation == self.unfinished.generation)
+        {
+            let ahead = &mut self.unfinished.committed_ahead;
+            *ahead = committed.committed_ahead.max(*ahead);
+        }
     }
 }
 
@@ -34,12 +43,12 @@ impl Mark {
 pub struct Commit {
     pub offset: Offset,
     /// Absent if something else than Offramp committed.
-    pub mark: Option<Mark>,
+    pub metadata: Option<CommitMetadata>,
 }
 
 /// A partition as its broker has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Log {
+pub struct PartitionLog {
     pub topic_id: TopicId,
     pub start: Offset,
     /// `None` if no leader has answered, or only one that has been replaced.
@@ -49,20 +58,20 @@ pub struct Log {
 /// All that is known of a partition. Read `commit`, then `stored`, then `log`: each follows the
 /// next, and one that was read too late would look as if Redis or the log had gone back.
 #[derive(Clone, Copy, Debug)]
-pub struct Found<'a> {
-    pub stored: Option<&'a Standing>,
+pub struct PartitionFacts<'a> {
+    pub stored: Option<&'a UnfinishedOffsets>,
     pub commit: Option<&'a Commit>,
-    pub log: Log,
+    pub log: PartitionLog,
 }
 
 /// What to do about a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum CommitStep {
     /// Kafka has nothing to learn.
-    Rest,
-    Commit(Standing),
+    Nothing,
+    Commit(UnfinishedOffsets),
     /// Commit this, and only then open the partition with it.
-    Open(Standing, Cause),
+    Open(UnfinishedOffsets, OpenCause),
     /// The commit carries the mark of this other queue.
     Taken(String),
     /// There is no commit, and `start` forbids choosing one.
@@ -73,7 +82,7 @@ pub enum Step {
 
 /// Why a partition is opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
+pub enum OpenCause {
     /// The group has never read it.
     New,
     /// Another consumer's commit is taken over.
@@ -81,50 +90,51 @@ pub enum Cause {
     /// Redis has forgotten it.
     StateLost,
     /// Its offset was moved.
-    Sought,
+    Seek,
     /// It is not the log that was being read.
     Recreated,
 }
 
-pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
-    let Found { stored, commit, log } = found;
+pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> CommitStep {
+    let PartitionFacts { stored, commit, log } = found;
     // A tool that moves an offset may leave the metadata; the mark then no longer matches.
-    let mark = commit.and_then(|commit| {
-        commit.mark.as_ref().filter(|mark| mark.standing.commit() == commit.offset)
+    let metadata = commit.and_then(|commit| {
+        commit.metadata.as_ref().filter(|metadata| metadata.unfinished.commit() == commit.offset)
     });
-    if let Some(mark) = mark.filter(|mark| mark.queue != queue) {
-        return Step::Taken(mark.queue.clone());
+    if let Some(metadata) = metadata.filter(|metadata| metadata.queue != queue) {
+        return CommitStep::Taken(metadata.queue.clone());
     }
-    let ours = mark.map(|mark| &mark.standing);
-    let newest = stored.into_iter().chain(ours).map(|standing| standing.generation).max();
+    let ours = metadata.map(|metadata| &metadata.unfinished);
+    let newest = stored.into_iter().chain(ours).map(|unfinished| unfinished.generation).max();
     let anew = |offset, cause| {
         let generation = newest.map_or(0, |generation| generation + 1);
-        let standing = Standing::at(offset, generation, log.topic_id);
-        if log.end.is_some() { Step::Open(standing, cause) } else { Step::Wait }
+        let unfinished = UnfinishedOffsets::at(offset, generation, log.topic_id);
+        if log.end.is_some() { CommitStep::Open(unfinished, cause) } else { CommitStep::Wait }
     };
     let end = log.end.unwrap_or(Offset::MAX);
-    let is_void = |standing: &Standing| {
-        standing.topic_id.contradicts(log.topic_id) || standing.furthest().max(standing.ahead) > end
+    let is_void = |unfinished: &UnfinishedOffsets| {
+        unfinished.topic_id.contradicts(log.topic_id)
+            || unfinished.furthest().max(unfinished.committed_ahead) > end
     };
     // The same log, cut short, has had everything below the standing handled already.
-    let restart = |standing: &Standing| match standing.topic_id == log.topic_id
+    let restart = |unfinished: &UnfinishedOffsets| match unfinished.topic_id == log.topic_id
         && log.topic_id != TopicId::default()
     {
-        true => anew(standing.commit().min(end).max(log.start), Cause::Recreated),
-        false => anew(log.start, Cause::Recreated),
+        true => anew(unfinished.commit().min(end).max(log.start), OpenCause::Recreated),
+        false => anew(log.start, OpenCause::Recreated),
     };
-    let follow = |ours: &Standing, cause| match is_void(ours) {
+    let follow = |ours: &UnfinishedOffsets, cause| match is_void(ours) {
         true => restart(ours),
-        false => Step::Open(ours.clone(), cause),
+        false => CommitStep::Open(ours.clone(), cause),
     };
 
     match (stored, commit, ours) {
-        (_, Some(commit), None) if commit.offset > end => anew(log.start, Cause::Recreated),
-        (None, Some(commit), None) => anew(commit.offset, Cause::Adopted),
-        (Some(_), Some(commit), None) => anew(commit.offset, Cause::Sought),
-        (None, _, Some(ours)) => follow(ours, Cause::StateLost),
+        (_, Some(commit), None) if commit.offset > end => anew(log.start, OpenCause::Recreated),
+        (None, Some(commit), None) => anew(commit.offset, OpenCause::Adopted),
+        (Some(_), Some(commit), None) => anew(commit.offset, OpenCause::Seek),
+        (None, _, Some(ours)) => follow(ours, OpenCause::StateLost),
         (Some(stored), _, Some(ours)) if ours.generation > stored.generation => {
-            follow(ours, Cause::Sought)
+            follow(ours, OpenCause::Seek)
         }
         (Some(stored), ..) if is_void(stored) => restart(stored),
         // Redis came back with an older state than was committed from it.
@@ -132,14 +142,14 @@ pub fn reconcile(queue: &str, start: Start, found: Found<'_>) -> Step {
             if ours.generation == stored.generation
                 && (ours.position() > stored.position() || ours.version > stored.version) =>
         {
-            follow(ours, Cause::StateLost)
+            follow(ours, OpenCause::StateLost)
         }
-        (Some(stored), _, Some(ours)) if stored == ours => Step::Rest,
-        (Some(stored), ..) => Step::Commit(stored.clone()),
+        (Some(stored), _, Some(ours)) if stored == ours => CommitStep::Nothing,
+        (Some(stored), ..) => CommitStep::Commit(stored.clone()),
         (None, None, None) => match start {
-            Start::Earliest => anew(log.start, Cause::New),
-            Start::Latest => anew(end, Cause::New),
-            Start::Committed => Step::NoOffsets,
+            Start::Earliest => anew(log.start, OpenCause::New),
+            Start::Latest => anew(end, OpenCause::New),
+            Start::Committed => CommitStep::NoOffsets,
         },
     }
 }
@@ -149,93 +159,106 @@ mod tests {
     use super::*;
 
     const ID: TopicId = TopicId([1; 16]);
-    const LOG: Log = Log { topic_id: ID, start: 10, end: Some(100) };
+    const LOG: PartitionLog = PartitionLog { topic_id: ID, start: 10, end: Some(100) };
 
-    fn at(offset: Offset, generation: u32) -> Standing {
-        Standing::at(offset, generation, ID)
+    fn at(offset: Offset, generation: u32) -> UnfinishedOffsets {
+        UnfinishedOffsets::at(offset, generation, ID)
     }
 
     fn ours(offset: Offset, generation: u32) -> Option<Commit> {
-        let mark = Mark::new("q", at(offset, generation));
-        Some(Commit { offset, mark: Some(mark) })
+        let metadata = CommitMetadata::new("q", at(offset, generation));
+        Some(Commit { offset, metadata: Some(metadata) })
     }
 
     fn foreign(offset: Offset) -> Option<Commit> {
-        Some(Commit { offset, mark: None })
+        Some(Commit { offset, metadata: None })
     }
 
-    fn step(stored: Option<Standing>, commit: Option<Commit>) -> Step {
-        let found = Found { stored: stored.as_ref(), commit: commit.as_ref(), log: LOG };
+    fn step(stored: Option<UnfinishedOffsets>, commit: Option<Commit>) -> CommitStep {
+        let found = PartitionFacts { stored: stored.as_ref(), commit: commit.as_ref(), log: LOG };
         reconcile("q", Start::Earliest, found)
     }
 
     #[test]
     fn redis_leads_within_a_generation() {
-        assert_eq!(step(Some(at(50, 1)), ours(50, 1)), Step::Rest);
-        assert_eq!(step(Some(at(50, 1)), ours(20, 1)), Step::Commit(at(50, 1)));
-        assert_eq!(step(Some(at(50, 1)), ours(90, 0)), Step::Commit(at(50, 1)));
-        assert_eq!(step(Some(at(50, 1)), None), Step::Commit(at(50, 1)));
+        assert_eq!(step(Some(at(50, 1)), ours(50, 1)), CommitStep::Nothing);
+        assert_eq!(step(Some(at(50, 1)), ours(20, 1)), CommitStep::Commit(at(50, 1)));
+        assert_eq!(step(Some(at(50, 1)), ours(90, 0)), CommitStep::Commit(at(50, 1)));
+        assert_eq!(step(Some(at(50, 1)), None), CommitStep::Commit(at(50, 1)));
     }
 
     #[test]
     fn kafka_leads_when_redis_has_forgotten() {
-        assert_eq!(step(None, ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
-        assert_eq!(step(Some(at(20, 1)), ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
-        assert_eq!(step(Some(at(70, 1)), ours(50, 2)), Step::Open(at(50, 2), Cause::Sought));
+        assert_eq!(step(None, ours(50, 1)), CommitStep::Open(at(50, 1), OpenCause::StateLost));
+        assert_eq!(
+            step(Some(at(20, 1)), ours(50, 1)),
+            CommitStep::Open(at(50, 1), OpenCause::StateLost)
+        );
+        assert_eq!(
+            step(Some(at(70, 1)), ours(50, 2)),
+            CommitStep::Open(at(50, 2), OpenCause::Seek)
+        );
     }
 
     #[test]
     fn a_foreign_commit_is_adopted_or_honoured() {
-        assert_eq!(step(None, foreign(40)), Step::Open(at(40, 0), Cause::Adopted));
-        assert_eq!(step(Some(at(70, 1)), foreign(40)), Step::Open(at(40, 2), Cause::Sought));
+        assert_eq!(step(None, foreign(40)), CommitStep::Open(at(40, 0), OpenCause::Adopted));
+        assert_eq!(
+            step(Some(at(70, 1)), foreign(40)),
+            CommitStep::Open(at(40, 2), OpenCause::Seek)
+        );
         let moved = ours(70, 1).map(|commit| Commit { offset: 40, ..commit });
-        assert_eq!(step(Some(at(70, 1)), moved), Step::Open(at(40, 2), Cause::Sought));
+        assert_eq!(step(Some(at(70, 1)), moved), CommitStep::Open(at(40, 2), OpenCause::Seek));
     }
 
     #[test]
     fn another_log_starts_a_new_generation() {
-        let recreated = Step::Open(at(10, 2), Cause::Recreated);
-        assert_eq!(step(Some(Standing::at(50, 1, TopicId([2; 16]))), None), recreated);
+        let recreated = CommitStep::Open(at(10, 2), OpenCause::Recreated);
+        assert_eq!(step(Some(UnfinishedOffsets::at(50, 1, TopicId([2; 16]))), None), recreated);
     }
 
     #[test]
     fn a_truncated_log_is_not_read_again() {
-        let truncated = Step::Open(at(100, 2), Cause::Recreated);
+        let truncated = CommitStep::Open(at(100, 2), OpenCause::Recreated);
         assert_eq!(step(Some(at(101, 1)), None), truncated);
         assert_eq!(step(None, ours(101, 1)), truncated);
     }
 
     #[test]
     fn without_the_logs_end_redis_is_still_compared_with_the_commit() {
-        let step = |stored: Standing, commit: Option<Commit>| {
-            let log = Log { end: None, ..LOG };
-            let found = Found { stored: Some(&stored), commit: commit.as_ref(), log };
+        let step = |stored: UnfinishedOffsets, commit: Option<Commit>| {
+            let log = PartitionLog { end: None, ..LOG };
+            let found = PartitionFacts { stored: Some(&stored), commit: commit.as_ref(), log };
             reconcile("q", Start::Earliest, found)
         };
-        assert_eq!(step(at(500, 1), ours(50, 1)), Step::Commit(at(500, 1)));
-        assert_eq!(step(at(20, 1), ours(50, 1)), Step::Open(at(50, 1), Cause::StateLost));
-        assert_eq!(step(at(20, 1), foreign(50)), Step::Wait);
+        assert_eq!(step(at(500, 1), ours(50, 1)), CommitStep::Commit(at(500, 1)));
+        assert_eq!(step(at(20, 1), ours(50, 1)), CommitStep::Open(at(50, 1), OpenCause::StateLost));
+        assert_eq!(step(at(20, 1), foreign(50)), CommitStep::Wait);
     }
 
     #[test]
     fn an_older_state_is_noticed_while_one_message_holds_the_position() {
-        let newer = Standing { version: 9, ..at(50, 1) };
-        let commit = Commit { offset: 50, mark: Some(Mark::new("q", newer.clone())) };
-        assert_eq!(step(Some(at(50, 1)), Some(commit)), Step::Open(newer, Cause::StateLost));
+        let newer = UnfinishedOffsets { version: 9, ..at(50, 1) };
+        let commit = Commit { offset: 50, metadata: Some(CommitMetadata::new("q", newer.clone())) };
+        assert_eq!(
+            step(Some(at(50, 1)), Some(commit)),
+            CommitStep::Open(newer, OpenCause::StateLost)
+        );
     }
 
     #[test]
     fn start_applies_only_without_any_state() {
-        let with = |start| reconcile("q", start, Found { stored: None, commit: None, log: LOG });
-        assert_eq!(with(Start::Earliest), Step::Open(at(10, 0), Cause::New));
-        assert_eq!(with(Start::Latest), Step::Open(at(100, 0), Cause::New));
-        assert_eq!(with(Start::Committed), Step::NoOffsets);
+        let with =
+            |start| reconcile("q", start, PartitionFacts { stored: None, commit: None, log: LOG });
+        assert_eq!(with(Start::Earliest), CommitStep::Open(at(10, 0), OpenCause::New));
+        assert_eq!(with(Start::Latest), CommitStep::Open(at(100, 0), OpenCause::New));
+        assert_eq!(with(Start::Committed), CommitStep::NoOffsets);
     }
 
     #[test]
     fn another_queues_group_is_left_alone() {
         let commit = ours(50, 0);
-        let found = Found { stored: None, commit: commit.as_ref(), log: LOG };
-        assert_eq!(reconcile("other", Start::Earliest, found), Step::Taken("q".into()));
+        let found = PartitionFacts { stored: None, commit: commit.as_ref(), log: LOG };
+        assert_eq!(reconcile("other", Start::Earliest, found), CommitStep::Taken("q".into()));
     }
 }

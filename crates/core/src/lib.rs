@@ -1,47 +1,63 @@
 //! The rules of an Offramp queue. Internal: nothing here is a stable API.
 //!
 //! This crate never performs I/O and never reads a clock. Time and randomness arrive as
-//! arguments and decisions leave as values, so every rule can be simulated from a seed.
+//! arguments and decisions leave as values, so every rule can be simulated from a seed. How its
+//! types are stored is the business of `offramp-protocol`.
 
+mod backoff;
 mod batch;
 mod breaker;
 mod budget;
+mod command;
 mod commit;
 mod cursors;
 mod event;
+mod known_workers;
 mod label;
 mod names;
 mod offsets;
 mod pauses;
-mod retry;
-mod roster;
+mod progress;
+mod report;
+mod retry_state;
 mod run;
 mod scaling;
 mod scheduler;
 mod settings;
-mod standing;
+mod settling;
+mod start;
 pub mod text;
 mod time;
+mod unfinished;
 mod words;
 
-pub use batch::{Charge, Entry, Fate, Index, Marks, Note, Reason};
+pub use batch::{BatchIndex, BatchState, BudgetCharge, IndexEntry, Invalid};
 pub use breaker::{Admission, Breaker, Probe};
 pub use budget::{Budget, Usage};
-pub use commit::{Cause, Commit, Found, Log, Mark, Start, Step, reconcile};
-pub use cursors::{Admitted, Cursors, Labelling, Pass};
-pub use event::{Action, CalledMessage, Event, Outcome, Report, Staged, UnsettledCall};
+pub use command::{Action, Command, CommandReply, Refusal, Selector};
+pub use commit::{
+    Commit, CommitMetadata, CommitStep, OpenCause, PartitionFacts, PartitionLog, reconcile,
+};
+pub use cursors::{Admitted, CursorRules, Cursors, ReadPass, RuleSpan};
+pub use event::{CommittedOffset, Event, IngestPosition};
+pub use known_workers::KnownWorkers;
 pub use label::{Label, key_hash};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
 pub use offsets::{Offset, Offsets};
-pub use pauses::{Boundary, Pauses, Scope};
-pub use roster::Roster;
-pub use run::{Lane, Letter, Run, RunHeader, Ticket};
-pub use scaling::{Load, ScalePolicy, Sizer, Wish, Wishes};
+pub use pauses::{DrainBoundary, Pauses, Scope};
+pub use progress::{
+    MessageDetails, PriorityCounts, Progress, Summary, Totals, TracePoint, WaitingFor,
+};
+pub use report::{Outcome, Report};
+pub use retry_state::{Disposition, Reason, RetryState};
+pub use run::{DeadLetterInfo, Lane, LaneFronts, Run, RunEntry, RunHeader, RunOrder};
+pub use scaling::{Autoscaler, DesiredReplicas, QueueLoad, ScaleDecision, ScalePolicy};
 pub use scheduler::{
-    Copying, Counts, Decisions, Explanation, Progress, Recall, Scheduler, Settings, Settling,
-    Snapshot, Summary, Totals, Traced, Wait, Whereabouts,
+    BatchCopy, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot, WaitSpan,
 };
 pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
-pub use standing::Standing;
+pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};
+pub use start::{GroupFacts, Start, StartPolicy};
 pub use time::Timestamp;
+pub use unfinished::UnfinishedOffsets;
 pub use words::count;

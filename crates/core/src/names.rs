@@ -3,10 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 /// A partition of a Kafka topic. Shown as `topic/number`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Partition {
     pub topic: Arc<str>,
     pub number: i32,
@@ -31,9 +29,7 @@ impl fmt::Display for Partition {
 }
 
 /// Kafka's id of a topic, which changes when the topic is re-created. Zero on brokers without ids.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub [u8; 16]);
 
 impl TopicId {
@@ -44,7 +40,7 @@ impl TopicId {
 }
 
 /// A random name for one version of a piece of state. A counter would repeat after a failover.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
 impl fmt::Display for Token {
@@ -54,27 +50,27 @@ impl fmt::Display for Token {
 }
 
 /// The random name of a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BatchId(pub u64);
 
 /// One edition of a batch's payloads. Copying a mostly finished batch makes the next edition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PayloadId {
     pub batch: BatchId,
-    pub edition: u8,
+    pub revision: u8,
 }
 
 impl fmt::Display for PayloadId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}.{}", self.batch.0, self.edition)
+        write!(f, "{:016x}.{}", self.batch.0, self.revision)
     }
 }
 
 /// A staged message. Its slot stays the same in every edition of the batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageRef {
     pub batch: BatchId,
-    pub slot: u16,
+    pub ordinal: u16,
 }
 
 /// A trace id followed by a span id.

@@ -2,14 +2,11 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 /// A position in a partition.
 pub type Offset = i64;
 
 /// Sorted ranges that neither overlap nor touch. One that ends at `Offset::MAX` has no end.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Vec<Range<Offset>>")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Offsets(Vec<Range<Offset>>);
 
 impl Offsets {

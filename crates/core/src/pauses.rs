@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Offset, Partition};
 
 /// A part of a queue. The default is all of it; a number alone means that partition of every topic.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Scope {
     pub topic: Option<String>,
     pub partition: Option<i32>,
@@ -47,17 +45,21 @@ impl fmt::Display for Scope {
 }
 
 /// Where a drain stops each partition. One that it does not name does not run at all.
-pub type Boundary = BTreeMap<Partition, Offset>;
+pub type DrainBoundary = BTreeMap<Partition, Offset>;
 
 /// What is stopped short of the whole queue, whose pause only the workers' claims obey.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pauses {
     pub scopes: Vec<Scope>,
     /// While there is one, it alone decides.
-    pub boundary: Option<Boundary>,
+    pub boundary: Option<DrainBoundary>,
 }
 
 impl Pauses {
+    pub fn is_empty(&self) -> bool {
+        self.scopes.is_empty() && self.boundary.is_none()
+    }
+
     /// The offset from which the partition's messages are neither staged nor run.
     pub fn limit(&self, partition: &Partition) -> Offset {
         match &self.boundary {

@@ -1,73 +1,94 @@
-//! Runs: lists of chains that are ready to be claimed.
-
-use serde::{Deserialize, Serialize};
+//! Runs: lists of messages that are published for workers to claim.
 
 use crate::{MessageRef, Offset, Partition, PayloadId, Priority, Reason, Timestamp, TopicId};
 
-/// Where a run waits to be claimed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// A sorted list of runs in Redis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Lane {
     Work(Priority),
-    /// Claimed by the committer.
+    /// The committer claims from this one, to write dead letters.
     Dead,
 }
 
-/// Ready chains of one partition. A claim is a run too: the same header with some of the tickets.
+/// Runs of one lane are claimed in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RunOrder {
+    pub position: u64,
+    pub first_offset: Offset,
+}
+
+impl RunOrder {
+    /// Positions are below this, so that a lane and a position fit exactly in a score of Redis.
+    pub const POSITION_LIMIT: u64 = 1 << 44;
+}
+
+/// The first run in each priority's lane, or `None` where the lane is empty.
+pub type LaneFronts = [Option<RunOrder>; Priority::LIMIT];
+
+/// Messages of one partition. A worker's claim is a run too, with the same header and some of the
+/// entries.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
     pub header: RunHeader,
-    pub tickets: Vec<Ticket>,
+    pub entries: Vec<RunEntry>,
 }
 
-/// What the tickets of a run have in common.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What the entries of a run have in common.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunHeader {
     pub lane: Lane,
-    /// A lane's runs are claimed in the order of their turn, then of their first offset.
-    pub turn: Timestamp,
+    /// Its place in the lane: the time at which its first message was staged or, under weights, a
+    /// number that also orders it among the runs of the other lanes.
+    pub position: u64,
     pub first_offset: Offset,
-    /// Since when the first ticket could have run.
+    /// Since when the first message could have run.
     pub ready_at: Timestamp,
     pub partition: Partition,
     pub topic_id: TopicId,
     pub generation: u32,
-    /// The names that the tickets' priorities stand for.
+    /// The names that the entries' priorities stand for.
     pub levels: Vec<String>,
-    /// Some of its messages are ordered. Nobody else may run their keys,
-    /// so a worker that cannot renew its lease must stop.
+    /// Some of its messages are ordered. Another worker gets their keys when the lease ends, so a
+    /// worker that cannot renew its lease must cancel its calls.
     pub ordered: bool,
-    /// The run's one message may be what killed two workers, and runs with no other.
+    /// Its one message is suspected of crashing workers, and must run with no other.
     pub alone: bool,
     pub payloads: Vec<PayloadId>,
-    /// In the dead lane, one for each ticket.
-    pub letters: Vec<Letter>,
+    /// In the lane of dead letters, one for each entry.
+    pub letters: Vec<DeadLetterInfo>,
+}
+
+impl RunHeader {
+    pub fn order(&self) -> RunOrder {
+        RunOrder { position: self.position, first_offset: self.first_offset }
+    }
 }
 
 /// One message of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
-    /// A position in [`RunHeader::payloads`], and the message's byte range there.
+pub struct RunEntry {
+    /// A position in [`RunHeader::payloads`], and the message's byte range in that value.
     pub payload: u16,
     pub start: u32,
     pub bytes: u32,
-    pub slot: u16,
-    /// Counts from 1, and stops counting at [`Ticket::MAX_ATTEMPT`].
+    pub ordinal: u16,
+    /// Counts from 1, and stops counting at [`Self::MAX_ATTEMPT`].
     pub attempt: u32,
     pub priority: Priority,
-    /// It belongs to the chain of the ticket before it.
+    /// It has the key of the entry before it, and may run only after that one has succeeded.
     pub follows: bool,
 }
 
-impl Ticket {
+impl RunEntry {
     pub const MAX_ATTEMPT: u32 = (1 << 24) - 1;
-    /// The attempt of a message that is given up under exactly-once. Its worker does not run it, but
-    /// answers "done" if it has a receipt and "reject" if it has none.
-    pub const GIVEN_UP: u32 = 0;
+    /// The `attempt` of a message that is given up under exactly-once. Its worker does not run it,
+    /// but answers "done" if it has a receipt and "reject" if it has none.
+    pub const RECEIPT_CHECK: u32 = 0;
 }
 
 /// What a dead letter says about its message.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Letter {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetterInfo {
     pub message: MessageRef,
     pub reason: Reason,
     pub attempts: u32,
@@ -76,15 +97,28 @@ pub struct Letter {
 }
 
 impl Run {
-    pub fn payload(&self, ticket: &Ticket) -> PayloadId {
-        self.header.payloads[usize::from(ticket.payload)]
+    pub fn payload(&self, entry: &RunEntry) -> PayloadId {
+        self.header.payloads[usize::from(entry.payload)]
     }
 
-    pub fn message(&self, ticket: &Ticket) -> MessageRef {
-        MessageRef { batch: self.payload(ticket).batch, slot: ticket.slot }
+    pub fn message(&self, entry: &RunEntry) -> MessageRef {
+        MessageRef { batch: self.payload(entry).batch, ordinal: entry.ordinal }
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.tickets.iter().map(|ticket| self.message(ticket))
+        self.entries.iter().map(|entry| self.message(entry))
+    }
+
+    /// Drops the entries of a claim that its worker has reported, given their positions. The first
+    /// entry that is left of a chain no longer follows another.
+    pub fn drop_reported(&mut self, is_reported: impl Fn(usize) -> bool) {
+        let (mut position, mut chain_has_earlier) = (0, false);
+        self.entries.retain_mut(|entry| {
+            let is_kept = !is_reported(position);
+            position += 1;
+            entry.follows &= chain_has_earlier;
+            chain_has_earlier = is_kept || entry.follows;
+            is_kept
+        });
     }
 }

@@ -3,12 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 /// A position in [`Rules::levels`]; 0 is the most urgent.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(pub u8);
 
 impl Priority {
@@ -21,8 +17,7 @@ impl Priority {
 }
 
 /// Which messages must run one after another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Order {
     /// As `Key`, apart from messages that ask for a delay of their own.
     #[default]
@@ -56,8 +51,7 @@ impl Order {
 }
 
 /// How often a message may take effect.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Delivery {
     #[default]
     AtLeastOnce,
@@ -77,8 +71,7 @@ impl Delivery {
 }
 
 /// What becomes of a message that will not be tried again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnFailure {
     DeadLetter,
     /// The message, and the later ones of its key, wait for an operator.
@@ -98,7 +91,7 @@ pub struct RetryPolicy {
 }
 
 /// How a record gets its priority. The first match wins: header, field, topic, default.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rules {
     /// Lower-case names, most urgent first; between 1 and [`Priority::LIMIT`] of them.
     pub levels: Vec<String>,

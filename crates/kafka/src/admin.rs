@@ -18,8 +18,8 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
-use crate::client::{Complaints, creation_error, outsider_config};
-use crate::outsider::Outsider;
+use crate::client::{LastError, creation_error, outsider_config};
+use crate::offset_client::OffsetClient;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -35,18 +35,18 @@ struct Shared {
 
 pub(crate) struct Admin {
     /// It has no group and reads nothing.
-    pub client: Arc<BaseConsumer<Complaints>>,
+    pub client: Arc<BaseConsumer<LastError>>,
     brokers: String,
     /// A request went unanswered. librdkafka may go on sending such requests to a broker that has
     /// died, though another has taken over its roles; a new client asks who has.
     lost: AtomicBool,
     config: ClientConfig,
-    outsiders: Outsiders,
+    offset_clients: OffsetClients,
 }
 
 /// A consumer for each group whose offsets are read or written. They outlive a client that is
 /// replaced, so that one queue's trouble does not make the others connect again.
-type Outsiders = Arc<Mutex<HashMap<String, Arc<Outsider>>>>;
+type OffsetClients = Arc<Mutex<HashMap<String, Arc<OffsetClient>>>>;
 
 impl Shared {
     fn serve<T>(&self, requests: impl FnOnce(&Admin) -> Result<T, Error>) -> Result<T, Error> {
@@ -56,7 +56,7 @@ impl Shared {
         if admin.lost.load(Ordering::Relaxed) {
             let mut current = current();
             if Arc::ptr_eq(&current, &admin) {
-                *current = Admin::new(&self.config, &self.brokers, admin.outsiders.clone())?;
+                *current = Admin::new(&self.config, &self.brokers, admin.offset_clients.clone())?;
             }
             // Closing a client waits for its threads, which may be stuck in a name look-up.
             std::thread::spawn(|| drop(admin));
@@ -72,7 +72,7 @@ impl Cluster {
         let mut config = outsider_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
         let brokers = kafka.brokers.to_string();
-        let admin = Mutex::new(Admin::new(&config, &brokers, Outsiders::default())?);
+        let admin = Mutex::new(Admin::new(&config, &brokers, OffsetClients::default())?);
         Ok(Self(Arc::new(Shared { config, brokers, admin }), kafka.cluster_id.clone()))
     }
 
@@ -143,28 +143,33 @@ impl<T> Drop for Owned<T> {
 impl Admin {
     pub const TIMEOUT: Duration = TIMEOUT;
 
-    fn new(config: &ClientConfig, brokers: &str, outsiders: Outsiders) -> Result<Arc<Self>, Error> {
-        let client = config.create_with_context(Complaints::default()).map_err(creation_error)?;
+    fn new(
+        config: &ClientConfig,
+        brokers: &str,
+        offset_clients: OffsetClients,
+    ) -> Result<Arc<Self>, Error> {
+        let client = config.create_with_context(LastError::default()).map_err(creation_error)?;
         let (brokers, config) = (brokers.to_owned(), config.clone());
         Ok(Arc::new(Self {
             client: Arc::new(client),
             brokers,
             lost: AtomicBool::new(false),
             config,
-            outsiders,
+            offset_clients,
         }))
     }
 
-    pub fn outsider(&self, group: &str) -> Result<Arc<Outsider>, Error> {
-        let mut outsiders = self.outsiders.lock().unwrap_or_else(PoisonError::into_inner);
-        if !outsiders.contains_key(group) {
-            outsiders.insert(group.to_owned(), Arc::new(Outsider::new(&self.config, group)?));
+    pub fn offset_client(&self, group: &str) -> Result<Arc<OffsetClient>, Error> {
+        let mut offset_clients = self.offset_clients.lock().unwrap_or_else(PoisonError::into_inner);
+        if !offset_clients.contains_key(group) {
+            offset_clients
+                .insert(group.to_owned(), Arc::new(OffsetClient::new(&self.config, group)?));
         }
-        Ok(outsiders[group].clone())
+        Ok(offset_clients[group].clone())
     }
 
     pub fn drop_outsider(&self, group: &str) {
-        self.outsiders.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
+        self.offset_clients.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
     }
 
     /// Has the client replaced if the code [`is_doubtful`].
@@ -186,7 +191,7 @@ impl Admin {
     /// The same, for a request to a group's coordinator. librdkafka 2.16 can crash if it times one
     /// out, or is closed with one open. So it gets the longest time-out that it takes, and a client
     /// that has no answer is never closed. Ask only just after the coordinator has answered an
-    /// [`Outsider`], which makes that rare.
+    /// [`OffsetClient`], which makes that rare.
     pub fn request_of_coordinator(
         &self,
         what: &str,
@@ -249,7 +254,9 @@ impl Admin {
             }
             Code::TopicAuthorizationFailed
             | Code::GroupAuthorizationFailed
-            | Code::ClusterAuthorizationFailed => Error::Denied { what: what.to_owned(), reason },
+            | Code::ClusterAuthorizationFailed => {
+                Error::Denied { what: crate::Denial::Request(what.to_owned()), reason }
+            }
             Code::UnsupportedFeature => Error::Unsupported { what: what.to_owned(), reason },
             Code::OffsetMetadataTooLarge => Error::MetadataTooLarge,
             _ => Error::Other { what: what.to_owned(), reason },
@@ -273,7 +280,7 @@ pub(crate) fn is_doubtful(code: RDKafkaErrorCode) -> bool {
 
 /// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
 /// Gives the errors that were meant for the consumer.
-pub(crate) fn hear_complaints(client: &BaseConsumer<Complaints>) -> Vec<RDKafkaErrorCode> {
+pub(crate) fn hear_complaints(client: &BaseConsumer<LastError>) -> Vec<RDKafkaErrorCode> {
     // SAFETY: the handle is ours, and is freed before the client.
     let queue = unsafe {
         Owned::new(

@@ -11,7 +11,7 @@ use rdkafka::{ClientConfig, ClientContext};
 use tracing::debug;
 
 use crate::Error;
-use crate::error::LOGIN;
+use crate::error::Denial;
 
 /// The brokers and the user's properties, each of which librdkafka has accepted.
 pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
@@ -74,17 +74,17 @@ pub(crate) fn creation_error(error: KafkaError) -> Error {
 /// Keeps librdkafka's last complaint, which explains a later time-out, and keeps its stream of
 /// repeats out of the log (`RUST_LOG=librdkafka=debug` shows them).
 #[derive(Debug, Default)]
-pub(crate) struct Complaints {
+pub(crate) struct LastError {
     last: Mutex<Option<(RDKafkaErrorCode, String)>>,
 }
 
-impl Complaints {
+impl LastError {
     /// The error for a request that got no answer.
     pub(crate) fn explain_silence(&self, brokers: &str) -> Error {
         let brokers = brokers.to_owned();
         match self.last.lock().unwrap_or_else(PoisonError::into_inner).clone() {
             Some((RDKafkaErrorCode::Authentication, reason)) => {
-                Error::Denied { what: LOGIN.to_owned(), reason }
+                Error::Denied { what: Denial::Login, reason }
             }
             Some((_, reason)) => Error::Unreachable { brokers, reason },
             None => Error::Unreachable { brokers, reason: "no answer in time".to_owned() },
@@ -105,7 +105,7 @@ impl Complaints {
     }
 }
 
-impl ClientContext for Complaints {
+impl ClientContext for LastError {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         debug!(target: "librdkafka", "{facility}: {message}");
         if facility == "FAIL" && message.contains("Disconnected") {
@@ -124,7 +124,7 @@ impl ClientContext for Complaints {
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for LastError {}
 
 fn is_refusal(code: RDKafkaErrorCode) -> bool {
     matches!(code, RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL)

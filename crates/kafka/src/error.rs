@@ -1,73 +1,150 @@
 //! What can go wrong with Kafka, sorted by what to do about it.
 
-/// Each message names the cause and the remedy, and none holds a secret.
-#[derive(Clone, Debug, thiserror::Error)]
+use std::fmt;
+
+/// Its `Display` is the cause, followed by the remedy if one is known. Neither holds a secret.
+#[derive(Clone, Debug)]
 pub enum Error {
-    #[error("{0}")]
-    Config(#[from] offramp_config::Error),
-
-    #[error("cannot reach Kafka at {brokers}: {reason}; {}", way_to_reach(brokers, reason))]
-    Unreachable { brokers: String, reason: String },
-
-    #[error("Kafka refused {what}: {reason}; {}", way_to_be_allowed(what))]
-    Denied { what: String, reason: String },
-
-    #[error("topic {topic} does not exist; create it, or check its name")]
-    UnknownTopic { topic: String },
-
-    #[error("topic {topic} has no partition {partition}; they are numbered from 0")]
-    UnknownPartition { topic: String, partition: i32 },
-
-    /// The broker judges a whole batch, so a small record can share the fate of others that were
-    /// sent with it; sent alone, it is judged alone.
-    #[error(
-        "a record of {bytes} bytes is too large for topic {topic}; raise its max.message.bytes"
-    )]
-    TooLarge { topic: String, bytes: usize },
-
+    Config(offramp_config::Error),
+    Unreachable {
+        brokers: String,
+        reason: String,
+    },
+    Denied {
+        what: Denial,
+        reason: String,
+    },
+    UnknownTopic {
+        topic: String,
+    },
+    UnknownPartition {
+        topic: String,
+        partition: i32,
+    },
+    /// The broker judges a whole batch, so a small record can be refused because of others that
+    /// were sent with it. Sending it alone shows whether it is to blame.
+    TooLarge {
+        topic: String,
+        bytes: usize,
+    },
     /// This too may be the fault of another record of its batch.
-    #[error("topic {topic} refused a record as invalid; a compacted topic needs a key")]
-    Invalid { topic: String },
-
-    #[error(
-        "topic {topic} has cleanup.policy=compact, which would erase all but the last letter of \
-         each key; set its cleanup.policy to delete"
-    )]
-    Compacts { topic: String },
-
-    #[error(
-        "topic {topic} has a {setting}, so Kafka deletes letters that nobody may have seen; set its \
-         retention.ms and retention.bytes to -1"
-    )]
-    ShortRetention { topic: String, setting: String },
-
+    Invalid {
+        topic: String,
+    },
+    Compacts {
+        topic: String,
+    },
+    ShortRetention {
+        topic: String,
+        setting: String,
+    },
     /// Kafka takes a commit from outside a group only while the group is empty.
-    #[error("group {group} has members; stop them, or give the queue another group")]
-    GroupInUse { group: String },
-
-    #[error("the broker allows less commit metadata than Offramp wrote")]
+    GroupInUse {
+        group: String,
+    },
     MetadataTooLarge,
+    Unsupported {
+        what: String,
+        reason: String,
+    },
+    Other {
+        what: String,
+        reason: String,
+    },
+}
 
-    #[error("Kafka does not support {what}: {reason}")]
-    Unsupported { what: String, reason: String },
-
-    #[error("Kafka failed {what}: {reason}")]
-    Other { what: String, reason: String },
+/// What Kafka has refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Denial {
+    Login,
+    /// In words, such as "to read topic emails".
+    Request(String),
 }
 
 impl Error {
     pub fn is_refused_login(&self) -> bool {
-        matches!(self, Self::Denied { what, .. } if what == LOGIN)
+        matches!(self, Self::Denied { what: Denial::Login, .. })
+    }
+
+    /// What has gone wrong.
+    pub fn description(&self) -> String {
+        match self {
+            Self::Config(error) => error.to_string(),
+            Self::Unreachable { brokers, reason } => {
+                format!("cannot reach Kafka at {brokers}: {reason}")
+            }
+            Self::Denied { what: Denial::Login, reason } => {
+                format!("Kafka refused the login: {reason}")
+            }
+            Self::Denied { what: Denial::Request(what), reason } => {
+                format!("Kafka refused {what}: {reason}")
+            }
+            Self::UnknownTopic { topic } => format!("topic {topic} does not exist"),
+            Self::UnknownPartition { topic, partition } => {
+                format!("topic {topic} has no partition {partition}")
+            }
+            Self::TooLarge { topic, bytes } => {
+                format!("a record of {bytes} bytes is too large for topic {topic}")
+            }
+            Self::Invalid { topic } => format!("topic {topic} refused a record as invalid"),
+            Self::Compacts { topic } => format!(
+                "topic {topic} has cleanup.policy=compact, which would erase all but the last letter of each key"
+            ),
+            Self::ShortRetention { topic, setting } => format!(
+                "topic {topic} has a {setting}, so Kafka deletes letters that nobody may have seen"
+            ),
+            Self::GroupInUse { group } => format!("group {group} has members"),
+            Self::MetadataTooLarge => {
+                "the broker allows less commit metadata than Offramp wrote".to_owned()
+            }
+            Self::Unsupported { what, reason } => {
+                format!("Kafka does not support {what}: {reason}")
+            }
+            Self::Other { what, reason } => format!("Kafka failed {what}: {reason}"),
+        }
+    }
+
+    /// What an operator can do about it, if that is known.
+    pub fn remedy(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Unreachable { brokers, reason } => way_to_reach(brokers, reason),
+            Self::Denied { what: Denial::Login, .. } => {
+                "correct sasl.username, sasl.password and sasl.mechanism in kafka.properties"
+            }
+            Self::Denied { .. } => {
+                "grant Offramp's user the permission with an ACL (`offramp check` names it)"
+            }
+            Self::UnknownTopic { .. } => "create it, or check its name",
+            Self::UnknownPartition { .. } => "they are numbered from 0",
+            Self::TooLarge { .. } => "raise its max.message.bytes",
+            Self::Invalid { .. } => "a compacted topic needs a key",
+            Self::Compacts { .. } => "set its cleanup.policy to delete",
+            Self::ShortRetention { .. } => "set its retention.ms and retention.bytes to -1",
+            Self::GroupInUse { .. } => "stop them, or give the queue another group",
+            Self::Config(_)
+            | Self::MetadataTooLarge
+            | Self::Unsupported { .. }
+            | Self::Other { .. } => return None,
+        })
     }
 }
 
-/// The `what` of a refused login.
-pub(crate) const LOGIN: &str = "the login";
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.description())?;
+        self.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+    }
+}
 
-fn way_to_be_allowed(what: &str) -> &'static str {
-    match what {
-        LOGIN => "correct sasl.username, sasl.password and sasl.mechanism in kafka.properties",
-        _ => "grant Offramp's user the permission with an ACL (`offramp check` names it)",
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Self::Config(error) = self { Some(error) } else { None }
+    }
+}
+
+impl From<offramp_config::Error> for Error {
+    fn from(error: offramp_config::Error) -> Self {
+        Self::Config(error)
     }
 }
 

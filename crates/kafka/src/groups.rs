@@ -79,18 +79,18 @@ impl Admin {
         group: &str,
         partitions: &[Partition],
     ) -> Result<BTreeMap<Partition, GroupOffset>, Error> {
-        let (what, outsider) =
-            (format!("reading the offsets of group {group}"), self.outsider(group)?);
+        let (what, offset_client) =
+            (format!("reading the offsets of group {group}"), self.offset_client(group)?);
         let list = partition_list(partitions.iter().map(|partition| (partition, ())), |_, ()| {});
         let mut commits = BTreeMap::new();
         // SAFETY: the call fills in the list, which outlives its elements' use here.
         unsafe {
             let code = sys::rd_kafka_committed(
-                outsider.native(),
+                offset_client.native(),
                 list.0,
                 Self::TIMEOUT.as_millis() as i32,
             );
-            if outsider.is_denied() && failure(code).is_some() {
+            if offset_client.is_denied() && failure(code).is_some() {
                 // The next client will be told again, or find that it is allowed.
                 self.drop_outsider(group);
                 return Err(self.error(&what, RDKafkaErrorCode::GroupAuthorizationFailed, ""));
@@ -117,7 +117,8 @@ impl Admin {
         group: &str,
         offsets: &[(Partition, GroupOffset)],
     ) -> Result<BTreeMap<Partition, Error>, Error> {
-        let (what, outsider) = (format!("committing for group {group}"), self.outsider(group)?);
+        let (what, offset_client) =
+            (format!("committing for group {group}"), self.offset_client(group)?);
         let error = |code| self.group_error(&what, group, code);
         // SAFETY: the list frees the metadata, which comes from librdkafka's allocator. The commit
         // copies the list, and its result lives as long as the event.
@@ -134,10 +135,12 @@ impl Admin {
                     (element.offset, element.metadata_size) = (commit.offset, size);
                 },
             );
-            let queue =
-                Owned::new(sys::rd_kafka_queue_new(outsider.native()), sys::rd_kafka_queue_destroy);
+            let queue = Owned::new(
+                sys::rd_kafka_queue_new(offset_client.native()),
+                sys::rd_kafka_queue_destroy,
+            );
             let code = sys::rd_kafka_commit_queue(
-                outsider.native(),
+                offset_client.native(),
                 list.0,
                 queue.0,
                 None,

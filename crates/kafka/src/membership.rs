@@ -122,7 +122,9 @@ impl Membership {
     fn failure(&self, error: &KafkaError) -> Error {
         let (what, reason) = (format!("joining group {}", self.group), error.to_string());
         match error.rdkafka_error_code() {
-            Some(RDKafkaErrorCode::GroupAuthorizationFailed) => Error::Denied { what, reason },
+            Some(RDKafkaErrorCode::GroupAuthorizationFailed) => {
+                Error::Denied { what: crate::Denial::Request(what), reason }
+            }
             _ => Error::Other { what, reason },
         }
     }

@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, ClientContext, Message, bindings};
 use tokio::sync::oneshot;
 
 use crate::Error;
-use crate::client::{Complaints, client_config, creation_error, set_default};
+use crate::client::{LastError, client_config, creation_error, set_default};
 
 /// The largest record that is handled. A topic's own limit is usually far lower, 1 MiB.
 pub const RECORD_LIMIT_BYTES: usize = 64 << 20;
@@ -74,7 +74,7 @@ impl Producer {
             set_default(&mut config, "message.timeout.ms", 30_000);
         }
         let reports =
-            Reports { brokers: kafka.brokers.expose()?.into(), complaints: Arc::default() };
+            Reports { brokers: kafka.brokers.expose()?.into(), last_error: Arc::default() };
         let client = config.create_with_context(reports.clone()).map_err(creation_error)?;
         Ok(Self { config, reports, client: Mutex::new(client) })
     }
@@ -107,7 +107,7 @@ impl Producer {
         let ask = move || client.client().fetch_metadata(Some(&topic), within).is_ok();
         match tokio::task::spawn_blocking(ask).await {
             Ok(true) => Ok(()),
-            _ => Err(self.reports.complaints.explain_silence(&self.reports.brokers)),
+            _ => Err(self.reports.last_error.explain_silence(&self.reports.brokers)),
         }
     }
 
@@ -191,7 +191,7 @@ struct Pending {
 #[derive(Clone)]
 struct Reports {
     brokers: Arc<str>,
-    complaints: Arc<Complaints>,
+    last_error: Arc<LastError>,
 }
 
 impl Reports {
@@ -205,10 +205,10 @@ impl Reports {
             Code::InvalidRecord | Code::InvalidDifferentRecord => Error::Invalid { topic },
             Code::UnknownPartition => Error::UnknownPartition { topic, partition },
             Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
-                Error::Denied { what, reason: code.to_string() }
+                Error::Denied { what: crate::Denial::Request(what), reason: code.to_string() }
             }
             Code::MessageTimedOut | Code::BrokerTransportFailure | Code::RequestTimedOut => {
-                self.complaints.explain_silence(&self.brokers)
+                self.last_error.explain_silence(&self.brokers)
             }
             _ => Error::Other { what, reason: code.to_string() },
         }
@@ -217,11 +217,11 @@ impl Reports {
 
 impl ClientContext for Reports {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.complaints.log(level, facility, message);
+        self.last_error.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.complaints.error(error, reason);
+        self.last_error.error(error, reason);
     }
 }
 
@@ -231,7 +231,7 @@ impl ProducerContext for Reports {
     fn delivery(&self, result: &DeliveryResult<'_>, pending: Box<Pending>) {
         let _ = pending.report.send(match result {
             Ok(record) => {
-                self.complaints.forget();
+                self.last_error.forget();
                 Ok(Written { partition: record.partition(), offset: record.offset() })
             }
             Err((error, record)) => {

@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use crate::admin::{Owned, c_string, slice, text};
 use crate::client::{
-    Complaints, METADATA_REFRESH_MILLIS, creation_error, outsider_config, set_default,
+    LastError, METADATA_REFRESH_MILLIS, creation_error, outsider_config, set_default,
 };
 use crate::{Error, unpacking};
 
@@ -34,7 +34,7 @@ pub struct Reader {
     // Declared, and so dropped, before the consumer that owns their memory.
     taken: VecDeque<Fetched>,
     queue: Owned<sys::rd_kafka_queue_t>,
-    consumer: BaseConsumer<Complaints>,
+    consumer: BaseConsumer<LastError>,
 }
 
 // SAFETY: librdkafka's queues and messages may be used and freed on any thread.
@@ -90,7 +90,7 @@ impl Reader {
         // A partition that is added waits for the fetch in flight.
         set_default(&mut config, "fetch.wait.max.ms", 250);
         let mut consumer: BaseConsumer<_> =
-            config.create_with_context(Complaints::default()).map_err(creation_error)?;
+            config.create_with_context(LastError::default()).map_err(creation_error)?;
         consumer.set_nonempty_callback(move || arrived.notify_one());
         // SAFETY: a consumer with a group id has this queue, and the handle is ours to free.
         let queue = unsafe {

@@ -1,19 +1,24 @@
 //! A commit that Kafka has confirmed, for the processes that do not talk to Kafka.
 
-use offramp_core::{Offset, Standing, TopicId};
-use serde::{Deserialize, Serialize};
+use offramp_core::{Offset, TopicId, UnfinishedOffsets};
+
+use crate::layout::struct_layout;
+use crate::stored::stored_as_postcard;
 
 /// Every message of the partition below `position` is finished, whatever becomes of Redis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Confirmed {
     pub generation: u32,
     pub topic_id: TopicId,
     pub position: Offset,
 }
 
-impl From<&Standing> for Confirmed {
-    fn from(standing: &Standing) -> Self {
-        let Standing { generation, topic_id, .. } = *standing;
-        Self { generation, topic_id, position: standing.position() }
+stored_as_postcard!(Confirmed, "confirmed commit", version 1);
+struct_layout!(Confirmed as ConfirmedV1 { generation: u32, topic_id: TopicId, position: Offset });
+
+impl From<&UnfinishedOffsets> for Confirmed {
+    fn from(unfinished: &UnfinishedOffsets) -> Self {
+        let UnfinishedOffsets { generation, topic_id, .. } = *unfinished;
+        Self { generation, topic_id, position: unfinished.position() }
     }
 }

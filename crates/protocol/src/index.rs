@@ -1,61 +1,134 @@
-//! A batch's index: its fixed part, a count, then the entries as differences.
+//! A batch's index: the version, a header, and then the entries. Each entry's offset and ordinal
+//! are stored as the step from the one before, which takes a byte each.
 
-use offramp_core::{Entry, Index, Priority, Timestamp};
+use std::collections::BTreeMap;
 
-use crate::stored::{VERSION, append, body, take};
+use offramp_core::{
+    BatchIndex, IndexEntry, Invalid, Partition, PayloadId, Priority, Timestamp, Token, TraceContext,
+};
+
+use crate::layout::{HasLayout, struct_layout};
+use crate::stored::{Format, append};
 use crate::{Error, Stored};
 
-const WHAT: &str = "batch index";
+const FORMAT: Format = Format { what: "batch index", version: 1 };
+/// Version 1 stores only the error of an invalid record, and this start marks one that is too large.
+const TOO_LARGE: &str = "the record is too large ever to run";
 
-/// Steps of offset and slot, then bytes, due time, priority and key hash.
-type Packed = (u64, u16, u32, u64, u8, [u8; 8]);
+/// The fields of a [`BatchIndex`] other than its entries.
+struct IndexHeader {
+    id: PayloadId,
+    partition: Partition,
+    epoch: Token,
+    rules_hash: u64,
+    levels: Vec<String>,
+    account: String,
+    staged_at: Timestamp,
+    invalid: BTreeMap<u16, Invalid>,
+    traces: BTreeMap<u16, TraceContext>,
+}
 
-impl Stored for Index {
-    fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(128 + 16 * self.entries.len());
-        bytes.push(VERSION);
-        let mut last = (0, 0);
-        let pack = |entry: &Entry| -> Packed {
-            let (offset, slot) = std::mem::replace(&mut last, (entry.offset, entry.slot));
-            let (due, key) = (entry.due.0, entry.key.to_le_bytes());
-            (
-                entry.offset.abs_diff(offset),
-                entry.slot - slot,
-                entry.bytes,
-                due,
-                entry.priority.0,
-                key,
-            )
-        };
-        append(bytes, &(self, self.entries.iter().map(pack).collect::<Vec<_>>()))
+struct_layout!(IndexHeader as IndexHeaderV1 {
+    id: PayloadId,
+    partition: Partition,
+    epoch: Token,
+    rules_hash: u64,
+    levels: Vec<String>,
+    account: String,
+    staged_at: Timestamp,
+    invalid: BTreeMap<u16, Invalid>,
+    traces: BTreeMap<u16, TraceContext>,
+});
+
+/// The steps of offset and ordinal, then the size, due time, priority and key hash.
+type EntryV1 = (u64, u16, u32, u64, u8, [u8; 8]);
+
+impl HasLayout for Invalid {
+    type Layout = String;
+
+    fn to_layout(&self) -> String {
+        match self {
+            Self::TooLarge { detail } => format!("{TOO_LARGE}{detail}"),
+            Self::Header { error } => error.clone(),
+        }
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut rest = body(bytes, WHAT)?;
-        let (mut index, packed): (Self, Vec<Packed>) = take(&mut rest, WHAT)?;
-        let sound = rest.is_empty() && (1..=Self::MAX_ENTRIES).contains(&packed.len());
-        index.entries = sound
-            .then(|| unpack(&packed, index.levels.len().min(Priority::LIMIT)))
-            .flatten()
-            .ok_or(Error::Damaged { what: WHAT })?;
-        Ok(index)
+    fn from_layout(error: String) -> Self {
+        match error.strip_prefix(TOO_LARGE) {
+            Some(detail) => Self::TooLarge { detail: detail.to_owned() },
+            None => Self::Header { error },
+        }
     }
 }
 
-fn unpack(packed: &[Packed], levels: usize) -> Option<Vec<Entry>> {
+impl Stored for BatchIndex {
+    fn encode(&self) -> Vec<u8> {
+        let header = IndexHeader {
+            id: self.id,
+            partition: self.partition.clone(),
+            epoch: self.epoch,
+            rules_hash: self.rules_hash,
+            levels: self.levels.clone(),
+            account: self.account.clone(),
+            staged_at: self.staged_at,
+            invalid: self.invalid.clone(),
+            traces: self.traces.clone(),
+        };
+        let mut last = (0, 0);
+        let pack = |entry: &IndexEntry| -> EntryV1 {
+            let (offset, ordinal) = std::mem::replace(&mut last, (entry.offset, entry.ordinal));
+            let steps = (entry.offset.abs_diff(offset), entry.ordinal - ordinal);
+            (steps.0, steps.1, entry.bytes, entry.due.0, entry.priority.0, entry.key.to_le_bytes())
+        };
+        let mut bytes = Vec::with_capacity(128 + 16 * self.entries.len());
+        bytes.push(FORMAT.version);
+        append(bytes, &(header.to_layout(), Vec::from_iter(self.entries.iter().map(pack))))
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let (header, packed): (IndexHeaderV1, Vec<EntryV1>) = FORMAT.decode_postcard(bytes)?;
+        let IndexHeader {
+            id,
+            partition,
+            epoch,
+            rules_hash,
+            levels,
+            account,
+            staged_at,
+            invalid,
+            traces,
+        } = IndexHeader::from_layout(header);
+        let entries = unpack(&packed, levels.len().min(Priority::LIMIT)).ok_or(FORMAT.damaged())?;
+        Ok(Self {
+            id,
+            partition,
+            epoch,
+            rules_hash,
+            levels,
+            account,
+            staged_at,
+            entries,
+            invalid,
+            traces,
+        })
+    }
+}
+
+/// `None` unless the entries are as an ingestor writes them.
+fn unpack(packed: &[EntryV1], levels: usize) -> Option<Vec<IndexEntry>> {
     let mut entries = Vec::with_capacity(packed.len());
-    let (mut offset, mut slot, mut total) = (0_i64, 0_u16, 0_u32);
-    for &(offset_step, slot_step, bytes, due, priority, key) in packed {
+    let (mut offset, mut ordinal, mut total) = (0_i64, 0_u16, 0_u32);
+    for &(offset_step, ordinal_step, bytes, due, priority, key) in packed {
         offset = offset.checked_add_unsigned(offset_step)?;
-        slot = slot.checked_add(slot_step)?;
+        ordinal = ordinal.checked_add(ordinal_step)?;
         total = total.checked_add(bytes)?;
-        let rises = entries.is_empty() || (offset_step > 0 && slot_step > 0);
-        let in_range = offset < i64::MAX && usize::from(slot) < Index::MAX_ENTRIES;
+        let rises = entries.is_empty() || (offset_step > 0 && ordinal_step > 0);
+        let in_range = offset < i64::MAX && usize::from(ordinal) < BatchIndex::MAX_ENTRIES;
         if !rises || !in_range || usize::from(priority) >= levels {
             return None;
         }
         let (key, due, priority) = (u64::from_le_bytes(key), Timestamp(due), Priority(priority));
-        entries.push(Entry { offset, key, due, bytes, slot, priority });
+        entries.push(IndexEntry { offset, key, due, bytes, ordinal, priority });
     }
-    Some(entries)
+    (1..=BatchIndex::MAX_ENTRIES).contains(&entries.len()).then_some(entries)
 }

@@ -2,7 +2,7 @@
 //!
 //! A redriven message is a plain copy of its letter, so the same headers say what it once was.
 
-use offramp_core::{Letter, Offset, Partition, RunHeader, Ticket, TopicId};
+use offramp_core::{DeadLetterInfo, Offset, Partition, RunEntry, RunHeader, TopicId};
 
 use crate::{Headers, IdPrefix, Origin, Record, instant};
 
@@ -24,9 +24,9 @@ const TOPIC_ID: &str = "offramp-topic-id";
 /// The headers that follow the record's own. `offramp-id` comes first, and so marks where those end.
 pub fn headers(
     (queue, group): (&str, &str),
-    (run, ticket): (&RunHeader, &Ticket),
+    (run, entry): (&RunHeader, &RunEntry),
     record: &Record<'_>,
-    letter: &Letter,
+    letter: &DeadLetterInfo,
 ) -> [(&'static str, String); 12] {
     let (id, partition, topic_id) = match record.origin {
         Some(origin) => {
@@ -49,7 +49,7 @@ pub fn headers(
         (ATTEMPTS, letter.attempts.to_string()),
         (REASON, letter.reason.name().to_owned()),
         (ERROR, letter.error.clone()),
-        (PRIORITY, run.levels[ticket.priority.index()].clone()),
+        (PRIORITY, run.levels[entry.priority.index()].clone()),
         (TOPIC_ID, format!("{:032x}", u128::from_be_bytes(topic_id.0))),
     ]
 }

@@ -5,11 +5,14 @@
 
 mod confirmed;
 mod id;
+mod inbox;
 mod index;
+mod layout;
 pub mod letter;
-mod mark;
+mod metadata;
 mod origin;
 mod owner;
+mod pauses;
 mod presence;
 mod problem;
 mod record;
@@ -21,15 +24,19 @@ mod stored;
 
 #[cfg(test)]
 mod tests;
+mod values;
 
 pub use confirmed::Confirmed;
 pub use id::IdPrefix;
-pub use mark::{MARK_LIMIT, decode_mark, encode_mark, fit_mark};
+pub use inbox::{InboxEvent, decode_event};
+pub use metadata::{METADATA_LIMIT, decode_metadata, encode_metadata, fit_metadata};
 pub use origin::Origin;
 pub use owner::Owner;
+pub use pauses::{BOUNDARY_FIELD, decode_pauses, scope_field};
 pub use presence::Process;
 pub use problem::{Code, Problem, Severity, instant};
 pub use record::{Header, Headers, Record, RecordWriter};
-pub use scale::{Scale, ScaleEvent};
+pub use run::decode_claim;
+pub use scale::{Scale, ScaleEvent, StoredScale};
 pub use seek::{Move, SeekAnswer, SeekRequest, SeekTarget};
 pub use stored::{Error, Stored};

@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::stored::stored_as_json;
+
+stored_as_json!(Owner, "owner", version 1);
+
 /// What the committer records of its deployment. The group and the cluster are stored apart, as
 /// [`Owner::origin`]; the other fields are empty where only that is stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
+use crate::stored::stored_as_json;
+
+stored_as_json!(Process, "process record", version 1);
 
 /// One copy of one service, for one queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,10 @@ use offramp_core::{Offset, Partition, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::stored::stored_as_json;
+
+stored_as_json!(Problem, "notice", version 1);
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     /// One of the codes of the runbook.

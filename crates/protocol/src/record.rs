@@ -8,10 +8,10 @@
 
 use offramp_core::{Offset, TraceContext};
 
-use crate::stored::{VERSION, body};
+use crate::stored::Format;
 use crate::{Error, Origin};
 
-const WHAT: &str = "message";
+const FORMAT: Format = Format { what: "message", version: 1 };
 const HAS_KEY: u8 = 1;
 const HAS_VALUE: u8 = 2;
 const SAMPLED: u8 = 4;
@@ -68,7 +68,7 @@ impl<'a> Record<'a> {
     pub fn write(&self, batch: &mut Vec<u8>) -> u32 {
         let start = batch.len();
         let key = self.key.unwrap_or_default();
-        let mut fixed = [VERSION; 26];
+        let mut fixed = [FORMAT.version; 26];
         fixed[1] = u8::from(self.key.is_some()) * HAS_KEY
             + u8::from(self.value.is_some()) * HAS_VALUE
             + u8::from(self.trace.is_some()) * SAMPLED
@@ -93,7 +93,7 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub fn read(bytes: &'a [u8]) -> Result<Self, Error> {
-        Self::parse(body(bytes, WHAT)?).ok_or(Error::Damaged { what: WHAT })
+        Self::parse(FORMAT.body(bytes)?).ok_or(FORMAT.damaged())
     }
 
     #[inline]

@@ -1,72 +1,109 @@
 //! A run, in a form that the claim script can cut without understanding it.
 //!
 //! ```text
-//! version u8 | flags u8 | mean payload size u32 | where the tickets start u32 | header | tickets
-//! ticket: follows + 2 × priority u8 | attempt u24 | payload u16 | slot u16 | start u32 | size u32
+//! version u8 | flags u8 | mean payload size u32 | where the entries start u32 | header | entries
+//! entry: follows + 2 × priority u8 | attempt u24 | payload u16 | ordinal u16 | start u32 | size u32
 //! ```
 //!
-//! Numbers are little-endian. Everything before the tickets, followed by any whole chains of
+//! Numbers are little-endian. Everything before the entries, followed by any whole chains of
 //! them, is again a run.
 
-use offramp_core::{Priority, Run, RunHeader, Ticket};
+use offramp_core::{
+    DeadLetterInfo, Lane, MessageRef, Offset, Partition, PayloadId, Priority, Reason, Run,
+    RunEntry, RunHeader, Timestamp, TopicId,
+};
 
-use crate::stored::{VERSION, append, body, take};
+use crate::layout::{HasLayout, enum_layout, struct_layout};
+use crate::stored::{Format, append};
 use crate::{Error, Stored};
 
-const WHAT: &str = "run";
+const FORMAT: Format = Format { what: "run", version: 1 };
 const PREFIX: usize = 10;
-const TICKET: usize = 16;
+const ENTRY_BYTES: usize = 16;
 const ALONE: u8 = 1;
 const CHAINED: u8 = 2;
 
+struct_layout!(RunHeader as RunHeaderV1 {
+    lane: Lane,
+    position: u64,
+    first_offset: Offset,
+    ready_at: Timestamp,
+    partition: Partition,
+    topic_id: TopicId,
+    generation: u32,
+    levels: Vec<String>,
+    ordered: bool,
+    alone: bool,
+    payloads: Vec<PayloadId>,
+    letters: Vec<DeadLetterInfo>,
+});
+enum_layout!(Lane as LaneV1 { Work(priority: Priority), Dead });
+struct_layout!(DeadLetterInfo as DeadLetterInfoV1 {
+    message: MessageRef,
+    reason: Reason,
+    attempts: u32,
+    failed_at: Timestamp,
+    error: String,
+});
+
+/// What is left of a claim, given a bit for each of its entries that the worker has reported.
+pub fn decode_claim(run: &[u8], reported: &[u8]) -> Result<Run, Error> {
+    let mut claim = Run::decode(run)?;
+    claim.drop_reported(|n| reported.get(n / 8).is_some_and(|byte| byte & (1 << (n % 8)) != 0));
+    Ok(claim)
+}
+
 impl Stored for Run {
     fn encode(&self) -> Vec<u8> {
-        let chained = self.tickets.iter().any(|ticket| ticket.follows);
-        let total: u64 = self.tickets.iter().map(|ticket| u64::from(ticket.bytes)).sum();
-        let mean = total.div_ceil(self.tickets.len().max(1) as u64).max(1) as u32;
-        let mut bytes = Vec::with_capacity(160 + TICKET * self.tickets.len());
-        bytes.extend([VERSION, u8::from(self.header.alone) * ALONE + u8::from(chained) * CHAINED]);
+        let chained = self.entries.iter().any(|entry| entry.follows);
+        let total: u64 = self.entries.iter().map(|entry| u64::from(entry.bytes)).sum();
+        let mean = total.div_ceil(self.entries.len().max(1) as u64).max(1) as u32;
+        let mut bytes = Vec::with_capacity(160 + ENTRY_BYTES * self.entries.len());
+        bytes.extend([
+            FORMAT.version,
+            u8::from(self.header.alone) * ALONE + u8::from(chained) * CHAINED,
+        ]);
         bytes.extend(mean.to_le_bytes());
         bytes.resize(PREFIX, 0);
-        let mut bytes = append(bytes, &self.header);
+        let mut bytes = append(bytes, &self.header.to_layout());
         let start = bytes.len() as u32;
         bytes[6..PREFIX].copy_from_slice(&start.to_le_bytes());
-        for ticket in &self.tickets {
-            let packed = u128::from(u8::from(ticket.follows) | ticket.priority.0 << 1)
-                | u128::from(ticket.attempt & Ticket::MAX_ATTEMPT) << 8
-                | u128::from(ticket.payload) << 32
-                | u128::from(ticket.slot) << 48
-                | u128::from(ticket.start) << 64
-                | u128::from(ticket.bytes) << 96;
+        for entry in &self.entries {
+            let packed = u128::from(u8::from(entry.follows) | entry.priority.0 << 1)
+                | u128::from(entry.attempt & RunEntry::MAX_ATTEMPT) << 8
+                | u128::from(entry.payload) << 32
+                | u128::from(entry.ordinal) << 48
+                | u128::from(entry.start) << 64
+                | u128::from(entry.bytes) << 96;
             bytes.extend_from_slice(&packed.to_le_bytes());
         }
         bytes
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        const DAMAGED: Error = Error::Damaged { what: WHAT };
-        let mut rest = body(bytes, WHAT)?.get(PREFIX - 1..).ok_or(DAMAGED)?;
-        let header: RunHeader = take(&mut rest, WHAT)?;
-        let (packed, []) = rest.as_chunks::<TICKET>() else { return Err(DAMAGED) };
-        let unpack = |bytes: &[u8; TICKET]| {
+        const DAMAGED: Error = FORMAT.damaged();
+        let mut rest = FORMAT.body(bytes)?.get(PREFIX - 1..).ok_or(DAMAGED)?;
+        let header = RunHeader::from_layout(FORMAT.take(&mut rest)?);
+        let (packed, []) = rest.as_chunks::<ENTRY_BYTES>() else { return Err(DAMAGED) };
+        let unpack = |bytes: &[u8; ENTRY_BYTES]| {
             let packed = u128::from_le_bytes(*bytes);
-            Ticket {
+            RunEntry {
                 follows: packed & 1 == 1,
                 priority: Priority(packed as u8 >> 1),
-                attempt: (packed >> 8) as u32 & Ticket::MAX_ATTEMPT,
+                attempt: (packed >> 8) as u32 & RunEntry::MAX_ATTEMPT,
                 payload: (packed >> 32) as u16,
-                slot: (packed >> 48) as u16,
+                ordinal: (packed >> 48) as u16,
                 start: (packed >> 64) as u32,
                 bytes: (packed >> 96) as u32,
             }
         };
-        let tickets: Vec<_> = packed.iter().map(unpack).collect();
-        let is_sound = |ticket: &Ticket| {
-            usize::from(ticket.payload) < header.payloads.len()
-                && ticket.priority.index() < header.levels.len()
-                && ticket.bytes > 0
-                && ticket.start.checked_add(ticket.bytes).is_some()
+        let entries: Vec<_> = packed.iter().map(unpack).collect();
+        let is_sound = |entry: &RunEntry| {
+            usize::from(entry.payload) < header.payloads.len()
+                && entry.priority.index() < header.levels.len()
+                && entry.bytes > 0
+                && entry.start.checked_add(entry.bytes).is_some()
         };
-        tickets.iter().all(is_sound).then_some(Self { header, tickets }).ok_or(DAMAGED)
+        entries.iter().all(is_sound).then_some(Self { header, entries }).ok_or(DAMAGED)
     }
 }

@@ -6,6 +6,9 @@ use offramp_core::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::instant;
+use crate::stored::stored_as_json;
+
+stored_as_json!(StoredScale, "scale decision", version 1);
 
 /// The lag monitor's decision for one service of one queue: the `data` of a scale event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +33,10 @@ impl Scale {
         format!("offramp.scale.{queue}.{service}")
     }
 }
+
+/// A decision, and when it was made on Redis's clock.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredScale(pub Scale, #[serde(with = "crate::layout")] pub Timestamp);
 
 /// A structured CloudEvent that carries a [`Scale`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,11 @@
 use offramp_core::{Offset, Partition, Scope, Timestamp, Token};
 use serde::{Deserialize, Serialize};
 
+use crate::stored::stored_as_json;
+
+stored_as_json!(SeekRequest, "seek", version 1);
+stored_as_json!(SeekAnswer, "answer to a seek", version 1);
+
 /// Where a seek goes, in each partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -11,21 +16,25 @@ pub enum SeekTarget {
     Latest,
     Offset(Offset),
     /// The first record at or after this time, or else the end.
-    Time(Timestamp),
+    Time(#[serde(with = "crate::layout")] Timestamp),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SeekRequest {
+    #[serde(with = "crate::layout")]
     pub id: Token,
+    #[serde(with = "crate::layout")]
     pub scope: Scope,
     pub target: SeekTarget,
     /// Nobody waits for it after this, so it must not be carried out.
+    #[serde(with = "crate::layout")]
     pub expires: Timestamp,
 }
 
 /// What a seek does to one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Move {
+    #[serde(with = "crate::layout")]
     pub partition: Partition,
     /// The commit position before, if there was one.
     pub from: Option<Offset>,

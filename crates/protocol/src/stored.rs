@@ -1,22 +1,16 @@
-//! The envelope of every value in Redis: a version byte, then the value.
+//! How a value is stored in Redis: the version of its type's format, then the value.
 
-use offramp_core::{
-    Action, Boundary, Cursors, Marks, Offset, Partition, Progress, Report, Staged, Summary,
-    Timestamp, Token, Traced, UnsettledCall,
-};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-pub(crate) const VERSION: u8 = 1;
 
 /// Why bytes could not be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(
-        "a stored {what} has format version {found}, and this Offramp reads up to {VERSION}; \
+        "a stored {what} has format version {found}, and this Offramp reads up to {known}; \
          upgrade this process"
     )]
-    Newer { what: &'static str, found: u8 },
+    Newer { what: &'static str, found: u8, known: u8 },
     #[error("a stored {what} is damaged")]
     Damaged { what: &'static str },
 }
@@ -27,81 +21,100 @@ pub trait Stored: Sized {
     fn decode(bytes: &[u8]) -> Result<Self, Error>;
 }
 
-/// What follows the version byte.
-pub(crate) fn body<'a>(bytes: &'a [u8], what: &'static str) -> Result<&'a [u8], Error> {
-    match bytes.split_first() {
-        Some((&VERSION, body)) => Ok(body),
-        Some((&found, _)) if found > VERSION => Err(Error::Newer { what, found }),
-        _ => Err(Error::Damaged { what }),
+/// The format of one type. Each counts its own versions, so that a change to one type leaves the
+/// bytes of all the others readable by older processes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Format {
+    /// What errors call a value of the type.
+    pub what: &'static str,
+    pub version: u8,
+}
+
+impl Format {
+    pub const fn damaged(self) -> Error {
+        Error::Damaged { what: self.what }
+    }
+
+    /// What follows the version byte, if that is this format's.
+    #[inline]
+    pub fn body(self, bytes: &[u8]) -> Result<&[u8], Error> {
+        match bytes.split_first() {
+            Some((&found, body)) if found == self.version => Ok(body),
+            Some((&found, _)) if found > self.version => {
+                Err(Error::Newer { what: self.what, found, known: self.version })
+            }
+            _ => Err(self.damaged()),
+        }
+    }
+
+    /// Reads one postcard value from the front of `bytes`, and advances them past it.
+    pub fn take<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, Error> {
+        let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| self.damaged())?;
+        *bytes = rest;
+        Ok(value)
+    }
+
+    pub fn encode_postcard(self, value: &impl Serialize) -> Vec<u8> {
+        append(vec![self.version], value)
+    }
+
+    pub fn decode_postcard<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Error> {
+        let mut rest = self.body(bytes)?;
+        let value = self.take(&mut rest)?;
+        rest.is_empty().then_some(value).ok_or(self.damaged())
+    }
+
+    pub fn encode_json(self, value: &impl Serialize) -> Vec<u8> {
+        let mut bytes = vec![self.version];
+        serde_json::to_writer(&mut bytes, value).expect("stored values have only text keys");
+        bytes
+    }
+
+    pub fn decode_json<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Error> {
+        serde_json::from_slice(self.body(bytes)?).map_err(|_| self.damaged())
     }
 }
 
+/// Adds a postcard value to the end of `bytes`.
 pub(crate) fn append(bytes: Vec<u8>, value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("writing to a vector cannot fail")
 }
 
-/// Reads one value from the front of `bytes`.
-pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8], what: &'static str) -> Result<T, Error> {
-    let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| Error::Damaged { what })?;
-    *bytes = rest;
-    Ok(value)
-}
-
+/// Stores a type as its layout, in postcard. A value that fails the check after `if` is damaged.
 macro_rules! stored_as_postcard {
-    ($($type:ty: $what:literal $(if $sound:expr)?,)*) => {$(
-        impl Stored for $type {
+    ($type:ty, $what:literal, version $version:literal $(, if $is_sound:expr)?) => {
+        impl $crate::Stored for $type {
             fn encode(&self) -> Vec<u8> {
-                append(vec![VERSION], self)
+                let format = $crate::stored::Format { what: $what, version: $version };
+                format.encode_postcard(&$crate::layout::HasLayout::to_layout(self))
             }
 
-            fn decode(bytes: &[u8]) -> Result<Self, Error> {
-                let mut rest = body(bytes, $what)?;
-                let value = take(&mut rest, $what)?;
-                let sound = rest.is_empty() $(&& $sound(&value))?;
-                sound.then_some(value).ok_or(Error::Damaged { what: $what })
+            fn decode(bytes: &[u8]) -> Result<Self, $crate::Error> {
+                let format = $crate::stored::Format { what: $what, version: $version };
+                let value: Self = $crate::layout::HasLayout::from_layout(format.decode_postcard(bytes)?);
+                $(if !$is_sound(&value) {
+                    return Err(format.damaged());
+                })?
+                Ok(value)
             }
         }
-    )*};
+    };
 }
 
-stored_as_postcard! {
-    Cursors: "cursor" if Cursors::is_sound,
-    crate::Confirmed: "confirmed commit",
-    Boundary: "boundary",
-    Marks: "batch state",
-    Progress: "progress record",
-    Report: "report",
-    Staged: "staging event",
-    Summary: "summary",
-    Traced: "trace context",
-    UnsettledCall: "unsettled call",
-    (Token, bool): "settled call",
-    (Partition, Offset, Action): "command",
-    (Partition, u32, Offset): "confirmed commit",
-}
-
-/// For what people may want to read in Redis, and what gains fields without a new version.
+/// Stores one of this crate's own types as JSON. That is for what people may want to read in
+/// Redis, and for what gains fields without a new version.
 macro_rules! stored_as_json {
-    ($($type:ty: $what:literal,)*) => {$(
-        impl Stored for $type {
+    ($type:ty, $what:literal, version $version:literal) => {
+        impl $crate::Stored for $type {
             fn encode(&self) -> Vec<u8> {
-                let mut bytes = vec![VERSION];
-                serde_json::to_writer(&mut bytes, self).expect("it has only text keys");
-                bytes
+                $crate::stored::Format { what: $what, version: $version }.encode_json(self)
             }
 
-            fn decode(bytes: &[u8]) -> Result<Self, Error> {
-                serde_json::from_slice(body(bytes, $what)?).map_err(|_| Error::Damaged { what: $what })
+            fn decode(bytes: &[u8]) -> Result<Self, $crate::Error> {
+                $crate::stored::Format { what: $what, version: $version }.decode_json(bytes)
             }
         }
-    )*};
+    };
 }
 
-stored_as_json! {
-    crate::Owner: "owner",
-    crate::Process: "process record",
-    crate::Problem: "notice",
-    (crate::Scale, Timestamp): "scale decision",
-    crate::SeekRequest: "seek",
-    crate::SeekAnswer: "answer to a seek",
-}
+pub(crate) use {stored_as_json, stored_as_postcard};

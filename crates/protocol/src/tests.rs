@@ -11,37 +11,37 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::*;
 
-fn index() -> impl Strategy<Value = Index> {
+fn index() -> impl Strategy<Value = BatchIndex> {
     let entry = (1..1_i64 << 40, 1..4_u16, 1..1_u32 << 20, any::<u64>(), any::<u64>(), 0..2_u8);
     (vec(entry, 1..40), any::<u64>()).prop_map(|(steps, id)| {
         let mut last = (-1, 0);
-        let entry = |(offset, slot, bytes, key, due, priority)| {
-            last = (last.0 + offset, last.1 + slot);
+        let entry = |(offset, ordinal, bytes, key, due, priority)| {
+            last = (last.0 + offset, last.1 + ordinal);
             let (due, priority) = (Timestamp(due), Priority(priority));
-            Entry { offset: last.0, key, due, bytes, slot: last.1 - 1, priority }
+            IndexEntry { offset: last.0, key, due, bytes, ordinal: last.1 - 1, priority }
         };
-        Index {
-            id: PayloadId { batch: BatchId(id), edition: 1 },
+        BatchIndex {
+            id: PayloadId { batch: BatchId(id), revision: 1 },
             partition: Partition::new("t", 3),
-            opening: Token(id),
-            labelling: id,
+            epoch: Token(id),
+            rules_hash: id,
             levels: vec!["high".into(), "low".into()],
             account: "low".into(),
             staged_at: Timestamp(5),
             entries: steps.into_iter().map(entry).collect(),
-            invalid: BTreeMap::from([(0, "why".into())]),
+            invalid: BTreeMap::from([(0, Invalid::Header { error: "why".into() })]),
             traces: BTreeMap::from([(1, [7; 24])]),
         }
     })
 }
 
 fn run() -> impl Strategy<Value = Run> {
-    let ticket =
-        (0..1_u32 << 31, 1..1_u32 << 31, any::<u16>(), 1..=Ticket::MAX_ATTEMPT, any::<bool>());
-    (vec(ticket, 1..40), index()).prop_map(|(tickets, index)| Run {
+    let entry =
+        (0..1_u32 << 31, 1..1_u32 << 31, any::<u16>(), 1..=RunEntry::MAX_ATTEMPT, any::<bool>());
+    (vec(entry, 1..40), index()).prop_map(|(entries, index)| Run {
         header: RunHeader {
             lane: Lane::Work(Priority(1)),
-            turn: index.staged_at,
+            position: index.staged_at.0,
             first_offset: 9,
             ready_at: index.staged_at,
             partition: index.partition,
@@ -53,12 +53,12 @@ fn run() -> impl Strategy<Value = Run> {
             payloads: vec![index.id],
             letters: Vec::new(),
         },
-        tickets: Vec::from_iter(tickets.into_iter().map(
-            |(start, bytes, slot, attempt, follows)| Ticket {
+        entries: Vec::from_iter(entries.into_iter().map(
+            |(start, bytes, ordinal, attempt, follows)| RunEntry {
                 payload: 0,
                 start,
                 bytes,
-                slot,
+                ordinal,
                 attempt,
                 priority: Priority(1),
                 follows,
@@ -67,7 +67,7 @@ fn run() -> impl Strategy<Value = Run> {
     })
 }
 
-fn standing() -> impl Strategy<Value = Standing> {
+fn unfinished() -> impl Strategy<Value = UnfinishedOffsets> {
     let left = (vec((0..1_i64 << 40, 1..1_i64 << 20), 0..700), 0..1_i64 << 41).prop_map(
         |(ranges, tail)| {
             ranges
@@ -77,13 +77,13 @@ fn standing() -> impl Strategy<Value = Standing> {
                 .collect()
         },
     );
-    (vec(left, 1..4), any::<u64>()).prop_map(|(left, labelling)| Standing {
+    (vec(left, 1..4), any::<u64>()).prop_map(|(by_cursor, rules_hash)| UnfinishedOffsets {
         generation: 2,
-        ahead: 7,
+        committed_ahead: 7,
         version: 300,
         topic_id: TopicId([1; 16]),
-        labelling,
-        left,
+        rules_hash,
+        by_cursor,
     })
 }
 
@@ -114,13 +114,13 @@ proptest! {
         check(&index, &damage);
         check(&run, &damage);
         let whole = index.encode();
-        prop_assert!(Index::decode(&whole[..damage.1.index(whole.len())]).is_err());
+        prop_assert!(BatchIndex::decode(&whole[..damage.1.index(whole.len())]).is_err());
     }
 
     #[test]
-    fn damaged_cursors_are_refused_or_usable(standing in standing(), damage in any::<Damage>()) {
-        let labelling = Labelling::new(Rules::default(), Order::None, Delivery::AtLeastOnce);
-        let cursors = Cursors::open(&standing, &labelling, Token(1));
+    fn damaged_cursors_are_refused_or_usable(unfinished in unfinished(), damage in any::<Damage>()) {
+        let cursor_rules = CursorRules::new(Rules::default(), Order::None, Delivery::AtLeastOnce);
+        let cursors = Cursors::open(&unfinished, &cursor_rules, Token(1));
         check(&cursors, &damage);
         for survivor in damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok()) {
             prop_assert!(survivor.next_by_account("t").iter().any(Option::is_some));
@@ -172,21 +172,21 @@ proptest! {
     }
 
     #[test]
-    fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in standing(), damage in any::<Damage>()) {
+    fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in unfinished(), damage in any::<Damage>()) {
         let mut fitted = whole.clone();
-        fit_mark("q", &mut fitted, MARK_LIMIT);
+        fit_metadata("q", &mut fitted, METADATA_LIMIT);
         let unpaused_at = Timestamp(whole.version);
-        let mark = Mark { unpaused_at, awaits_offsets: whole.ahead % 2 == 1, ..Mark::new("q", fitted.clone()) };
-        let text = encode_mark(&mark);
-        prop_assert!(text.len() <= MARK_LIMIT);
+        let metadata = CommitMetadata { unpaused_at, awaits_offsets: whole.committed_ahead % 2 == 1, ..CommitMetadata::new("q", fitted.clone()) };
+        let text = encode_metadata(&metadata);
+        prop_assert!(text.len() <= METADATA_LIMIT);
         prop_assert_eq!(fitted.position(), whole.position());
-        for (whole, fitted) in whole.left.iter().zip(&fitted.left) {
+        for (whole, fitted) in whole.by_cursor.iter().zip(&fitted.by_cursor) {
             prop_assert_eq!(&Offsets::union([whole, fitted]), fitted);
         }
-        prop_assert_eq!(decode_mark(text.as_bytes()), Ok(Some(mark)));
+        prop_assert_eq!(decode_metadata(text.as_bytes()), Ok(Some(metadata)));
         for bytes in damaged(text.into_bytes(), &damage) {
-            if let Ok(Some(mark)) = decode_mark(&bytes) {
-                prop_assert!(mark.standing.position() >= 0);
+            if let Ok(Some(metadata)) = decode_metadata(&bytes) {
+                prop_assert!(metadata.unfinished.position() >= 0);
             }
         }
     }
@@ -194,7 +194,7 @@ proptest! {
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let error = Index::decode(&[9, 0]).unwrap_err().to_string();
+    let error = BatchIndex::decode(&[9, 0]).unwrap_err().to_string();
     assert!(error.starts_with("a stored batch index has format version 9"), "{error}");
 }
 

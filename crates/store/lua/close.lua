@@ -17,7 +17,7 @@ for _ = 1, number() do
     closed = closed + 1
   end
 end
-if closed > 0 and intact() then
+if closed > 0 and is_intact() then
   force_reload()
 end
 return { micros, closed }

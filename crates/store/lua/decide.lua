@@ -1,81 +1,98 @@
 -- Store the prioritizer's decisions and drop the events that led to them. Safe to repeat.
 --
 -- KEYS   traces (list); the committer's signal (list); unsettled calls (hash);
---        each copy's old and new payload; each freed payload
--- ARGV   token, next token, id of the last event handled or "", summary, gate, then counted lists:
+--        each copy's old and new payload; each freed payload; each reply (list)
+-- ARGV   token, next token, id of the last event handled or "", summary,
+--        the last lane that may be claimed from or "", 1 if the lanes are interleaved,
+--        then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
---        marks (payload id, marks), runs (score, id, run), recalls (lowest score, highest),
+--        batch states (payload id, state), recalls (lowest score, highest), runs (score, id, run),
 --        usage (field, change), progress (partition, progress), unsettled calls (id, call or ""),
---        traces (trace);
+--        replies (reply), traces (trace);
 --        then 1 if the progress asks for a commit
--- Reply  time, 1 (stored) | 0 (reload, nothing written)
-local MAX_TRACES = 10000
+-- Reply  time, 1 (stored) | 0 (reload, nothing written),
+--        the score and id of each lane's first run, before the new runs were added
+local MAX_TRACES, REPLY_LIFE_MS = 10000, 60000
 local traces, wake_commits, unsettled = key(), key(), key()
-local token, next_token, last_event, summary, gate = arg(), arg(), arg(), arg(), arg()
+local token, next_token, last_event, summary, gate, interleaved = arg(), arg(), arg(), arg(), arg(), arg()
 
-local found, old_gate = unpack(call('HMGET', STATE, 'token', 'gate'))
+local function lane_fronts()
+  local fronts, id, score = {}, first_run(0, DEAD_LANE - 1)
+  while id do
+    table.insert(fronts, score)
+    table.insert(fronts, id)
+    id, score = first_run(math.floor(score / LANE) + 1, DEAD_LANE - 1)
+  end
+  return fronts
+end
+
+local found, old_gate, pauses_event = unpack(call('HMGET', STATE, 'token', 'gate', 'pauses_event'))
 if found == next_token then
-  return { micros, 1 }
+  return { micros, 1, lane_fronts() }
 end
 -- The event is missing if Redis failed over to a replica that never had it.
-if found ~= token or not intact() or (last_event ~= '' and call('XDEL', INBOX, last_event) == 0) then
-  return { micros, 0 }
+if found ~= token or not is_intact() or (last_event ~= '' and call('XDEL', INBOX, last_event) == 0) then
+  return { micros, 0, {} }
 end
-call('HSET', STATE, 'token', next_token, 'summary', summary, 'gate', gate)
 if last_event ~= '' then
   -- Trimming only up to the deleted event could leave an empty node in the stream. Redis 8 writes
   -- such a stream out, and then refuses to read it back.
   local millis, count = string.match(last_event, '(%d+)-(%d+)')
   call('XTRIM', INBOX, 'MINID', millis .. '-' .. digits(count + 1))
 end
+-- Decisions that were made before the last change of the pauses must not open the lanes.
+if pauses_event and call('XREVRANGE', INBOX, pauses_event, pauses_event)[1] then
+  gate = '-1'
+elseif pauses_event then
+  call('HDEL', STATE, 'pauses_event')
+end
+call('HSET', STATE, 'token', next_token, 'summary', summary, 'gate', gate, 'interleaved', interleaved)
 
 for _ = 1, number() do
   local from, to, id, index, parts = key(), key(), arg(), arg(), {}
   for i = 1, number() do
     parts[i] = call('GETRANGE', from, arg(), arg())
   end
-  -- A lost batch stays lost: the worker that claims it will say so.
+  -- If the batch is missing, so is its copy. The worker that claims from it will report that.
   if parts[1] ~= '' then
     call('SET', to, table.concat(parts))
   end
   call('HSET', INDEXES, id, index)
 end
-
 for _ = 1, number() do
   local id = arg()
   call('DEL', key())
   call('HDEL', INDEXES, id)
-  call('HDEL', MARKS, id)
+  call('HDEL', BATCH_STATES, id)
+end
+for _ = 1, number() do
+  call('HSET', BATCH_STATES, arg(), arg())
 end
 
 for _ = 1, number() do
-  call('HSET', MARKS, arg(), arg())
+  for _, id in ipairs(call('ZRANGEBYSCORE', LANES, arg(), arg())) do
+    post_event('recalled', call('HGET', RUNS, id))
+    call('HDEL', RUNS, id)
+    call('ZREM', LANES, id)
+  end
 end
-
-local work, letters = gate ~= old_gate, false
+local fronts = lane_fronts()
+local has_work, has_letters = gate ~= old_gate, false
 for _ = 1, number() do
   local score, id = arg(), arg()
   call('ZADD', LANES, score, id)
   call('HSET', RUNS, id, arg())
   if tonumber(score) < DEAD_LANE * LANE then
-    work = true
+    has_work = true
   else
-    letters = true
+    has_letters = true
   end
 end
-if work then
+if has_work then
   wake(WAKE_WORKERS)
 end
-if letters then
+if has_letters then
   wake(WAKE_COMMITTER)
-end
-
-for _ = 1, number() do
-  for _, id in ipairs(call('ZRANGEBYSCORE', LANES, arg(), arg())) do
-    tell('recalled', call('HGET', RUNS, id))
-    call('HDEL', RUNS, id)
-    call('ZREM', LANES, id)
-  end
 end
 
 local changes = number()
@@ -88,11 +105,9 @@ end
 if changes > 0 then
   call('XADD', ROOM, 'MAXLEN', 1, '*', '', '')
 end
-
 for _ = 1, number() do
   call('HSET', PROGRESS, arg(), arg())
 end
-
 for _ = 1, number() do
   local id, stored = arg(), arg()
   if stored == '' then
@@ -101,14 +116,17 @@ for _ = 1, number() do
     call('HSET', unsettled, id, stored)
   end
 end
-
+for _ = 1, number() do
+  local reply = key()
+  call('RPUSH', reply, arg())
+  call('PEXPIRE', reply, REPLY_LIFE_MS)
+end
 for _ = 1, number() do
   if call('RPUSH', traces, arg()) > MAX_TRACES then
     call('LPOP', traces)
   end
 end
-
 if number() == 1 then
   wake(wake_commits)
 end
-return { micros, 1 }
+return { micros, 1, fronts }

@@ -2,7 +2,7 @@
 -- gives the same claims. Claim n of a call is named "<session>:<call number>:<n>".
 --
 -- ARGV   session, call number (from 1), lease in ms, count, then for each event: its kind, its value;
---        count, then for each touched claim: its id, its reported tickets' bits or "" if all are;
+--        count, then for each touched claim: its id, its reported entries' bits or "" if all are;
 --        "work" | "alone" | "probe" | "dead", chains, messages, bytes, where to probe
 -- Reply  time, "refused" (nothing written) | "empty" | "more" | "suspect" | "limited",
 --        microseconds until the first attempt may start, nanoseconds between attempts, the claims
@@ -27,7 +27,7 @@ if sequence ~= last + 1 then
 end
 
 for _ = 1, number() do
-  tell(arg(), arg())
+  post_event(arg(), arg())
 end
 for _ = 1, number() do
   local id, reported = arg(), arg()
@@ -41,13 +41,13 @@ call('HSET', SESSIONS, session, struct.pack('<ddd', sequence, now + lease, now))
 
 local mode = arg()
 wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
-local gate, paused, interval, next_start, weights, recorded_run, halted, checked_on =
-  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'weights', 'run_id', 'halted', 'checked_on'))
+local gate, paused, interval, next_start, interleaved, recorded_run, halted, checked_on =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'interleaved', 'run_id', 'halted', 'checked_on'))
 paused = paused or halted
 local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
 interval = tonumber(interval) or 0
 if mode == 'dead' then
-  from_lane, to_lane, list, paused, interval, weights = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, ''
+  from_lane, to_lane, list, paused, interval = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0
 end
 if paused or not is_checked(checked_on) or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
@@ -64,13 +64,11 @@ if interval > 0 then
 end
 
 local chains = wanted.chains
-if mode == 'probe' and is_hungry() then
-  take_probe(to_lane, number())
+if mode == 'probe' and wants_more() then
+  claim_probe(to_lane, number())
   wanted.chains = chains - #claims
-elseif weights and weights ~= '' then
-  take_by_weight(cjson.decode(weights))
 else
-  take(from_lane, to_lane, wanted.chains, wanted.messages)
+  claim_in_order(from_lane, to_lane, interleaved == '1')
 end
 for n, claim in ipairs(claims) do
   call('HSET', CLAIMS, prefix .. n, claim)
@@ -82,8 +80,8 @@ end
 local left = 'empty'
 if first_run(from_lane, to_lane) then
   wake(list)
-  left = limited and 'limited' or suspect and 'suspect' or 'more'
+  left = limited and 'limited' or met_suspect and 'suspect' or 'more'
 elseif recorded_run and recorded_run ~= '' and mode ~= 'dead' and wanted.chains > 0 then
-  tell('hungry', '')
+  post_event('hungry', '')
 end
 return { micros, left, start - micros, interval * 1000, claims }

@@ -1,114 +1,100 @@
--- Cutting claims out of runs. The layout of a run is in the protocol crate.
-local TICKET, ALONE, CHAINED = 16, 1, 2
+-- Cutting claims out of the runs in the lanes. `protocol/src/run.rs` has the layout of a run: a
+-- header, and then an entry of 16 bytes for each message.
+local ENTRY, ALONE, CHAINED = 16, 1, 2
 local MAX_CLAIMS = 256
 
--- What the call has claimed so far, and what may still be claimed.
-local claims, suspect = {}, false
+-- What this call has claimed so far, and whether it has met a message that must run alone.
+local claims, met_suspect = {}, false
+-- What it may still claim.
 local wanted = { chains = 0, messages = 0, bytes = 0, alone = false }
 
-local function first_run(from_lane, to_lane)
-  return call('ZRANGEBYSCORE', LANES, digits(from_lane * LANE), digits((to_lane + 1) * LANE - 1), 'LIMIT', 0, 1)[1]
+-- The id of the run to claim next. That is the first of the most urgent lane or, if the
+-- prioritizer has interleaved the lanes, the first run with the lowest position.
+local function next_run(from_lane, to_lane, interleaved)
+  local best, best_position = nil, LANE
+  while from_lane <= to_lane do
+    local id, score = first_run(from_lane, to_lane)
+    if not id or not interleaved then
+      return id or best
+    end
+    if score % LANE < best_position then
+      best, best_position = id, score % LANE
+    end
+    from_lane = math.floor(score / LANE) + 1
+  end
+  return best
 end
 
-local function read(id)
+local function read_run(id)
   local bytes = call('HGET', RUNS, id)
   local _, flags, mean, head = struct.unpack('<BBI4I4', bytes)
-  return { id = id, bytes = bytes, flags = flags, mean = mean, head = head, count = (#bytes - head) / TICKET }
+  return { id = id, bytes = bytes, flags = flags, mean = mean, head = head, count = (#bytes - head) / ENTRY }
 end
 
--- Whether ticket n, counted from 0, belongs to the chain before it.
+-- Whether entry n, counted from 0, has the key of the entry before it.
 local function follows(run, n)
-  return n < run.count and string.byte(run.bytes, run.head + n * TICKET + 1) % 2 == 1
+  return n < run.count and string.byte(run.bytes, run.head + n * ENTRY + 1) % 2 == 1
 end
 
--- Claims the tickets from `from` up to `to`, and leaves the others in the lane.
-local function cut(run, from, to)
+-- Claims the entries from `from` up to `to`, and leaves the others in the lane.
+local function claim_entries(run, from, to)
   if to - from == run.count then
     table.insert(claims, run.bytes)
     call('HDEL', RUNS, run.id)
     call('ZREM', LANES, run.id)
   else
-    local first, last = run.head + from * TICKET, run.head + to * TICKET
+    local first, last = run.head + from * ENTRY, run.head + to * ENTRY
     table.insert(claims, run.bytes:sub(1, run.head) .. run.bytes:sub(first + 1, last))
     call('HSET', RUNS, run.id, run.bytes:sub(1, first) .. run.bytes:sub(last + 1))
   end
   wanted.bytes = wanted.bytes - (to - from) * run.mean
 end
 
-local function is_hungry()
-  return (wanted.chains > 0 or wanted.messages > 0) and wanted.bytes > 0 and #claims < MAX_CLAIMS and not suspect
+local function wants_more()
+  return (wanted.chains > 0 or wanted.messages > 0) and wanted.bytes > 0 and #claims < MAX_CLAIMS
+    and not met_suspect
 end
 
--- Claims from the front of the lanes until it has both that many chains and that many messages.
--- Returns how many messages it took.
-local function take(from_lane, to_lane, chains, messages)
-  local taken = 0
-  while (chains > 0 or messages > 0) and is_hungry() do
-    local id = first_run(from_lane, to_lane)
+-- Claims from the front of the lanes, until it has both the wanted chains and the wanted messages.
+-- A chain is never split.
+local function claim_in_order(from_lane, to_lane, interleaved)
+  while wants_more() do
+    local id = next_run(from_lane, to_lane, interleaved)
     if not id then
       break
     end
-    local run = read(id)
+    local run = read_run(id)
     if bit.band(run.flags, ALONE) ~= 0 then
-      suspect = true
+      met_suspect = true
       if #claims > 0 or not wanted.alone then
         break
       end
     end
     local most = math.min(run.count, math.ceil(wanted.bytes / run.mean))
-    local count, heads = 0, 0
+    local count, chains = 0, 0
     if bit.band(run.flags, CHAINED) == 0 then
-      count = math.min(most, math.max(chains, messages))
-      heads = count
+      count = math.min(most, math.max(wanted.chains, wanted.messages))
+      chains = count
     else
-      while count < most and (heads < chains or count < messages) do
-        heads = heads + 1
+      while count < most and (chains < wanted.chains or count < wanted.messages) do
+        chains = chains + 1
         repeat
           count = count + 1
         until not follows(run, count)
       end
     end
-    cut(run, 0, count)
-    chains, messages, taken = chains - heads, messages - count, taken + count
-    wanted.chains, wanted.messages = wanted.chains - heads, wanted.messages - count
+    claim_entries(run, 0, count)
+    wanted.chains, wanted.messages = wanted.chains - chains, wanted.messages - count
   end
-  return taken
 end
 
--- Gives each lane that has work its share: the one that is furthest behind it goes next.
-local function take_by_weight(weights)
-  local stored = call('HGET', STATE, 'served')
-  local served = stored and cmsgpack.unpack(stored) or { floor = 0 }
-  local chains, messages = wanted.chains, wanted.messages
-  while is_hungry() do
-    local pick, total = nil, 0
-    for lane, weight in ipairs(weights) do
-      if first_run(lane - 1, lane - 1) then
-        -- A lane that was idle has saved nothing up.
-        served[lane] = math.max(served[lane] or 0, served.floor)
-        total = total + weight
-        pick = (pick and served[pick] <= served[lane]) and pick or lane
-      end
-    end
-    if not pick then
-      break
-    end
-    local share = weights[pick] / total
-    local taken = take(pick - 1, pick - 1, math.min(wanted.chains, math.ceil(chains * share)),
-      math.min(wanted.messages, math.ceil(messages * share)))
-    served.floor = served[pick]
-    served[pick] = served[pick] + taken / weights[pick]
-  end
-  call('HSET', STATE, 'served', cmsgpack.pack(served))
-end
-
--- Claims the one chain that lies this far, from 0 to 1, along the open lanes.
-local function take_probe(last_lane, where)
+-- Claims the one chain that lies this far, from 0 to 1, along the lanes up to `last_lane`.
+local function claim_probe(last_lane, where)
   local runs = call('ZCOUNT', LANES, 0, digits((last_lane + 1) * LANE - 1))
   if runs > 0 then
     local rank = math.min(math.floor(where * runs), runs - 1)
-    -- Rank 0 is the member that shows the lanes to be intact.
-    local run = read(call('ZRANGE', LANES, rank + 1, rank + 1)[1])
+    -- Rank 0 is no run, but the marker that shows the lanes to be intact.
+    local run = read_run(call('ZRANGE', LANES, rank + 1, rank + 1)[1])
     local from = math.min(math.floor((where * runs - rank) * run.count), run.count - 1)
     while follows(run, from) do
       from = from - 1
@@ -117,6 +103,6 @@ local function take_probe(last_lane, where)
     while follows(run, to) do
       to = to + 1
     end
-    cut(run, from, to)
+    claim_entries(run, from, to)
   end
 end

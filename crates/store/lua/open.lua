@@ -1,27 +1,27 @@
--- Open partitions at the standing that was just committed to Kafka. Safe to repeat. A partition
+-- Open partitions at the unfinished offsets that were just committed to Kafka. Safe to repeat. A partition
 -- whose generation is not the expected one is left alone: another committer has been here.
 --
--- ARGV   the event for a loss of state or "", count, then for each: partition, expected generation or "", generation, opening,
+-- ARGV   the event for a loss of state or "", count, then for each: partition, expected generation or "", generation, epoch,
 --        cursors, progress, staging event
 -- Reply  time, how many were opened
-if not intact() then
+if not is_intact() then
   wipe()
 end
 
 local opened, loss = 0, arg()
 if loss ~= '' then
-  tell('unsettled', loss)
+  post_event('unsettled', loss)
 end
 for _ = 1, number() do
-  local name, expected, generation, opening = arg(), arg(), arg(), arg()
+  local name, expected, generation, epoch = arg(), arg(), arg(), arg()
   local cursors, progress, event = arg(), arg(), arg()
-  local found, found_opening = unpack(call('HMGET', CURSORS, 'g' .. name, 'o' .. name))
-  if found_opening ~= opening and (found or '') == expected then
-    call('HSET', CURSORS, 'g' .. name, generation, 'o' .. name, opening, 't' .. name, opening,
+  local found, found_epoch = unpack(call('HMGET', CURSORS, 'g' .. name, 'o' .. name))
+  if found_epoch ~= epoch and (found or '') == expected then
+    call('HSET', CURSORS, 'g' .. name, generation, 'o' .. name, epoch, 't' .. name, epoch,
       'c' .. name, cursors, 'e' .. name, event)
     call('HDEL', CURSORS, 'l' .. name)
     call('HSET', PROGRESS, name, progress)
-    tell('staged', event)
+    post_event('staged', event)
     if found then
       -- What was staged is void, and the prioritizer drops it when it loads.
       force_reload()

@@ -1,11 +1,11 @@
 -- Change what is paused. Safe to repeat.
 --
 -- KEYS   pauses (hash)
--- ARGV   "1" to pause the whole queue | "0" to resume it | "", a fresh token, an event or "",
+-- ARGV   "1" to pause the whole queue | "0" to resume it | "", a fresh token,
 --        count, then for each field of the pauses: its name, its value or "" to delete it
 -- Reply  time, 1
 local pauses = key()
-local whole, token, event = arg(), arg(), arg()
+local whole, token, count = arg(), arg(), number()
 
 call('HSET', STATE, 'pauses_at', digits(now))
 if whole == '1' then
@@ -14,8 +14,8 @@ elseif whole == '0' and call('HDEL', STATE, 'paused') == 1 then
   wake(WAKE_WORKERS)
 end
 
-local changed = event ~= ''
-for _ = 1, number() do
+local changed = false
+for _ = 1, count do
   local field, value = arg(), arg()
   if value == '' then
     changed = call('HDEL', pauses, field) == 1 or changed
@@ -24,19 +24,21 @@ for _ = 1, number() do
     changed = true
   end
 end
+if count == 0 or not is_intact() then
+  return { micros, 1 }
+end
 
--- The prioritizer and the ingestors read the pauses when they load. They all lose their tokens,
--- so from this step on nothing is published or staged under the old ones.
-if changed and intact() then
-  force_reload()
+-- The event is posted even if nothing has changed, since a drain waits for it to be handled.
+local event = post_event('pauses', '', unpack(call('HGETALL', pauses)))
+if changed then
+  -- The lanes may hold messages that are now paused, so they are closed until the prioritizer has
+  -- handled the event. The ingestors lose their tokens, which makes them read the pauses again.
+  call('HSET', STATE, 'gate', -1, 'pauses_event', event)
   for _, field in ipairs(call('HKEYS', CURSORS)) do
     if field:sub(1, 1) == 't' then
       call('HSET', CURSORS, field, token)
     end
   end
   call('XADD', ROOM, 'MAXLEN', 1, '*', '', '')
-  if event ~= '' then
-    tell('command', event)
-  end
 end
 return { micros, 1 }

@@ -2,11 +2,11 @@
 -- Stands before every script. A full Redis must still drain, so none is refused for memory; only
 -- the SET of a new batch is. Every script gets these keys, and any others after them. Its first
 -- argument is for the check of the owner below, and the scripts' own headers leave it out.
-local STATE, CURSORS, PROGRESS, INDEXES, MARKS, USAGE, SESSIONS, CLAIMS, RUNS, LANES, INBOX,
+local STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, LANES, INBOX,
   WAKE_WORKERS, WAKE_COMMITTER, ROOM, TRASH, ORIGIN, OWNER = unpack(KEYS, 1, 17)
 local call = redis.call
 
--- A run's score is its lane's number times this, plus its turn.
+-- A run's score is its lane's number times this, plus its position.
 local LANE = 2 ^ 44
 local DEAD_LANE = 8
 
@@ -70,8 +70,15 @@ local function is_trusted(recorded)
   return not recorded or recorded == '' or recorded == run_id()
 end
 
-local function tell(...)
-  call('XADD', INBOX, 'NOMKSTREAM', '*', ...)
+local function post_event(...)
+  return call('XADD', INBOX, 'NOMKSTREAM', '*', ...)
+end
+
+-- The id and the score of the first run in these lanes, if they have one.
+local function first_run(from_lane, to_lane)
+  local first = call('ZRANGEBYSCORE', LANES, digits(from_lane * LANE), digits((to_lane + 1) * LANE - 1),
+    'WITHSCORES', 'LIMIT', 0, 1)
+  return first[1], tonumber(first[2] or 0)
 end
 
 -- Wakes one process that is blocked on the list. It wakes the next if it leaves work behind.

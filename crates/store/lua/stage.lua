@@ -28,7 +28,7 @@ for partition = 1, number() do
     if epoch ~= '' then
       call('HSET', CURSORS, 'l' .. name, epoch)
     end
-    tell(unpack(fields))
+    post_event(unpack(fields))
   else
     -- A resend sets the payloads of batches that may have been finished and freed since.
     for _, batch in ipairs(batches) do

@@ -2,16 +2,15 @@
 --
 -- KEYS   the prioritizer's lease
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
---        microseconds between attempts or 0, weights or "", 1 under at-most-once,
---        1 under order = "auto"
+--        microseconds between attempts or 0, 1 under at-most-once, 1 under order = "auto"
 -- Reply  time, 1 (taken) | 0 (another holds the lease, nothing written), 1 if state was lost
 local lease_key = key()
-local id, lease, token, restart, interval, weights = arg(), number(), arg(), number(), arg(), arg()
-if not hold(lease_key, id, lease) then
+local id, lease, token, restart, interval = arg(), number(), arg(), number(), arg()
+if not acquire_lease(lease_key, id, lease) then
   return { micros, 0, 0 }
 end
 local lost = 0
-if restart == 1 or not intact() then
+if restart == 1 or not is_intact() then
   lost = (call('HLEN', CURSORS) > 1 or call('HLEN', PROGRESS) > 1) and 1 or 0
   wipe()
 end
@@ -22,7 +21,7 @@ if next_start and old_interval ~= interval then
   call('HSET', STATE, 'next_start', next_start - old_interval + interval)
   wake(WAKE_WORKERS)
 end
-call('HSET', STATE, 'token', token, 'interval', interval, 'weights', weights,
+call('HSET', STATE, 'token', token, 'interval', interval, 
   'run_id', number() == 1 and run_id() or '')
 -- A queue that has run before may have batches from another order.
 if number() ~= 1 then

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use offramp_core::{Cursors, Order, Partition, Progress, Staged, Timestamp, Traced, UnsettledCall};
+use offramp_core::{
+    Cursors, IngestPosition, Order, Partition, Progress, Timestamp, TracePoint, UnsettledCall,
+};
 use offramp_protocol::{Code, Problem, Stored, instant};
 use redis::Value;
 
-use crate::script::{BEGIN_ROUND, CHECKED, CLOSE, OPEN};
+use crate::script::{BEGIN_ROUND, CLOSE, OPEN, RECORD_CHECK};
 use crate::{Error, Store, new_token};
 
 /// How long `status` goes on showing something that happened once.
@@ -46,15 +48,21 @@ impl Store {
         call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
         call.arg(openings.len());
         for Opening { partition, replaces, cursors, .. } in openings {
-            let (opening, standing) = (cursors.opening, cursors.standing());
+            let (epoch, unstaged) = (cursors.epoch, cursors.unstaged());
             call.arg(partition.to_string())
                 .arg(replaces.map(|old| old.to_string()).unwrap_or_default());
-            call.arg(cursors.generation).arg(opening.to_string()).bytes(cursors.encode());
-            call.bytes(Progress::opened(partition.clone(), standing.clone()).encode());
+            call.arg(cursors.generation).arg(epoch.to_string()).bytes(cursors.encode());
+            call.bytes(Progress::opened(partition.clone(), unstaged.clone()).encode());
             let partition = partition.clone();
             call.bytes(
-                Staged { partition, opening, standing, more_coming: true, unknown_priorities: 0 }
-                    .encode(),
+                IngestPosition {
+                    partition,
+                    epoch,
+                    unstaged,
+                    more_coming: true,
+                    unknown_priorities: 0,
+                }
+                .encode(),
             );
         }
         let (opened,) = self.run(&call).await?;
@@ -98,7 +106,7 @@ impl Store {
         halt: Option<bool>,
         compared: Option<&RoundStart>,
     ) -> Result<(), Error> {
-        let mut call = CHECKED.call();
+        let mut call = RECORD_CHECK.call();
         call.arg(began.0).arg(halt.map_or("", |halt| if halt { "1" } else { "0" }));
         call.arg(compared.map_or("", |start| &start.server)).bytes(self.loss_event(true));
         self.run::<Value>(&call).await.map(drop)
@@ -113,7 +121,7 @@ impl Store {
     }
 
     /// Takes the sampled messages that have finished since the last call.
-    pub async fn take_traces(&self) -> Result<Vec<Traced>, Error> {
+    pub async fn take_traces(&self) -> Result<Vec<TracePoint>, Error> {
         let traces: Option<Vec<Vec<u8>>> = self
             .0
             .connection
@@ -122,7 +130,7 @@ impl Store {
         Ok(traces
             .iter()
             .flatten()
-            .map(|traced| Traced::decode(traced))
+            .map(|traced| TracePoint::decode(traced))
             .collect::<Result<_, _>>()?)
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Connection {
     name: String,
     dialer: Dialer,
     route: Route,
-    open: Mutex<Option<Arc<Link>>>,
+    open: Mutex<Option<Arc<ClaimLoop>>>,
 }
 
 enum Route {
@@ -43,7 +43,7 @@ enum Route {
     Cluster(Cluster),
 }
 
-struct Link {
+struct ClaimLoop {
     socket: MultiplexedConnection,
     /// Cancelled when the sentinels name another primary. The old one may go on taking writes.
     deposed: CancellationToken,
@@ -141,8 +141,8 @@ impl Connection {
         }
     }
 
-    async fn link(&self) -> Result<Arc<Link>, Error> {
-        let is_current = |link: &Arc<Link>| !link.deposed.is_cancelled();
+    async fn link(&self) -> Result<Arc<ClaimLoop>, Error> {
+        let is_current = |link: &Arc<ClaimLoop>| !link.deposed.is_cancelled();
         if let Some(link) = self.open().clone().filter(is_current) {
             return Ok(link);
         }
@@ -153,7 +153,7 @@ impl Connection {
         Ok(open.get_or_insert_with(|| Arc::new(made)).clone())
     }
 
-    async fn connect(&self) -> Result<Link, Error> {
+    async fn connect(&self) -> Result<ClaimLoop, Error> {
         let deposed = CancellationToken::new();
         let (socket, watcher) = match &self.route {
             Route::Direct(node) => (self.dialer.dial(node).await?, None),
@@ -164,10 +164,10 @@ impl Connection {
                 (socket, Some(AbortOnDropHandle::new(tokio::spawn(watching))))
             }
         };
-        Ok(Link { socket, deposed, _watcher: watcher })
+        Ok(ClaimLoop { socket, deposed, _watcher: watcher })
     }
 
-    fn open(&self) -> MutexGuard<'_, Option<Arc<Link>>> {
+    fn open(&self) -> MutexGuard<'_, Option<Arc<ClaimLoop>>> {
         lock(&self.open)
     }
 }

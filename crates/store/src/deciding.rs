@@ -4,20 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
 use offramp_core::{
-    Decisions, Delivery, Event, Index, Lane, Marks, Order, Progress, Run, Snapshot, Staged,
-    Timestamp, Token, UnsettledCall,
+    BatchIndex, BatchState, Decisions, Delivery, Event, IngestPosition, Lane, LaneFronts, Order,
+    Priority, Progress, Run, RunOrder, Snapshot, Timestamp, Token, UnsettledCall,
 };
 use offramp_protocol::Stored;
 use redis::Value;
 
 use crate::inbox::PAGE;
 use crate::keys::usage_field;
-use crate::script::{Call, DECIDE, TAKE_OVER, TEND};
+use crate::script::{Call, DECIDE, EXPIRE_LEASES, TAKE_OVER};
 use crate::session::worker_of;
 use crate::{Error, InboxId, Presence, Store, new_token};
-
-/// A lane's scores span this many milliseconds, as in `lua/prelude.lua`.
-const LANE: u64 = 1 << 44;
 
 /// A prioritizer's hold on the queue.
 #[derive(Debug)]
@@ -29,7 +26,7 @@ pub struct TakeOver {
 
 /// What a look at the workers' sessions has found.
 #[derive(Debug)]
-pub struct Tended {
+pub struct LeaseCheck {
     /// How many claims of silent workers were revoked.
     pub revoked: u64,
     /// Each worker, and when it was last heard from.
@@ -39,7 +36,7 @@ pub struct Tended {
 }
 
 /// Decisions, ready to be sent as often as it takes.
-pub struct Step {
+pub struct PackedDecisions {
     call: Call,
     pub next: Token,
 }
@@ -54,11 +51,11 @@ impl Store {
         restart: bool,
     ) -> Result<Option<TakeOver>, Error> {
         let token = new_token();
-        let weights = queue.weights.as_ref().map(|weights| format!("{weights:?}"));
+
         let mut call = TAKE_OVER.call();
         call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
         call.arg(token.to_string()).arg(restart);
-        call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate)).arg(weights.unwrap_or_default());
+        call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate));
         call.arg(queue.delivery == Delivery::AtMostOnce).arg(queue.order == Order::Auto);
         let (taken, state_lost): (bool, bool) = self.run(&call).await?;
         if taken {
@@ -71,21 +68,22 @@ impl Store {
     /// over, the parts may disagree about messages that moved meanwhile.
     pub async fn snapshot(&self) -> Result<(Snapshot, Option<InboxId>), Error> {
         let mut snapshot =
-            Snapshot { summary: self.vitals().await?.summary, ..Snapshot::default() };
+            Snapshot { summary: self.live_summary().await?.summary, ..Snapshot::default() };
         for (field, event) in self.scan(self.keys().cursors()).await? {
             if field.starts_with('e') {
-                snapshot
-                    .partitions
-                    .push(Staged { unknown_priorities: 0, ..Staged::decode(&event)? });
+                snapshot.partitions.push(IngestPosition {
+                    unknown_priorities: 0,
+                    ..IngestPosition::decode(&event)?
+                });
             }
         }
         snapshot.pauses = self.pauses().await?;
         snapshot.unsettled = self.unsettled_calls().await?;
         let indexes = self.scan(self.keys().indexes()).await?;
-        let marks = self.scan(self.keys().marks()).await?;
+        let states = self.scan(self.keys().batch_states()).await?;
         for (id, index) in indexes {
-            let marks = marks.get(&id).map(|marks| Marks::decode(marks)).transpose()?;
-            snapshot.batches.push((Index::decode(&index)?, marks));
+            let state = states.get(&id).map(|state| BatchState::decode(state)).transpose()?;
+            snapshot.batches.push((BatchIndex::decode(&index)?, state));
         }
         snapshot.claimed = self.claims().await?.iter().flat_map(Run::messages).collect();
         let mut last: Option<InboxId> = None;
@@ -123,7 +121,12 @@ impl Store {
     }
 
     /// Packs decisions that were computed under `token` from the events up to `last_event`.
-    pub fn step(&self, token: Token, last_event: Option<&InboxId>, decisions: &Decisions) -> Step {
+    pub fn pack_decisions(
+        &self,
+        token: Token,
+        last_event: Option<&InboxId>,
+        decisions: &Decisions,
+    ) -> PackedDecisions {
         let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
         call.key(keys.traces())
             .key(keys.wake_commits())
@@ -131,7 +134,8 @@ impl Store {
             .arg(token.to_string())
             .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
-        call.arg(decisions.summary.gate.map_or_else(String::new, |gate| gate.0.to_string()));
+        call.arg(decisions.lowest_claimable.map_or_else(String::new, |last| last.0.to_string()));
+        call.arg(decisions.interleaves_lanes);
 
         call.arg(decisions.copies.len());
         for copying in &decisions.copies {
@@ -147,21 +151,21 @@ impl Store {
         for id in &decisions.freed {
             call.key(keys.payload(id)).arg(id.to_string());
         }
-        call.arg(decisions.marks.len());
-        for (id, marks) in &decisions.marks {
-            call.arg(id.to_string()).bytes(marks.encode());
+        call.arg(decisions.batch_states.len());
+        for (id, state) in &decisions.batch_states {
+            call.arg(id.to_string()).bytes(state.encode());
+        }
+        call.arg(decisions.recalls.len());
+        for recall in &decisions.recalls {
+            call.arg(score(Lane::Work(recall.priority), recall.position.unwrap_or(0)));
+            call.arg(score(Lane::Work(recall.priority), recall.position.unwrap_or(u64::MAX)));
         }
         call.arg(decisions.runs.len());
         for (n, run) in decisions.runs.iter().enumerate() {
             // Runs of one score are ordered by their ids.
             let unique = next.0.wrapping_add(n as u64);
             let id = [run.header.first_offset.to_be_bytes(), unique.to_be_bytes()].concat();
-            call.arg(score(run.header.lane, run.header.turn)).bytes(id).bytes(run.encode());
-        }
-        call.arg(decisions.recalls.len());
-        for recall in &decisions.recalls {
-            call.arg(score(recall.lane, recall.turn.unwrap_or(Timestamp(0))));
-            call.arg(score(recall.lane, recall.turn.unwrap_or(Timestamp(u64::MAX))));
+            call.arg(score(run.header.lane, run.header.position)).bytes(id).bytes(run.encode());
         }
         let mut usage = BTreeMap::<_, i64>::new();
         for change in &decisions.usage {
@@ -181,6 +185,10 @@ impl Store {
             call.arg(id.to_string())
                 .bytes(unsettled.as_ref().map(Stored::encode).unwrap_or_default());
         }
+        call.arg(decisions.replies.len());
+        for (id, reply) in &decisions.replies {
+            call.key(keys.reply(id)).bytes(reply.encode());
+        }
         call.arg(decisions.finished_traces.len());
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
@@ -188,28 +196,36 @@ impl Store {
         // Under at-most-once a request starts a round at once, so only a commit that can move makes one.
         let is_due = |progress: &Progress| {
             self.0.queue.delivery != Delivery::AtMostOnce
-                || progress.standing.commit() > progress.released
+                || progress.unfinished.commit() > progress.confirmed_commit
         };
         call.arg(decisions.progress.iter().any(is_due));
-        Step { call, next }
+        PackedDecisions { call, next }
     }
 
-    /// Whether the step was stored. If not, the prioritizer must take over again.
-    pub async fn decide(&self, step: &Step) -> Result<bool, Error> {
-        let (stored,) = self.run(&step.call).await?;
-        Ok(stored)
+    /// Stores the decisions, and returns where the lanes began before that. `None` if they were
+    /// refused, in which case the prioritizer must take over again.
+    pub async fn decide(&self, packed: &PackedDecisions) -> Result<Option<LaneFronts>, Error> {
+        let (stored, first_runs): (bool, Vec<(u64, Vec<u8>)>) = self.run(&packed.call).await?;
+        let mut fronts = LaneFronts::default();
+        for (score, id) in first_runs {
+            let first_offset = i64::from_be_bytes(*id.first_chunk().ok_or(Error::damaged("lane"))?);
+            let (lane, position) =
+                (score / RunOrder::POSITION_LIMIT, score % RunOrder::POSITION_LIMIT);
+            fronts[lane as usize] = Some(RunOrder { position, first_offset });
+        }
+        Ok(stored.then_some(fronts))
     }
 
     /// Revokes the claims of silent workers; `None` if the token is not current.
-    pub async fn tend(&self, token: Token) -> Result<Option<Tended>, Error> {
-        let mut call = TEND.call();
+    pub async fn expire_leases(&self, token: Token) -> Result<Option<LeaseCheck>, Error> {
+        let mut call = EXPIRE_LEASES.call();
         call.arg(token.to_string()).arg(self.lease_millis());
         let (current, revoked, is_checked, sessions): (bool, u64, bool, Vec<(String, u64)>) =
             self.run(&call).await?;
         let worker =
             |(session, heard): (String, u64)| Some((worker_of(&session)?, Timestamp(heard)));
         let workers = sessions.into_iter().filter_map(worker).collect();
-        Ok(current.then_some(Tended { revoked, workers, is_checked }))
+        Ok(current.then_some(LeaseCheck { revoked, workers, is_checked }))
     }
 
     /// The calls whose end is unknown, as far as the prioritizer has heard of them.
@@ -250,10 +266,11 @@ impl Store {
     }
 }
 
-fn score(lane: Lane, turn: Timestamp) -> u64 {
+/// A run's score in the sorted set `lanes`.
+fn score(lane: Lane, position: u64) -> u64 {
     let number = match lane {
         Lane::Work(priority) => u64::from(priority.0),
-        Lane::Dead => offramp_core::Priority::LIMIT as u64,
+        Lane::Dead => Priority::LIMIT as u64,
     };
-    number * LANE + turn.0.min(LANE - 1)
+    number * RunOrder::POSITION_LIMIT + position.min(RunOrder::POSITION_LIMIT - 1)
 }

@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
-use offramp_core::{
-    Action, Event, Index, Offset, Partition, Report, Run, Staged, Token, UnsettledCall,
-};
-use offramp_protocol::Stored;
+use offramp_core::{Command, CommandReply, Event};
+use offramp_protocol::{InboxEvent, Stored, decode_event};
 use redis::Value;
+use tokio::time::{Instant, sleep};
 
 use crate::connection::convert;
-use crate::script::TELL;
-use crate::session::unreported;
+use crate::script::POST_EVENTS;
 use crate::{Error, Store};
 
 /// How many events one read takes. Each holds at most a few batches' worth of bookkeeping.
 pub(crate) const PAGE: usize = 256;
+const REPLY_POLL: Duration = Duration::from_millis(5);
 
 /// The place of an event in the inbox.
 #[derive(Clone, Debug)]
@@ -29,37 +28,35 @@ impl Store {
         self.read_inbox("0", Some(limit)).await
     }
 
-    /// Asks the prioritizer to act on one message.
-    pub async fn command(
-        &self,
-        partition: &Partition,
-        offset: Offset,
-        action: Action,
-    ) -> Result<(), Error> {
-        self.tell("command", &[(partition.clone(), offset, action)]).await
-    }
-
-    /// Under at-most-once, tells the prioritizer each partition's generation and confirmed commit.
-    pub async fn release(&self, commits: &[(Partition, u32, Offset)]) -> Result<(), Error> {
-        self.tell("committed", commits).await
-    }
-
-    /// Tells the prioritizer that these calls have ended. It hears of that only after everything
-    /// that is in the inbox now.
-    pub async fn settle(&self, ids: &[Token]) -> Result<(), Error> {
-        self.tell("settled", &Vec::from_iter(ids.iter().map(|id| (*id, false)))).await
-    }
-
-    async fn tell(&self, kind: &str, events: &[impl Stored]) -> Result<(), Error> {
+    /// Appends events to the inbox. The prioritizer handles them after all that is there now.
+    pub async fn post_events<E: InboxEvent>(&self, events: &[E]) -> Result<(), Error> {
         if events.is_empty() {
             return Ok(());
         }
-        let mut call = TELL.call();
-        call.arg(kind).arg(events.len());
+        let mut call = POST_EVENTS.call();
+        call.arg(E::KIND).arg(events.len());
         for event in events {
             call.bytes(event.encode());
         }
         self.run::<Value>(&call).await.map(drop)
+    }
+
+    /// Sends the prioritizer a command. `None` if it has not replied within `patience`, in which
+    /// case the command stays in the inbox until a prioritizer handles it.
+    pub async fn command(
+        &self,
+        command: &Command,
+        patience: Duration,
+    ) -> Result<Option<CommandReply>, Error> {
+        self.post_events(std::slice::from_ref(command)).await?;
+        let deadline = Instant::now() + patience;
+        loop {
+            let reply = self.pop(self.keys().reply(command.id)).await?;
+            if reply.is_some() || Instant::now() >= deadline {
+                return Ok(reply.as_deref().map(CommandReply::decode).transpose()?);
+            }
+            sleep(REPLY_POLL).await;
+        }
     }
 
     pub(crate) async fn read_inbox(
@@ -88,37 +85,9 @@ impl Store {
         let mut page = (Vec::new(), None);
         for entry in entries.and_then(|entries| entries.into_sequence().ok()).unwrap_or_default() {
             let (id, fields): (String, Vec<(String, Vec<u8>)>) = convert(entry)?;
-            page.0.push(read_event(&fields)?);
+            page.0.push(decode_event(&fields)?);
             page.1 = Some(InboxId(id));
         }
         Ok(page)
     }
-}
-
-fn read_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
-    let ((kind, value), rest) = fields.split_first().ok_or(Error::damaged("event"))?;
-    Ok(match (kind.as_str(), rest) {
-        ("staged", indexes) => {
-            let indexes = indexes.iter().map(|(_, index)| Index::decode(index));
-            Event::Staged(Staged::decode(value)?, indexes.collect::<Result<_, _>>()?)
-        }
-        ("report", []) => Event::Reported(Report::decode(value)?),
-        ("revoked", [(_, reported)]) => Event::Revoked(unreported(Run::decode(value)?, reported)),
-        ("recalled", []) => Event::Recalled(Run::decode(value)?),
-        ("unsettled", []) => Event::Unsettled(UnsettledCall::decode(value)?),
-        ("settled", []) => {
-            let (id, done) = Stored::decode(value)?;
-            Event::Settled { id, done }
-        }
-        ("hungry", []) => Event::Hungry,
-        ("committed", []) => {
-            let (partition, generation, offset) = Stored::decode(value)?;
-            Event::Committed { partition, generation, offset }
-        }
-        ("command", []) => {
-            let (partition, offset, action) = Stored::decode(value)?;
-            Event::Command { partition, offset, action }
-        }
-        _ => return Err(Error::damaged("event")),
-    })
 }

@@ -4,7 +4,7 @@
 //! |---|---|---|---|
 //! | `batch:<id>.<edition>` | string | Payloads | ingestor; prioritizer copies and frees |
 //! | `indexes`, `marks` | hash | By payload id: what a batch is, and what became of it | the same |
-//! | `cursors` | hash | By partition: `c` cursors, `t` token, `g` generation, `o` opening, `e` last event, `l` leader epoch | ingestor; committer opens |
+//! | `cursors` | hash | By partition: `c` cursors, `t` token, `g` generation, `o` epoch, `e` last event, `l` leader epoch | ingestor; committer opens |
 //! | `usage` | hash | Stored bytes by partition and account | ingestor adds, prioritizer takes away |
 //! | `inbox` | stream | Events for the prioritizer | everyone |
 //! | `state` | hash | Token, summary, and what the claim script obeys | prioritizer |
@@ -18,6 +18,7 @@
 //! | `scales` | hash | By service: the wanted replicas | lag monitor |
 //! | `pauses` | hash | Paused topics and partitions, and the boundary of a drain | operators |
 //! | `seeks`, `seek:<id>` | list | Requests to the committer, and the answer to one | operators; committer |
+//! | `reply:<id>` | list | The answer to an operator's command, for a minute | prioritizer |
 //! | `origin`, `owner` | string, hash | The group and Kafka cluster that the state belongs to; its topics and `deployment` | committer |
 //! | `trash` | set | Payloads left over from a restart | scripts |
 //! | `processes`, `lease:<service>`, `notices` | hash, string, hash | Who runs, and what they found | everyone |
@@ -72,7 +73,7 @@ impl Keys {
         progress "progress",
         confirmed "confirmed",
         indexes "indexes",
-        marks "marks",
+        batch_states "marks",
         usage "usage",
         claims "claims",
         inbox "inbox",
@@ -93,6 +94,10 @@ impl Keys {
 
     pub fn payload(&self, id: impl Display) -> String {
         format!("{}batch:{id}", self.base)
+    }
+
+    pub fn reply(&self, command: impl Display) -> String {
+        format!("{}reply:{command}", self.base)
     }
 
     pub fn seek_answer(&self, id: impl Display) -> String {

@@ -35,11 +35,11 @@ pub use offramp_core::Scope;
 use crate::clock::Clock;
 pub use crate::commits::{Opening, RoundStart};
 use crate::connection::Connection;
-pub use crate::deciding::{Step, TakeOver, Tended};
+pub use crate::deciding::{LeaseCheck, PackedDecisions, TakeOver};
 pub use crate::error::Error;
 pub use crate::inbox::InboxId;
 use crate::keys::Keys;
-pub use crate::overview::{Memory, Overview, Vitals};
+pub use crate::overview::{LiveSummary, Memory, Overview};
 pub use crate::owner::OtherOwner;
 use crate::owner::Ownership;
 pub use crate::payloads::Span;
@@ -107,7 +107,7 @@ impl Store {
 
     /// How long a service that has nothing to do may wait before it is heard from, or looks again.
     /// All such waits of a process end together, since waking up costs more than looking.
-    pub fn lull(&self) -> Duration {
+    pub fn idle_interval(&self) -> Duration {
         let elapsed = self.0.stores.0.created.elapsed();
         let period = (self.0.queue.lease / 4).min(Duration::from_secs(4));
         let left = period - Duration::from_nanos_u128(elapsed.as_nanos() % period.as_nanos());

@@ -8,12 +8,12 @@ use offramp_core::{
 use offramp_protocol::{Problem, Process, Stored};
 
 use crate::keys::read_usage;
-use crate::script::LOOK;
+use crate::script::READ_SUMMARY;
 use crate::{Error, Store};
 
 /// The few figures that are cheap to read, all of one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct LiveSummary {
     pub summary: Summary,
     pub paused: bool,
     /// The next start that a rate limit has not given out.
@@ -33,7 +33,7 @@ pub struct Vitals {
 pub struct Overview {
     pub now: Timestamp,
     pub cursors: BTreeMap<Partition, Cursors>,
-    pub vitals: Vitals,
+    pub live: LiveSummary,
     /// The parts that are paused; `vitals` says whether the whole is.
     pub pauses: Pauses,
     pub progress: Vec<Progress>,
@@ -58,13 +58,13 @@ pub struct Memory {
 
 /// The summary, whether paused, the next start and the last check.
 type State = (Option<Vec<u8>>, Option<String>, Option<f64>, Option<u64>);
-/// The reply of `look.lua`.
-type Look = (State, u64, Vec<Vec<u8>>, bool);
+/// The reply of `read_summary.lua`.
+type SummaryReply = (State, u64, Vec<Vec<u8>>, bool);
 
 impl Store {
-    pub async fn vitals(&self) -> Result<Vitals, Error> {
-        let ((summary, paused, next_start, checked), inbox, heads, is_checked): Look =
-            self.run(&LOOK.call()).await?;
+    pub async fn live_summary(&self) -> Result<LiveSummary, Error> {
+        let ((summary, paused, next_start, checked), inbox, heads, is_checked): SummaryReply =
+            self.run(&READ_SUMMARY.call()).await?;
         let header = |run: &Vec<u8>| Run::decode(run).map(|run| run.header);
         let mut heads = heads.iter().map(header).collect::<Result<Vec<_>, _>>()?;
         // A retry that has just fallen due goes to the front, and would hide the wait behind it.
@@ -74,7 +74,7 @@ impl Store {
             }
             later.lane == kept.lane
         });
-        Ok(Vitals {
+        Ok(LiveSummary {
             summary: summary.as_deref().map(Summary::decode).transpose()?.unwrap_or_default(),
             paused: paused.is_some(),
             next_start: Timestamp((next_start.unwrap_or(0.0) / 1000.0) as u64),
@@ -88,7 +88,7 @@ impl Store {
     pub async fn overview(&self) -> Result<Overview, Error> {
         // Cursors first: a message that is staged meanwhile then counts twice rather than never.
         let cursors = self.all_cursors().await?;
-        let vitals = self.vitals().await?;
+        let live = self.live_summary().await?;
         let mut usage = redis::cmd("HGETALL");
         usage.arg(self.keys().usage());
         let (usage, claims, pauses, progress, processes, notices, unsettled, memory) = tokio::try_join!(
@@ -104,7 +104,7 @@ impl Store {
         Ok(Overview {
             now: self.now(),
             cursors,
-            vitals,
+            live,
             claims,
             pauses,
             progress,

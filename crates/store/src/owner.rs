@@ -10,7 +10,7 @@ use offramp_config::{ClusterId, Config, Queue};
 use offramp_core::Timestamp;
 use offramp_protocol::{Code, Owner, Problem, Stored};
 
-use crate::script::{BEGIN_ROUND, OWN};
+use crate::script::{BEGIN_ROUND, SET_OWNER};
 use crate::{Error, Store, new_token};
 
 /// A stamp that no owner has.
@@ -235,7 +235,7 @@ impl Store {
     }
 
     fn own(&self, owner: &Owner, mode: &str, silent_since: Option<u64>) -> crate::script::Call {
-        let (keys, mut call) = (self.keys(), OWN.call());
+        let (keys, mut call) = (self.keys(), SET_OWNER.call());
         call.key(keys.lease("committer")).key(keys.lease("prioritizer")).key(keys.processes());
         call.key(keys.pauses()).key(keys.confirmed()).key(keys.notices()).key(keys.unsettled());
         call.arg(owner.origin()).arg(new_token().to_string()).bytes(owner.encode()).arg(mode);

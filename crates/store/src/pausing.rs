@@ -1,14 +1,11 @@
 //! Pausing the queue or parts of it, and stopping it at a drain's boundary.
 
-use offramp_core::{Action, Boundary, Partition, Pauses, Scope};
-use offramp_protocol::Stored;
+use offramp_core::{DrainBoundary, Partition, Pauses, Scope};
+use offramp_protocol::{BOUNDARY_FIELD, Stored, decode_pauses, scope_field};
 use redis::Value;
 
 use crate::script::PAUSE;
 use crate::{Error, Store, new_token};
-
-/// The field of a drain's boundary. Every other is a scope, as `topic/partition` with `*` for all.
-const BOUNDARY: &str = "boundary";
 
 impl Store {
     /// Pauses or resumes a part of the queue. Calls that have been claimed still finish.
@@ -19,12 +16,12 @@ impl Store {
         let mut fields = Vec::new();
         if !paused {
             let within = self.pauses().await?.scopes.into_iter().filter(|old| scope.contains(old));
-            fields.extend(within.map(|old| (field(&old), Vec::new())));
-            fields.extend(scope.is_whole().then(|| (BOUNDARY.to_owned(), Vec::new())));
+            fields.extend(within.map(|old| (scope_field(&old), Vec::new())));
+            fields.extend(scope.is_whole().then(|| (BOUNDARY_FIELD.to_owned(), Vec::new())));
         } else if !scope.is_whole() {
-            fields.push((field(scope), vec![b'1']));
+            fields.push((scope_field(scope), vec![b'1']));
         }
-        self.change_pauses(scope.is_whole().then_some(paused), Vec::new(), fields).await?;
+        self.change_pauses(scope.is_whole().then_some(paused), fields).await?;
         // The commit records a resume, so that an old snapshot cannot bring the pause back.
         if paused { Ok(()) } else { self.request_commit().await }
     }
@@ -33,52 +30,34 @@ impl Store {
     pub async fn lift_pauses(&self, partitions: &[&Partition]) -> Result<(), Error> {
         let scopes = self.pauses().await?.scopes.into_iter();
         let covering = scopes.filter(|scope| partitions.iter().any(|of| scope.covers(of)));
-        let fields = covering.map(|scope| field(&scope)).chain([BOUNDARY.to_owned()]);
+        let fields = covering.map(|scope| scope_field(&scope)).chain([BOUNDARY_FIELD.to_owned()]);
         let deleted = fields.map(|field| (field, Vec::new())).collect();
-        self.change_pauses(Some(false), Vec::new(), deleted).await
+        self.change_pauses(Some(false), deleted).await
     }
 
     /// Lets only what is below the boundary run, or with `paused` not even that. Once the inbox
     /// has been empty after this call, the progress covers everything that was reported before it.
-    pub async fn stop_at(&self, boundary: &Boundary, paused: bool) -> Result<(), Error> {
-        // It names no message. Only a prioritizer that has loaded anew can take it from the inbox,
-        // and its first step writes the progress of every partition.
-        let event = (Partition::new("", 0), 0, Action::Retry).encode();
-        let fields = vec![(BOUNDARY.to_owned(), boundary.encode())];
-        self.change_pauses(Some(paused), event, fields).await
+    pub async fn stop_at(&self, boundary: &DrainBoundary, paused: bool) -> Result<(), Error> {
+        let fields = vec![(BOUNDARY_FIELD.to_owned(), boundary.encode())];
+        self.change_pauses(Some(paused), fields).await
     }
 
     pub async fn pauses(&self) -> Result<Pauses, Error> {
-        let mut fields = self.scan(self.keys().pauses()).await?;
-        let boundary = fields.remove(BOUNDARY).map(|bytes| Boundary::decode(&bytes)).transpose()?;
-        let scope = |field: &String| {
-            let (topic, partition) = field.rsplit_once('/')?;
-            let topic = (topic != "*").then(|| topic.to_owned());
-            Some(Scope { topic, partition: partition.parse().ok() })
-        };
-        let mut scopes: Vec<_> = fields.keys().filter_map(scope).collect();
-        scopes.sort();
-        Ok(Pauses { scopes, boundary })
+        Ok(decode_pauses(&Vec::from_iter(self.scan(self.keys().pauses()).await?))?)
     }
 
     async fn change_pauses(
         &self,
         whole: Option<bool>,
-        event: Vec<u8>,
         fields: Vec<(String, Vec<u8>)>,
     ) -> Result<(), Error> {
         let mut call = PAUSE.call();
         call.key(self.keys().pauses());
         call.arg(whole.map_or("", |paused| if paused { "1" } else { "0" }));
-        call.arg(new_token().to_string()).bytes(event).arg(fields.len());
+        call.arg(new_token().to_string()).arg(fields.len());
         for (name, value) in fields {
             call.arg(name).bytes(value);
         }
         self.run::<Value>(&call).await.map(drop)
     }
-}
-
-fn field(scope: &Scope) -> String {
-    let partition = scope.partition.map_or("*".to_owned(), |number| number.to_string());
-    format!("{}/{partition}", scope.topic.as_deref().unwrap_or("*"))
 }

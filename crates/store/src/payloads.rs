@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_whole_batch_does_not_count_as_four_gigabytes() {
-        let span = |range| Span { payload: PayloadId { batch: BatchId(1), edition: 0 }, range };
+        let span = |range| Span { payload: PayloadId { batch: BatchId(1), revision: 0 }, range };
         assert_eq!(most_bytes(&[span(10..30)]), 20);
         assert_eq!(most_bytes(&vec![span(Span::WHOLE); 4]), 65 << 20);
     }

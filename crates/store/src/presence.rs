@@ -11,11 +11,11 @@ use tokio::time::{self, Instant};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::script::ATTEND;
+use crate::script::HEARTBEAT;
 use crate::{Error, Store, new_token};
 
 /// How long a process that is stopping tries to hand its role back.
-const FAREWELL: Duration = Duration::from_millis(500);
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// One copy of a service, known to Redis for as long as this lives.
 #[derive(Debug)]
@@ -96,7 +96,7 @@ impl Presence {
     /// Hands the role back, so that the next copy need not wait for the lease to end.
     pub async fn leave(self) {
         self.stop.cancel();
-        let _ = time::timeout(FAREWELL, self.beating).await;
+        let _ = time::timeout(LEAVE_TIMEOUT, self.beating).await;
     }
 
     pub(crate) fn id(&self) -> &str {
@@ -120,7 +120,7 @@ impl Shared {
             changes.mark_unchanged();
             let mut is_active = false;
             // The service's own calls fail too, and name the server.
-            if let Ok(holds) = self.attend(if self.exclusive { "lead" } else { "serve" }).await {
+            if let Ok(holds) = self.heartbeat(if self.exclusive { "lead" } else { "serve" }).await {
                 self.held_until.send_replace(holds.then_some(sent + self.store.0.queue.lease));
                 is_active = holds || !self.exclusive;
                 self.process.send_if_modified(|process| {
@@ -129,14 +129,14 @@ impl Shared {
             }
             // One that stands by keeps asking, and one with a problem keeps its words fresh.
             let is_calm = is_active && self.process.borrow().problems.is_empty();
-            let pause = if is_calm { self.store.lull() } else { self.store.heartbeat() };
+            let pause = if is_calm { self.store.idle_interval() } else { self.store.heartbeat() };
             stop.run_until_cancelled(time::timeout(pause, changes.changed())).await;
         }
-        let _ = self.attend("leave").await;
+        let _ = self.heartbeat("leave").await;
     }
 
-    async fn attend(&self, mode: &str) -> Result<bool, Error> {
-        let mut call = ATTEND.call();
+    async fn heartbeat(&self, mode: &str) -> Result<bool, Error> {
+        let mut call = HEARTBEAT.call();
         call.key(self.store.keys().processes()).key(self.lease_key());
         call.arg(&self.id).arg(self.store.lease_millis()).arg(mode);
         call.bytes(self.process.borrow().encode());

@@ -1,7 +1,7 @@
 //! The lag monitor's latest decisions.
 
 use offramp_core::Timestamp;
-use offramp_protocol::{Scale, Stored};
+use offramp_protocol::{Scale, Stored, StoredScale};
 
 use crate::script::SCALE;
 use crate::{Error, Store};
@@ -13,8 +13,9 @@ impl Store {
         let stored: Vec<Vec<u8>> =
             self.0.connection.query(redis::cmd("HVALS").arg(self.keys().scales())).await?;
         // Only a script's reply carries the time.
-        self.vitals().await?;
-        let decisions = stored.iter().map(|bytes| <(Scale, Timestamp)>::decode(bytes));
+        self.live_summary().await?;
+        let decisions =
+            stored.iter().map(|bytes| StoredScale::decode(bytes).map(|of| (of.0, of.1)));
         let mut decisions = decisions.collect::<Result<Vec<_>, _>>()?;
         decisions.sort_by(|(a, _), (b, _)| a.service.cmp(&b.service));
         Ok(decisions)
@@ -23,7 +24,9 @@ impl Store {
     /// Replaces the decision for one service.
     pub async fn store_scale(&self, scale: &Scale, at: Timestamp) -> Result<(), Error> {
         let mut call = SCALE.call();
-        call.key(self.keys().scales()).arg(&scale.service).bytes((scale.clone(), at).encode());
+        call.key(self.keys().scales())
+            .arg(&scale.service)
+            .bytes(StoredScale(scale.clone(), at).encode());
         self.run::<(u8,)>(&call).await.map(drop)
     }
 }

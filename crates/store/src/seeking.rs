@@ -7,7 +7,7 @@ use offramp_protocol::{SeekAnswer, SeekRequest, SeekTarget, Stored};
 use redis::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::script::POST;
+use crate::script::PUSH_EXPIRING;
 use crate::{Error, Store, new_token};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -24,7 +24,7 @@ impl Store {
         patience: Duration,
     ) -> Result<SeekAnswer, Error> {
         // Redis's time is known only once it has answered.
-        self.vitals().await?;
+        self.live_summary().await?;
         let (id, expires) = (new_token(), self.now() + patience);
         let request = SeekRequest { id, scope: scope.clone(), target, expires }.encode();
         self.post(self.keys().seeks(), request.clone(), patience + WORKING).await?;
@@ -69,10 +69,10 @@ impl Store {
 
     async fn post(&self, list: String, value: Vec<u8>, life: Duration) -> Result<(), Error> {
         let life = u64::try_from(life.as_millis()).unwrap_or(u64::MAX);
-        self.run::<Value>(POST.call().key(list).bytes(value).arg(life)).await.map(drop)
+        self.run::<Value>(PUSH_EXPIRING.call().key(list).bytes(value).arg(life)).await.map(drop)
     }
 
-    async fn pop(&self, list: String) -> Result<Option<Vec<u8>>, Error> {
+    pub(crate) async fn pop(&self, list: String) -> Result<Option<Vec<u8>>, Error> {
         self.0.connection.query(redis::cmd("LPOP").arg(list)).await
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use offramp_core::{Outcome, Probe, Report, Run, Token, UnsettledCall};
-use offramp_protocol::Stored;
+use offramp_core::{Outcome, Probe, Report, Run, SettledCall, Token, UnsettledCall};
+use offramp_protocol::{InboxEvent, Stored, decode_claim};
 use redis::Value;
 
 use crate::script::{Call, EXCHANGE};
@@ -27,7 +27,7 @@ pub struct Session {
     report: Report,
     /// The calls whose end has become unknown, or known, since the last report.
     unsettled: Vec<UnsettledCall>,
-    settled: Vec<(Token, bool)>,
+    settled: Vec<SettledCall>,
 }
 
 /// A session's name, a call's number and a place in its reply.
@@ -113,19 +113,19 @@ impl Session {
 
     /// Notes the outcomes of a claim's tickets, by position. False if the claim is not this
     /// session's: it was refused, and someone else will run its messages.
-    pub fn settle(
+    pub fn add_outcomes(
         &mut self,
         claim: &Claim,
         outcomes: impl IntoIterator<Item = (usize, Outcome)>,
     ) -> bool {
         let Some(open) = self.claims.get_mut(&claim.id) else { return false };
-        for (ticket, outcome) in outcomes {
-            let (byte, bit) = (&mut open.reported[ticket / 8], 1 << (ticket % 8));
+        for (entry, outcome) in outcomes {
+            let (byte, bit) = (&mut open.reported[entry / 8], 1 << (entry % 8));
             assert!(*byte & bit == 0, "a ticket has one outcome");
             *byte |= bit;
             open.left -= 1;
             open.changed = true;
-            self.report.push(claim.run.message(&claim.run.tickets[ticket]), outcome);
+            self.report.push(claim.run.message(&claim.run.entries[entry]), outcome);
         }
         true
     }
@@ -140,8 +140,8 @@ impl Session {
         self.unsettled.push(call);
     }
 
-    pub fn note_settled(&mut self, id: Token, done: bool) {
-        self.settled.push((id, done));
+    pub fn note_settled(&mut self, id: Token, succeeded: bool) {
+        self.settled.push(SettledCall { id, succeeded });
     }
 
     /// Whether there is anything for [`Self::exchange`] to tell.
@@ -161,13 +161,13 @@ impl Session {
         let mut call = self.begin(store);
         call.arg(self.unsettled.len() + usize::from(!report.is_empty()) + self.settled.len());
         for unsettled in self.unsettled.drain(..) {
-            call.arg("unsettled").bytes(unsettled.encode());
+            add_event(&mut call, &unsettled);
         }
         if !report.is_empty() {
-            call.arg("report").bytes(report.encode());
+            add_event(&mut call, &report);
         }
         for settled in self.settled.drain(..) {
-            call.arg("settled").bytes(settled.encode());
+            add_event(&mut call, &settled);
         }
         call.arg(self.claims.values().filter(|open| open.changed).count());
         self.claims.retain(|ClaimId(session, number, n), open| {
@@ -208,13 +208,13 @@ impl Session {
 
     /// Takes in Redis's answer. `None` if the session was refused: it then starts again under a
     /// new name, and whatever it had claimed is no longer its own.
-    pub fn hear(&mut self, reply: Reply) -> Option<Answer> {
+    pub fn receive(&mut self, reply: Reply) -> Option<Answer> {
         let Some(left) = reply.left else {
             *self = Self::new(self.letters, (self.id.0 >> 32) as u32);
             return None;
         };
         let claim = |(n, run): (usize, Run)| {
-            let (id, left) = (ClaimId(self.id, self.calls, n + 1), run.tickets.len());
+            let (id, left) = (ClaimId(self.id, self.calls, n + 1), run.entries.len());
             self.claims.insert(
                 id,
                 Unreported { reported: vec![0; left.div_ceil(8)], left, changed: false },
@@ -226,7 +226,7 @@ impl Session {
     }
 }
 
-/// What Redis said to an [`Exchange`], for [`Session::hear`].
+/// What Redis said to an [`Exchange`], for [`Session::receive`].
 #[derive(Debug)]
 pub struct Reply {
     runs: Vec<Run>,
@@ -283,7 +283,7 @@ impl Store {
             self.0.connection.query(redis::cmd("HGETALL").arg(self.keys().claims())).await?;
         let read = |(id, run): (&str, &Vec<u8>)| {
             let reported = fields.get(&format!("r{id}")).map_or(&[][..], Vec::as_slice);
-            Ok(unreported(Run::decode(run)?, reported))
+            Ok(decode_claim(run, reported)?)
         };
         fields
             .iter()
@@ -298,15 +298,6 @@ pub(crate) fn worker_of(session: &str) -> Option<u32> {
     u32::from_str_radix(session.get(..8)?, 16).ok().filter(|worker| *worker != NO_WORKER)
 }
 
-/// The claim without its reported tickets. The first that is left of a chain now heads it.
-pub(crate) fn unreported(mut run: Run, reported: &[u8]) -> Run {
-    let (mut position, mut has_head) = (0, false);
-    run.tickets.retain_mut(|ticket| {
-        let keep = reported.get(position / 8).is_none_or(|byte| byte & (1 << (position % 8)) == 0);
-        position += 1;
-        ticket.follows &= has_head;
-        has_head = keep || ticket.follows;
-        keep
-    });
-    run
+fn add_event<E: InboxEvent>(call: &mut Call, event: &E) {
+    call.arg(E::KIND).bytes(event.encode());
 }

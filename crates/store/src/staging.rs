@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use offramp_core::{Cursors, Index, Partition, Staged, Token, Usage};
+use offramp_core::{BatchIndex, Cursors, IngestPosition, Partition, Token, Usage};
 use offramp_protocol::Stored;
 use redis::Value;
 
@@ -21,10 +21,10 @@ pub struct Stage {
     pub token: Token,
     pub next: Token,
     /// `None` only checks the token, which must then be `next` too.
-    pub moved: Option<(Cursors, Staged)>,
+    pub moved: Option<(Cursors, IngestPosition)>,
     /// The leader epoch of the last record that was read.
-    pub epoch: Option<i32>,
-    pub batches: Vec<(Index, Vec<u8>)>,
+    pub leader_epoch: Option<i32>,
+    pub batches: Vec<(BatchIndex, Vec<u8>)>,
 }
 
 #[derive(Debug)]
@@ -70,8 +70,9 @@ impl Store {
             let moved =
                 stage.moved.as_ref().map(|(cursors, staged)| (cursors.encode(), staged.encode()));
             let (cursors, event) = moved.unwrap_or_default();
-            let epoch = stage.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
-            call.bytes(cursors).bytes(event).arg(epoch).arg(stage.batches.len());
+            let leader_epoch =
+                stage.leader_epoch.map(|leader_epoch| leader_epoch.to_string()).unwrap_or_default();
+            call.bytes(cursors).bytes(event).arg(leader_epoch).arg(stage.batches.len());
             for (index, payload) in &stage.batches {
                 let key = self.keys().payload(index.id);
                 let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);

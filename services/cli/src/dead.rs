@@ -99,7 +99,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (error, ids) = (error.clone(), id.clone());
     let filter = LetterFilter { since: *since, until: *until, reason: *reason, error, ids };
     let ((_, admin), meter) = (queue.open()?, Meter::new());
-    let report = move |stride| meter.show(stride);
+    let report = move |progress| meter.show(progress);
     match args.verb {
         Verb::List { limit, after, .. } => {
             let limit = limit.unwrap_or(if *all || *json { usize::MAX } else { PAGE });

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::bail;
-use offramp_admin::{Admin, Drained, FILLING, Stride, count};
+use offramp_admin::{Admin, Drained, Task, TaskProgress, count};
 use offramp_protocol::Severity;
 use offramp_runtime::Process;
 use offramp_runtime::Service::{Committer, Ingestor, Prioritizer, Worker};
@@ -28,15 +28,16 @@ pub struct Args {
 pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let (config, admin) = args.queue.open()?;
     let (meter, gaps) = (Meter::new(), AtomicU64::new(0));
-    let report = |stride: Stride| {
-        if stride.doing == FILLING && stride.total > gaps.fetch_max(stride.total, Ordering::Relaxed)
+    let report = |progress: TaskProgress| {
+        if progress.task == Task::FinishingEarlierMessages
+            && progress.total > gaps.fetch_max(progress.total, Ordering::Relaxed)
         {
             meter.note(format_args!(
                 "up to {} to finish",
-                output::counted(stride.total as usize, "message")
+                output::counted(progress.total as usize, "message")
             ));
         }
-        meter.show(stride);
+        meter.show(progress);
     };
     let drain = async {
         tokio::select! {

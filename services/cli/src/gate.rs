@@ -56,7 +56,7 @@ async fn await_check(store: &Store, redis: &Dependency, began: Instant) {
     // Redis's clock is known only once it has answered, so the start is counted back from it.
     let is_recent =
         |checked| store.now().since(checked) <= began.elapsed() + Duration::from_millis(2);
-    while !redis.observe(store.vitals().await).is_some_and(|vitals| is_recent(vitals.checked)) {
+    while !redis.observe(store.live_summary().await).is_some_and(|live| is_recent(live.checked)) {
         sleep(pause).await;
         pause = (pause + pause / 4).min(Duration::from_millis(200));
     }

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use offramp_admin::{Stride, count};
+use offramp_admin::{TaskProgress, count};
 
 use crate::output;
 
@@ -26,17 +26,17 @@ impl Meter {
         Self { bar: bar.with_finish(ProgressFinish::AndClear), began, last_line: began.into() }
     }
 
-    pub fn show(&self, Stride { doing, done, total }: Stride) {
+    pub fn show(&self, TaskProgress { task, done, total }: TaskProgress) {
         let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.bar.is_hidden() && self.began.elapsed() >= QUIET {
             self.bar.set_length(total);
             self.bar.set_position(done);
-            self.bar.set_message(doing);
+            self.bar.set_message(task.to_string());
         } else if last_line.elapsed() >= LINE_INTERVAL {
             *last_line = Instant::now();
             match total {
-                0 => output::note(doing),
-                _ => output::note(format_args!("{doing}: {} of {}", count(done), count(total))),
+                0 => output::note(task),
+                _ => output::note(format_args!("{task}: {} of {}", count(done), count(total))),
             }
         }
     }

@@ -53,10 +53,11 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
         _ => SeekTarget::Latest,
     };
     let (scope, (config, admin)): (Scope, _) = (args.part.into(), args.queue.open()?);
-    let preview = admin.preview_seek(&scope, target).await?;
+    let seeker = admin.seeker();
+    let preview = admin.name_server(seeker.preview(&scope, target).await)?;
     if !args.yes {
         show(&preview)?;
-        if let Some(other) = admin.other_owner().await? {
+        if let Some(other) = admin.name_server(seeker.other_owner().await)? {
             output::note(format_args!(
                 "Redis is shared, and {other}. This takes the queue from it."
             ));
@@ -69,8 +70,8 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
             SeekAnswer::Failed(why) => bail!(why),
         }
     };
-    let moves = match admin.other_owner().await? {
-        Some(other) => admin.take_over_with_seek(&other, &scope, target).await?,
+    let moves = match admin.name_server(seeker.other_owner().await)? {
+        Some(other) => admin.name_server(seeker.take_over(&other, &scope, target).await)?,
         None => {
             stand_ins::during(process, config, &admin, &[Service::Committer], &Meter::new(), seek)
                 .await?

@@ -60,10 +60,10 @@ async fn supply<T>(
     let clients = Clients::of_admin(&cx.config, admin);
     while !running.iter().any(|of| of.stop.is_cancelled()) {
         // The work meets the same errors, and reports them.
-        if let (Ok(vitals), Ok(processes)) = (store.vitals().await, store.processes().await) {
+        if let (Ok(live), Ok(processes)) = (store.live_summary().await, store.processes().await) {
             // The handler is not started without need, nor while the boundary is unknown.
-            let has_work = !vitals.paused
-                && !vitals.heads.is_empty()
+            let has_work = !live.paused
+                && !live.heads.is_empty()
                 && store.pauses().await.is_ok_and(|pauses| pauses.boundary.is_some());
             let needs_worker = has_work && !matches!(queue.handler, Handler::Rust);
             for &service in services {

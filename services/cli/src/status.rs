@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use offramp_admin::{Admin, Checkup};
+use offramp_admin::{Admin, StatusReport};
 use offramp_kafka::Cluster;
 use offramp_protocol::status::Status;
 use offramp_store::Stores;
@@ -64,12 +64,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         seconds.tick().await;
-        let queues = join_all(admins.iter().map(Admin::checkup)).await;
+        let queues = join_all(admins.iter().map(Admin::status_report)).await;
         let (screen, is_first) = (Screen::of_stdout(), paces.is_empty());
         for queue in queues.iter().filter(|_| args.watch) {
             paces.entry(queue.name().to_owned()).or_default().add(queue.figures());
         }
-        let is_unknown = queues.iter().any(|queue: &Checkup| queue.figures().is_none());
+        let is_unknown = queues.iter().any(|queue: &StatusReport| queue.figures().is_none());
         output::line(match (args.json, args.watch) {
             (true, _) => serde_json::to_string(&Status { queues })?,
             (false, false) => screen.page(&queues, &paces).join("\n"),

@@ -147,15 +147,15 @@ impl Watched {
         let store = &self.admin.store;
         // In this order, a message that moves on meanwhile is seen twice rather than never.
         let cursors = store.all_cursors().await.ok()?;
-        let vitals = store.vitals().await.ok()?;
-        let (totals, unfinished) = (vitals.summary.totals, vitals.summary.unfinished());
+        let live = store.live_summary().await.ok()?;
+        let (totals, unfinished) = (live.summary.totals, live.summary.unfinished());
         self.totals = Some((self.totals.map_or(totals, |(first, _)| first), totals));
-        self.parked = vitals.summary.priorities.iter().map(|level| level.parked).sum();
-        self.paused = vitals.paused || store.pauses().await.ok()? != Pauses::default();
+        self.parked = live.summary.priorities.iter().map(|level| level.parked).sum();
+        self.paused = live.paused || store.pauses().await.ok()? != Pauses::default();
         let unread = |ends: &BTreeMap<Partition, Offset>| -> Option<u64> {
             ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()
         };
-        let is_idle = unfinished == 0 && vitals.inbox == 0;
+        let is_idle = unfinished == 0 && live.inbox == 0;
         // Kafka is asked again as soon as the queue looks drained, but not for as long as it does.
         let looks_drained =
             is_idle && self.ends.as_ref().is_some_and(|(ends, _)| unread(ends) == Some(0));
@@ -166,7 +166,7 @@ impl Watched {
         self.left = unread(&self.ends.as_ref()?.0)? + unfinished;
         self.looked_drained &= self.left == 0;
         // Until the committer has looked, the cursors may be about to move.
-        let is_checked = store.now().since(vitals.checked) <= self.began.elapsed() + POLL;
+        let is_checked = store.now().since(live.checked) <= self.began.elapsed() + POLL;
         Some(self.left == 0 && is_idle && is_checked)
     }
 

@@ -3,22 +3,22 @@
 use std::collections::BTreeMap;
 
 use offramp_config::Queue;
-use offramp_core::{Cause, Delivery, Partition, Standing, Step, Timestamp};
+use offramp_core::{CommitStep, Delivery, OpenCause, Partition, Timestamp, UnfinishedOffsets};
 use offramp_protocol::Confirmed;
 
 /// What Kafka holds once it has taken the commits of these steps.
 pub(crate) fn of<E>(
-    steps: &BTreeMap<Partition, Step>,
-    stored: &BTreeMap<Partition, Standing>,
+    steps: &BTreeMap<Partition, CommitStep>,
+    stored: &BTreeMap<Partition, UnfinishedOffsets>,
     failed: &BTreeMap<Partition, E>,
 ) -> BTreeMap<Partition, Confirmed> {
-    let confirmed = |(partition, step): (&Partition, &Step)| {
-        let standing = match step {
-            Step::Commit(standing) | Step::Open(standing, _) => standing,
-            Step::Rest => stored.get(partition)?,
+    let confirmed = |(partition, step): (&Partition, &CommitStep)| {
+        let unfinished = match step {
+            CommitStep::Commit(unfinished) | CommitStep::Open(unfinished, _) => unfinished,
+            CommitStep::Nothing => stored.get(partition)?,
             _ => return None,
         };
-        (!failed.contains_key(partition)).then(|| (partition.clone(), standing.into()))
+        (!failed.contains_key(partition)).then(|| (partition.clone(), unfinished.into()))
     };
     steps.iter().filter_map(confirmed).collect()
 }
@@ -27,15 +27,19 @@ pub(crate) fn of<E>(
 /// generation. So one that has no predecessor to count on from takes the time as its number.
 pub(crate) fn date_new_generations(
     queue: &Queue,
-    steps: &mut BTreeMap<Partition, Step>,
+    steps: &mut BTreeMap<Partition, CommitStep>,
     now: Timestamp,
 ) {
     if queue.delivery != Delivery::ExactlyOnce {
         return;
     }
     for step in steps.values_mut() {
-        if let Step::Open(standing, Cause::New | Cause::Adopted | Cause::Recreated) = step {
-            standing.generation = standing.generation.max((now.0 / 1000) as u32);
+        if let CommitStep::Open(
+            unfinished,
+            OpenCause::New | OpenCause::Adopted | OpenCause::Recreated,
+        ) = step
+        {
+            unfinished.generation = unfinished.generation.max((now.0 / 1000) as u32);
         }
     }
 }

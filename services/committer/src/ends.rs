@@ -10,8 +10,8 @@ use offramp_kafka::Bound;
 use tracing::debug;
 
 use crate::Committer;
-use crate::round::Halt;
-use crate::sides::Sides;
+use crate::round::RoundError;
+use crate::views::OffsetViews;
 
 #[derive(Default)]
 pub(crate) struct Ends(HashMap<Partition, Known>);
@@ -20,7 +20,7 @@ pub(crate) struct Ends(HashMap<Partition, Known>);
 struct Known {
     topic_id: TopicId,
     end: Offset,
-    epoch: Option<i32>,
+    leader_epoch: Option<i32>,
 }
 
 impl Ends {
@@ -29,27 +29,30 @@ impl Ends {
         &mut self,
         committer: &Committer,
         partitions: &BTreeMap<Partition, TopicId>,
-        sides: &Sides,
-    ) -> Result<BTreeMap<Partition, Offset>, Halt> {
+        views: &OffsetViews,
+    ) -> Result<BTreeMap<Partition, Offset>, RoundError> {
         let Committer { store, cluster, .. } = committer;
         let list = Vec::from_iter(partitions.keys().cloned());
         let staged_epochs = store.leader_epochs(&list).await?;
         let mut listed = cluster.offsets_with_epochs(&list, Bound::End).await?;
         let (mut ends, mut met_old_leader) = (BTreeMap::new(), false);
         for ((partition, &topic_id), staged) in partitions.iter().zip(staged_epochs) {
-            let Some((end, epoch)) = listed.remove(partition) else { continue };
+            let Some((end, leader_epoch)) = listed.remove(partition) else { continue };
             // A topic that is made again counts its epochs from zero, and only its id shows that.
             let is_same = |id: TopicId| id == topic_id && id != TopicId::default();
-            let stored = sides.stored.get(partition);
+            let stored = views.stored.get(partition);
             let staged = staged.filter(|_| stored.is_some_and(|stored| is_same(stored.topic_id)));
             let known = self.0.get(partition).filter(|known| is_same(known.topic_id));
-            let newest = staged.max(known.and_then(|known| known.epoch));
-            if epoch.is_some() && epoch < newest {
-                debug!(epoch, newest, "ignoring the end of {partition} from a replaced leader");
+            let newest = staged.max(known.and_then(|known| known.leader_epoch));
+            if leader_epoch.is_some() && leader_epoch < newest {
+                debug!(
+                    leader_epoch,
+                    newest, "ignoring the end of {partition} from a replaced leader"
+                );
                 met_old_leader = true;
                 continue;
             }
-            self.0.insert(partition.clone(), Known { topic_id, end, epoch });
+            self.0.insert(partition.clone(), Known { topic_id, end, leader_epoch });
             ends.insert(partition.clone(), end);
         }
         if met_old_leader {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use offramp_core::{MessageRef, Outcome, Run, Ticket, TopicId};
+use offramp_core::{MessageRef, Outcome, Run, RunEntry, TopicId};
 use offramp_kafka::{Error, Outgoing, Producer};
 use offramp_protocol::{Code, Problem, Record, letter};
 use offramp_store::{Answer, Claim, Left, Session, Span, Want};
@@ -74,14 +74,14 @@ impl<'a> Letters<'a> {
     /// How long to wait for letters before the next report.
     fn pause(&self) -> Duration {
         let store = &self.committer.store;
-        if self.failing.is_empty() { store.lull() } else { store.heartbeat() }
+        if self.failing.is_empty() { store.idle_interval() } else { store.heartbeat() }
     }
 
     /// `None` if Redis has refused the session.
     async fn exchange(&mut self, want: Want) -> Option<Answer> {
         let Committer { store, redis, .. } = self.committer;
         let call = self.session.exchange(store, want);
-        self.session.hear(redis.persist(|| store.exchange(&call)).await)
+        self.session.receive(redis.persist(|| store.exchange(&call)).await)
     }
 
     async fn deliver(&mut self, claims: &[Claim]) {
@@ -99,26 +99,25 @@ impl<'a> Letters<'a> {
         };
         let mut written = written.into_iter();
         for claim in claims {
-            let judge = |(ticket, written)| self.judge(&claim.run, ticket, written);
-            let outcomes: Vec<_> = claim.run.tickets.iter().zip(&mut written).map(judge).collect();
-            self.session.settle(claim, outcomes.into_iter().enumerate());
+            let judge = |(entry, written)| self.judge(&claim.run, entry, written);
+            let outcomes: Vec<_> = claim.run.entries.iter().zip(&mut written).map(judge).collect();
+            self.session.add_outcomes(claim, outcomes.into_iter().enumerate());
         }
     }
 
-    fn judge(&mut self, run: &Run, ticket: &Ticket, written: Written) -> Outcome {
+    fn judge(&mut self, run: &Run, entry: &RunEntry, written: Written) -> Outcome {
         let Committer { queue, store, metrics, .. } = self.committer;
-        let (message, partition) = (run.message(ticket), &run.header.partition);
+        let (message, partition) = (run.message(entry), &run.header.partition);
         let known = self.failing.remove(&message).is_some();
         match written {
-            None => Outcome::Missing { edition: run.payload(ticket).edition },
+            None => Outcome::Missing { revision: run.payload(entry).revision },
             Some(Ok(())) => {
-                metrics.letter_written(run, ticket);
+                metrics.letter_written(run, entry);
                 Outcome::Done
             }
             Some(Err((error, offset))) => {
                 metrics.letter_failures.inc();
-                let mut problem =
-                    offramp_admin::kafka_problem(Code::DeadLetterFailing, &error, store.now());
+                let mut problem = error.problem(Code::DeadLetterFailing, store.now());
                 problem.message = format!(
                     "the dead letter of {partition}/{offset} cannot be written to {}: {}",
                     queue.dead_letter, problem.message
@@ -149,15 +148,15 @@ async fn write_all(
     claims: &[Claim],
 ) -> (Option<TopicProducer>, Vec<Written>) {
     let Committer { cx, queue, store, cluster, redis, .. } = committer;
-    let tickets: Vec<_> = claims
+    let entries: Vec<_> = claims
         .iter()
-        .flat_map(|claim| claim.run.tickets.iter().map(|ticket| (&claim.run, ticket)))
+        .flat_map(|claim| claim.run.entries.iter().map(|entry| (&claim.run, entry)))
         .collect();
-    let span = |(run, ticket): &(&Run, &Ticket)| Span {
-        payload: run.payload(ticket),
-        range: ticket.start..ticket.start + ticket.bytes,
+    let span = |(run, entry): &(&Run, &RunEntry)| Span {
+        payload: run.payload(entry),
+        range: entry.start..entry.start + entry.bytes,
     };
-    let spans: Vec<_> = tickets.iter().map(span).collect();
+    let spans: Vec<_> = entries.iter().map(span).collect();
     let payloads = redis.persist(|| store.read(&spans)).await;
     // The topic may have been deleted, or set to compact, since the last letter.
     let producer = cluster.ensure_archive(&queue.dead_letter, queue).await.and_then(|topic| {
@@ -167,10 +166,10 @@ async fn write_all(
         }
     });
     let write_one =
-        |n: usize| write(committer, &producer, tickets[n].0, tickets[n].1, &payloads[n]);
-    let mut written = join_all((0..tickets.len()).map(write_one)).await;
+        |n: usize| write(committer, &producer, entries[n].0, entries[n].1, &payloads[n]);
+    let mut written = join_all((0..entries.len()).map(write_one)).await;
     // The broker refuses a whole batch for one record that is too large or invalid.
-    for (n, written) in written.iter_mut().enumerate().filter(|_| tickets.len() > 1) {
+    for (n, written) in written.iter_mut().enumerate().filter(|_| entries.len() > 1) {
         if let Some(Err((Error::TooLarge { .. } | Error::Invalid { .. }, _))) = written {
             *written = write_one(n).await;
         }
@@ -185,13 +184,13 @@ async fn write(
     committer: &Committer,
     producer: &Result<TopicProducer, Error>,
     run: &Run,
-    ticket: &Ticket,
+    entry: &RunEntry,
     payload: &Bytes,
 ) -> Written {
     let (queue, header) = (&committer.queue, &run.header);
     let record = Record::read(payload).ok()?;
-    let about = header.letters.iter().find(|letter| letter.message == run.message(ticket))?;
-    let added = letter::headers((&queue.name, &queue.group), (header, ticket), &record, about);
+    let about = header.letters.iter().find(|letter| letter.message == run.message(entry))?;
+    let added = letter::headers((&queue.name, &queue.group), (header, entry), &record, about);
     let headers: Vec<_> = record
         .headers
         .chain(added.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))))

@@ -7,15 +7,15 @@
 mod confirmed;
 mod ends;
 mod letters;
-mod marks;
+mod metadata_builder;
 mod metrics;
 mod notices;
 mod retired;
 mod round;
 mod seeks;
-mod sides;
 mod standby;
-mod starts;
+mod views;
+
 mod traces;
 
 use std::sync::Arc;
@@ -100,7 +100,7 @@ impl Committer {
     async fn pause(&self, is_settled: bool) {
         let began = Instant::now();
         let is_urgent = self.queue.delivery == Delivery::AtMostOnce;
-        let limit = if is_settled { self.store.lull().max(INTERVAL) } else { INTERVAL };
+        let limit = if is_settled { self.store.idle_interval().max(INTERVAL) } else { INTERVAL };
         let heard =
             (is_settled || is_urgent) && self.requests.await_commit_request(limit).await.is_ok();
         if !(heard && is_urgent) {

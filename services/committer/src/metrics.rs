@@ -1,7 +1,7 @@
 //! The committer's metrics.
 
 use offramp_config::Queue;
-use offramp_core::{Reason, Run, Ticket};
+use offramp_core::{Reason, Run, RunEntry};
 use offramp_runtime::{Context, Counter, Gauge, Histogram};
 
 const REASONS: [Reason; 5] =
@@ -32,8 +32,8 @@ impl Metrics {
         }
     }
 
-    pub fn letter_written(&self, run: &Run, ticket: &Ticket) {
-        let letter = run.header.letters.iter().find(|letter| letter.message == run.message(ticket));
+    pub fn letter_written(&self, run: &Run, entry: &RunEntry) {
+        let letter = run.header.letters.iter().find(|letter| letter.message == run.message(entry));
         let reason = letter.map(|letter| letter.reason);
         if let Some((_, counter)) = self.letters.iter().find(|(known, _)| Some(*known) == reason) {
             counter.inc();

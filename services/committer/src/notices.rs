@@ -1,8 +1,7 @@
 //! What the committer says about what it finds.
 
-use offramp_admin::kafka_problem;
 use offramp_config::Queue;
-use offramp_core::{Cause, Delivery, Partition, Standing, Timestamp, count};
+use offramp_core::{Delivery, OpenCause, Partition, Timestamp, UnfinishedOffsets, count};
 use offramp_kafka::Error;
 use offramp_protocol::{Code, Problem};
 use tracing::{info, warn};
@@ -10,9 +9,9 @@ use tracing::{info, warn};
 pub(crate) fn kafka_failure(queue: &Queue, error: &Error, now: Timestamp) -> Problem {
     match error {
         Error::GroupInUse { .. } => group_in_use(queue, &[], now),
-        Error::Unreachable { .. } => kafka_problem(Code::KafkaDown, error, now),
-        _ if error.is_refused_login() => kafka_problem(Code::KafkaDenied, error, now),
-        _ => kafka_problem(Code::CommitFailing, error, now),
+        Error::Unreachable { .. } => error.problem(Code::KafkaDown, now),
+        _ if error.is_refused_login() => error.problem(Code::KafkaDenied, now),
+        _ => error.problem(Code::CommitFailing, now),
     }
 }
 
@@ -90,10 +89,10 @@ pub(crate) fn topic_deleted(topic: &str, unread: u64, now: Timestamp) -> Problem
 fn in_doubt(
     queue: &Queue,
     partition: &Partition,
-    standing: &Standing,
+    unfinished: &UnfinishedOffsets,
     now: Timestamp,
 ) -> Vec<Problem> {
-    let mut ranges = standing.in_doubt();
+    let mut ranges = unfinished.in_doubt();
     ranges.join_highest(5);
     let notice = |range: &std::ops::Range<i64>| {
         let message = format!(
@@ -117,26 +116,26 @@ fn in_doubt(
 /// Logs why partitions were opened, and gives what `status` should go on showing.
 pub(crate) fn opened(
     queue: &Queue,
-    causes: &[(Partition, Cause, Standing)],
+    causes: &[(Partition, OpenCause, UnfinishedOffsets)],
     now: Timestamp,
 ) -> Vec<Problem> {
     let mut notices = Vec::new();
-    for (partition, cause, standing) in causes {
-        let offset = standing.position();
+    for (partition, cause, unfinished) in causes {
+        let offset = unfinished.position();
         if queue.delivery == Delivery::AtMostOnce {
-            notices.extend(in_doubt(queue, partition, standing, now));
+            notices.extend(in_doubt(queue, partition, unfinished, now));
         }
         let notice = match cause {
-            Cause::New | Cause::Adopted | Cause::Sought => {
+            OpenCause::New | OpenCause::Adopted | OpenCause::Seek => {
                 let why = match cause {
-                    Cause::New => "as the group has no offset",
-                    Cause::Adopted => "the group's offset",
+                    OpenCause::New => "as the group has no offset",
+                    OpenCause::Adopted => "the group's offset",
                     _ => "where its offset was moved",
                 };
                 info!("opened {partition} at {offset}, {why}");
                 continue;
             }
-            Cause::StateLost => Problem::new(
+            OpenCause::StateLost => Problem::new(
                 Code::StateLost,
                 now,
                 "Redis had lost the queue's state, so it restarted from Kafka's commit",
@@ -147,7 +146,7 @@ pub(crate) fn opened(
                     _ => "nothing runs twice; find out why Redis lost it",
                 },
             ),
-            Cause::Recreated => Problem::new(
+            OpenCause::Recreated => Problem::new(
                 Code::TopicRecreated,
                 now,
                 format!(

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::ends::Ends;
-use crate::round::Halt;
-use crate::sides::Sides;
+use crate::round::RoundError;
+use crate::views::OffsetViews;
 use crate::{Committer, notices};
 
 /// A broker that has just started may not know every topic yet.
@@ -42,10 +42,10 @@ impl Retired {
         &mut self,
         committer: &Committer,
         catalog: &Catalog,
-        sides: &Sides,
-    ) -> Result<bool, Halt> {
+        views: &OffsetViews,
+    ) -> Result<bool, RoundError> {
         let Committer { queue, cluster, .. } = committer;
-        let retired = Vec::from_iter(sides.stored.keys().filter(|of| is_retired(of, catalog)));
+        let retired = Vec::from_iter(views.stored.keys().filter(|of| is_retired(of, catalog)));
         let topics = retired.iter().map(|partition| partition.topic.to_string()).collect();
         let found =
             if retired.is_empty() { Catalog::default() } else { cluster.topics(topics).await? };
@@ -74,7 +74,7 @@ impl Retired {
         &mut self,
         committer: &Committer,
         ends: &mut Ends,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), RoundError> {
         let store = &committer.store;
         let deleted = self.absent.iter().filter(|(_, since)| since.elapsed() >= ABSENCE);
         let deleted = Vec::from_iter(deleted.map(|(partition, _)| partition.clone()));
@@ -100,18 +100,18 @@ impl Retired {
 
 /// Under at-most-once, drops what is staged of retired partitions. No commit would ever release it,
 /// and the group's offset still lies before it.
-pub(crate) async fn drop_withheld(
+pub(crate) async fn drop_uncommitted(
     committer: &Committer,
     catalog: &Catalog,
-    sides: &Sides,
-) -> Result<(), Halt> {
+    views: &OffsetViews,
+) -> Result<(), RoundError> {
     let Committer { store, queue, .. } = committer;
-    for partition in sides.withholding.iter().filter(|of| is_retired(of, catalog)) {
-        let standing = &sides.stored[partition];
+    for partition in views.awaiting_commit.iter().filter(|of| is_retired(of, catalog)) {
+        let unfinished = &views.stored[partition];
         let opening = Opening {
             partition: partition.clone(),
-            replaces: Some(standing.generation),
-            cursors: Cursors::open(standing, &queue.labelling(), new_token()),
+            replaces: Some(unfinished.generation),
+            cursors: Cursors::open(unfinished, &queue.cursor_rules(), new_token()),
             after_loss: false,
         };
         store.open(&[opening]).await?;

@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{Cause, Cursors, Found, Log, Offset, Partition, Step, TopicId, reconcile};
+use offramp_core::{
+    CommitStep, Cursors, GroupFacts, Offset, OpenCause, Partition, PartitionFacts, PartitionLog,
+    StartPolicy, TopicId, reconcile,
+};
 use offramp_kafka::{Bound, Catalog, GroupOffset};
-use offramp_protocol::{Code, MARK_LIMIT, Problem, encode_mark};
+use offramp_protocol::{Code, METADATA_LIMIT, Problem, encode_metadata};
 use offramp_store::{Opening, RoundStart, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
 use crate::ends::Ends;
-use crate::marks::Marks;
+use crate::metadata_builder::MetadataBuilder;
 use crate::retired::{self, Retired};
-use crate::sides::Sides;
-use crate::starts::Starts;
+use crate::views::OffsetViews;
+
 use crate::traces::Traces;
 use crate::{Committer, confirmed, notices};
 
@@ -37,12 +40,12 @@ const SHOWN: usize = 10;
 pub(crate) struct Rounds<'a> {
     committer: &'a Committer,
     catalog: Option<(Catalog, Instant)>,
-    starts: Starts,
+    starts: StartPolicy,
     ends: Ends,
     retired: Retired,
     /// The group is not known to be empty. Once it is, a commit that fails will tell.
     expects_members: bool,
-    mark_limit: usize,
+    metadata_limit: usize,
     next_recommit: Instant,
     problems: Vec<Problem>,
     traces: Traces,
@@ -52,28 +55,28 @@ pub(crate) struct Rounds<'a> {
     compared: Option<RoundStart>,
 }
 
-type Steps = BTreeMap<Partition, Step>;
+type Steps = BTreeMap<Partition, CommitStep>;
 
 /// Why a round was cut short.
-pub(crate) enum Halt {
+pub(crate) enum RoundError {
     Kafka(offramp_kafka::Error),
     Redis(offramp_store::Error),
     Problem(Box<Problem>),
 }
 
-impl From<offramp_kafka::Error> for Halt {
+impl From<offramp_kafka::Error> for RoundError {
     fn from(error: offramp_kafka::Error) -> Self {
         Self::Kafka(error)
     }
 }
 
-impl From<offramp_store::Error> for Halt {
+impl From<offramp_store::Error> for RoundError {
     fn from(error: offramp_store::Error) -> Self {
         Self::Redis(error)
     }
 }
 
-impl From<Problem> for Halt {
+impl From<Problem> for RoundError {
     fn from(problem: Problem) -> Self {
         Self::Problem(Box::new(problem))
     }
@@ -84,11 +87,11 @@ impl<'a> Rounds<'a> {
         Self {
             committer,
             catalog: None,
-            starts: Starts::default(),
+            starts: StartPolicy::new(committer.queue.start, &committer.queue.redrive_topic),
             ends: Ends::default(),
             retired: Retired::default(),
             expects_members: true,
-            mark_limit: MARK_LIMIT,
+            metadata_limit: METADATA_LIMIT,
             next_recommit: Instant::now(),
             problems: Vec::new(),
             traces: Traces::new(&committer.cx),
@@ -111,9 +114,9 @@ impl<'a> Rounds<'a> {
         let is_sound = result.is_ok();
         match result {
             Ok(()) => {}
-            Err(Halt::Redis(error)) => return redis.failed(&error),
-            Err(Halt::Problem(problem)) => self.problems.push(*problem),
-            Err(Halt::Kafka(error)) => {
+            Err(RoundError::Redis(error)) => return redis.failed(&error),
+            Err(RoundError::Problem(problem)) => self.problems.push(*problem),
+            Err(RoundError::Kafka(error)) => {
                 if let offramp_kafka::Error::Unreachable { .. }
                 | offramp_kafka::Error::Denied { .. } = error
                 {
@@ -140,64 +143,73 @@ impl<'a> Rounds<'a> {
         redis.observe(store.mark_checked(began, halt, self.compared.as_ref()).await);
     }
 
-    async fn round(&mut self) -> Result<(), Halt> {
+    async fn round(&mut self) -> Result<(), RoundError> {
         let Committer { store, queue, cluster, kafka, presence, .. } = self.committer;
         let began = Instant::now();
         (self.agreed, self.compared) = (false, None);
         let catalog = self.catalog().await?;
         cluster.id().await?;
         let start = store.begin_round().await?;
-        self.problems.extend(offramp_admin::missing_topics(queue, &catalog, store.now()));
-        let mut sides = self.sides(&catalog).await?;
-        if self.retired.update(self.committer, &catalog, &sides).await? {
-            sides = self.sides(&catalog).await?;
+        self.problems.extend(catalog.missing_topics(queue, store.now()));
+        let mut views = self.views(&catalog).await?;
+        if self.retired.update(self.committer, &catalog, &views).await? {
+            views = self.views(&catalog).await?;
         }
-        self.starts.update(queue, &catalog, &sides);
-        let mut steps = self.plan(&catalog, &sides).await?;
+        self.starts.update(GroupFacts {
+            partitions: &catalog.partitions.keys().cloned().collect(),
+            hidden_topics: &catalog.hidden().map(str::to_owned).collect(),
+            commits: &views.commits,
+            has_stored_state: !views.stored.is_empty(),
+        });
+        let mut steps = self.plan(&catalog, &views).await?;
         kafka.ok();
         if !presence.leads() {
             return Ok(());
         }
 
-        let opens = steps.values().any(|step| matches!(step, Step::Open(..)));
-        if opens || !sides.stored.is_empty() {
+        let opens = steps.values().any(|step| matches!(step, CommitStep::Open(..)));
+        if opens || !views.stored.is_empty() {
             let topics = catalog.topics().into_iter();
             store.record_owner(topics.filter(|of| *of != queue.redrive_topic).collect()).await?;
         }
-        let awaits_offsets = self.starts.awaits_offsets(queue, &catalog, &sides);
-        let marks = Marks::new(self.committer, &start, &sides, awaits_offsets).await?;
+        let awaits_offsets = self.starts.awaits_offsets();
+        let metadata_builder =
+            MetadataBuilder::new(self.committer, &start, &views, awaits_offsets).await?;
         let is_compared = |partition: &Partition| {
-            steps.get(partition) != Some(&Step::Wait)
+            steps.get(partition) != Some(&CommitStep::Wait)
                 && catalog.hidden().all(|topic| topic != &*partition.topic)
         };
-        let compared = sides.stored.keys().all(is_compared).then(|| start.clone());
+        let compared = views.stored.keys().all(is_compared).then(|| start.clone());
         // Until a partition is opened again, its old state is still there.
-        let reopens = sides.stored.keys().any(|of| matches!(steps.get(of), Some(Step::Open(..))));
+        let reopens =
+            views.stored.keys().any(|of| matches!(steps.get(of), Some(CommitStep::Open(..))));
         self.compared = compared.clone().filter(|_| !reopens);
         confirmed::date_new_generations(queue, &mut steps, store.now());
         let recommit = began >= self.next_recommit;
-        let rests = steps.values().all(|step| *step == Step::Rest);
-        if self.act(steps, &sides, &marks, recommit).await? {
+        let rests = steps.values().all(|step| *step == CommitStep::Nothing);
+        if self.act(steps, &views, &metadata_builder, recommit).await? {
             (self.agreed, self.compared) = (rests, compared);
             if recommit {
                 self.next_recommit = began + RECOMMIT;
             }
         }
-        retired::drop_withheld(self.committer, &catalog, &sides).await?;
+        retired::drop_uncommitted(self.committer, &catalog, &views).await?;
         self.retired.remove_deleted(self.committer, &mut self.ends).await
     }
 
     /// A step for each partition, unless the group is someone else's.
-    async fn plan(&mut self, catalog: &Catalog, sides: &Sides) -> Result<Steps, Halt> {
+    async fn plan(&mut self, catalog: &Catalog, views: &OffsetViews) -> Result<Steps, RoundError> {
         let Committer { store, queue, cluster, .. } = self.committer;
         let partitions = self.partitions(catalog);
-        let ends = self.ends.read(self.committer, &partitions, sides).await?;
-        let mut steps = self.steps(&partitions, sides, &ends, None);
-        if let Some(Step::Taken(other)) = steps.values().find(|step| matches!(step, Step::Taken(_)))
+        let ends = self.ends.read(self.committer, &partitions, views).await?;
+        let mut steps = self.steps(&partitions, views, &ends, None);
+        if let Some(CommitStep::Taken(other)) =
+            steps.values().find(|step| matches!(step, CommitStep::Taken(_)))
         {
             return Err(notices::group_taken(queue, other, store.now()).into());
         }
-        let may_open = steps.values().any(|step| matches!(step, Step::Open(..) | Step::NoOffsets));
+        let may_open =
+            steps.values().any(|step| matches!(step, CommitStep::Open(..) | CommitStep::NoOffsets));
         if may_open || self.expects_members {
             // Where the broker cannot say, the commit before opening finds any members too.
             let members = cluster.members(&queue.group).await.unwrap_or_default();
@@ -210,16 +222,16 @@ impl<'a> Rounds<'a> {
             let log_starts = cluster.offsets(&list, Bound::Start).await?;
             // A consumer that has only just left has committed since, and a committer that was
             // frozen may have been overtaken by another.
-            let again = self.sides(catalog).await?;
-            steps = self.steps(&partitions, sides, &ends, Some(&log_starts));
+            let again = self.views(catalog).await?;
+            steps = self.steps(&partitions, views, &ends, Some(&log_starts));
             for (partition, step) in &mut steps {
-                if again.commits.get(partition) != sides.commits.get(partition) {
-                    *step = Step::Wait;
+                if again.commits.get(partition) != views.commits.get(partition) {
+                    *step = CommitStep::Wait;
                 }
             }
         }
-        let mut refused = steps.iter().filter(|(_, step)| **step == Step::NoOffsets);
-        if self.starts.is_unknown_group {
+        let mut refused = steps.iter().filter(|(_, step)| **step == CommitStep::NoOffsets);
+        if self.starts.is_unknown_group() {
             self.problems.extend(refused.next().map(|_| notices::no_offsets(queue, store.now())));
         } else {
             let problem = |(partition, _)| notices::no_offset(queue, partition, store.now());
@@ -233,12 +245,12 @@ impl<'a> Rounds<'a> {
         self.retired.kept.clone().into_iter().chain(catalog.partitions.clone()).collect()
     }
 
-    async fn sides(&self, catalog: &Catalog) -> Result<Sides, Halt> {
+    async fn views(&self, catalog: &Catalog) -> Result<OffsetViews, RoundError> {
         let partitions = Vec::from_iter(self.partitions(catalog).into_keys());
-        Sides::read(self.committer, &partitions, self.mark_limit).await
+        OffsetViews::read(self.committer, &partitions, self.metadata_limit).await
     }
 
-    async fn catalog(&mut self) -> Result<Catalog, Halt> {
+    async fn catalog(&mut self) -> Result<Catalog, RoundError> {
         let Committer { queue, cluster, .. } = self.committer;
         match &self.catalog {
             Some((catalog, read))
@@ -254,22 +266,23 @@ impl<'a> Rounds<'a> {
     fn steps(
         &self,
         partitions: &BTreeMap<Partition, TopicId>,
-        sides: &Sides,
+        views: &OffsetViews,
         ends: &BTreeMap<Partition, Offset>,
         log_starts: Option<&BTreeMap<Partition, Offset>>,
     ) -> Steps {
         let step = |(partition, &topic_id): (&Partition, _)| {
             let start = log_starts.map_or(Some(&0), |starts| starts.get(partition)).copied();
             let end = start.and(ends.get(partition).copied());
-            let log = Log { topic_id, start: start.unwrap_or(0), end };
-            let found = Found {
-                stored: sides.stored.get(partition),
-                commit: sides.commits.get(partition),
+            let log = PartitionLog { topic_id, start: start.unwrap_or(0), end };
+            let found = PartitionFacts {
+                stored: views.stored.get(partition),
+                commit: views.commits.get(partition),
                 log,
             };
-            match reconcile(&self.committer.queue.name, self.starts.of(partition, log), found) {
+            match reconcile(&self.committer.queue.name, self.starts.start_of(partition, log), found)
+            {
                 // Another queue is welcome to a topic that this one no longer reads.
-                Step::Taken(_) if self.retired.kept.contains_key(partition) => None,
+                CommitStep::Taken(_) if self.retired.kept.contains_key(partition) => None,
                 step => Some((partition.clone(), step)),
             }
         };
@@ -280,44 +293,47 @@ impl<'a> Rounds<'a> {
     async fn act(
         &mut self,
         steps: Steps,
-        sides: &Sides,
-        marks: &Marks<'_>,
+        views: &OffsetViews,
+        metadata_builder: &MetadataBuilder<'_>,
         recommit: bool,
-    ) -> Result<bool, Halt> {
+    ) -> Result<bool, RoundError> {
         let Committer { store, queue, cluster, .. } = self.committer;
-        let commit = |(partition, step): (&Partition, &Step)| {
-            let standing = match step {
-                Step::Commit(standing) | Step::Open(standing, _) => standing,
-                Step::Rest if recommit || marks.has_news(partition) => {
-                    sides.stored.get(partition)?
+        let commit = |(partition, step): (&Partition, &CommitStep)| {
+            let unfinished = match step {
+                CommitStep::Commit(unfinished) | CommitStep::Open(unfinished, _) => unfinished,
+                CommitStep::Nothing if recommit || metadata_builder.has_news(partition) => {
+                    views.stored.get(partition)?
                 }
                 _ => return None,
             };
-            let metadata = encode_mark(&marks.of(partition, standing)).into_bytes();
-            Some((partition.clone(), GroupOffset { offset: standing.commit(), metadata }))
+            let metadata =
+                encode_metadata(&metadata_builder.of(partition, unfinished)).into_bytes();
+            Some((partition.clone(), GroupOffset { offset: unfinished.commit(), metadata }))
         };
         let failed =
             cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
 
         // Before any opening: a worker must know where a generation began when it meets it.
-        store.confirm(&confirmed::of(&steps, &sides.stored, &failed)).await?;
+        store.confirm(&confirmed::of(&steps, &views.stored, &failed)).await?;
 
         let (mut openings, mut causes, mut positions) =
-            (Vec::new(), Vec::<(_, Cause, _)>::new(), BTreeMap::new());
+            (Vec::new(), Vec::<(_, OpenCause, _)>::new(), BTreeMap::new());
         for (partition, step) in
             steps.into_iter().filter(|(partition, _)| !failed.contains_key(partition))
         {
-            let stored = sides.stored.get(&partition);
-            if let Step::Open(standing, cause) = step {
-                let cursors = Cursors::open(&standing, &queue.labelling(), new_token());
-                causes.push((partition.clone(), cause, standing));
+            let stored = views.stored.get(&partition);
+            if let CommitStep::Open(unfinished, cause) = step {
+                let cursors = Cursors::open(&unfinished, &queue.cursor_rules(), new_token());
+                causes.push((partition.clone(), cause, unfinished));
                 openings.push(Opening {
                     partition,
                     replaces: stored.map(|stored| stored.generation),
                     cursors,
-                    after_loss: cause == Cause::StateLost,
+                    after_loss: cause == OpenCause::StateLost,
                 });
-            } else if let (Some(stored), Step::Rest | Step::Commit(_)) = (stored, step) {
+            } else if let (Some(stored), CommitStep::Nothing | CommitStep::Commit(_)) =
+                (stored, step)
+            {
                 positions.insert(partition, stored.position());
             }
         }
@@ -327,11 +343,11 @@ impl<'a> Rounds<'a> {
                 store.notify(&notice).await?;
             }
         }
-        store.release(&sides.releases(positions.keys())).await?;
+        store.post_events(&views.new_commits(positions.keys())).await?;
         self.traces.commit(store, &queue.group, &positions).await?;
         match failed.into_values().next() {
-            Some(offramp_kafka::Error::MetadataTooLarge) if self.mark_limit > 64 => {
-                self.mark_limit /= 2;
+            Some(offramp_kafka::Error::MetadataTooLarge) if self.metadata_limit > 64 => {
+                self.metadata_limit /= 2;
                 Ok(false)
             }
             Some(error) => Err(error.into()),

@@ -1,22 +1,22 @@
 //! Seeks that others ask for. They are carried out between rounds, so no commit crosses one.
 
-use offramp_admin::Admin;
 use offramp_protocol::SeekAnswer;
+use offramp_seek::Seeker;
 use tracing::info;
 
 use crate::Committer;
 
 impl Committer {
     pub(crate) async fn serve_seeks(&self) {
-        let Self { cx, queue, store, cluster, redis, presence, .. } = self;
+        let Self { queue, store, cluster, redis, presence, .. } = self;
         while presence.leads()
             && let Some(request) = redis.observe(store.take_seek().await).flatten()
         {
-            let admin = Admin::over(&cx.config, queue, cluster, store);
+            let seeker = Seeker { queue, store, cluster };
             let answer = if store.now() > request.expires {
                 SeekAnswer::Failed("the seek waited too long, so nothing has moved".to_owned())
             } else {
-                match admin.apply_seek(&request.scope, request.target).await {
+                match seeker.apply(&request.scope, request.target).await {
                     Ok(moves) => {
                         moves.iter().for_each(|of| info!("moved {} to {}", of.partition, of.to));
                         SeekAnswer::Moved(moves)

@@ -15,7 +15,7 @@ impl Committer {
             self.presence.report(round::PROBLEMS, Vec::new());
             // With the cluster's id, Redis can tell whether the queue is this deployment's.
             let knows_cluster = self.kafka.observe(self.cluster.id().await).is_some();
-            let mut looked = self.store.vitals().await.map(drop);
+            let mut looked = self.store.live_summary().await.map(drop);
             if let Err(Error::OtherOwner(other)) = &looked
                 && knows_cluster
             {

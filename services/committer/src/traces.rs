@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Offset, Partition, Traced};
+use offramp_core::{Offset, Partition, TracePoint};
 use offramp_runtime::{Context, Service, Tracer, message_attributes};
 use offramp_store::{Error, Store};
 
@@ -11,7 +11,7 @@ const MAX_WAITING: usize = 50_000;
 
 pub(crate) struct Traces {
     tracer: Tracer,
-    waiting: Vec<Traced>,
+    waiting: Vec<TracePoint>,
 }
 
 impl Traces {
@@ -30,10 +30,11 @@ impl Traces {
             return Ok(());
         }
         self.waiting.extend(store.take_traces().await?);
-        let is_passed = |traced: &mut Traced| {
+        let is_passed = |traced: &mut TracePoint| {
             positions.get(&traced.partition).is_some_and(|at| traced.offset < *at)
         };
-        for Traced { context, partition, offset, at } in self.waiting.extract_if(.., is_passed) {
+        for TracePoint { context, partition, offset, at } in self.waiting.extract_if(.., is_passed)
+        {
             let attributes = message_attributes("commit", group, &partition, offset);
             self.tracer.record(
                 "commit",

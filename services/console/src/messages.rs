@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use jiff::Timestamp;
 use offramp_admin::{Located, MessageAddress};
-use offramp_core::{Action, Whereabouts};
+use offramp_core::{Action, WaitingFor};
 use offramp_protocol::{Record, instant};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -118,15 +118,15 @@ fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), Failure>
 
 fn message(queues: &Queues, address: &MessageAddress, located: &Located) -> Message {
     let staged = located.staged.as_ref();
-    let state = match staged.map(|message| (message.whereabouts, &message.history.error)) {
+    let state = match staged.map(|message| (message.waiting_for, &message.history.error)) {
         None => MessageState::Absent,
-        Some((Whereabouts::Out, _)) => MessageState::Out,
-        Some((Whereabouts::Behind { .. }, _)) => MessageState::Behind,
-        Some((Whereabouts::Due(_), error)) if error.is_empty() => MessageState::Delayed,
-        Some((Whereabouts::Due(_), _)) => MessageState::Retrying,
-        Some((Whereabouts::Held(_), _)) => MessageState::Held,
-        Some((Whereabouts::Dying(_), _)) => MessageState::Dying,
-        Some((Whereabouts::Paused, _)) => MessageState::Paused,
+        Some((WaitingFor::Worker, _)) => MessageState::Out,
+        Some((WaitingFor::EarlierMessage { .. }, _)) => MessageState::Behind,
+        Some((WaitingFor::Time(_), error)) if error.is_empty() => MessageState::Delayed,
+        Some((WaitingFor::Time(_), _)) => MessageState::Retrying,
+        Some((WaitingFor::Operator(_), _)) => MessageState::Held,
+        Some((WaitingFor::DeadLetter(_), _)) => MessageState::Dying,
+        Some((WaitingFor::Resume, _)) => MessageState::Paused,
     };
     let failure = staged.map(|message| &message.history).filter(|past| !past.error.is_empty());
     let record = located.payload.as_deref().and_then(|payload| Record::read(payload).ok());

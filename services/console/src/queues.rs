@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::Json;
-use offramp_admin::{Admin, Checkup};
+use offramp_admin::{Admin, StatusReport};
 use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::Stores;
@@ -28,7 +28,7 @@ pub(crate) struct Queues {
 pub(crate) struct Watched {
     pub admin: Admin,
     /// When it was made, and after how many actions.
-    latest: Mutex<Option<(Instant, u64, Arc<Checkup>)>>,
+    latest: Mutex<Option<(Instant, u64, Arc<StatusReport>)>>,
     actions: AtomicU64,
     reading: Mutex<()>,
 }
@@ -69,17 +69,19 @@ impl Queues {
 }
 
 impl Watched {
-    pub async fn checkup(&self) -> Arc<Checkup> {
+    pub async fn status_report(&self) -> Arc<StatusReport> {
         // Whoever comes during a survey waits here, and then finds it fresh.
         let mut latest = self.latest.lock().await;
         let actions = self.actions.load(Ordering::Relaxed);
         match &*latest {
-            Some((made, after, checkup)) if *after == actions && made.elapsed() < FRESH_FOR => {
-                checkup.clone()
+            Some((made, after, status_report))
+                if *after == actions && made.elapsed() < FRESH_FOR =>
+            {
+                status_report.clone()
             }
             _ => {
-                let checkup = Arc::new(self.admin.checkup().await);
-                latest.insert((Instant::now(), actions, checkup)).2.clone()
+                let status_report = Arc::new(self.admin.status_report().await);
+                latest.insert((Instant::now(), actions, status_report)).2.clone()
             }
         }
     }

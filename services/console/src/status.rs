@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use offramp_admin::{Checkup, PartitionDetail, roughly};
+use offramp_admin::{PartitionDetail, StatusReport, roughly};
 use offramp_protocol::status::{QueueStatus, Status};
 use offramp_protocol::{Scale, instant};
 use schemars::JsonSchema;
@@ -30,18 +30,18 @@ pub(crate) struct StatusQuery {
 #[derive(JsonSchema)]
 #[schemars(transparent)]
 pub(crate) struct QueueView {
-    checkup: Arc<Checkup>,
+    status_report: Arc<StatusReport>,
     #[schemars(skip)]
     has_partitions: bool,
 }
 
 impl Serialize for QueueView {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.checkup.figures() {
+        match self.status_report.figures() {
             Some(figures) if !self.has_partitions => {
                 QueueStatus { partitions: Vec::new(), ..figures.clone() }.serialize(serializer)
             }
-            _ => Checkup::serialize(&self.checkup, serializer),
+            _ => StatusReport::serialize(&self.status_report, serializer),
         }
     }
 }
@@ -108,9 +108,10 @@ pub(crate) async fn all(
     State(queues): Shared,
     Query(query): Query<StatusQuery>,
 ) -> Answer<Status<QueueView>> {
-    let checkups = join_all(queues.all.iter().map(|queue| queue.checkup())).await;
+    let reports = join_all(queues.all.iter().map(|queue| queue.status_report())).await;
     let has_partitions = query.partitions.unwrap_or(true);
-    let queues = checkups.into_iter().map(|checkup| QueueView { checkup, has_partitions });
+    let queues =
+        reports.into_iter().map(|status_report| QueueView { status_report, has_partitions });
     Ok(Json(Status { queues: queues.collect() }))
 }
 
@@ -167,10 +168,10 @@ pub(crate) async fn partitions(
     Path(QueuePath { queue }): Path<QueuePath>,
 ) -> Answer<PartitionList> {
     let queue = queues.get(&queue)?;
-    match &*queue.checkup().await {
-        Checkup::Measured(survey) => {
+    match &*queue.status_report().await {
+        StatusReport::Measured(survey) => {
             Ok(Json(PartitionList { partitions: queue.admin.partition_details(survey) }))
         }
-        Checkup::Unmeasured { problems, .. } => Err(Failure::unavailable(&problems[0])),
+        StatusReport::Unmeasured { problems, .. } => Err(Failure::unavailable(&problems[0])),
     }
 }

@@ -1,7 +1,7 @@
 //! The ingestor's loop: read what has arrived, stage it in one call, and wait for more or for room.
 
+mod problems;
 mod reading;
-mod troubles;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use offramp_config::Queue;
-use offramp_core::{Budget, Labelling, Partition};
+use offramp_core::{Budget, CursorRules, Partition};
 use offramp_kafka::Cluster;
 use offramp_protocol::RecordWriter;
 use offramp_runtime::{Context, Dependency, Service, Tracer};
@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::troubles::Troubles;
-use crate::intake::Intake;
+use self::problems::ReadProblems;
+use crate::ingest::PartitionIngest;
 use crate::metrics::Metrics;
 use crate::readers::Readers;
 use crate::share::Share;
@@ -39,9 +39,9 @@ pub(crate) struct Ingestor<'a> {
     redis: Dependency,
     tracer: Tracer,
     metrics: Metrics<'a>,
-    labelling: Labelling,
+    cursor_rules: CursorRules,
     share: watch::Receiver<Share>,
-    intakes: HashMap<Partition, Intake>,
+    ingests: HashMap<Partition, PartitionIngest>,
     /// Ours, but their cursors are not loaded.
     unopened: BTreeSet<Partition>,
     /// Those whose cursors have changed since their readers were placed.
@@ -56,7 +56,7 @@ pub(crate) struct Ingestor<'a> {
     awaiting_room: Option<AbortOnDropHandle<bool>>,
     call_bytes: u64,
     full_pause: Duration,
-    troubles: Troubles,
+    problems: ReadProblems,
     /// When every token is next checked, if there is anything to wait for, and if not.
     busy_check: Instant,
     idle_check: Instant,
@@ -82,9 +82,9 @@ impl<'a> Ingestor<'a> {
             redis: cx.health.watch(store.name()),
             tracer: cx.tracing.tracer(Service::Ingestor),
             metrics: Metrics::new(cx, queue),
-            labelling: queue.labelling(),
+            cursor_rules: queue.cursor_rules(),
             share,
-            intakes: HashMap::default(),
+            ingests: HashMap::default(),
             unopened: BTreeSet::new(),
             touched: HashSet::default(),
             waiting: HashSet::default(),
@@ -94,7 +94,7 @@ impl<'a> Ingestor<'a> {
             awaiting_room: None,
             call_bytes: largest_call_bytes(cx),
             full_pause: Dependency::RETRY_PAUSE,
-            troubles: Troubles::default(),
+            problems: ReadProblems::default(),
             busy_check: Instant::now(),
             idle_check: Instant::now(),
             is_dormant: false,
@@ -108,8 +108,8 @@ impl<'a> Ingestor<'a> {
             let check = Instant::now() >= self.next_check();
             if check {
                 self.busy_check = Instant::now() + self.store.heartbeat();
-                self.idle_check = Instant::now() + self.store.lull();
-                self.touched.extend(self.intakes.keys().cloned());
+                self.idle_check = Instant::now() + self.store.idle_interval();
+                self.touched.extend(self.ingests.keys().cloned());
             }
             if self.take_share()? || news || check {
                 self.open().await;
@@ -124,7 +124,7 @@ impl<'a> Ingestor<'a> {
                 self.stage(&stages).await?;
             }
             if check {
-                self.metrics.set_partitions(self.intakes.len());
+                self.metrics.set_partitions(self.ingests.len());
                 self.report();
             }
             // The answer may have brought room.
@@ -137,8 +137,8 @@ impl<'a> Ingestor<'a> {
     fn next_check(&self) -> Instant {
         let is_idle = self.unopened.is_empty()
             && self.waiting.is_empty()
-            && self.troubles.is_empty()
-            && self.intakes.values().all(Intake::is_at_end);
+            && self.problems.is_empty()
+            && self.ingests.values().all(PartitionIngest::is_at_end);
         if is_idle { self.idle_check } else { self.busy_check }
     }
 
@@ -150,21 +150,21 @@ impl<'a> Ingestor<'a> {
         }
         let ours = share.partitions.clone();
         drop(share);
-        let is_gone = |intake: &&Intake| {
-            ours.get(&intake.partition).is_none_or(|id| id.contradicts(intake.cursors.topic_id))
+        let is_gone = |ingest: &&PartitionIngest| {
+            ours.get(&ingest.partition).is_none_or(|id| id.contradicts(ingest.cursors.topic_id))
         };
         let gone: Vec<_> =
-            self.intakes.values().filter(is_gone).map(|intake| intake.partition.clone()).collect();
+            self.ingests.values().filter(is_gone).map(|ingest| ingest.partition.clone()).collect();
         self.forget(&gone)?;
         self.unopened =
-            ours.into_keys().filter(|partition| !self.intakes.contains_key(partition)).collect();
+            ours.into_keys().filter(|partition| !self.ingests.contains_key(partition)).collect();
         Ok(true)
     }
 
     /// Drops all that is known of these partitions, so that they start again from Redis.
     fn forget(&mut self, partitions: &[Partition]) -> anyhow::Result<()> {
         for partition in partitions {
-            self.intakes.remove(partition);
+            self.ingests.remove(partition);
             self.unopened.insert(partition.clone());
         }
         Ok(self.readers.stop(partitions)?)
@@ -191,9 +191,9 @@ impl<'a> Ingestor<'a> {
             {
                 self.unopened.remove(&partition);
                 self.touched.insert(partition.clone());
-                self.intakes.insert(
+                self.ingests.insert(
                     partition.clone(),
-                    Intake::new(partition, cursors, token, &self.labelling, limit),
+                    PartitionIngest::new(partition, cursors, token, &self.cursor_rules, limit),
                 );
             }
         }
@@ -201,12 +201,15 @@ impl<'a> Ingestor<'a> {
 
     /// What has moved; with `check`, the tokens of the rest too.
     fn take_stages(&mut self, check: bool) -> Vec<Stage> {
-        self.forecast(check);
+        self.update_more_coming(check);
         if check {
-            return self.intakes.values_mut().map(Intake::take_stage).collect();
+            return self.ingests.values_mut().map(PartitionIngest::take_stage).collect();
         }
         let stage = |partition| {
-            self.intakes.get_mut(partition).filter(|intake| intake.moved).map(Intake::take_stage)
+            self.ingests
+                .get_mut(partition)
+                .filter(|ingest| ingest.moved)
+                .map(PartitionIngest::take_stage)
         };
         self.touched.iter().filter_map(stage).collect()
     }
@@ -221,7 +224,7 @@ impl<'a> Ingestor<'a> {
             };
             match reply {
                 Ok(reply) => break reply,
-                Err(error) if error.is_full() => return self.make_do(stages).await,
+                Err(error) if error.is_full() => return self.shrink_calls(stages).await,
                 Err(error) => self.redis.failed(&error),
             }
             self.cx.stop.run_until_cancelled(sleep(Dependency::RETRY_PAUSE)).await;
@@ -240,7 +243,7 @@ impl<'a> Ingestor<'a> {
         self.forget(&refused)?;
         let mut budget = Budget::new(
             &reply.usage,
-            &self.labelling,
+            &self.cursor_rules,
             self.queue.max_staged,
             self.queue.max_parked,
         );
@@ -253,9 +256,9 @@ impl<'a> Ingestor<'a> {
     }
 
     /// Redis is full. The call may be larger than it will ever take, so a smaller one is read.
-    async fn make_do(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
+    async fn shrink_calls(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
         self.call_bytes = (self.call_bytes / 4).max(SMALLEST_CALL_BYTES);
-        self.troubles.redis_full = Some(Instant::now());
+        self.problems.redis_full = Some(Instant::now());
         self.report();
         self.forget(&Vec::from_iter(stages.iter().map(|stage| stage.partition.clone())))?;
         // Each try fetches from Kafka again, so they grow rarer for as long as none succeeds.
@@ -274,7 +277,7 @@ impl<'a> Ingestor<'a> {
         let listens = needs_redis || self.is_dormant;
         if let (true, None, Some((_, room))) = (listens, &self.awaiting_room, &self.budget) {
             let (store, room) = (self.store.clone(), room.clone());
-            let limit = if needs_redis { store.heartbeat() } else { store.lull() };
+            let limit = if needs_redis { store.heartbeat() } else { store.idle_interval() };
             self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
                 // The call that follows meets the same error, and reports it.
                 let news = store.await_room(&room, limit).await;
@@ -285,7 +288,7 @@ impl<'a> Ingestor<'a> {
             })));
         }
         let patience =
-            stalled.map(|since| since + reading::PATIENCE).filter(|end| *end > Instant::now());
+            stalled.map(|since| since + reading::STALL_LIMIT).filter(|end| *end > Instant::now());
         let next_check = self.next_check();
         let room = async {
             match &mut self.awaiting_room {

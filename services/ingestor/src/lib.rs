@@ -3,10 +3,10 @@
 //!
 //! It starts from the cursors in Redis and nothing else: it never reads or writes a group's offsets.
 
-mod draft;
+mod batch_builder;
 mod due;
+mod ingest;
 mod ingestor;
-mod intake;
 mod metrics;
 mod oversized;
 mod readers;

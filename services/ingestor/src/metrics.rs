@@ -1,7 +1,7 @@
 //! The ingestor's metrics, recorded for each batch that Redis has accepted.
 
 use offramp_config::Queue;
-use offramp_core::{Index, Priority, Timestamp};
+use offramp_core::{BatchIndex, Priority, Timestamp};
 use offramp_protocol::Record;
 use offramp_runtime::{Context, Counter, Gauge, Histogram};
 
@@ -37,7 +37,7 @@ impl<'a> Metrics<'a> {
         }
     }
 
-    pub fn staged(&self, index: &Index, payloads: &[u8]) {
+    pub fn staged(&self, index: &BatchIndex, payloads: &[u8]) {
         let mut counts = [0; Priority::LIMIT];
         index
             .entries

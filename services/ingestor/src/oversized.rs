@@ -1,6 +1,6 @@
 //! Records that are too large to stage. A stub stands in for each, and is refused as invalid.
 
-use offramp_core::{Index, Timestamp};
+use offramp_core::{Invalid, Timestamp};
 use offramp_kafka::RECORD_LIMIT_BYTES;
 use offramp_protocol::letter::OMITTED;
 use offramp_protocol::{Record, RecordWriter};
@@ -32,17 +32,16 @@ pub(crate) fn stub<'a>(
     record: Record<'a>,
     bytes: usize,
     writer: &'a mut RecordWriter,
-) -> (Record<'a>, Result<Timestamp, String>) {
+) -> (Record<'a>, Result<Timestamp, Invalid>) {
     let (size, fits) = (bytes.to_string(), record.headers.bytes() <= KEPT_BYTES);
     let kept = record.headers.filter(|(name, _)| fits && *name != OMITTED.as_bytes());
     let added = (OMITTED.as_bytes(), Some(size.as_bytes()));
     let headers = writer.headers(kept.chain([added]));
     let key = record.key.filter(|key| key.len() <= KEPT_BYTES);
-    let why = format!(
-        "{}: {bytes} bytes, and the limit is {} MiB; its dead letter leaves the value in the \
+    let detail = format!(
+        ": {bytes} bytes, and the limit is {} MiB; its dead letter leaves the value in the \
          source topic",
-        Index::TOO_LARGE,
         RECORD_LIMIT_BYTES >> 20
     );
-    (Record { key, headers, value: None, ..record }, Err(why))
+    (Record { key, headers, value: None, ..record }, Err(Invalid::TooLarge { detail }))
 }

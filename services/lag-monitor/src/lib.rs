@@ -1,7 +1,7 @@
 //! The lag monitor measures a queue and says how many replicas it wants. Internal: nothing here is
 //! a stable API.
 //!
-//! It is a thin loop around [`Sizer`]. It starts and stops nothing, and no work waits for it.
+//! It is a thin loop around [`Autoscaler`]. It starts and stops nothing, and no work waits for it.
 
 mod gauges;
 mod load;
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use offramp_admin::{Admin, Survey};
 use offramp_config::Queue;
-use offramp_core::{Load, Sizer, Timestamp, Wish};
+use offramp_core::{Autoscaler, DesiredReplicas, QueueLoad, Timestamp};
 use offramp_kafka::Cluster;
 use offramp_nats::{Link, Server};
 use offramp_protocol::{Scale, ScaleEvent};
@@ -96,18 +96,21 @@ impl Monitor {
             earlier.iter().find(holds).map(|(scale, _)| scale.desired)
         });
         let [workers, ingestors] = desired.map(Option::unwrap_or_default);
-        let mut sizer = Sizer::new(load::policy(queue), workers, ingestors);
+        let mut autoscaler = Autoscaler::new(load::policy(queue), workers, ingestors);
         while self.presence.leads() {
             let mut next = Instant::now() + INTERVAL;
             match self.measure().await {
                 // A measurement may outlast the lease, and then another monitor speaks.
                 Some(survey) if self.presence.leads() => {
                     let load = load::of(queue, &survey);
-                    let wishes = sizer.decide(&load);
+                    let decision = autoscaler.decide(&load);
                     let scales = [
-                        wishes.workers.map(|wish| self.scale(Service::Worker, load.workers, wish)),
-                        (wishes.ingestors)
-                            .map(|wish| self.scale(Service::Ingestor, load.ingestors, wish)),
+                        decision.workers.map(|desired_replicas| {
+                            self.scale(Service::Worker, load.workers, desired_replicas)
+                        }),
+                        (decision.ingestors).map(|desired_replicas| {
+                            self.scale(Service::Ingestor, load.ingestors, desired_replicas)
+                        }),
                     ];
                     gauges.show(
                         &survey,
@@ -126,7 +129,7 @@ impl Monitor {
                     }
                     // Workers are standing by in case that changes.
                     if is_idle(&load) && desired[0] <= Some(queue.scale.min) {
-                        next = next.max(Instant::now() + self.admin.store.lull());
+                        next = next.max(Instant::now() + self.admin.store.idle_interval());
                     }
                 }
                 _ => gauges.withdraw(),
@@ -145,8 +148,8 @@ impl Monitor {
         Some(survey)
     }
 
-    fn scale(&self, service: Service, current: u32, wish: Wish) -> Scale {
-        let Wish { desired, backlog, reason } = wish;
+    fn scale(&self, service: Service, current: u32, desired_replicas: DesiredReplicas) -> Scale {
+        let DesiredReplicas { desired, backlog, reason } = desired_replicas;
         let (queue, service) = (self.admin.queue.name.clone(), service.name().to_owned());
         Scale { queue, service, current, desired, backlog, reason }
     }
@@ -160,7 +163,7 @@ impl Monitor {
     }
 }
 
-fn is_idle(load: &Load) -> bool {
+fn is_idle(load: &QueueLoad) -> bool {
     let is_staffed = load.workers > 0 && load.ingestors > 0;
     is_staffed && load.unread == Some(0) && load.ready + load.running + load.blocked == 0
 }

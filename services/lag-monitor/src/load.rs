@@ -2,7 +2,7 @@
 
 use offramp_admin::Survey;
 use offramp_config::Queue;
-use offramp_core::{Budget, Load, ScalePolicy};
+use offramp_core::{Budget, QueueLoad, ScalePolicy};
 use offramp_kafka::Error;
 use offramp_protocol::Code;
 use offramp_runtime::Service;
@@ -20,7 +20,7 @@ pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
     }
 }
 
-pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> Load {
+pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> QueueLoad {
     let replicas = |service: Service| {
         narrow(redis.processes.iter().filter(|process| process.service == service.name()).count())
     };
@@ -31,17 +31,18 @@ pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> Loa
         };
         kafka.catalog.unusable.values().all(is_absent)
     });
-    let budget = Budget::new(&redis.usage, &queue.labelling(), queue.max_staged, queue.max_parked);
+    let budget =
+        Budget::new(&redis.usage, &queue.cursor_rules(), queue.max_staged, queue.max_parked);
     let has = |code| status.problems.iter().any(|problem| problem.code == code);
     let staging_full =
         has(Code::RedisFull) || queue.rules.priorities().any(|account| budget.is_full(account));
-    Load {
+    QueueLoad {
         now: redis.now,
         unread: status.unread_runnable().filter(|_| sees_all),
         ready: status.ready,
         running: status.running,
         blocked: status.blocked,
-        totals: redis.vitals.summary.totals,
+        totals: redis.live.summary.totals,
         workers: replicas(Service::Worker),
         ingestors: replicas(Service::Ingestor),
         partitions: narrow(status.partitions.len()),

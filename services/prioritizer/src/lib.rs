@@ -9,7 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Roster, Scheduler, Settings, Summary, Timestamp, Token, Totals, Wait};
+use offramp_core::{
+    Event, KnownWorkers, Priority, Scheduler, SchedulerSettings, SettledCall, Summary, Timestamp,
+    Token, Totals, WaitSpan,
+};
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{
     Context, Dependency, KeyValue, Service, Tracer, instance_name, message_attributes,
@@ -22,7 +25,7 @@ use crate::metrics::Metrics;
 
 const LAST_STEP: Duration = Duration::from_millis(500);
 /// How often it looks whether all workers have been heard from, after a loss of Redis's state.
-const ROSTER_POLL: Duration = Duration::from_millis(50);
+const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Leads the queue or stands by, until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
@@ -73,8 +76,9 @@ struct Term {
     token: Token,
     /// The last event that is handled and not yet dropped.
     handled: Option<InboxId>,
-    summary: Option<Summary>,
-    /// As last stored.
+    /// What the last step has stored; `None` before the first.
+    stored: Option<(Summary, Option<Priority>)>,
+    /// The totals that the metrics have counted up to.
     totals: Totals,
     /// A batch was found to be gone.
     lost: bool,
@@ -82,12 +86,13 @@ struct Term {
 
 impl Prioritizer {
     async fn run(&self) {
-        let (mut restart, mut roster) = (false, Roster::default());
+        let (mut restart, mut known_workers) = (false, KnownWorkers::default());
         while !self.cx.stop.is_cancelled() {
-            let pause = match self.redis.observe(self.lead(&mut restart, &mut roster).await) {
+            let pause = match self.redis.observe(self.lead(&mut restart, &mut known_workers).await)
+            {
                 Some(End::Reload) => continue,
                 Some(End::Yield) => {
-                    roster = Roster::default();
+                    known_workers = KnownWorkers::default();
                     self.store.heartbeat()
                 }
                 // It loads everything again, which is right whatever Redis has kept.
@@ -97,11 +102,15 @@ impl Prioritizer {
         }
     }
 
-    async fn lead(&self, restart: &mut bool, roster: &mut Roster) -> Result<End, Error> {
+    async fn lead(
+        &self,
+        restart: &mut bool,
+        known_workers: &mut KnownWorkers,
+    ) -> Result<End, Error> {
         let Some(mut term) = self.take_over(restart).await? else { return Ok(End::Yield) };
         self.metrics.takeovers.inc();
         self.metrics.leading.set(1.0);
-        let end = self.serve(&mut term, roster).await;
+        let end = self.serve(&mut term, known_workers).await;
         self.metrics.leading.set(0.0);
         *restart = term.lost;
         end
@@ -121,61 +130,60 @@ impl Prioritizer {
         }
         let (snapshot, handled) = store.snapshot().await?;
         info!(batches = snapshot.batches.len(), "leading");
-        let settings = Settings::from(&**queue);
+        let settings = SchedulerSettings::from(&**queue);
         let totals = snapshot.summary.totals;
         let scheduler = Scheduler::load(settings, snapshot, new_token().0, store.now());
-        Ok(Some(Term {
-            scheduler,
-            token: taken.token,
-            handled,
-            summary: None,
-            totals,
-            lost: false,
-        }))
+        Ok(Some(Term { scheduler, token: taken.token, handled, stored: None, totals, lost: false }))
     }
 
-    async fn serve(&self, term: &mut Term, roster: &mut Roster) -> Result<End, Error> {
+    async fn serve(&self, term: &mut Term, known_workers: &mut KnownWorkers) -> Result<End, Error> {
         let (store, stop) = (&self.store, &self.cx.stop);
         // When it last looked at the workers, and when it next does if there is no message.
-        let (mut tended_at, mut lull_end) = (None, Instant::now());
+        let (mut checked_at, mut idle_end) = (None, Instant::now());
         // A blocking read cannot be called off, so one is kept across timers.
-        let mut reading = pin!(store.await_events(store.lull()));
+        let mut reading = pin!(store.await_events(store.idle_interval()));
         while self.decide(term).await? {
             self.redis.ok();
             let deadline = term.scheduler.next_deadline().unwrap_or(Timestamp(u64::MAX));
             // Without messages there is no claim to revoke, and no lane to lose.
-            let is_empty = term.summary.as_ref().is_some_and(|summary| summary.unfinished() == 0);
+            let is_empty =
+                term.stored.as_ref().is_some_and(|(summary, _)| summary.unfinished() == 0);
             let losses = term.scheduler.unsettled_losses();
-            let tend_at = match tended_at {
-                Some(last) if !losses.is_empty() => last + ROSTER_POLL,
+            let check_at = match checked_at {
+                Some(last) if !losses.is_empty() => last + WORKER_POLL_INTERVAL,
                 Some(last) if !is_empty => last + store.heartbeat(),
-                _ => lull_end,
+                _ => idle_end,
             };
             let wake =
-                tend_at.min(Instant::now() + deadline.since(store.now()).min(self.queue.lease));
+                check_at.min(Instant::now() + deadline.since(store.now()).min(self.queue.lease));
             tokio::select! {
-                biased;
-                () = stop.cancelled() => return self.wind_down(term).await,
-                page = &mut reading => {
-                    self.handle(term, page?);
-                    reading.set(store.await_events(store.lull()));
+                            biased;
+                            () = stop.cancelled() => return self.wind_down(term).await,
+                            page = &mut reading => {
+                                self.handle(term, page?);
+                                reading.set(store.await_events(store.idle_interval()));
+                            }
+                            // A timer takes at least a millisecond, in which quick workers could empty the lanes.
+            () = std::future::ready(()), if deadline <= store.now() => {}
+            () = sleep_until(wake) => {}
+                        }
+            if Instant::now() >= check_at {
+                let Some(check) = store.expire_leases(term.token).await? else { break };
+                if check.revoked > 0 {
+                    warn!(claims = check.revoked, "a worker has gone silent; its messages return");
+                    self.metrics.revoked_claims.inc_by(check.revoked);
                 }
-                () = sleep_until(wake) => {}
-            }
-            if Instant::now() >= tend_at {
-                let Some(tended) = store.tend(term.token).await? else { break };
-                if tended.revoked > 0 {
-                    warn!(claims = tended.revoked, "a worker has gone silent; its messages return");
-                    self.metrics.revoked_claims.inc_by(tended.revoked);
-                }
-                if tended.is_checked {
+                if check.is_checked {
                     // A worker may have made calls for a heartbeat longer than is known.
                     let keep = self.queue.settle + store.heartbeat();
-                    roster.observe(&tended.workers, keep, store.now());
-                    let ended = losses.iter().filter(|(_, since)| roster.all_heard_since(*since));
-                    store.settle(&Vec::from_iter(ended.map(|(id, _)| *id))).await?;
+                    known_workers.observe(&check.workers, keep, store.now());
+                    let ended =
+                        losses.iter().filter(|(_, since)| known_workers.all_heard_since(*since));
+                    let settled = ended.map(|&(id, _)| SettledCall { id, succeeded: false });
+                    store.post_events(&Vec::from_iter(settled)).await?;
                 }
-                (tended_at, lull_end) = (Some(Instant::now()), Instant::now() + store.lull());
+                (checked_at, idle_end) =
+                    (Some(Instant::now()), Instant::now() + store.idle_interval());
             }
         }
         Ok(End::Reload)
@@ -189,7 +197,7 @@ impl Prioritizer {
         Ok(End::Yield)
     }
 
-    fn handle(&self, term: &mut Term, (events, last): (Vec<offramp_core::Event>, Option<InboxId>)) {
+    fn handle(&self, term: &mut Term, (events, last): (Vec<Event>, Option<InboxId>)) {
         let now = self.store.now();
         events.into_iter().for_each(|event| term.scheduler.handle(event, now));
         term.handled = last;
@@ -199,29 +207,33 @@ impl Prioritizer {
     async fn decide(&self, term: &mut Term) -> Result<bool, Error> {
         let began = Instant::now();
         let decisions = term.scheduler.take_decisions(self.store.now());
-        if decisions.lost {
+        if decisions.batch_lost {
             // What looks like a loss may be another prioritizer's doing.
-            term.lost = self.store.tend(term.token).await?.is_some();
+            term.lost = self.store.expire_leases(term.token).await?.is_some();
             return Ok(false);
         }
+        let is_stored = |(summary, lowest_claimable): &(Summary, _)| {
+            *summary == decisions.summary && *lowest_claimable == decisions.lowest_claimable
+        };
         if decisions.is_empty()
             && term.handled.is_none()
-            && term.summary.as_ref() == Some(&decisions.summary)
+            && term.stored.as_ref().is_some_and(is_stored)
         {
             return Ok(true);
         }
-        let step = self.store.step(term.token, term.handled.take().as_ref(), &decisions);
-        if !self.store.decide(&step).await? {
-            return Ok(false);
-        }
+        let packed =
+            self.store.pack_decisions(term.token, term.handled.take().as_ref(), &decisions);
+        let Some(fronts) = self.store.decide(&packed).await? else { return Ok(false) };
+        term.scheduler.handle(Event::LanesObserved(Box::new(fronts)), self.store.now());
         self.metrics.stepped(&term.totals, &decisions.summary.totals, began.elapsed());
         term.totals = decisions.summary.totals;
-        (term.token, term.summary) = (step.next, Some(decisions.summary));
+        term.token = packed.next;
+        term.stored = Some((decisions.summary, decisions.lowest_claimable));
         decisions.waits.iter().for_each(|wait| self.trace(wait));
         Ok(true)
     }
 
-    fn trace(&self, Wait { began, until, attempt, priority }: &Wait) {
+    fn trace(&self, WaitSpan { began, until, attempt, priority }: &WaitSpan) {
         let mut attributes =
             message_attributes("wait", &self.queue.group, &began.partition, began.offset);
         attributes.push(KeyValue::new("offramp.attempt", i64::from(*attempt)));

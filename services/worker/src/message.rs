@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use offramp_core::{Partition, Ticket, TraceContext};
+use offramp_core::{Partition, RunEntry, TraceContext};
 use offramp_protocol::{IdPrefix, Record};
 use offramp_runtime::{format_traceparent, parse_traceparent};
 
-use crate::engine::Parcel;
+use crate::engine::FetchedClaim;
 use crate::{Failure, FromMessage};
 
 /// A Kafka record, on one of its attempts.
@@ -17,7 +17,7 @@ use crate::{Failure, FromMessage};
 /// of it for long, copy that part.
 #[derive(Clone)]
 pub struct Message {
-    pub(crate) parcel: Arc<Parcel>,
+    pub(crate) fetched: Arc<FetchedClaim>,
     /// A position in the claim.
     pub(crate) position: usize,
     /// The span of this attempt, if it is sampled.
@@ -27,12 +27,12 @@ pub struct Message {
 impl Message {
     /// The same on every attempt, so it serves as an idempotency key.
     pub fn id(&self) -> String {
-        let (header, record) = (&self.parcel.claim.run.header, self.record());
+        let (header, record) = (&self.fetched.claim.run.header, self.record());
         if let Some(origin) = record.origin {
             return origin.id().to_owned();
         }
-        let prefix = || IdPrefix::new(&self.parcel.group, &header.partition, header.topic_id);
-        self.parcel.id_prefix.get_or_init(prefix).id(record.offset, record.timestamp)
+        let prefix = || IdPrefix::new(&self.fetched.group, &header.partition, header.topic_id);
+        self.fetched.id_prefix.get_or_init(prefix).id(record.offset, record.timestamp)
     }
 
     /// The topic that the record was produced to.
@@ -86,12 +86,12 @@ impl Message {
 
     /// Counts from 1.
     pub fn attempt(&self) -> u32 {
-        self.ticket().attempt
+        self.entry().attempt
     }
 
     /// The name of its priority level.
     pub fn priority(&self) -> &str {
-        &self.parcel.claim.run.header.levels[self.ticket().priority.index()]
+        &self.fetched.claim.run.header.levels[self.entry().priority.index()]
     }
 
     /// The span that the handler's own should continue: this attempt's, or else the producer's.
@@ -104,18 +104,18 @@ impl Message {
 
     /// Where it was read, which for a redriven message is the redrive topic.
     pub(crate) fn source(&self) -> &Partition {
-        &self.parcel.claim.run.header.partition
+        &self.fetched.claim.run.header.partition
     }
 
     #[inline]
     pub(crate) fn record(&self) -> Record<'_> {
-        self.parcel
+        self.fetched
             .record(self.position)
             .expect("a claim is checked before its messages are handed out")
     }
 
     pub(crate) fn generation(&self) -> u32 {
-        self.parcel.claim.run.header.generation
+        self.fetched.claim.run.header.generation
     }
 
     pub(crate) fn is_redriven(&self) -> bool {
@@ -124,11 +124,11 @@ impl Message {
 
     /// It must not run: the worker is only to look for its receipt.
     pub(crate) fn is_given_up(&self) -> bool {
-        self.ticket().attempt == Ticket::GIVEN_UP
+        self.entry().attempt == RunEntry::RECEIPT_CHECK
     }
 
-    fn ticket(&self) -> &Ticket {
-        &self.parcel.claim.run.tickets[self.position]
+    fn entry(&self) -> &RunEntry {
+        &self.fetched.claim.run.entries[self.position]
     }
 }
 

@@ -1,7 +1,7 @@
 //! One more ingestor whenever the unread records grow although there is room to stage them.
 
 use super::meter::{Meter, Sample};
-use super::{HEADROOM, Load, Need, ScalePolicy, count, per_second, whole};
+use super::{HEADROOM, Need, QueueLoad, ScalePolicy, count, per_second, whole};
 
 /// For how many spans in a row the unread records must have grown.
 const GROWING: usize = 3;
@@ -17,7 +17,7 @@ impl IngestorRule {
     pub fn need(
         &mut self,
         policy: &ScalePolicy,
-        load: &Load,
+        load: &QueueLoad,
         unread: u64,
         meter: &Meter,
         last: u32,

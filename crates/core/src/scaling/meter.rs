@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Load;
+use super::QueueLoad;
 use crate::{Timestamp, Totals};
 
 /// A rate is the median over this many spans. A burst touches two at most, so it counts once, as
@@ -27,14 +27,14 @@ pub(super) struct Meter {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sample {
-    pub load: Load,
+    pub load: QueueLoad,
     pub unread: u64,
 }
 
 impl Sample {
     /// Every attempt that was ever due. Retries and delayed messages arrive when they fall due.
     pub fn arrived(&self) -> u64 {
-        let Load { totals, ready, running, blocked, .. } = self.load;
+        let QueueLoad { totals, ready, running, blocked, .. } = self.load;
         totals.handled + self.unread + ready + running + blocked
     }
 }
@@ -46,10 +46,10 @@ impl Meter {
         Self { span, samples, calls: 0.0, seconds: 0.0, refusals: 0.0, stalled: None }
     }
 
-    pub fn record(&mut self, load: &Load, unread: u64, concurrency: u32) {
+    pub fn record(&mut self, load: &QueueLoad, unread: u64, concurrency: u32) {
         let (now, totals) = (load.now, load.totals);
         // Redis has lost its state, or another Redis with another clock has taken over.
-        let went_back = |last: &Load| {
+        let went_back = |last: &QueueLoad| {
             now < last.now
                 || totals.handled < last.totals.handled
                 || totals.staged < last.totals.staged

@@ -1,6 +1,6 @@
 //! How many workers and ingestors a queue wants, and why.
 
-mod hold;
+mod cooldown;
 mod ingestors;
 mod meter;
 mod workers;
@@ -8,7 +8,7 @@ mod workers;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use self::hold::Hold;
+use self::cooldown::Cooldown;
 use self::ingestors::IngestorRule;
 use self::meter::Meter;
 use self::workers::WorkerRule;
@@ -34,7 +34,7 @@ pub struct ScalePolicy {
 
 /// One measurement of a queue. Commit positions play no part: one stuck message holds those back.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
+pub struct QueueLoad {
     pub now: Timestamp,
     /// Without paused partitions. `None` if Kafka did not answer.
     pub unread: Option<u64>,
@@ -56,7 +56,7 @@ pub struct Load {
 
 /// The replicas that one service should have.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wish {
+pub struct DesiredReplicas {
     pub desired: u32,
     pub backlog: u64,
     pub reason: String,
@@ -64,18 +64,18 @@ pub struct Wish {
 
 /// `None` where all that could be said is a zero that nobody has measured.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wishes {
-    pub workers: Option<Wish>,
-    pub ingestors: Option<Wish>,
+pub struct ScaleDecision {
+    pub workers: Option<DesiredReplicas>,
+    pub ingestors: Option<DesiredReplicas>,
 }
 
 /// Turns a series of measurements into replica counts.
 #[derive(Debug)]
-pub struct Sizer {
+pub struct Autoscaler {
     policy: ScalePolicy,
     meter: Meter,
-    workers: (WorkerRule, Hold),
-    ingestors: (IngestorRule, Hold),
+    workers: (WorkerRule, Cooldown),
+    ingestors: (IngestorRule, Cooldown),
     measured: Option<Timestamp>,
     last_unread: u64,
 }
@@ -94,21 +94,21 @@ impl Need {
     }
 }
 
-impl Sizer {
+impl Autoscaler {
     /// `workers` and `ingestors` are the counts that were last asked for, or 0. It keeps those,
     /// and whatever it finds running, for a cooldown, so that a new monitor causes no dip.
     pub fn new(policy: ScalePolicy, workers: u32, ingestors: u32) -> Self {
         Self {
             meter: Meter::new(policy.drain_within),
-            workers: (WorkerRule::default(), Hold::new(workers)),
-            ingestors: (IngestorRule::default(), Hold::new(ingestors)),
+            workers: (WorkerRule::default(), Cooldown::new(workers)),
+            ingestors: (IngestorRule::default(), Cooldown::new(ingestors)),
             measured: None,
             last_unread: 0,
             policy,
         }
     }
 
-    pub fn decide(&mut self, load: &Load) -> Wishes {
+    pub fn decide(&mut self, load: &QueueLoad) -> ScaleDecision {
         let (policy, now) = (&self.policy, load.now);
         let ((worker_rule, workers), (ingestor_rule, ingestors)) =
             (&mut self.workers, &mut self.ingestors);
@@ -128,18 +128,22 @@ impl Sizer {
         let unread = self.last_unread;
         self.meter.record(load, unread, policy.concurrency);
 
-        let wish = |hold: &mut Hold, need, bounds, backlog| {
-            let (desired, mut reason) = hold.settle(need, bounds, policy.cooldown, now);
+        let desired_replicas = |window: &mut Cooldown, need, bounds, backlog| {
+            let (desired, mut reason) = window.settle(need, bounds, policy.cooldown, now);
             if load.unread.is_none() {
                 reason = format!("Kafka does not answer, so the count cannot fall; {reason}");
             }
-            (load.unread.is_some() || backlog > 0).then_some(Wish { desired, backlog, reason })
+            (load.unread.is_some() || backlog > 0).then_some(DesiredReplicas {
+                desired,
+                backlog,
+                reason,
+            })
         };
         let for_workers = worker_rule.need(policy, load, unread, &self.meter, workers.last());
         let for_ingestors = ingestor_rule.need(policy, load, unread, &self.meter, ingestors.last());
-        Wishes {
-            workers: wish(workers, for_workers, &policy.workers, unread + load.ready),
-            ingestors: wish(ingestors, for_ingestors, &policy.ingestors, unread),
+        ScaleDecision {
+            workers: desired_replicas(workers, for_workers, &policy.workers, unread + load.ready),
+            ingestors: desired_replicas(ingestors, for_ingestors, &policy.ingestors, unread),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Workers = handler time × (arrival rate + backlog ÷ `drain_within`) ÷ `concurrency`.
 
 use super::meter::{Meter, Sample};
-use super::{HEADROOM, Load, Need, ScalePolicy, count, per_second, whole};
+use super::{HEADROOM, Need, QueueLoad, ScalePolicy, count, per_second, whole};
 use crate::{Order, Timestamp};
 
 /// A handler that says "busy" to more than this share of its calls gains nothing from more.
@@ -19,7 +19,7 @@ impl WorkerRule {
     pub fn need(
         &mut self,
         policy: &ScalePolicy,
-        load: &Load,
+        load: &QueueLoad,
         unread: u64,
         meter: &Meter,
         last: u32,
@@ -83,7 +83,7 @@ impl WorkerRule {
 }
 
 /// How many calls could be open at this moment.
-fn at_once(order: Order, load: &Load, unread: u64) -> u64 {
+fn at_once(order: Order, load: &QueueLoad, unread: u64) -> u64 {
     let staged = load.ready + load.running;
     match order {
         Order::None => staged + unread,

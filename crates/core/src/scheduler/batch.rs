@@ -1,121 +1,142 @@
-//! One staged batch, as the scheduler holds it.
+//! One staged batch, as the scheduler holds it in memory.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use super::chains::ChainId;
-use super::messages::State;
-use crate::{Charge, Entry, Index, Marks, Note, Offset, Priority, Rules, Timestamp};
+use super::key_order::ChainId;
+use super::message_state::MessageState;
+use super::partitions::PartitionHandle;
+use crate::{
+    BatchIndex, BatchState, BudgetCharge, IndexEntry, Offset, Priority, RetryState, Rules,
+    Timestamp,
+};
 
-/// What is asked of a message on every step of its way, small enough to stay in the cache.
+/// What the scheduler reads of a message at every change of state. It is kept apart from the index
+/// so that it is small enough to stay in the processor's cache.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Cell {
-    /// Where its payload starts, and its size.
+pub(super) struct TrackedMessage {
+    /// Where its payload starts in the batch's value, and its size.
     pub start: u32,
     pub bytes: u32,
+    /// `None` for a message that need not keep its key's order.
     pub chain: Option<ChainId>,
-    pub state: State,
-    /// Under today's levels, which need not be the index's.
+    pub state: MessageState,
+    /// Under the current settings, whose levels may differ from those that it was staged under.
     pub priority: Priority,
 }
 
 #[derive(Debug)]
 pub(super) struct Batch {
-    pub index: Index,
-    /// One for each entry.
-    pub cells: Vec<Cell>,
-    /// Every slot is its own position: no finished message lies between two entries.
-    pub dense: bool,
+    pub index: BatchIndex,
+    /// One for each entry of the index, in the same order.
+    pub messages: Vec<TrackedMessage>,
+    /// No ordinal is skipped, so a message's ordinal is also its position in `messages`.
+    dense: bool,
     pub first_offset: Offset,
-    pub notes: BTreeMap<u16, Note>,
-    pub source: u32,
-    /// Its place in line: when it was staged, but never before an earlier batch of its partition.
-    pub turn: Timestamp,
+    /// By ordinal, for the messages that have failed or were given up.
+    pub retry_states: BTreeMap<u16, RetryState>,
+    pub partition: PartitionHandle,
+    /// When it was staged, but never before an earlier batch of its partition. Ready messages are
+    /// published in this order.
+    pub queued_at: Timestamp,
     pub payload_bytes: u32,
     pub stored_bytes: u64,
     pub unfinished: u32,
     pub unfinished_bytes: u32,
     pub parked: u32,
-    pub charge: Charge,
+    pub charge: BudgetCharge,
     pub last_finish: Timestamp,
-    /// Its marks differ from the stored ones.
-    pub marked: bool,
-    /// It is in the list of touched batches.
-    pub touched: bool,
-    pub copy_timer: Option<Timestamp>,
-    /// One of its messages has come back since the last decisions.
-    pub returned: bool,
-    /// The slots of messages that are out again, although an earlier call has since succeeded.
+    /// Its [`BatchState`] differs from the one in Redis.
+    pub needs_storing: bool,
+    /// One of its messages has come back from the workers since the last decisions.
+    pub has_returns: bool,
+    /// The ordinals of messages whose retry is published, although an earlier call has since
+    /// turned out to have succeeded.
     pub succeeded_late: Vec<u16>,
 }
 
 impl Batch {
-    /// A batch whose unfinished messages are all blocked, until they are placed.
+    /// Its unfinished messages start as blocked, until the scheduler gives each its real state.
     pub fn new(
-        index: Index,
-        marks: Option<Marks>,
-        source: u32,
-        turn: Timestamp,
-        rules: &Rules,
+        index: BatchIndex,
+        stored: Option<BatchState>,
+        (partition, queued_at): (PartitionHandle, Timestamp),
         now: Timestamp,
     ) -> Self {
-        let marks =
-            marks.unwrap_or_else(|| Marks { charge: Charge::fresh(&index), ..Marks::default() });
-        let state = |n: usize| match marks.finished.get(n / 8) {
-            Some(byte) if byte & (1 << (n % 8)) != 0 => State::Finished,
-            _ => State::Blocked,
-        };
-        let level =
-            |n| index.levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
-        let priorities: [Priority; Priority::LIMIT] = std::array::from_fn(level);
-        let cell = |(n, entry): (usize, &Entry)| {
-            let priority = priorities[entry.priority.index() % Priority::LIMIT];
-            Cell { start: 0, bytes: entry.bytes, chain: None, state: state(n), priority }
+        let fresh = || BatchState { charge: BudgetCharge::fresh(&index), ..BatchState::default() };
+        let stored = stored.unwrap_or_else(fresh);
+        let track = |(n, entry): (usize, &IndexEntry)| {
+            let state =
+                if stored.is_finished(n) { MessageState::Finished } else { MessageState::Blocked };
+            TrackedMessage {
+                start: 0,
+                bytes: entry.bytes,
+                chain: None,
+                state,
+                priority: Priority(0),
+            }
         };
         let mut batch = Self {
-            cells: index.entries.iter().enumerate().map(cell).collect(),
+            messages: index.entries.iter().enumerate().map(track).collect(),
             dense: false,
             first_offset: 0,
             index,
-            notes: marks.notes,
-            source,
-            turn,
+            retry_states: stored.retry_states,
+            partition,
+            queued_at,
             payload_bytes: 0,
             stored_bytes: 0,
             unfinished: 0,
             unfinished_bytes: 0,
             parked: 0,
-            charge: marks.charge,
+            charge: stored.charge,
             last_finish: now,
-            marked: false,
-            touched: false,
-            copy_timer: None,
-            returned: false,
+            needs_storing: false,
+            has_returns: false,
             succeeded_late: Vec::new(),
         };
         batch.measure();
         batch
     }
 
-    /// Derives the sizes from the index and the states.
-    pub fn measure(&mut self) {
-        (self.payload_bytes, self.unfinished, self.unfinished_bytes) = (0, 0, 0);
-        for cell in &mut self.cells {
-            cell.start = self.payload_bytes;
-            self.payload_bytes += cell.bytes;
-            if cell.state != State::Finished {
-                self.unfinished += 1;
-                self.unfinished_bytes += cell.bytes;
+    /// Gives each message the current priority of the level that it was staged under.
+    pub fn apply_rules(&mut self, rules: &Rules) {
+        let levels = &self.index.levels;
+        let current = |n| levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
+        let priorities: [Priority; Priority::LIMIT] = std::array::from_fn(current);
+        for (message, entry) in self.messages.iter_mut().zip(&self.index.entries) {
+            message.priority = priorities[entry.priority.index() % Priority::LIMIT];
+        }
+    }
+
+    /// Drops the finished messages and becomes the next revision. Returns the byte ranges of the
+    /// old revision that make up the new one.
+    pub fn compact(&mut self) -> Vec<Range<u32>> {
+        let entries: Vec<_> = self.unfinished().map(|(entry, _)| *entry).collect();
+        self.messages.retain(|message| message.state != MessageState::Finished);
+        self.messages.shrink_to_fit();
+        let mut ranges: Vec<Range<u32>> = Vec::new();
+        for &TrackedMessage { start, bytes, .. } in &self.messages {
+            match ranges.last_mut() {
+                Some(last) if last.end == start => last.end += bytes,
+                _ => ranges.push(start..start + bytes),
             }
         }
-        let entries = &self.index.entries;
-        self.dense = entries.last().is_some_and(|last| usize::from(last.slot) + 1 == entries.len());
-        self.first_offset = entries.first().map_or(0, |first| first.offset);
-        self.stored_bytes = self.index.stored_bytes();
+        let is_kept =
+            |ordinal: &u16| entries.binary_search_by_key(ordinal, |of| of.ordinal).is_ok();
+        self.index.invalid.retain(|ordinal, _| is_kept(ordinal));
+        self.index.traces.retain(|ordinal, _| is_kept(ordinal));
+        self.index.entries = entries;
+        // Each revision is at most half the size of the last, so this cannot overflow.
+        self.index.id.revision += 1;
+        self.needs_storing = true;
+        self.measure();
+        ranges
     }
 
     /// The offset of the last finished message.
     pub fn newest_finished(&self) -> Option<Offset> {
-        let position = self.cells.iter().rposition(|cell| cell.state == State::Finished)?;
+        let position = self.messages.iter().rposition(|of| of.state == MessageState::Finished)?;
         Some(self.index.entries[position].offset)
     }
 
@@ -123,51 +144,62 @@ impl Batch {
         self.index.entries.last().map_or(0, |entry| entry.offset)
     }
 
-    /// The unfinished entries, with their states.
-    pub fn open(&self) -> impl Iterator<Item = (&Entry, State)> {
-        let all = self.index.entries.iter().zip(self.cells.iter().map(|cell| cell.state));
-        all.filter(|(_, state)| *state != State::Finished)
+    pub fn unfinished(&self) -> impl Iterator<Item = (&IndexEntry, MessageState)> {
+        let all = self.index.entries.iter().zip(self.messages.iter().map(|of| of.state));
+        all.filter(|(_, state)| *state != MessageState::Finished)
     }
 
-    pub fn open_slots(&self) -> Vec<u16> {
-        self.open().map(|(entry, _)| entry.slot).collect()
-    }
-
-    /// The invalid messages that have not been given up yet.
-    pub fn unnoted_refusals(&self) -> Vec<(u16, String)> {
-        let is_open =
-            |slot| self.find(slot).is_some_and(|n| self.cells[n].state != State::Finished);
-        let refusals = self.index.invalid.iter().map(|(slot, why)| (*slot, why.clone()));
-        refusals.filter(|(slot, _)| !self.notes.contains_key(slot) && is_open(*slot)).collect()
-    }
-
-    pub fn marks(&self) -> Marks {
-        let byte = |cells: &[Cell]| {
-            cells
-                .iter()
-                .rev()
-                .fold(0, |bits, cell| bits << 1 | u8::from(cell.state == State::Finished))
-        };
-        let finished = self.cells.chunks(8).map(byte).collect();
-        Marks { finished, notes: self.notes.clone(), charge: self.charge }
-    }
-
-    /// Where a slot's entry and cell are.
-    #[inline]
-    pub fn find(&self, slot: u16) -> Option<usize> {
-        match self.dense {
-            true => Some(usize::from(slot)).filter(|&position| position < self.cells.len()),
-            false => self.index.entries.binary_search_by_key(&slot, |entry| entry.slot).ok(),
+    /// Appends ranges that cover every unfinished message of the batch and no finished one.
+    pub fn add_unfinished_ranges(&self, ranges: &mut Vec<Range<Offset>>) {
+        if self.unfinished as usize == self.messages.len() && self.dense {
+            return ranges.push(self.first_offset..self.last_offset() + 1);
+        }
+        let mut next_ordinal = None;
+        for (entry, _) in self.unfinished() {
+            match ranges.last_mut() {
+                Some(last) if next_ordinal == Some(entry.ordinal) => last.end = entry.offset + 1,
+                _ => ranges.push(entry.offset..entry.offset + 1),
+            }
+            next_ordinal = Some(entry.ordinal + 1);
         }
     }
 
-    #[inline]
-    pub fn position(&self, slot: u16) -> usize {
-        self.find(slot).expect("an unfinished message has an entry")
+    /// What Redis must keep so that another prioritizer can take the batch over.
+    pub fn state(&self) -> BatchState {
+        let bit = |message: &TrackedMessage| u8::from(message.state == MessageState::Finished);
+        let byte =
+            |eight: &[TrackedMessage]| eight.iter().rev().fold(0, |all, of| all << 1 | bit(of));
+        BatchState {
+            finished: self.messages.chunks(8).map(byte).collect(),
+            retry_states: self.retry_states.clone(),
+            charge: self.charge,
+        }
     }
 
+    /// Where the message with this ordinal is in `messages` and in the index.
     #[inline]
-    pub fn cell(&self, slot: u16) -> &Cell {
-        &self.cells[self.position(slot)]
+    pub fn position(&self, ordinal: u16) -> Option<usize> {
+        match self.dense {
+            true => Some(usize::from(ordinal)).filter(|&position| position < self.messages.len()),
+            false => self.index.entries.binary_search_by_key(&ordinal, |of| of.ordinal).ok(),
+        }
+    }
+
+    /// Derives the sizes from the index and the messages' states.
+    fn measure(&mut self) {
+        (self.payload_bytes, self.unfinished, self.unfinished_bytes) = (0, 0, 0);
+        for message in &mut self.messages {
+            message.start = self.payload_bytes;
+            self.payload_bytes += message.bytes;
+            if message.state != MessageState::Finished {
+                self.unfinished += 1;
+                self.unfinished_bytes += message.bytes;
+            }
+        }
+        let entries = &self.index.entries;
+        self.dense =
+            entries.last().is_some_and(|last| usize::from(last.ordinal) + 1 == entries.len());
+        self.first_offset = entries.first().map_or(0, |first| first.offset);
+        self.stored_bytes = self.index.stored_bytes();
     }
 }

@@ -1,136 +1,79 @@
-//! What the scheduler wants stored.
+//! What the scheduler wants stored in Redis.
 
 use std::ops::Range;
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Charge, Index, Lane, Marks, Offset, Partition, PayloadId, Priority, Progress, Run, Timestamp,
-    Token, TraceContext, UnsettledCall, Usage,
+    BatchIndex, BatchState, CommandReply, PayloadId, Priority, Progress, Run, Summary, Timestamp,
+    Token, TracePoint, UnsettledCall, Usage,
 };
 
 /// One atomic change to a queue's state, to be applied in the order of the fields.
 #[derive(Clone, Debug, Default)]
 pub struct Decisions {
-    /// A batch is gone. Nothing else here holds: the queue must restart from Kafka's commit.
-    pub lost: bool,
-    pub copies: Vec<Copying>,
-    /// Payloads to delete, with their index and marks.
+    /// A batch is missing from Redis. Nothing else here holds, and the queue must restart from
+    /// Kafka's commit.
+    pub batch_lost: bool,
+    pub copies: Vec<BatchCopy>,
+    /// Payloads to delete, with their index and state.
     pub freed: Vec<PayloadId>,
-    pub marks: Vec<(PayloadId, Marks)>,
-    pub runs: Vec<Run>,
+    pub batch_states: Vec<(PayloadId, BatchState)>,
     pub recalls: Vec<Recall>,
+    pub runs: Vec<Run>,
+    /// Workers must claim nothing less urgent than this, because more urgent work is on its way.
+    pub lowest_claimable: Option<Priority>,
+    /// Workers claim the run with the lowest position in any lane, instead of lane by lane.
+    pub interleaves_lanes: bool,
+    /// The scheduler needs to hear how far the workers have claimed, which Redis answers to every
+    /// step. So the step must be made even if it stores nothing.
+    pub needs_lane_fronts: bool,
     pub usage: Vec<Usage>,
     pub progress: Vec<Progress>,
     /// Calls whose end has become unknown, or with `None` known.
     pub unsettled: Vec<(Token, Option<UnsettledCall>)>,
-    /// Sampled messages that finished and now await their commit.
-    pub finished_traces: Vec<Traced>,
+    /// By the id of the command.
+    pub replies: Vec<(Token, CommandReply)>,
+    /// Sampled messages that have finished and now await their commit.
+    pub finished_traces: Vec<TracePoint>,
     pub summary: Summary,
     /// Not stored: the `wait` spans to emit.
-    pub waits: Vec<Wait>,
+    pub waits: Vec<WaitSpan>,
 }
 
-/// Moves unclaimed runs from a lane to the inbox: those of one turn, or all.
+/// Moves unclaimed runs from a priority's lane back to the inbox: those at one position, or all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recall {
-    pub lane: Lane,
-    pub turn: Option<Timestamp>,
+    pub priority: Priority,
+    pub position: Option<u64>,
 }
 
-/// Makes a batch's next edition from these byte ranges of the last.
+/// Makes a batch's next revision from these byte ranges of the last.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Copying {
+pub struct BatchCopy {
     pub from: PayloadId,
     pub ranges: Vec<Range<u32>>,
-    pub index: Index,
-}
-
-/// A moment in the life of a sampled message.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Traced {
-    pub context: TraceContext,
-    pub partition: Partition,
-    pub offset: Offset,
-    pub at: Timestamp,
+    pub index: BatchIndex,
 }
 
 /// How long a sampled message waited for an attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wait {
-    pub began: Traced,
+pub struct WaitSpan {
+    pub began: TracePoint,
     pub until: Timestamp,
     pub attempt: u32,
     pub priority: Priority,
 }
 
-/// The queue in numbers.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    pub totals: Totals,
-    /// How many batches the prioritizer has taken in and not freed.
-    pub batches: u64,
-    /// Lanes below this priority are closed, because a topic mapped to it has unread records.
-    pub gate: Option<Priority>,
-    pub priorities: Vec<Counts>,
-}
-
-/// Counts since the queue's state in Redis was created.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Totals {
-    pub staged: u64,
-    pub done: u64,
-    pub dead: u64,
-    /// Attempts that were spent without success.
-    pub failed: u64,
-    pub unknown_priorities: u64,
-    /// How many messages handlers were given, and how long they took over them.
-    pub handled: u64,
-    pub busy: Duration,
-}
-
-/// The unfinished messages of one priority.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
-    pub name: String,
-    /// Ready or running: only the workers know which.
-    pub out: u64,
-    pub blocked: u64,
-    pub parked: u64,
-    /// Waiting for their dead letter to be written.
-    pub dying: u64,
-}
-
-impl Summary {
-    pub fn unfinished(&self) -> u64 {
-        self.priorities.iter().map(|of| of.out + of.blocked + of.parked + of.dying).sum()
-    }
-}
-
 impl Decisions {
-    /// Whether storing these would change nothing but, perhaps, the summary.
+    /// Whether the step can be left out, provided that `summary` and `lowest_claimable` are what
+    /// Redis has already.
     pub fn is_empty(&self) -> bool {
-        !self.lost
+        !(self.batch_lost || self.needs_lane_fronts)
             && self.recalls.is_empty()
             && self.freed.is_empty()
-            && self.marks.is_empty()
+            && self.batch_states.is_empty()
             && self.runs.is_empty()
             && self.progress.is_empty()
             && self.unsettled.is_empty()
-    }
-
-    pub(super) fn recall(&mut self, recall: Recall) {
-        if !self.recalls.contains(&recall) {
-            self.recalls.push(recall);
-        }
-    }
-
-    pub(super) fn recharge(&mut self, index: &Index, old: Charge, new: Charge) {
-        let changes = [(old.parked, -(old.bytes as i64)), (new.parked, new.bytes as i64)];
-        for (parked, bytes) in changes.into_iter().filter(|&(_, bytes)| bytes != 0 && old != new) {
-            let (partition, level) = (index.partition.clone(), index.account.clone());
-            self.usage.push(Usage { partition, level, parked, bytes });
-        }
+            && self.replies.is_empty()
     }
 }

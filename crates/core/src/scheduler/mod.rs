@@ -1,362 +1,550 @@
-//! The prioritizer's state machine: events and the time in, decisions and the next deadline out.
+//! The prioritizer's state machine: events and the time go in, decisions and the next deadline
+//! come out.
+//!
+//! The state lives in the parts, none of which knows the [`Scheduler`]. It passes each event to the
+//! parts that it concerns, and hands a message from one part to the next.
 
 mod batch;
-mod chains;
+mod batch_storage;
+mod commit_gate;
 mod decisions;
-mod explain;
-mod messages;
-mod outcomes;
+mod dispatcher;
+#[cfg(test)]
+mod fixtures;
+mod holds;
+mod inputs;
+mod key_order;
+mod message_state;
+mod message_table;
+mod partitions;
 mod progress;
-mod publish;
-mod release;
-mod settling;
+mod retry;
+mod spans;
 mod unsettled;
-mod upkeep;
+mod view;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
-use std::time::Duration;
+use foldhash::HashSet;
 
-use foldhash::{HashMap, HashSet};
-
-use self::batch::Batch;
-use self::chains::Chains;
-pub use self::decisions::{Copying, Counts, Decisions, Recall, Summary, Totals, Traced, Wait};
-pub use self::explain::{Explanation, Whereabouts};
-use self::messages::{At, Messages, State};
-pub use self::progress::Progress;
-use self::publish::Ready;
-use self::release::{Demand, Release};
-pub use self::unsettled::Settling;
+use self::batch_storage::BatchStorage;
+use self::commit_gate::CommitGate;
+pub use self::decisions::{BatchCopy, Decisions, Recall, WaitSpan};
+use self::dispatcher::{DispatchContext, Dispatcher};
+use self::holds::Holds;
+pub use self::inputs::{SchedulerSettings, Snapshot};
+use self::key_order::KeyOrder;
+use self::message_state::MessageState;
+use self::message_table::{MessageHandle, MessageTable};
+use self::partitions::PartitionHandle;
+use self::progress::ProgressSchedule;
+use self::retry::RetryRules;
 use self::unsettled::UnsettledCalls;
+pub use self::view::MessageView;
 use crate::{
-    Charge, Delivery, Event, Fate, Index, Lane, Marks, MessageRef, Offset, Order, Partition,
-    Pauses, Priority, Reason, RetryPolicy, Rules, Staged, Timestamp, UnsettledCall,
+    Action, BatchIndex, BatchState, Command, CommandReply, CommittedOffset, Delivery, Disposition,
+    Event, IngestPosition, MessageRef, Outcome, Pauses, Reason, Report, RetryState, Run,
+    SettledCall, Timestamp, Token, Totals, UnsettledCall,
 };
-
-/// The settings of a queue that decide what runs next.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub rules: Rules,
-    pub order: Order,
-    pub retry: RetryPolicy,
-    /// How long an ingestor's word that more is coming holds lower priorities back.
-    pub lease: Duration,
-    /// Priorities get shares, so none waits for another.
-    pub weighted: bool,
-    /// Each attempt needs its own permit, so chains go out one message at a time.
-    pub rate_limited: bool,
-    /// Under exactly-once a message may have had its effect, whatever was reported: only its
-    /// receipt can tell.
-    pub delivery: Delivery,
-    pub settling: Settling,
-}
-
-/// A queue as a new prioritizer finds it, read in this order after the lanes were cleared.
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    pub summary: Summary,
-    pub partitions: Vec<Staged>,
-    pub batches: Vec<(Index, Option<Marks>)>,
-    /// What the claims have not reported.
-    pub claimed: Vec<MessageRef>,
-    /// The whole inbox. [`Scheduler::load`] handles it.
-    pub inbox: Vec<Event>,
-    pub pauses: Pauses,
-    pub unsettled: Vec<UnsettledCall>,
-}
 
 /// Decides what may run next in one queue.
 #[derive(Debug)]
 pub struct Scheduler {
-    settings: Settings,
-    /// They never change: the prioritizer is made to load anew instead.
-    pauses: Pauses,
+    settings: SchedulerSettings,
     random: fastrand::Rng,
-    sources: Vec<Source>,
-    source_of: HashMap<Partition, u32>,
-    messages: Messages,
-    chains: Chains,
+    table: MessageTable,
+    keys: KeyOrder,
+    holds: Holds,
     unsettled: UnsettledCalls,
-    /// When parked messages fall due. An entry may be outdated, so each is checked when it fires.
-    timers: BinaryHeap<Reverse<(Timestamp, At)>>,
-    /// When to look again at mostly finished batches.
-    copy_timers: BinaryHeap<Reverse<(Timestamp, u32)>>,
-    ready: Vec<Ready>,
-    /// The sources whose progress is to be written, and when at the earliest.
-    progressed: BTreeSet<u32>,
-    next_progress: Timestamp,
-    /// The time of the last decisions.
-    decided_at: Timestamp,
-    /// The sources that hold lower priorities back, and until when.
-    coming: HashMap<u32, Timestamp>,
-    demand: Demand,
+    /// Only under at-most-once.
+    gate: Option<CommitGate>,
+    dispatcher: Dispatcher,
+    storage: BatchStorage,
+    progress: ProgressSchedule,
     totals: Totals,
+    /// What has been decided since the last [`Self::take_decisions`].
     decisions: Decisions,
 }
 
-/// A partition, as the scheduler knows it.
-#[derive(Debug)]
-struct Source {
-    staged: Staged,
-    /// Its batches, by their first offset.
-    batches: BTreeSet<(Offset, u32)>,
-    last_turn: Timestamp,
-    newest_finished: Offset,
-    /// Its messages from this offset on are paused.
-    limit: Offset,
-    release: Release,
-}
-
 impl Scheduler {
-    pub fn load(settings: Settings, snapshot: Snapshot, seed: u64, now: Timestamp) -> Self {
+    pub fn load(
+        settings: SchedulerSettings,
+        snapshot: Snapshot,
+        seed: u64,
+        now: Timestamp,
+    ) -> Self {
         let mut scheduler = Self {
-            unsettled: UnsettledCalls::new(settings.settling, settings.order, snapshot.unsettled),
-            settings,
-            pauses: snapshot.pauses,
             random: fastrand::Rng::with_seed(seed),
-            sources: Vec::new(),
-            source_of: HashMap::default(),
-            messages: Messages::default(),
-            chains: Chains::default(),
-            timers: BinaryHeap::new(),
-            copy_timers: BinaryHeap::new(),
-            ready: Vec::new(),
-            progressed: BTreeSet::new(),
-            next_progress: now,
-            decided_at: now,
-            coming: HashMap::default(),
-            demand: Demand::default(),
+            table: MessageTable::default(),
+            keys: KeyOrder::new(&settings),
+            holds: Holds::new(snapshot.pauses),
+            unsettled: UnsettledCalls::new(&settings, snapshot.unsettled),
+            gate: (settings.delivery == Delivery::AtMostOnce).then(CommitGate::default),
+            dispatcher: Dispatcher::new(&settings),
+            storage: BatchStorage::default(),
+            progress: ProgressSchedule::default(),
             totals: snapshot.summary.totals,
             decisions: Decisions::default(),
+            settings,
         };
-        for staged in snapshot.partitions {
-            // Its unknown priorities are counted when the inbox announces them, and only then.
-            scheduler.stage(Staged { unknown_priorities: 0, ..staged }, Vec::new(), now);
+        for position in snapshot.partitions {
+            // Unknown priorities were counted when the inbox first told of this position.
+            scheduler.on_staged(IngestPosition { unknown_priorities: 0, ..position }, vec![], now);
         }
-        let mut out: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
-        let mut announced = HashSet::default();
-        for event in &snapshot.inbox {
-            out.extend(event.messages());
-            if let Event::Staged(_, batches) = event {
-                announced.extend(batches.iter().map(|index| index.id.batch));
-            }
-        }
-        // Batches that the inbox announces come in by that road, in their order.
+        let mut in_runs: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
+        in_runs.extend(snapshot.inbox.iter().flat_map(Event::messages));
+        // A batch that the inbox announces is added when that event is handled, to keep the order.
+        let announced = snapshot.inbox.iter().flat_map(Event::batches);
+        let announced: HashSet<_> = announced.map(|index| index.id.batch).collect();
         let mut batches = snapshot.batches;
         batches.retain(|(index, _)| !announced.contains(&index.id.batch));
         batches.sort_by_key(|(index, _)| index.entries.first().map(|entry| entry.offset));
-        scheduler.decisions.lost = batches.len() as u64 != snapshot.summary.batches;
-        for (index, marks) in batches {
-            scheduler.admit(index, marks, &out, now);
-        }
-        for event in snapshot.inbox {
-            scheduler.handle(event, now);
-        }
+        scheduler.decisions.batch_lost = batches.len() as u64 != snapshot.summary.batches;
+        batches.into_iter().for_each(|batch| scheduler.add_batch(batch, &in_runs, now));
+        snapshot.inbox.into_iter().for_each(|event| scheduler.handle(event, now));
         scheduler
     }
 
     pub fn handle(&mut self, event: Event, now: Timestamp) {
         match event {
-            Event::Staged(staged, batches) => self.stage(staged, batches, now),
-            Event::Reported(report) => self.report(&report, now),
-            Event::Revoked(run) => self.revoke(&run, now),
-            Event::Recalled(run) => self.take_back(&run, now),
-            Event::Committed { partition, generation, offset } => {
-                self.confirm(&partition, generation, offset, now)
+            Event::Staged(position, batches) => self.on_staged(position, batches, now),
+            Event::Reported(report) => self.on_report(&report, now),
+            Event::Revoked(claim) => self.on_worker_lost(&claim, now),
+            Event::Recalled(run) => self.on_recalled(&run, now),
+            Event::Committed(commit) => self.on_commit(&commit, now),
+            Event::WorkersIdle => self.gate.iter_mut().for_each(CommitGate::note_idle_workers),
+            Event::Unsettled(call) => self.on_unsettled(call),
+            Event::Settled(SettledCall { id, succeeded }) => self.settle(id, succeeded, now),
+            Event::Command(command) => {
+                let reply = self.on_command(&command, now);
+                self.decisions.replies.push((command.id, reply));
             }
-            Event::Hungry => self.demand.hungry = true,
-            Event::Command { partition, offset, action } => {
-                self.command(&partition, offset, action, now);
-            }
-            Event::Unsettled(call) => self.note_unsettled(call),
-            Event::Settled { id, done } => self.settle(id, done, now),
+            Event::PausesChanged(pauses) => self.on_pauses(pauses, now),
+            Event::SettingsChanged(settings) => self.on_settings(*settings, now),
+            Event::LanesObserved(fronts) => self.dispatcher.observe(&fronts, now),
         }
     }
 
     /// Everything that must be stored, in one step with dropping the events that led to it.
     pub fn take_decisions(&mut self, now: Timestamp) -> Decisions {
-        self.follow_clock(now);
-        self.fire_timers(now);
-        self.settle_overdue(now);
-        self.advance_chains();
-        self.keep_batches(now);
-        self.publish();
-        if self.settings.delivery == Delivery::AtMostOnce {
-            self.ask_for_commits(now);
-        }
-        if now >= self.next_progress && !self.progressed.is_empty() {
-            self.record_progress(now);
-        }
-        self.coming.retain(|_, until| *until > now);
+        self.advance(now);
         let mut decisions = std::mem::take(&mut self.decisions);
+        // Batches are copied before anything is published, so that runs name the new revisions.
+        let changed = self.storage.store_changes(&mut self.table, &mut decisions, now);
+        self.progress.note_changes(changed);
+        let Self { table, keys, unsettled, settings, random, .. } = self;
+        let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules, random };
+        self.dispatcher.dispatch(&mut cx, &mut decisions, now);
+
+        let request = |gate: &mut CommitGate| gate.request_commits(table, self.totals.handled, now);
+        let requests = self.gate.as_mut().map(request).unwrap_or_default();
+        let due = self.progress.take_due(requests, self.table.batch_count(), now).into_iter();
+        let (view, gate) = (self.view(), self.gate.as_ref());
+        decisions.progress =
+            due.map(|of| progress::of_partition(of, &view, gate, &self.totals)).collect();
         decisions.unsettled = self.unsettled.take_changes();
-        decisions.summary = Summary {
-            totals: self.totals,
-            batches: self.messages.batch_count(),
-            gate: self.coming.keys().map(|&source| self.topic_priority(source)).min(),
-            priorities: self.messages.counts(&self.settings.rules),
-        };
+        decisions.summary.totals = self.totals;
+        decisions.summary.batches = self.table.batch_count();
+        decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         decisions
     }
 
     /// When [`Self::take_decisions`] has something new to say, even if no event arrives.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        let due = self.timers.peek().map(|Reverse((due, _))| *due);
-        let copy = self.copy_timers.peek().map(|Reverse((due, _))| *due);
-        let progress = (!self.progressed.is_empty()).then_some(self.next_progress);
-        let settled = self.unsettled.next_deadline().map(|(deadline, _)| deadline);
-        let coming = self.coming.values().copied().min();
-        [due, copy, progress, settled, coming].into_iter().flatten().min()
+        let deadlines = [
+            self.holds.next_deadline(),
+            self.unsettled.next_deadline().map(|(deadline, _)| deadline),
+            self.dispatcher.next_deadline(),
+            self.storage.next_deadline(),
+            self.progress.next_deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Brings each message's state up to date with the time. It frees, copies and publishes
+    /// nothing, so [`Self::view`] afterwards still describes what Redis holds.
+    pub fn advance(&mut self, now: Timestamp) {
+        while let Some(message) = self.holds.pop_due(&self.table, now) {
+            self.place(message, MessageState::BehindParked, now);
+        }
+        while let Some((_, id)) = self.unsettled.next_deadline().filter(|(due, _)| *due <= now) {
+            self.settle(id, false, now);
+        }
+        let changes = self.keys.advance(&mut self.table, &self.unsettled);
+        for (message, priority) in changes.ready {
+            self.dispatcher.offer(&self.table, message, priority);
+        }
+        changes.recalls.into_iter().for_each(|recall| self.dispatcher.recall(recall));
+        if let Some(gate) = &mut self.gate {
+            changes.awaiting_commit.into_iter().for_each(|of| gate.note_runnable(&self.table, of));
+        }
+    }
+
+    pub fn view(&self) -> MessageView<'_> {
+        let Self { table, keys, holds, unsettled, settings, .. } = self;
+        MessageView { table, keys, holds, unsettled, rules: &settings.rules }
     }
 
     /// Puts all outstanding progress into the next decisions, for a last commit.
     pub fn hurry_progress(&mut self) {
-        self.next_progress = Timestamp(0);
+        self.progress.hurry();
     }
 
-    fn stage(&mut self, staged: Staged, batches: Vec<Index>, now: Timestamp) {
-        let source = *self.source_of.entry(staged.partition.clone()).or_insert_with(|| {
-            self.sources.push(Source {
-                staged: staged.clone(),
-                batches: BTreeSet::new(),
-                last_turn: Timestamp(0),
-                newest_finished: -1,
-                limit: self.pauses.limit(&staged.partition),
-                release: Release::default(),
-            });
-            self.sources.len() as u32 - 1
-        });
-        // Opening a partition again makes the prioritizer load anew, so another opening is older.
-        if self.sources[source as usize].staged.opening == staged.opening {
-            let gates = !self.settings.weighted && !self.settings.rules.topics.is_empty();
-            if gates && staged.more_coming && self.sources[source as usize].limit == Offset::MAX {
-                self.coming.insert(source, now + self.settings.lease);
-            } else {
-                self.coming.remove(&source);
-            }
-            self.totals.unknown_priorities += staged.unknown_priorities;
-            self.sources[source as usize].staged = staged;
-            self.progressed.insert(source);
+    /// The losses of Redis's state for which ordered messages still wait, with the time of each.
+    pub fn unsettled_losses(&self) -> Vec<(Token, Timestamp)> {
+        self.unsettled.losses().map(|call| (call.id, call.since)).collect()
+    }
+}
+
+/// The events.
+impl Scheduler {
+    fn on_staged(&mut self, position: IngestPosition, batches: Vec<BatchIndex>, now: Timestamp) {
+        let unknown_priorities = position.unknown_priorities;
+        if let Some(partition) = self.table.partitions.update(position) {
+            self.totals.unknown_priorities += unknown_priorities;
+            self.progress.note_changes([partition]);
+            self.note_unread(partition, now);
         }
         for index in batches {
             self.totals.staged += index.entries.len() as u64;
-            self.admit(index, None, &HashSet::default(), now);
+            self.add_batch((index, None), &HashSet::default(), now);
         }
     }
 
-    /// Takes in a batch. Those of its messages that are in `out` will come back by an event.
-    fn admit(
+    fn on_report(&mut self, report: &Report, now: Timestamp) {
+        self.totals.handled += report.handled;
+        self.totals.busy = self.totals.busy.saturating_add(report.busy);
+        if !report.letters {
+            self.dispatcher.note_report(report);
+        }
+        for &(reference, began) in &report.starts {
+            let message = self.table.find_in_run(reference);
+            self.decisions.waits.extend(message.and_then(|of| spans::wait(&self.table, of, began)));
+        }
+        for reference in report.done() {
+            if let Some(message) = self.take_from_run(reference, true, now) {
+                self.finish(message, report.letters, now);
+            }
+        }
+        for (reference, outcome) in &report.others {
+            let Some(message) = self.take_from_run(*reference, outcome.was_called(), now) else {
+                continue;
+            };
+            if let Outcome::Missing { revision } = outcome {
+                // An older revision is expected to be gone, since the batch was copied.
+                self.decisions.batch_lost |=
+                    *revision == self.table.batch(message.batch).index.id.revision;
+            } else if outcome.was_called() {
+                let is_check = self.table.state(message) == MessageState::CheckingReceipt;
+                self.record(message, now, |rules, state| {
+                    rules.after_outcome(state, outcome, is_check)
+                });
+            }
+            self.put_back(message, now);
+        }
+    }
+
+    fn on_worker_lost(&mut self, claim: &Run, now: Timestamp) {
+        let outlives_worker = self.settings.settling.outlives_worker;
+        let last_heard = Timestamp(now.0.saturating_sub(self.settings.lease.as_millis() as u64));
+        for entry in &claim.entries {
+            // A call from before a seek stays unsettled if a server may still be working on it.
+            if outlives_worker && self.table.find_in_run(claim.message(entry)).is_none() {
+                continue;
+            }
+            let Some(message) = self.take_from_run(claim.message(entry), false, now) else {
+                continue;
+            };
+            if let Some(chain) = self.table.get(message).chain.filter(|_| claim.header.ordered) {
+                let (index, indexed) =
+                    (&self.table.batch(message.batch).index, self.table.entry(message));
+                self.keys.worker_lost(chain, indexed.offset);
+                if outlives_worker && !entry.follows {
+                    self.unsettled.insert_claimed(index, indexed, last_heard);
+                }
+            }
+            let (alone, followed) = (claim.header.alone, entry.follows);
+            self.record(message, now, |rules, state| {
+                rules.after_lost_worker(state, alone, followed)
+            });
+            self.put_back(message, now);
+        }
+    }
+
+    fn on_recalled(&mut self, run: &Run, now: Timestamp) {
+        for reference in run.messages() {
+            if let Some(message) = self.take_from_run(reference, false, now) {
+                self.put_back(message, now);
+            }
+        }
+    }
+
+    fn on_commit(&mut self, commit: &CommittedOffset, now: Timestamp) {
+        let partitions = &self.table.partitions;
+        let is_current = |&of: &PartitionHandle| {
+            partitions[of].position.unstaged.generation == commit.generation
+        };
+        if let Some(partition) = partitions.find(&commit.partition).filter(is_current)
+            && let Some(gate) = &mut self.gate
+        {
+            self.progress.note_changes([partition]);
+            for message in gate.confirm(&self.table, partition, commit.offset) {
+                self.place(message, MessageState::Blocked, now);
+            }
+        }
+    }
+
+    fn on_unsettled(&mut self, call: UnsettledCall) {
+        // A worker cannot tell which messages are exempt from their key's order.
+        let staged = call.of.as_ref().and_then(|of| self.table.find(of.message));
+        if staged.is_none_or(|message| self.table.get(message).chain.is_some()) {
+            self.unsettled.insert(call);
+        }
+    }
+
+    fn on_command(&mut self, command: &Command, now: Timestamp) -> CommandReply {
+        let message = self.view().select(&command.selector, command.action)?;
+        let state = self.table.state(message);
+        let is_needless = match command.action {
+            Action::Retry => !matches!(state, MessageState::AwaitingTime | MessageState::Held),
+            Action::DeadLetter => {
+                matches!(self.table.disposition_and_due(message).0, Disposition::DeadLetter(_))
+            }
+        };
+        if !is_needless {
+            self.record(message, now, |rules, history| {
+                rules.after_command(history, command.action)
+            });
+            match state.is_in_run() {
+                // The command takes effect when it comes back, unless it is running and succeeds.
+                true => self.dispatcher.recall_all(),
+                false => self.place(message, MessageState::BehindParked, now),
+            }
+        }
+        Ok(())
+    }
+
+    fn on_pauses(&mut self, pauses: Pauses, now: Timestamp) {
+        // A drain counts on the progress being complete once this event has left the inbox.
+        self.progress.note_changes(self.table.partitions.handles());
+        self.progress.hurry();
+        if pauses != *self.holds.pauses() {
+            self.place_all(pauses, now);
+        }
+    }
+
+    fn on_settings(&mut self, settings: SchedulerSettings, now: Timestamp) {
+        self.unsettled.reconfigure(&settings);
+        let gate = self.gate.take().unwrap_or_default();
+        self.gate = (settings.delivery == Delivery::AtMostOnce).then_some(gate);
+        self.settings = settings;
+        self.place_all(self.holds.pauses().clone(), now);
+    }
+}
+
+/// A message's way from one part to the next.
+impl Scheduler {
+    /// Those of the batch's messages that are in `in_runs` will come back with an event.
+    fn add_batch(
         &mut self,
-        index: Index,
-        marks: Option<Marks>,
-        out: &HashSet<MessageRef>,
+        (index, stored): (BatchIndex, Option<BatchState>),
+        in_runs: &HashSet<MessageRef>,
         now: Timestamp,
     ) {
-        let current = |&source: &u32| self.sources[source as usize].staged.opening == index.opening;
-        let Some(number) = self.source_of.get(&index.partition).copied().filter(current) else {
-            // The partition starts again, while workers may still be running these.
-            for entry in &index.entries {
-                if self.settings.order.chain_key(entry.key).is_some()
-                    && out.contains(&MessageRef { batch: index.id.batch, slot: entry.slot })
-                {
-                    self.unsettled.insert(Self::claim_of(&index, entry, now));
-                }
+        let id = index.id.batch;
+        let is_in_run =
+            |ordinal| !in_runs.is_empty() && in_runs.contains(&MessageRef { batch: id, ordinal });
+        let Some(partition) = self.table.current_partition(&index) else {
+            // The partition was opened again, as by a seek, while workers may be running these.
+            for entry in index.entries.iter().filter(|entry| is_in_run(entry.ordinal)) {
+                self.unsettled.insert_claimed(&index, entry, now);
             }
-            let charge = marks.map_or_else(|| Charge::fresh(&index), |marks| marks.charge);
-            self.decisions.recharge(&index, charge, Charge::default());
-            return self.decisions.freed.push(index.id);
+            return batch_storage::discard(&index, stored.as_ref(), &mut self.decisions);
         };
-        let source = &mut self.sources[number as usize];
-        source.last_turn = source.last_turn.max(index.staged_at);
-        let batch = Batch::new(index, marks, number, source.last_turn, &self.settings.rules, now);
-        let (id, first, unfinished) =
-            (batch.index.id.batch, batch.first_offset, batch.open_slots());
-        let refused = batch.unnoted_refusals();
-        let handle = self.messages.insert(batch);
-        source.batches.insert((first, handle));
-        for (slot, error) in refused {
-            self.give_up(At { batch: handle, slot }, Reason::Invalid, &error, now);
-        }
-        for slot in unfinished {
-            let at = At { batch: handle, slot };
-            let waiting = self.join_chain(at);
-            if out.is_empty() || !out.contains(&MessageRef { batch: id, slot }) {
-                if self.settings.delivery == Delivery::AtMostOnce {
-                    self.doubt(at, now);
-                }
-                self.place(at, waiting, now);
-            } else {
-                self.resume_out(at);
-            }
-        }
-    }
-
-    /// Gives a message that nobody has claimed the state that its history calls for. One that
-    /// belongs to a chain and could run is left `waiting` for the chain to release it.
-    fn place(&mut self, at: At, waiting: State, now: Timestamp) {
-        let (fate, due) = self.messages.prospects(at);
-        let chain = self.chain_of(at);
-        let state = match fate {
-            Fate::Held(_) => State::Held,
-            _ if due > now => {
-                self.timers.push(Reverse((due, at)));
-                State::Parked
-            }
-            Fate::Dead(_) if self.may_have_receipt(at) => {
-                self.make_ready(at, Lane::Work(self.messages.priority(at)), 0);
-                State::Doubted
-            }
-            Fate::Dead(_) => {
-                self.make_ready(at, Lane::Dead, 0);
-                State::Dying
-            }
-            Fate::Open if self.is_paused(at) => State::Parked,
-            Fate::Open if self.withhold(at) => State::Withheld,
-            Fate::Open if chain.is_some() => waiting,
-            Fate::Open => {
-                self.make_ready(at, Lane::Work(self.messages.priority(at)), 0);
-                State::Out
-            }
-        };
-        self.messages.set(at, state);
-        if let Some(chain) = chain {
-            self.chains.touch(chain);
-        }
-    }
-
-    /// A clock that was set back must not suspend commits, or keep lanes closed, for that long.
-    fn follow_clock(&mut self, now: Timestamp) {
-        if now < std::mem::replace(&mut self.decided_at, now) {
-            self.next_progress = now;
-        }
-        let latest = now + self.settings.lease;
-        self.coming.values_mut().for_each(|until| *until = latest.min(*until));
-    }
-
-    fn fire_timers(&mut self, now: Timestamp) {
-        while let Some(&Reverse((_, at))) = self.timers.peek().filter(|next| next.0.0 <= now) {
-            self.timers.pop();
-            if self.messages.state_if_present(at) == Some(State::Parked)
-                && self.messages.prospects(at).1 <= now
+        let invalid = index.invalid.clone();
+        let batch = self.table.insert(partition, (index, stored), &self.settings.rules, now);
+        let committed_ahead = self.table.partitions[partition].position.unstaged.committed_ahead;
+        for message in Vec::from_iter(self.table.messages_of(batch)) {
+            if let Some(invalid) = invalid.get(&message.ordinal)
+                && self.table.retry_state(message).is_none()
             {
-                self.place(at, State::Behind, now);
+                self.record(message, now, |rules, state| {
+                    rules.give_up(state, Reason::Invalid, &invalid.to_string())
+                });
+            }
+            let waiting = self.keys.add(&mut self.table, message);
+            if is_in_run(message.ordinal) {
+                self.adopt(message);
+                continue;
+            }
+            if self.gate.is_some()
+                && self.table.entry(message).offset < committed_ahead
+                && self.table.disposition_and_due(message).0 == Disposition::Run
+            {
+                let error = "Redis was lost after it may have been handed out";
+                self.record(message, now, |rules, state| {
+                    rules.give_up(state, Reason::Unknown, error)
+                });
+            }
+            self.place(message, waiting, now);
+        }
+    }
+
+    /// Works out every message's state again, after the pauses or the settings have changed.
+    fn place_all(&mut self, pauses: Pauses, now: Timestamp) {
+        self.holds = Holds::new(pauses);
+        self.keys = KeyOrder::new(&self.settings);
+        self.dispatcher.reset(&self.settings);
+        self.gate.iter_mut().for_each(CommitGate::forget_messages);
+        self.table.reset_labels(&self.settings.rules);
+        self.table.partitions.handles().for_each(|partition| self.note_unread(partition, now));
+        for message in Vec::from_iter(self.table.messages()) {
+            let waiting = self.keys.add(&mut self.table, message);
+            match self.table.state(message) {
+                MessageState::DeadLettering | MessageState::CheckingReceipt => {}
+                MessageState::Published | MessageState::Following => self.adopt(message),
+                _ => self.place(message, waiting, now),
             }
         }
+    }
+
+    /// Gives a message that no run names the state that its history calls for, and hands it to the
+    /// part that ends that state. An ordered message that could run gets the state `waiting`, and
+    /// [`KeyOrder`] decides when it is its turn.
+    #[inline]
+    fn place(&mut self, message: MessageHandle, waiting: MessageState, now: Timestamp) {
+        let (table, tracked) = (&self.table, *self.table.get(message));
+        let state = match table.disposition_and_due(message) {
+            (Disposition::Hold(_), _) => MessageState::Held,
+            (Disposition::Run, _) if self.holds.is_paused(table, message) => MessageState::Paused,
+            (_, due) if due > now => {
+                self.holds.wake_at(due, message);
+                MessageState::AwaitingTime
+            }
+            (Disposition::DeadLetter(_), _) => {
+                self.dispatcher.offer_given_up(message);
+                match self.may_have_receipt(message) {
+                    true => MessageState::CheckingReceipt,
+                    false => MessageState::DeadLettering,
+                }
+            }
+            _ if self.gate.as_mut().is_some_and(|gate| gate.keeps_back(table, message)) => {
+                MessageState::AwaitingCommit
+            }
+            _ if tracked.chain.is_some() => waiting,
+            _ => {
+                self.dispatcher.offer(table, message, tracked.priority);
+                MessageState::Ready
+            }
+        };
+        self.table.set_state(message, state);
+        tracked.chain.into_iter().for_each(|chain| self.keys.review(chain));
+    }
+
+    /// Gives a state to a message that is in a run which this dispatcher does not know.
+    fn adopt(&mut self, message: MessageHandle) {
+        let state = match (self.table.get(message).chain, self.table.disposition_and_due(message).0)
+        {
+            (Some(chain), _) => self.keys.adopt_published(chain),
+            (None, Disposition::DeadLetter(_)) if !self.may_have_receipt(message) => {
+                MessageState::DeadLettering
+            }
+            (None, _) => MessageState::Published,
+        };
+        self.table.set_state(message, state);
+    }
+
+    /// Finds a message that an event has brought back, which the caller must finish or put back.
+    /// `None` for one from before a seek, whose return only shows that its call has ended.
+    #[inline]
+    fn take_from_run(
+        &mut self,
+        reference: MessageRef,
+        was_called: bool,
+        now: Timestamp,
+    ) -> Option<MessageHandle> {
+        let message = self.table.find_in_run(reference);
+        match message {
+            Some(message) => self.keys.came_back(&self.table, message, was_called),
+            None => self.settle(UnsettledCalls::id_of_claimed(reference), false, now),
+        }
+        message
     }
 
     #[inline]
-    fn is_paused(&self, at: At) -> bool {
-        let limit = self.sources[self.messages.batch(at.batch).source as usize].limit;
-        limit != Offset::MAX && self.messages.entry(at).offset >= limit
+    fn finish(&mut self, message: MessageHandle, as_dead_letter: bool, now: Timestamp) {
+        *if as_dead_letter { &mut self.totals.dead } else { &mut self.totals.done } += 1;
+        self.keys.remove(&self.table, message);
+        self.decisions.finished_traces.extend(spans::point(&self.table, message, now));
+        self.table.batch_mut(message.batch).last_finish = now;
+        self.table.set_state(message, MessageState::Finished);
     }
 
-    fn may_have_receipt(&self, at: At) -> bool {
+    fn put_back(&mut self, message: MessageHandle, now: Timestamp) {
+        let batch = self.table.batch_mut(message.batch);
+        if batch.succeeded_late.contains(&message.ordinal) {
+            return self.finish(message, false, now);
+        }
+        batch.has_returns = true;
+        self.place(message, MessageState::Blocked, now);
+    }
+
+    /// Ends the wait for a call whose end was unknown.
+    fn settle(&mut self, id: Token, succeeded: bool, now: Timestamp) {
+        let Some(call) = self.unsettled.remove(id) else { return };
+        let Some(of) = &call.of else { return self.keys.review_all() };
+        if let Some((partition, key)) = self.unsettled.key_of(&call)
+            && let Some(partition) = self.table.partitions.find(&partition)
+        {
+            self.keys.review_key((partition, key));
+        }
+        let Some(message) = self.table.find(of.message).filter(|_| succeeded) else { return };
+        match self.table.state(message) {
+            // Its retry may be running, so it finishes only when that has come back.
+            MessageState::Published | MessageState::Following => {
+                self.table.batch_mut(message.batch).succeeded_late.push(message.ordinal);
+                let recall =
+                    self.table.get(message).chain.and_then(|chain| self.keys.recall(chain));
+                recall.into_iter().for_each(|recall| self.dispatcher.recall(recall));
+            }
+            // Kafka may have its dead letter already.
+            MessageState::DeadLettering | MessageState::CheckingReceipt => {}
+            _ => self.finish(message, false, now),
+        }
+    }
+
+    /// Replaces a message's history with what the retry rules make of it.
+    fn record(
+        &mut self,
+        message: MessageHandle,
+        now: Timestamp,
+        change: impl FnOnce(&RetryRules, RetryState) -> RetryState,
+    ) {
+        let SchedulerSettings { retry: policy, delivery, .. } = self.settings;
+        let (done_total, jitter) = (self.totals.done, self.random.f64());
+        let rules = RetryRules { policy, delivery, now, done_total, jitter };
+        let before = self.table.history(message);
+        let after = change(&rules, before.clone());
+        if after != before {
+            self.totals.failed += u64::from(after.attempts - before.attempts);
+            self.table.set_retry_state(message, after);
+        }
+    }
+
+    /// Under exactly-once a message may have had its effect whatever its worker reported, so it
+    /// becomes a dead letter only once a worker has seen that it has no receipt.
+    fn may_have_receipt(&self, message: MessageHandle) -> bool {
         self.settings.delivery == Delivery::ExactlyOnce
-            && !self.messages.note(at).is_some_and(|note| note.unreceipted)
+            && !self.table.retry_state(message).is_some_and(|state| state.lacks_receipt)
     }
 
-    fn topic_priority(&self, source: u32) -> Priority {
-        self.settings.rules.of_topic(&self.sources[source as usize].staged.partition.topic)
+    fn note_unread(&mut self, partition: PartitionHandle, now: Timestamp) {
+        let (position, rules) = (&self.table.partitions[partition].position, &self.settings.rules);
+        let counts = position.more_coming
+            && !rules.topics.is_empty()
+            && !self.holds.limits(&position.partition);
+        self.dispatcher.set_unread(
+            partition,
+            counts.then(|| rules.of_topic(&position.partition.topic)),
+            now,
+        );
     }
 }

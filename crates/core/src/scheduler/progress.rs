@@ -1,122 +1,123 @@
-//! What is left of each partition: the source of its commit.
+//! Tells the committer what is unfinished in each partition, which is what it commits.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use super::commit_gate::CommitGate;
+use super::message_state::MessageState;
+use super::message_table::MessageHandle;
+use super::partitions::PartitionHandle;
+use super::view::MessageView;
+use crate::{Offsets, Progress, Timestamp, Totals};
 
-use super::batch::Batch;
-use super::messages::{At, State};
-use super::{Explanation, Scheduler};
-use crate::{Delivery, Offset, Offsets, Partition, Standing, Timestamp};
-
-/// How many ranges of unfinished offsets a partition's progress keeps. The commit holds fewer.
+/// How many ranges of unfinished offsets a partition's progress keeps. A commit holds fewer.
 const MAX_RANGES: usize = 1024;
 const INTERVAL: Duration = Duration::from_millis(100);
+/// Working out the progress visits every batch, so the interval grows by this for each.
+const INTERVAL_PER_BATCH: Duration = Duration::from_micros(5);
 
-/// A partition's unfinished work. It may be a little old, which only makes it name too much.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
-    pub partition: Partition,
-    /// What is not finished, staged or not.
-    pub standing: Standing,
-    /// The staged message that holds the commit position, if one does.
-    pub holder: Option<Explanation>,
-    /// How many messages wait for an operator, and the first of them.
-    pub held: u64,
-    pub first_held: Option<Explanation>,
-    pub newest_finished: Offset,
-    /// Under at-most-once, the highest commit that the prioritizer has been told of.
-    pub released: Offset,
+/// Which partitions' progress is out of date, and when it is next written.
+#[derive(Debug, Default)]
+pub(super) struct ProgressSchedule {
+    changed: BTreeSet<PartitionHandle>,
+    written_at: Timestamp,
+    next: Timestamp,
 }
 
-impl Progress {
-    /// The progress of a partition that has just been opened.
-    pub fn opened(partition: Partition, standing: Standing) -> Self {
-        Self {
-            partition,
-            standing,
-            holder: None,
-            held: 0,
-            first_held: None,
-            newest_finished: -1,
-            released: 0,
+impl ProgressSchedule {
+    pub fn note_changes(&mut self, partitions: impl IntoIterator<Item = PartitionHandle>) {
+        self.changed.extend(partitions);
+    }
+
+    /// Makes every change due at once.
+    pub fn hurry(&mut self) {
+        self.next = Timestamp(0);
+    }
+
+    /// The partitions whose progress is to be written now. Those in `urgent` always are.
+    pub fn take_due(
+        &mut self,
+        mut urgent: BTreeSet<PartitionHandle>,
+        batch_count: u64,
+        now: Timestamp,
+    ) -> BTreeSet<PartitionHandle> {
+        self.changed.retain(|partition| !urgent.contains(partition));
+        // A clock that was set back must not stop the commits for that long.
+        if (now >= self.next || now < self.written_at) && !self.changed.is_empty() {
+            urgent.append(&mut self.changed);
+            self.written_at = now;
+            self.next = now + INTERVAL + INTERVAL_PER_BATCH * batch_count as u32;
         }
+        urgent
+    }
+
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        (!self.changed.is_empty()).then_some(self.next)
     }
 }
 
-impl Scheduler {
-    pub(super) fn record_progress(&mut self, now: Timestamp) {
-        for source in std::mem::take(&mut self.progressed) {
-            let progress = self.progress(source);
-            self.decisions.progress.push(progress);
-        }
-        // It visits every batch, so it is done less often the more there are.
-        self.next_progress =
-            now + INTERVAL + Duration::from_micros(5 * self.messages.batch_count());
-    }
+/// A partition's progress: what its ingestor has not staged, and what is staged and not finished.
+pub(super) fn of_partition(
+    partition: PartitionHandle,
+    view: &MessageView<'_>,
+    gate: Option<&CommitGate>,
+    totals: &Totals,
+) -> Progress {
+    let (table, state) = (view.table, &view.table.partitions[partition]);
+    let mut unfinished = state.position.unstaged.clone();
+    unfinished.version += totals.done + totals.dead;
+    let (confirmed_commit, requested) = gate.map_or((0, 0), |gate| gate.commits(partition));
+    unfinished.committed_ahead = gate.map_or(0, |_| unfinished.committed_ahead.max(requested));
 
-    pub(super) fn progress(&self, source: u32) -> Progress {
-        let source = &self.sources[source as usize];
-        let mut standing = source.staged.standing.clone();
-        standing.version += self.totals.done + self.totals.dead;
-        standing.ahead = match self.settings.delivery {
-            Delivery::AtMostOnce => {
-                standing.ahead.max(source.release.wanted).max(source.release.confirmed)
+    let mut by_cursor: Vec<_> =
+        unfinished.by_cursor.iter().map(|of| of.ranges().to_vec()).collect();
+    let (mut firsts, mut held) = (Vec::new(), Vec::new());
+    for handle in table.batches_of(partition) {
+        let batch = table.batch(handle);
+        let Some((first, _)) = batch.unfinished().next() else { continue };
+        let message = |ordinal| MessageHandle { batch: handle, ordinal };
+        firsts.push(message(first.ordinal));
+        let failed = batch.retry_states.keys().copied().map(message);
+        held.extend(failed.filter(|&message| table.state(message) == MessageState::Held));
+        // Where each priority has a cursor, a batch holds one priority and belongs to its cursor.
+        // A batch that was staged under other rules may hold records of any cursor.
+        let has_own_cursor = batch.index.rules_hash == unfinished.rules_hash && by_cursor.len() > 1;
+        for (cursor, ranges) in by_cursor.iter_mut().enumerate() {
+            if !has_own_cursor || cursor == first.priority.index() {
+                batch.add_unfinished_ranges(ranges);
             }
-            _ => 0,
+        }
+    }
+    let limit = MAX_RANGES / by_cursor.len().max(1);
+    unfinished.by_cursor = by_cursor.into_iter().map(Offsets::from).collect();
+    unfinished.by_cursor.iter_mut().for_each(|offsets| offsets.join_highest(limit));
+
+    let offset = |message: &MessageHandle| table.entry(*message).offset;
+    let holder = firsts.into_iter().find(|first| offset(first) == unfinished.position());
+    Progress {
+        partition: state.position.partition.clone(),
+        holder: holder.map(|message| view.details_of(message)),
+        held: held.len() as u64,
+        first_held: held.into_iter().min_by_key(offset).map(|message| view.details_of(message)),
+        newest_finished: state.newest_finished,
+        confirmed_commit,
+        unfinished,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::NOW;
+    use super::*;
+
+    #[test]
+    fn changes_wait_for_the_interval_unless_they_are_urgent() {
+        let (mut schedule, partition) = (ProgressSchedule::default(), PartitionHandle::default());
+        let mut is_due = |urgent: &[PartitionHandle], now| {
+            schedule.note_changes([partition]);
+            !schedule.take_due(urgent.iter().copied().collect(), 0, now).is_empty()
         };
-        let mut left: Vec<_> = standing.left.iter().map(|left| left.ranges().to_vec()).collect();
-        let (mut lowest, mut first_held, mut held) = (None, None, 0);
-        let keep_lower = |kept: &mut Option<(Offset, At)>, offset, at| {
-            *kept = Some(kept.map_or((offset, at), |kept| kept.min((offset, at))));
-        };
-        for &(_, handle) in &source.batches {
-            let batch = self.messages.batch(handle);
-            let Some((first, _)) = batch.open().next() else { continue };
-            keep_lower(&mut lowest, first.offset, At { batch: handle, slot: first.slot });
-            for &slot in batch.notes.keys() {
-                let at = At { batch: handle, slot };
-                if self.messages.state(at) == State::Held {
-                    held += 1;
-                    keep_lower(&mut first_held, self.messages.entry(at).offset, at);
-                }
-            }
-            // With look-ahead a batch has one priority. Under other rules its priority means nothing.
-            let own = batch.index.labelling == standing.labelling && left.len() > 1;
-            for (cursor, ranges) in left.iter_mut().enumerate() {
-                if !own || cursor == first.priority.index() {
-                    add_unfinished(batch, ranges);
-                }
-            }
-        }
-        let limit = MAX_RANGES / left.len().max(1);
-        standing.left = left.into_iter().map(Offsets::from).collect();
-        standing.left.iter_mut().for_each(|left| left.join_highest(limit));
-        let holder = lowest.filter(|(offset, _)| *offset == standing.position());
-        Progress {
-            partition: source.staged.partition.clone(),
-            holder: holder.map(|(_, at)| self.explain_at(at)),
-            held,
-            first_held: first_held.map(|(_, at)| self.explain_at(at)),
-            newest_finished: source.newest_finished,
-            released: source.release.confirmed,
-            standing,
-        }
-    }
-}
-
-/// Adds ranges that cover the batch's unfinished messages and none of its finished ones.
-fn add_unfinished(batch: &Batch, ranges: &mut Vec<Range<Offset>>) {
-    if batch.unfinished as usize == batch.cells.len() && batch.dense {
-        return ranges.push(batch.first_offset..batch.last_offset() + 1);
-    }
-    let mut next_slot = None;
-    for (entry, _) in batch.open() {
-        match ranges.last_mut() {
-            Some(last) if next_slot == Some(entry.slot) => last.end = entry.offset + 1,
-            _ => ranges.push(entry.offset..entry.offset + 1),
-        }
-        next_slot = Some(entry.slot + 1);
+        assert!(is_due(&[], NOW) && !is_due(&[], NOW + INTERVAL / 2));
+        assert!(is_due(&[partition], NOW + INTERVAL / 2) && is_due(&[], NOW + INTERVAL));
     }
 }

@@ -1,84 +1,75 @@
 //! Calls whose end is unknown, and the messages that must wait for them.
+//!
+//! A server may go on with a request after the worker has hung up or died. If the key's next
+//! message ran meanwhile, the older one could land last and put back an old value.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::{MessageRef, Offset, Order, Partition, Timestamp, Token, UnsettledCall};
+use super::message_table::{MessageHandle, MessageTable};
+use crate::{
+    BatchIndex, CalledMessage, IndexEntry, MessageRef, Offset, Order, Partition, SchedulerSettings,
+    Settling, Timestamp, Token, UnsettledCall,
+};
 
-/// A worker that has lost its claims learns of it within a second, and its processes then have
-/// another to end.
-const CANCELLING: Duration = Duration::from_secs(2);
-
-/// How long a call whose end is unknown keeps its key.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Settling {
-    pub settle: Duration,
-    /// The handler is a server, which goes on when the worker hangs up or dies.
-    pub outlives_worker: bool,
-}
-
-impl Settling {
-    /// When the call is taken to have ended, if nobody says so before.
-    pub fn deadline(self, call: &UnsettledCall) -> Timestamp {
-        match call.of {
-            None if !self.outlives_worker => call.since + self.settle.min(CANCELLING),
-            _ => call.since + self.settle,
-        }
-    }
-}
-
-/// What the unsettled calls allow the first unfinished message of a key.
+/// Which messages of a key may be published, as far as unsettled calls go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Allowed {
-    WithFollowers,
-    /// The calls are its own. Its retry need not wait for them, but the next message must.
-    WithoutFollowers,
-    /// It waits for a call of the message at this offset, or for calls of unknown messages.
+    All,
+    /// The calls are of the key's first message. Its retry need not wait for them, but the next
+    /// message must.
+    FirstOnly,
+    /// The key waits for a call of the message at this offset, or for calls of unknown messages.
     Nothing(Option<Offset>),
 }
 
-/// The messages that run one after another: a partition and [`Order::chain_key`].
-pub(super) type ChainKey = (Partition, u64);
+impl Allowed {
+    pub fn includes_first(self) -> bool {
+        !matches!(self, Self::Nothing(_))
+    }
+}
+
+/// The messages that run one after another: a partition, and [`Order::chain_key`].
+type OrderedKey = (Partition, u64);
 
 #[derive(Debug)]
 pub(super) struct UnsettledCalls {
     settling: Settling,
     order: Order,
     calls: HashMap<Token, UnsettledCall>,
-    by_key: HashMap<ChainKey, Vec<(Token, Offset)>>,
-    /// How many of the calls have no message, and so keep every key.
-    of_every_key: usize,
+    by_key: HashMap<OrderedKey, Vec<(Token, Offset)>>,
+    /// How many of the calls stand for a loss of Redis's state, and so make every key wait.
+    losses: usize,
     deadlines: BTreeSet<(Timestamp, u64)>,
     /// What has changed since it was last stored; `None` is a call that has settled.
     changes: HashMap<Token, Option<UnsettledCall>>,
 }
 
 impl UnsettledCalls {
-    pub fn new(settling: Settling, order: Order, stored: Vec<UnsettledCall>) -> Self {
+    pub fn new(
+        settings: &SchedulerSettings,
+        stored: impl IntoIterator<Item = UnsettledCall>,
+    ) -> Self {
+        let (settling, order) = (settings.settling, settings.order);
         let (calls, by_key, deadlines, changes) = Default::default();
-        let mut all = Self { settling, order, calls, by_key, of_every_key: 0, deadlines, changes };
+        let mut all = Self { settling, order, calls, by_key, losses: 0, deadlines, changes };
         stored.into_iter().for_each(|call| all.insert(call));
         all.changes.clear();
         all
     }
 
-    /// The id for a call that is known only from its claim.
-    pub fn id_of_claimed(message: MessageRef) -> Token {
-        Token(message.batch.0 ^ u64::from(message.slot).rotate_right(16))
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.calls.is_empty()
+    /// Keeps the calls, and works out their keys and deadlines again.
+    pub fn reconfigure(&mut self, settings: &SchedulerSettings) {
+        let (calls, changes) = (std::mem::take(&mut self.calls), std::mem::take(&mut self.changes));
+        *self = Self { changes, ..Self::new(settings, calls.into_values()) };
     }
 
     /// Replaces any call of the same id.
     pub fn insert(&mut self, call: UnsettledCall) {
         self.remove(call.id);
         match (&call.of, self.key_of(&call)) {
-            (None, _) => self.of_every_key += 1,
+            (None, _) => self.losses += 1,
             (Some(of), Some(key)) => self.by_key.entry(key).or_default().push((call.id, of.offset)),
             (Some(_), None) => {}
         }
@@ -87,9 +78,24 @@ impl UnsettledCalls {
         self.calls.insert(call.id, call);
     }
 
+    /// Adds a call for an ordered message that may be running although its claim no longer counts.
+    pub fn insert_claimed(&mut self, index: &BatchIndex, entry: &IndexEntry, since: Timestamp) {
+        if self.order.chain_key(entry.key).is_some() {
+            let message = MessageRef { batch: index.id.batch, ordinal: entry.ordinal };
+            let (partition, offset, key) = (index.partition.clone(), entry.offset, entry.key);
+            let of = Some(CalledMessage { message, partition, offset, key });
+            self.insert(UnsettledCall { id: Self::id_of_claimed(message), since, of });
+        }
+    }
+
+    /// The id that [`Self::insert_claimed`] gives the call of a message.
+    pub fn id_of_claimed(message: MessageRef) -> Token {
+        Token(message.batch.0 ^ u64::from(message.ordinal).rotate_right(16))
+    }
+
     pub fn remove(&mut self, id: Token) -> Option<UnsettledCall> {
         let call = self.calls.remove(&id)?;
-        self.of_every_key -= usize::from(call.of.is_none());
+        self.losses -= usize::from(call.of.is_none());
         if let Some(key) = self.key_of(&call)
             && let Some(calls) = self.by_key.get_mut(&key)
         {
@@ -103,32 +109,61 @@ impl UnsettledCalls {
         Some(call)
     }
 
-    pub fn key_of(&self, call: &UnsettledCall) -> Option<ChainKey> {
+    /// The key that a call makes wait, unless it makes none or all of them wait.
+    pub fn key_of(&self, call: &UnsettledCall) -> Option<OrderedKey> {
         let of = call.of.as_ref()?;
         Some((of.partition.clone(), self.order.chain_key(of.key)?))
     }
 
-    /// The call that is next taken to have ended, and when.
+    /// When the next call is taken to have ended, and its id.
     pub fn next_deadline(&self) -> Option<(Timestamp, Token)> {
         self.deadlines.first().map(|&(deadline, id)| (deadline, Token(id)))
     }
 
-    pub fn allowed(&self, key: &ChainKey, offset: Offset) -> Allowed {
-        let calls = self.by_key.get(key).map_or(&[][..], Vec::as_slice);
-        match calls.iter().find(|(_, other)| *other != offset) {
+    /// `first` is the earliest unfinished message of its key.
+    #[inline]
+    pub fn allowed(&self, table: &MessageTable, first: MessageHandle) -> Allowed {
+        if self.calls.is_empty() {
+            return Allowed::All;
+        }
+        let (partition, entry) = (&table.batch(first.batch).index.partition, table.entry(first));
+        let Some(key) = self.order.chain_key(entry.key) else { return Allowed::All };
+        let calls = self.by_key.get(&(partition.clone(), key)).map_or(&[][..], Vec::as_slice);
+        match calls.iter().find(|(_, offset)| *offset != entry.offset) {
             Some((_, other)) => Allowed::Nothing(Some(*other)),
-            None if self.of_every_key > 0 => Allowed::Nothing(None),
-            None if calls.is_empty() => Allowed::WithFollowers,
-            None => Allowed::WithoutFollowers,
+            None if self.losses > 0 => Allowed::Nothing(None),
+            None if calls.is_empty() => Allowed::All,
+            None => Allowed::FirstOnly,
         }
     }
 
-    /// Those that stand for a loss of Redis's state.
-    pub fn of_every_key(&self) -> impl Iterator<Item = &UnsettledCall> {
-        self.calls.values().take_while(|_| self.of_every_key > 0).filter(|call| call.of.is_none())
+    /// The calls that stand for a loss of Redis's state.
+    pub fn losses(&self) -> impl Iterator<Item = &UnsettledCall> {
+        self.calls.values().filter(|call| call.of.is_none()).take(self.losses)
     }
 
     pub fn take_changes(&mut self) -> Vec<(Token, Option<UnsettledCall>)> {
         self.changes.drain().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{NOW, entry, settings, table_of};
+    use super::*;
+
+    #[test]
+    fn a_call_keeps_back_the_other_messages_of_its_key_until_it_is_removed() {
+        let (table, messages) = table_of(&[entry(0), entry(1), IndexEntry { key: 2, ..entry(2) }]);
+        let mut calls = UnsettledCalls::new(&settings(), []);
+        let allowed =
+            |calls: &UnsettledCalls| [0, 1, 2].map(|n| calls.allowed(&table, messages[n]));
+        calls.insert_claimed(&table.batch(messages[0].batch).index, table.entry(messages[0]), NOW);
+        assert_eq!(allowed(&calls), [Allowed::FirstOnly, Allowed::Nothing(Some(0)), Allowed::All]);
+
+        calls.reconfigure(&SchedulerSettings { order: Order::Partition, ..settings() });
+        assert_eq!(allowed(&calls)[2], Allowed::Nothing(Some(0)));
+        calls.remove(UnsettledCalls::id_of_claimed(table.reference(messages[0])));
+        assert_eq!((allowed(&calls), calls.next_deadline()), ([Allowed::All; 3], None));
     }
 }

@@ -1,6 +1,6 @@
 //! Budgets bound what is stored, and say so when they hold a partition back.
 
-use offramp_core::{Budget, Labelling, Partition, Priority, Usage};
+use offramp_core::{Budget, CursorRules, Partition, Priority, Usage};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -12,7 +12,12 @@ const MAX_PARKED: u64 = 50_000;
 const BATCH: u64 = 100;
 
 fn budget(usage: &[Usage]) -> Budget {
-    Budget::new(usage, &Labelling { rules: rules(), united: false }, MAX_STAGED, MAX_PARKED)
+    Budget::new(
+        usage,
+        &CursorRules { rules: rules(), single_cursor: false },
+        MAX_STAGED,
+        MAX_PARKED,
+    )
 }
 
 fn usage(number: i32, account: u8, parked: bool, bytes: u64) -> Usage {
@@ -89,7 +94,7 @@ fn parking_past_the_limit_stops_that_partition_and_no_other() {
 
 #[test]
 fn a_full_batch_ends_just_under_a_size_class_of_redis() {
-    let labelling = Labelling { rules: rules(), united: true };
-    let batch_bytes = |max_staged| Budget::new(&[], &labelling, max_staged, 0).batch_bytes();
+    let cursor_rules = CursorRules { rules: rules(), single_cursor: true };
+    let batch_bytes = |max_staged| Budget::new(&[], &cursor_rules, max_staged, 0).batch_bytes();
     assert_eq!([1 << 30, 4 << 20, 3 << 20].map(batch_bytes), [252 << 10, 126 << 10, 63 << 10]);
 }

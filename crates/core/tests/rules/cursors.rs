@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Cursors, Label, Labelling, Offset, Priority, Rules, Standing, Token, TopicId};
+use offramp_core::{
+    CursorRules, Cursors, Label, Offset, Priority, Rules, Token, TopicId, UnfinishedOffsets,
+};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 
@@ -11,19 +13,19 @@ pub const END: Offset = 90;
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
 /// The priority header of each record. Absent offsets are markers, or compacted.
-pub type Log = BTreeMap<Offset, &'static str>;
+pub type PartitionLog = BTreeMap<Offset, &'static str>;
 
-pub fn logs() -> impl Strategy<Value = Log> {
+pub fn logs() -> impl Strategy<Value = PartitionLog> {
     btree_map(0..END, prop::sample::select(&NAMES[..]), 0..80)
 }
 
-pub fn labellings() -> impl Strategy<Value = Labelling> {
+pub fn labellings() -> impl Strategy<Value = CursorRules> {
     let parts = (Just(NAMES).prop_shuffle(), 1..=4u8, any::<u8>(), prop::bool::weighted(0.3));
-    parts.prop_map(|(names, count, default, united)| {
+    parts.prop_map(|(names, count, default, single_cursor)| {
         let levels = names[..count.into()].iter().map(|name| name.to_string()).collect();
-        Labelling {
+        CursorRules {
             rules: Rules { levels, default: Priority(default % count), ..Rules::default() },
-            united,
+            single_cursor,
         }
     })
 }
@@ -37,7 +39,11 @@ pub fn reads() -> impl Strategy<Value = Read> {
 }
 
 /// The records that a read stages, with their labels and labellings.
-pub fn read(cursors: &mut Cursors, log: &Log, how: Read) -> Vec<(Offset, Label, Labelling)> {
+pub fn read(
+    cursors: &mut Cursors,
+    log: &PartitionLog,
+    how: Read,
+) -> Vec<(Offset, Label, CursorRules)> {
     let Read(reader, length, bits) = how;
     let room = |account: Priority| bits & (1 << account.0) != 0;
     let readers = cursors.readers(TOPIC, room).into_iter().flatten();
@@ -48,14 +54,17 @@ pub fn read(cursors: &mut Cursors, log: &Log, how: Read) -> Vec<(Offset, Label, 
     for (&offset, name) in log.range(start..end) {
         let label = |rules: &Rules, topic| rules.label(Some(name.as_bytes()), None, topic);
         let admitted = cursors.admit(&pass, offset, label);
-        staged.extend(admitted.map(|of| (offset, of.label, of.labelling.clone())));
+        staged.extend(admitted.map(|of| (offset, of.label, of.cursor_rules.clone())));
     }
     cursors.advance(pass, end);
     staged
 }
 
 /// Reads with room everywhere, where `readers` says, and every read must get somewhere.
-pub fn read_the_rest(cursors: &mut Cursors, log: &Log) -> Vec<(Offset, Label, Labelling)> {
+pub fn read_the_rest(
+    cursors: &mut Cursors,
+    log: &PartitionLog,
+) -> Vec<(Offset, Label, CursorRules)> {
     let mut staged = Vec::new();
     while cursors.unread(END) > 0 {
         let before = cursors.clone();
@@ -65,8 +74,8 @@ pub fn read_the_rest(cursors: &mut Cursors, log: &Log) -> Vec<(Offset, Label, La
     staged
 }
 
-pub fn fresh(labelling: &Labelling) -> Cursors {
-    Cursors::open(&Standing::at(0, 0, TopicId::default()), labelling, Token(1))
+pub fn fresh(cursor_rules: &CursorRules) -> Cursors {
+    Cursors::open(&UnfinishedOffsets::at(0, 0, TopicId::default()), cursor_rules, Token(1))
 }
 
 proptest! {
@@ -80,26 +89,26 @@ proptest! {
     ) {
         let (mut cursors, mut staged) = (fresh(&first), Vec::new());
         for (how, change) in steps {
-            change.iter().for_each(|labelling| cursors.relabel(labelling));
+            change.iter().for_each(|cursor_rules| cursors.relabel(cursor_rules));
             staged.extend(read(&mut cursors, &log, how));
             assert!(cursors.unread(END) > 0 || staged.len() == log.len());
         }
         staged.extend(read_the_rest(&mut cursors, &log));
         let mut left = log;
-        for (offset, _, labelling) in staged {
-            assert!(!labelling.united || left.keys().next() == Some(&offset), "{offset} overtakes");
+        for (offset, _, cursor_rules) in staged {
+            assert!(!cursor_rules.single_cursor || left.keys().next() == Some(&offset), "{offset} overtakes");
             assert!(left.remove(&offset).is_some(), "{offset} is staged twice");
         }
-        assert_eq!(left, Log::new());
+        assert_eq!(left, PartitionLog::new());
     }
 
     #[test]
     fn look_ahead_finds_the_urgent_records_while_the_rest_have_no_room(
         log in logs(),
-        labelling in labellings(),
+        cursor_rules in labellings(),
     ) {
-        let labelling = Labelling { united: false, ..labelling };
-        let (mut cursors, rules) = (fresh(&labelling), &labelling.rules);
+        let cursor_rules = CursorRules { single_cursor: false, ..cursor_rules };
+        let (mut cursors, rules) = (fresh(&cursor_rules), &cursor_rules.rules);
         let staged = (0..END).flat_map(|_| read(&mut cursors, &log, Read(0, 1, 1)));
         let found: Vec<_> = staged.map(|(offset, ..)| offset).collect();
         let urgent = log.iter().filter(|(_, name)| rules.level(name) == Priority(0));

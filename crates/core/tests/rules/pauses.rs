@@ -1,7 +1,7 @@
 //! A boundary lets everything below it run, and nothing else.
 
 use offramp_core::{
-    Entry, Order, Outcome, Partition, Pauses, Scheduler, Scope, Snapshot, Whereabouts,
+    IndexEntry, Order, Outcome, Partition, Pauses, Scheduler, Scope, Snapshot, WaitingFor,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -28,7 +28,7 @@ proptest! {
         let (partition, mut queue) = (Partition::new(TOPIC, 0), Queue::new(settings(order)));
         let pauses = Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
         queue.scheduler = Scheduler::load(settings(order), Snapshot { pauses, ..Snapshot::default() }, 1, queue.now);
-        let entries: Vec<_> = (0..).zip(keys).map(|(offset, key)| Entry { key, ..message(offset) }).collect();
+        let entries: Vec<_> = (0..).zip(keys).map(|(offset, key)| IndexEntry { key, ..message(offset) }).collect();
         let (mut decisions, mut ran) = (queue.stage(&entries), Vec::new());
         while !decisions.runs.is_empty() {
             for offset in queue.runs(&decisions).into_iter().flat_map(|(_, offsets)| offsets) {
@@ -41,10 +41,10 @@ proptest! {
         let end = entries.len() as i64;
         prop_assert_eq!(ran, Vec::from_iter(0..limit.min(end)));
         for offset in limit..end {
-            let message = queue.scheduler.explain(&partition, offset).unwrap();
-            prop_assert_eq!(message.whereabouts, Whereabouts::Paused);
+            let message = queue.scheduler.view().details(&partition, offset).unwrap();
+            prop_assert_eq!(message.waiting_for, WaitingFor::Resume);
         }
-        prop_assert_eq!(queue.scheduler.parked().count(), 0);
+        prop_assert_eq!(queue.scheduler.view().delayed_or_held().count(), 0);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::{Cursors, Entry, Index, Offset, Order, Outcome, Token};
+use offramp_core::{BatchIndex, Cursors, IndexEntry, Offset, Order, Outcome, Token};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -21,23 +21,23 @@ proptest! {
         other in prop::option::of(labellings()),
     ) {
         let mut queue = Queue::new(settings(Order::None));
-        let (mut cursors, mut labelling) = (fresh(&first), first);
+        let (mut cursors, mut cursor_rules) = (fresh(&first), first);
         let mut unfinished: BTreeSet<Offset> = log.keys().copied().collect();
         let (mut running, mut position, mut last) = (Vec::new(), 0, None);
         for (how, change, finishing) in steps {
-            labelling = change.unwrap_or(labelling);
-            cursors.relabel(&labelling);
-            let mut batches = BTreeMap::<_, Index>::new();
-            for (offset, label, labelling) in read(&mut cursors, &log, how) {
-                let (hash, cursor) = (labelling.hash(), (!labelling.united).then_some(label.priority));
+            cursor_rules = change.unwrap_or(cursor_rules);
+            cursors.relabel(&cursor_rules);
+            let mut batches = BTreeMap::<_, BatchIndex>::new();
+            for (offset, label, cursor_rules) in read(&mut cursors, &log, how) {
+                let (hash, cursor) = (cursor_rules.hash(), (!cursor_rules.single_cursor).then_some(label.priority));
                 let index = batches.entry((hash, cursor)).or_insert_with(|| {
-                    Index { labelling: hash, levels: labelling.rules.levels, ..queue.index(&[]) }
+                    BatchIndex { rules_hash: hash, levels: cursor_rules.rules.levels, ..queue.index(&[]) }
                 });
-                let slot = index.entries.len() as u16;
-                index.entries.push(Entry { slot, priority: label.priority, ..message(offset) });
+                let ordinal = index.entries.len() as u16;
+                index.entries.push(IndexEntry { ordinal, priority: label.priority, ..message(offset) });
                 running.push(offset);
             }
-            queue.announce(cursors.standing(), batches.into_values().collect());
+            queue.announce(cursors.unstaged(), batches.into_values().collect());
             last = queue.decide().progress.pop().or(last);
             for offset in running.extract_if(.., |offset| finishing >> *offset & 1 == 1) {
                 queue.report(offset, Outcome::Done);
@@ -45,15 +45,15 @@ proptest! {
             }
             // Long enough for stragglers to be copied.
             last = queue.wait(1_000).progress.pop().or(last);
-            let now = last.as_ref().expect("staging is progress").standing.position();
+            let now = last.as_ref().expect("staging is progress").unfinished.position();
             assert!(position <= now && now <= unfinished.first().copied().unwrap_or(END));
             position = now;
         }
 
-        let mut standing = last.expect("there was a step").standing;
-        room.into_iter().for_each(|room| standing.left.iter_mut().for_each(|left| left.join_highest(room)));
-        assert_eq!(standing.position(), position);
-        let mut reopened = Cursors::open(&standing, &other.unwrap_or(labelling), Token(2));
+        let mut committed = last.expect("there was a step").unfinished;
+        room.into_iter().for_each(|room| committed.by_cursor.iter_mut().for_each(|left| left.join_highest(room)));
+        assert_eq!(committed.position(), position);
+        let mut reopened = Cursors::open(&committed, &other.unwrap_or(cursor_rules), Token(2));
         let staged = read_the_rest(&mut reopened, &log);
         let again: BTreeSet<_> = staged.iter().map(|(offset, ..)| *offset).collect();
         assert_eq!(again.len(), staged.len());
@@ -67,7 +67,7 @@ fn what_finished_above_a_straggler_is_not_left() {
     queue.stage(&[0, 1, 2, 3, 4].map(message));
     [0, 2, 4].into_iter().for_each(|offset| queue.report(offset, Outcome::Done));
     let progress = queue.wait(1_000).progress.remove(0);
-    assert_eq!(progress.standing.left[0].ranges(), [1..2, 3..4, 5..Offset::MAX]);
+    assert_eq!(progress.unfinished.by_cursor[0].ranges(), [1..2, 3..4, 5..Offset::MAX]);
     assert_eq!(progress.holder.map(|holder| holder.offset), Some(1));
 }
 
@@ -77,5 +77,5 @@ fn a_clock_that_is_set_back_does_not_suspend_progress() {
     queue.stage(&[message(0)]);
     queue.now.0 -= 3_600_000;
     queue.report(0, Outcome::Done);
-    assert_eq!(queue.decide().progress[0].standing.position(), 1);
+    assert_eq!(queue.decide().progress[0].unfinished.position(), 1);
 }

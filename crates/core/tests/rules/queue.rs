@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use offramp_core::{
-    Action, BatchId, Decisions, Delivery, Entry, Event, Index, Lane, MessageRef, Offset, OnFailure,
-    Order, Outcome, Partition, PayloadId, Priority, Report, RetryPolicy, Rules, Scheduler,
-    Settings, Settling, Snapshot, Staged, Standing, Timestamp, Token, TopicId,
+    Action, BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry, IngestPosition,
+    Lane, MessageRef, Offset, OnFailure, Order, Outcome, Partition, PayloadId, Priority, Report,
+    RetryPolicy, Rules, Scheduler, SchedulerSettings, Selector, Settling, Snapshot, Timestamp,
+    Token, TopicId, UnfinishedOffsets,
 };
 
 use crate::cursors::TOPIC;
@@ -30,79 +31,81 @@ pub fn rules() -> Rules {
 }
 
 /// Three attempts, and then the default for that order.
-pub fn settings(order: Order) -> Settings {
+pub fn settings(order: Order) -> SchedulerSettings {
     let (backoff, lease) = (Duration::from_secs(1), Duration::from_secs(10));
     let holds = matches!(order, Order::Key | Order::Partition);
     let on_failure = if holds { OnFailure::Hold } else { OnFailure::DeadLetter };
     let max_retry_after = Duration::from_secs(3600);
     let retry =
         RetryPolicy { max_attempts: 3, backoff, max_backoff: backoff, max_retry_after, on_failure };
-    Settings {
+    SchedulerSettings {
         rules: rules(),
         order,
         retry,
         lease,
         settling: Settling { settle: lease, outlives_worker: false },
-        weighted: false,
+        weights: None,
+        min_window: SchedulerSettings::DEFAULT_MIN_WINDOW,
         rate_limited: false,
         delivery: Delivery::AtLeastOnce,
     }
 }
 
 /// A normal message of 1,000 bytes. All have the same key.
-pub fn message(offset: Offset) -> Entry {
-    Entry { offset, key: 1, due: Timestamp(0), bytes: 1_000, slot: 0, priority: NORMAL }
+pub fn message(offset: Offset) -> IndexEntry {
+    IndexEntry { offset, key: 1, due: Timestamp(0), bytes: 1_000, ordinal: 0, priority: NORMAL }
 }
 
-pub fn staged(next: Offset) -> Staged {
-    Staged {
+pub fn staged(next: Offset) -> IngestPosition {
+    IngestPosition {
         partition: Partition::new(TOPIC, 0),
-        opening: Token(1),
-        standing: Standing::at(next, 0, TopicId::default()),
+        epoch: Token(1),
+        unstaged: UnfinishedOffsets::at(next, 0, TopicId::default()),
         more_coming: false,
         unknown_priorities: 0,
     }
 }
 
 impl Queue {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: SchedulerSettings) -> Self {
         let now = Timestamp(1_000_000_000);
         let scheduler = Scheduler::load(settings, Snapshot::default(), 1, now);
         Self { scheduler, now, messages: BTreeMap::new(), batches: 0 }
     }
 
-    pub fn index(&mut self, entries: &[Entry]) -> Index {
+    pub fn index(&mut self, entries: &[IndexEntry]) -> BatchIndex {
         self.batches += 1;
-        Index {
-            id: PayloadId { batch: BatchId(self.batches), edition: 0 },
+        BatchIndex {
+            id: PayloadId { batch: BatchId(self.batches), revision: 0 },
             partition: Partition::new(TOPIC, 0),
-            opening: Token(1),
-            labelling: 0,
+            epoch: Token(1),
+            rules_hash: 0,
             levels: rules().levels,
             account: "normal".into(),
             staged_at: self.now,
             entries: entries
                 .iter()
                 .zip(0..)
-                .map(|(entry, slot)| Entry { slot, ..*entry })
+                .map(|(entry, ordinal)| IndexEntry { ordinal, ..*entry })
                 .collect(),
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         }
     }
 
-    pub fn announce(&mut self, standing: Standing, batches: Vec<Index>) {
+    pub fn announce(&mut self, unfinished: UnfinishedOffsets, batches: Vec<BatchIndex>) {
         for index in &batches {
-            let name =
-                |of: &Entry| (of.offset, MessageRef { batch: index.id.batch, slot: of.slot });
+            let name = |of: &IndexEntry| {
+                (of.offset, MessageRef { batch: index.id.batch, ordinal: of.ordinal })
+            };
             self.messages.extend(index.entries.iter().map(name));
         }
-        self.handle(Event::Staged(Staged { standing, ..staged(0) }, batches));
+        self.handle(Event::Staged(IngestPosition { unstaged: unfinished, ..staged(0) }, batches));
     }
 
-    pub fn stage(&mut self, entries: &[Entry]) -> Decisions {
+    pub fn stage(&mut self, entries: &[IndexEntry]) -> Decisions {
         let index = self.index(entries);
-        self.announce(staged(entries[entries.len() - 1].offset + 1).standing, vec![index]);
+        self.announce(staged(entries[entries.len() - 1].offset + 1).unstaged, vec![index]);
         self.decide()
     }
 
@@ -113,7 +116,11 @@ impl Queue {
     }
 
     pub fn command(&mut self, offset: Offset, action: Action) -> Decisions {
-        self.handle(Event::Command { partition: Partition::new(TOPIC, 0), offset, action });
+        self.handle(Event::Command(Command {
+            id: Token(1),
+            selector: Selector::Message { partition: Partition::new(TOPIC, 0), offset },
+            action,
+        }));
         self.decide()
     }
 

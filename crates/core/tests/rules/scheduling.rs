@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Action, Delivery, Entry, Event, Lane, Order, Outcome, Reason, Recall, Scheduler, Settings,
-    Snapshot, Staged,
+    Action, CommittedOffset, Delivery, Event, IndexEntry, IngestPosition, Lane, Order, Outcome,
+    Reason, Recall, Scheduler, SchedulerSettings, Snapshot,
 };
 
 use crate::cursors::TOPIC;
@@ -24,10 +24,13 @@ fn busy() -> Outcome {
 #[test]
 fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
     let mut queue = Queue::new(settings(Order::Key));
-    let run = queue.stage(&[message(0), Entry { key: 2, ..message(1) }]).runs.remove(0);
-    let decisions = queue.stage(&[Entry { priority: HIGH, ..message(2) }, message(3)]);
+    let run = queue.stage(&[message(0), IndexEntry { key: 2, ..message(1) }]).runs.remove(0);
+    let decisions = queue.stage(&[IndexEntry { priority: HIGH, ..message(2) }, message(3)]);
     assert_eq!(queue.runs(&decisions), []);
-    assert_eq!(decisions.recalls, [Recall { lane: USUAL, turn: Some(run.header.turn) }]);
+    assert_eq!(
+        decisions.recalls,
+        [Recall { priority: NORMAL, position: Some(run.header.position) }]
+    );
     queue.handle(Event::Recalled(run));
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(URGENT, vec![0, 2]), (USUAL, vec![1])]);
@@ -37,10 +40,10 @@ fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
 fn a_delay_ends_on_time_and_spends_no_attempt() {
     let mut queue = Queue::new(settings(Order::None));
     let due = queue.now + Duration::from_secs(60);
-    assert_eq!(queue.stage(&[Entry { due, ..message(0) }]).runs, []);
+    assert_eq!(queue.stage(&[IndexEntry { due, ..message(0) }]).runs, []);
     assert_eq!(queue.scheduler.next_deadline(), Some(due));
     assert_eq!(queue.wait(59_999).runs, []);
-    assert_eq!(queue.wait(1).runs[0].tickets[0].attempt, 1);
+    assert_eq!(queue.wait(1).runs[0].entries[0].attempt, 1);
 }
 
 #[test]
@@ -50,11 +53,11 @@ fn busy_spends_an_attempt_only_while_others_succeed() {
     for _ in 0..10 {
         queue.report(0, busy());
         assert_eq!(queue.wait(50).runs, []);
-        assert_eq!(queue.wait(1).runs[0].tickets[0].attempt, 1);
+        assert_eq!(queue.wait(1).runs[0].entries[0].attempt, 1);
     }
     queue.report(1, Outcome::Done);
     queue.report(0, busy());
-    assert_eq!(queue.wait(51).runs[0].tickets[0].attempt, 2);
+    assert_eq!(queue.wait(51).runs[0].entries[0].attempt, 2);
 }
 
 #[test]
@@ -66,10 +69,10 @@ fn a_message_that_kills_workers_dies_alone() {
         queue.handle(Event::Revoked(runs.remove(0)));
         runs = queue.decide().runs;
     }
-    assert_eq!((runs[1].header.alone, runs[1].tickets[0].attempt), (true, 1));
+    assert_eq!((runs[1].header.alone, runs[1].entries[0].attempt), (true, 1));
     queue.report(1, Outcome::Done);
     for attempt in 1..=3 {
-        assert_eq!((runs[0].header.alone, runs[0].tickets[0].attempt), (true, attempt));
+        assert_eq!((runs[0].header.alone, runs[0].entries[0].attempt), (true, attempt));
         queue.handle(Event::Revoked(runs.remove(0)));
         runs = queue.wait(2_000).runs;
     }
@@ -107,7 +110,10 @@ fn giving_up_a_ready_message_takes_it_from_its_lane() {
     let mut queue = Queue::new(settings(Order::None));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
     assert!(
-        queue.command(1, Action::DeadLetter).recalls.contains(&Recall { lane: USUAL, turn: None })
+        queue
+            .command(1, Action::DeadLetter)
+            .recalls
+            .contains(&Recall { priority: NORMAL, position: None })
     );
     queue.handle(Event::Recalled(run));
     let decisions = queue.decide();
@@ -123,7 +129,7 @@ fn everything_behind_a_held_message_is_parked() {
     queue.report(0, reject());
     queue.decide();
     let counts = queue.stage(&[message(4)]).summary.priorities.remove(NORMAL.index());
-    assert_eq!((counts.parked, counts.dying, counts.blocked), (4, 1, 0));
+    assert_eq!((counts.parked, counts.dead_lettering, counts.blocked), (4, 1, 0));
 }
 
 #[test]
@@ -131,23 +137,29 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
     let mut mapped = settings(Order::None);
     mapped.rules.topics.insert(TOPIC.into(), HIGH);
     let gate = |queue: &mut Queue, more_coming| {
-        queue.handle(Event::Staged(Staged { more_coming, ..staged(0) }, Vec::new()));
-        queue.decide().summary.gate
+        queue.handle(Event::Staged(IngestPosition { more_coming, ..staged(0) }, Vec::new()));
+        queue.decide().lowest_claimable
     };
-    assert_eq!(gate(&mut Queue::new(Settings { weighted: true, ..mapped.clone() }), true), None);
+    assert_eq!(
+        gate(
+            &mut Queue::new(SchedulerSettings { weights: Some(vec![1; 3]), ..mapped.clone() }),
+            true
+        ),
+        None
+    );
     let mut queue = Queue::new(mapped);
     assert_eq!(
         [true, false, true].map(|more| gate(&mut queue, more)),
         [Some(HIGH), None, Some(HIGH)]
     );
     queue.now.0 -= 3_600_000;
-    assert_eq!(queue.decide().summary.gate, Some(HIGH));
-    assert_eq!(queue.wait(10_000).summary.gate, None);
+    assert_eq!(queue.decide().lowest_claimable, Some(HIGH));
+    assert_eq!(queue.wait(10_000).lowest_claimable, None);
 }
 
 #[test]
 fn a_takeover_counts_nothing_twice() {
-    let staged = Staged { unknown_priorities: 5, ..staged(0) };
+    let staged = IngestPosition { unknown_priorities: 5, ..staged(0) };
     let inbox = vec![Event::Staged(staged.clone(), Vec::new())];
     let snapshot = Snapshot { partitions: vec![staged], inbox, ..Snapshot::default() };
     let now = Default::default();
@@ -160,7 +172,7 @@ fn a_takeover_counts_nothing_twice() {
 fn a_deposed_prioritizer_survives_the_outcomes_of_its_successor() {
     let mut queue = Queue::new(settings(Order::None));
     let index = queue.index(&[message(0)]);
-    queue.announce(staged(1).standing, vec![index]);
+    queue.announce(staged(1).unstaged, vec![index]);
     queue.report(0, Outcome::Done);
     assert_eq!(queue.decide().runs, []);
 }
@@ -178,8 +190,8 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
             queue.handle(Event::Revoked(runs.remove(0)));
             runs = queue.wait(2_000).runs;
         }
-        let look = (USUAL, offramp_core::Ticket::GIVEN_UP);
-        assert_eq!((runs[0].header.lane, runs[0].tickets[0].attempt), look);
+        let look = (USUAL, offramp_core::RunEntry::RECEIPT_CHECK);
+        assert_eq!((runs[0].header.lane, runs[0].entries[0].attempt), look);
         queue.report(0, if has_receipt { Outcome::Done } else { reject() });
         let decisions = queue.decide();
         let letters = decisions.runs.iter().flat_map(|run| &run.header.letters);
@@ -191,20 +203,24 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
 
 #[test]
 fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() {
-    let mut queue = Queue::new(Settings { delivery: Delivery::AtMostOnce, ..settings(Order::Key) });
+    let mut queue =
+        Queue::new(SchedulerSettings { delivery: Delivery::AtMostOnce, ..settings(Order::Key) });
     let (mut decisions, mut ahead) = (queue.stage(&Vec::from_iter((0..1_000).map(message))), 0);
     for _ in 0..10 {
-        ahead = decisions.progress.last().map_or(ahead, |progress| progress.standing.ahead);
+        ahead =
+            decisions.progress.last().map_or(ahead, |progress| progress.unfinished.committed_ahead);
         let partition = staged(0).partition;
-        queue.handle(Event::Committed { partition, generation: 0, offset: ahead });
+        queue.handle(Event::Committed(CommittedOffset { partition, generation: 0, offset: ahead }));
         decisions = queue.wait(200);
     }
     assert_eq!(ahead, 32);
 
     // A free slot takes the commit further only if that leads to another key.
-    queue.handle(Event::Hungry);
-    assert!(queue.decide().progress.iter().all(|progress| progress.standing.ahead == 32));
-    queue.stage(&[Entry { key: 2, ..message(1_000) }]);
-    queue.handle(Event::Hungry);
-    assert_eq!(queue.decide().progress[0].standing.ahead, 64);
+    queue.handle(Event::WorkersIdle);
+    assert!(
+        queue.decide().progress.iter().all(|progress| progress.unfinished.committed_ahead == 32)
+    );
+    queue.stage(&[IndexEntry { key: 2, ..message(1_000) }]);
+    queue.handle(Event::WorkersIdle);
+    assert_eq!(queue.decide().progress[0].unfinished.committed_ahead, 64);
 }

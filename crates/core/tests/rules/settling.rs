@@ -1,8 +1,8 @@
 //! What waits for a call whose end is unknown, and who is blamed for a lost worker.
 
 use offramp_core::{
-    CalledMessage, Decisions, Entry, Event, Offset, Order, Outcome, Partition, Settings, Settling,
-    Token, UnsettledCall,
+    CalledMessage, Decisions, Event, IndexEntry, Offset, Order, Outcome, Partition,
+    SchedulerSettings, SettledCall, Settling, Token, UnsettledCall,
 };
 
 use crate::cursors::TOPIC;
@@ -16,7 +16,7 @@ const SETTLE_MS: u64 = 15_000;
 fn over_http() -> Queue {
     let settle = std::time::Duration::from_millis(SETTLE_MS);
     let settling = Settling { settle, outlives_worker: true };
-    Queue::new(Settings { settling, ..settings(Order::Auto) })
+    Queue::new(SchedulerSettings { settling, ..settings(Order::Auto) })
 }
 
 fn offsets(queue: &Queue, decisions: &Decisions) -> Vec<Offset> {
@@ -54,14 +54,14 @@ fn any_answer_ends_the_wait() {
     let mut queue = timed_out();
     assert_eq!(published_after(&mut queue, 2_000), [0]);
     queue.report(0, Outcome::Done);
-    queue.handle(Event::Settled { id: CALL, done: false });
+    queue.handle(Event::Settled(SettledCall { id: CALL, succeeded: false }));
     assert_eq!(published_after(&mut queue, 0), [1]);
 }
 
 #[test]
 fn a_late_success_finishes_the_message_without_a_retry() {
     let mut queue = timed_out();
-    queue.handle(Event::Settled { id: CALL, done: true });
+    queue.handle(Event::Settled(SettledCall { id: CALL, succeeded: true }));
     let decisions = queue.decide();
     assert_eq!((offsets(&queue, &decisions), decisions.summary.totals.done), (vec![1], 1));
 }
@@ -70,7 +70,7 @@ fn a_late_success_finishes_the_message_without_a_retry() {
 fn a_late_success_outweighs_the_failure_of_the_retry() {
     let mut queue = timed_out();
     assert_eq!(published_after(&mut queue, 2_000), [0]);
-    queue.handle(Event::Settled { id: CALL, done: true });
+    queue.handle(Event::Settled(SettledCall { id: CALL, succeeded: true }));
     assert_eq!(published_after(&mut queue, 0), NONE);
     queue.report(0, Outcome::Reject { error: "it is there already".into() });
     assert_eq!(published_after(&mut queue, 0), [1]);
@@ -91,7 +91,7 @@ fn a_lost_workers_call_counts_from_its_last_heartbeat() {
 fn after_a_loss_of_redis_only_ordered_messages_wait() {
     let mut queue = over_http();
     queue.handle(Event::Unsettled(UnsettledCall { id: CALL, since: queue.now, of: None }));
-    let decisions = queue.stage(&[message(0), Entry { key: 0, ..message(1) }]);
+    let decisions = queue.stage(&[message(0), IndexEntry { key: 0, ..message(1) }]);
     assert_eq!(offsets(&queue, &decisions), [1]);
     assert_eq!(published_after(&mut queue, SETTLE_MS), [0]);
 }
@@ -116,6 +116,6 @@ fn a_call_that_never_arrived_spends_no_attempt_while_others_succeed() {
     for other in 1..=5 {
         queue.report(other, Outcome::Done);
         queue.report(0, Outcome::Unreached { error: "too many open files".into() });
-        assert_eq!(queue.wait(2_000).runs[0].tickets[0].attempt, 1);
+        assert_eq!(queue.wait(2_000).runs[0].entries[0].attempt, 1);
     }
 }

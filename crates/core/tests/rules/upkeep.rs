@@ -31,7 +31,7 @@ fn parked_stragglers_are_copied_and_charged_as_parked() {
 
     let run = queue.wait(3_600_001).runs.remove(0);
     assert_eq!(run.header.payloads, [copying.index.id]);
-    assert_eq!((run.tickets[1].slot, run.tickets[1].start), (4, 1_000));
+    assert_eq!((run.entries[1].ordinal, run.entries[1].start), (4, 1_000));
 }
 
 #[test]
@@ -42,11 +42,11 @@ fn running_stragglers_are_copied_once_the_workers_are_past_them() {
     queue.report(10, Outcome::Done);
     assert_eq!(queue.wait(500).copies.len(), 1);
 
-    queue.report(3, Outcome::Missing { edition: 0 });
+    queue.report(3, Outcome::Missing { revision: 0 });
     let decisions = queue.decide();
-    assert_eq!((decisions.lost, decisions.runs[0].header.payloads[0].edition), (false, 1));
-    queue.report(3, Outcome::Missing { edition: 1 });
-    assert!(queue.decide().lost);
+    assert_eq!((decisions.batch_lost, decisions.runs[0].header.payloads[0].revision), (false, 1));
+    queue.report(3, Outcome::Missing { revision: 1 });
+    assert!(queue.decide().batch_lost);
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_takeover_notices_a_batch_that_is_gone() {
         Snapshot { summary: Summary { batches: 1, ..Summary::default() }, ..Snapshot::default() };
     let mut scheduler = Scheduler::load(settings(Order::None), snapshot, 1, Timestamp(0));
     let decisions = scheduler.take_decisions(Timestamp(0));
-    assert!(decisions.lost && !decisions.is_empty());
+    assert!(decisions.batch_lost && !decisions.is_empty());
 }
 
 #[test]
@@ -64,10 +64,11 @@ fn a_scheduler_that_only_explains_names_the_edition_that_redis_has() {
     queue.stage(&Vec::from_iter((0..10).map(message)));
     (1..10).for_each(|offset| queue.report(offset, Outcome::Done));
     queue.report(0, Outcome::Retry { after: None, error: "no".into() });
-    let edition =
-        |queue: &Queue| queue.scheduler.explain(&staged(0).partition, 0).unwrap().payload.0.edition;
-    queue.scheduler.catch_up(queue.now);
-    assert_eq!(edition(&queue), 0);
+    let revision = |queue: &Queue| {
+        queue.scheduler.view().details(&staged(0).partition, 0).unwrap().payload.0.revision
+    };
+    queue.scheduler.advance(queue.now);
+    assert_eq!(revision(&queue), 0);
     queue.decide();
-    assert_eq!(edition(&queue), 1);
+    assert_eq!(revision(&queue), 1);
 }

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use offramp_core::{Load, Order, ScalePolicy, Sizer, Timestamp, Wish, Wishes};
+use offramp_core::{
+    Autoscaler, DesiredReplicas, Order, QueueLoad, ScaleDecision, ScalePolicy, Timestamp,
+};
 
 /// A queue whose handler has taken 200 ms for each of a million messages, with one worker.
 struct Queue {
-    sizer: Sizer,
-    load: Load,
+    autoscaler: Autoscaler,
+    load: QueueLoad,
 }
 
 fn policy() -> ScalePolicy {
@@ -24,9 +26,14 @@ fn policy() -> ScalePolicy {
 
 impl Queue {
     fn new(policy: ScalePolicy) -> Self {
-        let load =
-            Load { unread: Some(0), workers: 1, ingestors: 1, partitions: 3, ..Load::default() };
-        let mut queue = Self { sizer: Sizer::new(policy, 0, 0), load };
+        let load = QueueLoad {
+            unread: Some(0),
+            workers: 1,
+            ingestors: 1,
+            partitions: 3,
+            ..QueueLoad::default()
+        };
+        let mut queue = Self { autoscaler: Autoscaler::new(policy, 0, 0), load };
         queue.finish(1_000_000);
         queue
     }
@@ -38,12 +45,12 @@ impl Queue {
     }
 
     /// Measures it a second later.
-    fn tick(&mut self) -> Wishes {
+    fn tick(&mut self) -> ScaleDecision {
         self.load.now = Timestamp(self.load.now.0 + 1000);
-        self.sizer.decide(&self.load)
+        self.autoscaler.decide(&self.load)
     }
 
-    fn workers(&mut self) -> Wish {
+    fn workers(&mut self) -> DesiredReplicas {
         self.tick().workers.unwrap()
     }
 
@@ -52,7 +59,7 @@ impl Queue {
     }
 }
 
-fn first_wish(policy: ScalePolicy, change: impl FnOnce(&mut Load)) -> Wish {
+fn first_wish(policy: ScalePolicy, change: impl FnOnce(&mut QueueLoad)) -> DesiredReplicas {
     let mut queue = Queue::new(policy);
     change(&mut queue.load);
     queue.workers()
@@ -60,12 +67,16 @@ fn first_wish(policy: ScalePolicy, change: impl FnOnce(&mut Load)) -> Wish {
 
 #[test]
 fn backlog_is_unread_plus_ready_and_the_reason_says_so() {
-    let wish = first_wish(policy(), |load| (load.unread, load.ready) = (Some(40_000), 8000));
+    let desired_replicas =
+        first_wish(policy(), |load| (load.unread, load.ready) = (Some(40_000), 8000));
     let reason = "48,000 waiting at 200 ms each".to_owned();
-    assert_eq!(wish, Wish { desired: 5, backlog: 48_000, reason });
-    let wish = first_wish(policy(), |load| load.ready = 4_800_000);
-    assert_eq!(wish.desired, 50);
-    assert!(wish.reason.ends_with("that takes 500, but max is 50"), "{wish:?}");
+    assert_eq!(desired_replicas, DesiredReplicas { desired: 5, backlog: 48_000, reason });
+    let desired_replicas = first_wish(policy(), |load| load.ready = 4_800_000);
+    assert_eq!(desired_replicas.desired, 50);
+    assert!(
+        desired_replicas.reason.ends_with("that takes 500, but max is 50"),
+        "{desired_replicas:?}"
+    );
 }
 
 #[test]
@@ -82,9 +93,9 @@ fn a_burst_counts_once_and_a_steady_flow_as_a_rate() {
         queue.tick();
     }
     queue.finish(1000);
-    let wish = queue.workers();
+    let desired_replicas = queue.workers();
     assert_eq!(
-        (wish.desired, wish.reason.as_str()),
+        (desired_replicas.desired, desired_replicas.reason.as_str()),
         (7, "1,000 waiting at 200 ms each, 1,000/s arriving")
     );
 }
@@ -101,7 +112,7 @@ fn one_stuck_message_with_a_million_finished_behind_it_needs_one_worker() {
 #[test]
 fn what_more_workers_cannot_speed_up_asks_for_none() {
     let many = 1_000_000;
-    let desired = |policy, change: &dyn Fn(&mut Load)| first_wish(policy, change).desired;
+    let desired = |policy, change: &dyn Fn(&mut QueueLoad)| first_wish(policy, change).desired;
     assert_eq!(desired(policy(), &|load| (load.ready, load.paused) = (many, true)), 1);
     assert_eq!(desired(policy(), &|load| (load.ready, load.handler_down) = (many, true)), 1);
     assert_eq!(desired(policy(), &|load| (load.unread, load.parked_full) = (Some(many), true)), 1);
@@ -109,7 +120,9 @@ fn what_more_workers_cannot_speed_up_asks_for_none() {
     assert_eq!(desired(limited, &|load| load.ready = many), 2);
     let by_key = || ScalePolicy { order: Order::Key, ..policy() };
     let hot_keys = |keys| {
-        move |load: &mut Load| (load.ready, load.blocked, load.unread) = (keys, many, Some(many))
+        move |load: &mut QueueLoad| {
+            (load.ready, load.blocked, load.unread) = (keys, many, Some(many))
+        }
     };
     assert_eq!(desired(by_key(), &hot_keys(1)), 1);
     assert_eq!(desired(by_key(), &hot_keys(100)), 4);
@@ -124,8 +137,11 @@ fn a_handler_that_turns_half_its_calls_away_gets_no_more() {
     queue.load.ready = 1_000_000;
     queue.finish(80);
     queue.load.totals.handled += 80;
-    let wish = queue.workers();
-    assert!(wish.desired == 1 && wish.reason.contains("busy"), "{wish:?}");
+    let desired_replicas = queue.workers();
+    assert!(
+        desired_replicas.desired == 1 && desired_replicas.reason.contains("busy"),
+        "{desired_replicas:?}"
+    );
 }
 
 #[test]
@@ -166,19 +182,23 @@ fn an_unknown_backlog_is_never_zero_and_never_lowers_the_count() {
     queue.tick();
     queue.load.unread = None;
     assert_eq!(queue.workers_after(100), 5);
-    let wish = queue.workers();
-    assert!(wish.backlog == 48_000 && wish.reason.starts_with("Kafka does not answer"), "{wish:?}");
+    let desired_replicas = queue.workers();
+    assert!(
+        desired_replicas.backlog == 48_000
+            && desired_replicas.reason.starts_with("Kafka does not answer"),
+        "{desired_replicas:?}"
+    );
 
     let mut queue = Queue::new(policy());
     (queue.load.unread, queue.load.workers) = (None, 0);
-    assert_eq!(queue.tick(), Wishes { workers: None, ingestors: None });
+    assert_eq!(queue.tick(), ScaleDecision { workers: None, ingestors: None });
     queue.load.ready = 1;
     assert_eq!(queue.workers().desired, 1);
 }
 
 #[test]
 fn a_new_monitor_or_a_gap_in_measuring_starts_a_whole_cooldown() {
-    let mut queue = Queue { sizer: Sizer::new(policy(), 7, 0), ..Queue::new(policy()) };
+    let mut queue = Queue { autoscaler: Autoscaler::new(policy(), 7, 0), ..Queue::new(policy()) };
     assert_eq!(queue.workers_after(15), 7);
     queue.load.now = Timestamp(queue.load.now.0 + 600_000);
     queue.load.totals = Default::default();
@@ -232,9 +252,15 @@ fn whatever_is_measured_the_count_is_in_bounds_and_work_has_a_worker() {
             (load.paused, load.handler_down) = (random.u8(..8) == 0, random.u8(..8) == 0);
             load.workers = random.u32(..30);
             let has_work = load.ready + load.running > 0;
-            let Some(wish) = queue.tick().workers else { continue };
-            assert!(workers.contains(&wish.desired), "seed {seed}: {wish:?}");
-            assert!(wish.desired >= u32::from(has_work), "seed {seed}: {wish:?}");
+            let Some(desired_replicas) = queue.tick().workers else { continue };
+            assert!(
+                workers.contains(&desired_replicas.desired),
+                "seed {seed}: {desired_replicas:?}"
+            );
+            assert!(
+                desired_replicas.desired >= u32::from(has_work),
+                "seed {seed}: {desired_replicas:?}"
+            );
         }
     }
 }

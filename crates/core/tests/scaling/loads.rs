@@ -1,9 +1,9 @@
-//! Step, ramp, spike and daily loads, against the usual rule of one worker for so much lag.
+//! CommitStep, ramp, spike and daily loads, against the usual rule of one worker for so much lag.
 
 use std::collections::VecDeque;
 use std::f64::consts::TAU;
 
-use offramp_core::{Load, Sizer};
+use offramp_core::{Autoscaler, QueueLoad};
 
 use crate::plant::{COOLDOWN, DRAIN_WITHIN, MAX_WORKERS, Outcome, Plant};
 
@@ -21,8 +21,8 @@ fn check(name: &str, seconds: u64, turns: usize, shape: impl Fn(f64) -> f64) {
             |second: u64| (shape(second as f64) * size * (0.8 + 0.4 * random.f64())) as u64;
         let arrivals: Vec<u64> = (0..seconds).map(arrive).collect();
 
-        let mut sizer = Sizer::new(plant.policy(), 0, 0);
-        let outcome = plant.run(&arrivals, |load| sizer.decide(load).workers.unwrap().desired);
+        let mut autoscaler = Autoscaler::new(plant.policy(), 0, 0);
+        let outcome = plant.run(&arrivals, |load| autoscaler.decide(load).workers.unwrap().desired);
         let context = format!("{name}, seed {seed}, {plant:?}: {:?}", steps(&outcome.counts));
         let limit = DRAIN_WITHIN + plant.start_up;
         assert!(outcome.longest_wait <= limit, "waited {} s in {context}", outcome.longest_wait);
@@ -52,7 +52,7 @@ fn cheapest_lag_rule(plant: &Plant, arrivals: &[u64], ours: &Outcome) -> u64 {
 }
 
 /// A worker for each `threshold` unfinished messages, with the same bounds and cooldown.
-fn lag_rule(threshold: f64) -> impl FnMut(&Load) -> u32 {
+fn lag_rule(threshold: f64) -> impl FnMut(&QueueLoad) -> u32 {
     let mut peaks = VecDeque::<(u32, u64)>::new();
     move |load| {
         let wanted = ((load.ready + load.running) as f64 / threshold).ceil() as u32;

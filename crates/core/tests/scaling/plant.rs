@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use offramp_core::{Load, Order, ScalePolicy, Timestamp, Totals};
+use offramp_core::{Order, QueueLoad, ScalePolicy, Timestamp, Totals};
 
 pub const DRAIN_WITHIN: u64 = 60;
 pub const COOLDOWN: u64 = 120;
@@ -53,7 +53,7 @@ impl Plant {
     }
 
     /// `arrivals` has an entry for each second. What is unfinished at the end waits until then.
-    pub fn run(&self, arrivals: &[u64], mut rule: impl FnMut(&Load) -> u32) -> Outcome {
+    pub fn run(&self, arrivals: &[u64], mut rule: impl FnMut(&QueueLoad) -> u32) -> Outcome {
         // When each worker can start, and when each second's messages came.
         let (mut workers, mut queue) = (vec![0], VecDeque::<(u64, u64)>::new());
         let (mut totals, mut ready, mut waited, mut longest_wait) =
@@ -81,7 +81,7 @@ impl Plant {
             totals.handled += finished;
             totals.done += finished;
             totals.busy += Duration::from_secs_f64(busy);
-            let desired = rule(&Load {
+            let desired = rule(&QueueLoad {
                 now: Timestamp(1000 * now),
                 unread: Some(0),
                 ready,
@@ -90,7 +90,7 @@ impl Plant {
                 workers: working,
                 ingestors: 1,
                 partitions: 1,
-                ..Load::default()
+                ..QueueLoad::default()
             });
             workers.resize(desired as usize, now + 1 + self.start_up);
             counts.push(desired);

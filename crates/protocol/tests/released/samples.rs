@@ -13,7 +13,7 @@ use offramp_protocol::*;
 
 const TOPIC_ID: TopicId = TopicId(*b"0123456789abcdef");
 const TRACE: TraceContext = *b"sixteen-byte-id:and-span";
-const PAYLOAD: PayloadId = PayloadId { batch: BatchId(0xfedc_ba98_7654_3210), edition: 2 };
+const PAYLOAD: PayloadId = PayloadId { batch: BatchId(0xfedc_ba98_7654_3210), revision: 2 };
 const REASONS: [(&str, Reason); 5] = [
     ("rejected", Reason::Rejected),
     ("exhausted", Reason::Exhausted),
@@ -53,53 +53,53 @@ fn time(millis: u64) -> Timestamp {
     Timestamp(1_700_000_000_000 + millis)
 }
 
-fn message(slot: u16) -> MessageRef {
-    MessageRef { batch: PAYLOAD.batch, slot }
+fn message(ordinal: u16) -> MessageRef {
+    MessageRef { batch: PAYLOAD.batch, ordinal }
 }
 
 fn levels() -> Vec<String> {
     vec!["high".into(), "low".into()]
 }
 
-fn note(fate: Fate) -> Note {
-    Note {
+fn retry_state(disposition: Disposition) -> RetryState {
+    RetryState {
         attempts: 300,
         losses: 2,
         due: time(1),
         busy_at: Some(9),
         failed_at: time(2),
         error: "é".into(),
-        fate,
-        unreceipted: true,
+        disposition,
+        lacks_receipt: true,
     }
 }
 
-fn standing() -> Standing {
-    Standing {
+fn unfinished() -> UnfinishedOffsets {
+    UnfinishedOffsets {
         generation: 4,
         topic_id: TOPIC_ID,
-        labelling: 0x0102_0304_0506_0708,
-        left: vec![vec![10..12, 20..21, 300..Offset::MAX].into(), Offsets::from_start(15)],
-        ahead: 11,
+        rules_hash: 0x0102_0304_0506_0708,
+        by_cursor: vec![vec![10..12, 20..21, 300..Offset::MAX].into(), Offsets::from_start(15)],
+        committed_ahead: 11,
         version: 700,
     }
 }
 
 fn batches() -> Vec<Sample> {
-    let entry = |offset, slot, key, due, priority| Entry {
+    let entry = |offset, ordinal, key, due, priority| IndexEntry {
         offset,
-        // Staged messages must stay in one chain with their key's later ones.
+        // IngestPosition messages must stay in one chain with their key's later ones.
         key: key_hash(key),
         due,
-        bytes: 200 + u32::from(slot),
-        slot,
+        bytes: 200 + u32::from(ordinal),
+        ordinal,
         priority: Priority(priority),
     };
-    let index = Index {
+    let index = BatchIndex {
         id: PAYLOAD,
         partition: partition(),
-        opening: Token(5),
-        labelling: 6,
+        epoch: Token(5),
+        rules_hash: 6,
         levels: levels(),
         account: "low".into(),
         staged_at: time(1),
@@ -108,35 +108,41 @@ fn batches() -> Vec<Sample> {
             entry((1 << 40) + 5, 2, Some(&b""[..]), time(2), 0),
             entry((1 << 40) + 9000, 1023, Some(&b"key"[..]), time(3), 1),
         ],
-        invalid: [(2, Index::TOO_LARGE.into())].into(),
+        invalid: [(2, Invalid::TooLarge { detail: String::new() })].into(),
         traces: [(1023, TRACE)].into(),
     };
     // What a batch without marks is taken to have cost, when it is freed.
-    let charge = Charge::fresh(&index);
-    let fates = [Fate::Held(Reason::Crashed)].into_iter().chain(REASONS.map(|of| Fate::Dead(of.1)));
-    let notes = (1..).zip(fates.map(note)).chain([(1000, Note::default())]).collect();
-    let marks =
-        Marks { finished: vec![0x81, 2], notes, charge: Charge { parked: true, bytes: 900 } };
+    let charge = BudgetCharge::fresh(&index);
+    let dispositions = [Disposition::Hold(Reason::Crashed)]
+        .into_iter()
+        .chain(REASONS.map(|of| Disposition::DeadLetter(of.1)));
+    let retry_states =
+        (1..).zip(dispositions.map(retry_state)).chain([(1000, RetryState::default())]).collect();
+    let state = BatchState {
+        finished: vec![0x81, 2],
+        retry_states,
+        charge: BudgetCharge { parked: true, bytes: 900 },
+    };
     vec![
         stored("index", index),
-        stored("marks", marks),
-        stored("marks.fresh", Marks { charge, ..Marks::default() }),
+        stored("marks", state),
+        stored("marks.fresh", BatchState { charge, ..BatchState::default() }),
     ]
 }
 
 fn run() -> Run {
-    let ticket = |slot, attempt, follows| Ticket {
+    let entry = |ordinal, attempt, follows| RunEntry {
         payload: 1,
-        start: 70_000 + u32::from(slot),
+        start: 70_000 + u32::from(ordinal),
         bytes: 200,
-        slot,
+        ordinal,
         attempt,
         priority: Priority(1),
         follows,
     };
     let header = RunHeader {
         lane: Lane::Work(Priority(1)),
-        turn: time(1),
+        position: time(1).0,
         first_offset: 40,
         ready_at: time(2),
         partition: partition(),
@@ -145,24 +151,30 @@ fn run() -> Run {
         levels: levels(),
         ordered: true,
         alone: false,
-        payloads: vec![PayloadId { batch: BatchId(7), edition: 0 }, PAYLOAD],
+        payloads: vec![PayloadId { batch: BatchId(7), revision: 0 }, PAYLOAD],
         letters: Vec::new(),
     };
-    let tickets = vec![
-        ticket(5, 3, false),
-        ticket(6, Ticket::MAX_ATTEMPT, true),
-        ticket(1023, Ticket::GIVEN_UP, false),
+    let entries = vec![
+        entry(5, 3, false),
+        entry(6, RunEntry::MAX_ATTEMPT, true),
+        entry(1023, RunEntry::RECEIPT_CHECK, false),
     ];
-    Run { header, tickets }
+    Run { header, entries }
 }
 
-fn letter(reason: Reason) -> Letter {
-    Letter { message: message(5), reason, attempts: 25, failed_at: time(3), error: "no: é".into() }
+fn letter(reason: Reason) -> DeadLetterInfo {
+    DeadLetterInfo {
+        message: message(5),
+        reason,
+        attempts: 25,
+        failed_at: time(3),
+        error: "no: é".into(),
+    }
 }
 
 fn runs() -> Vec<Sample> {
     let mut alone = run();
-    alone.tickets.truncate(1);
+    alone.entries.truncate(1);
     let mut dead = alone.clone();
     (alone.header.ordered, alone.header.alone) = (false, true);
     (dead.header.lane, dead.header.letters) = (Lane::Dead, vec![letter(Reason::Exhausted)]);
@@ -178,38 +190,38 @@ fn cursors() -> Cursors {
         values: [("gold".into(), Priority(0))].into(),
         topics: [("emails".into(), Priority(1))].into(),
     };
-    let apart = Labelling { rules, united: false };
+    let apart = CursorRules { rules, single_cursor: false };
     // The hash is stored too, and must stay that of these rules.
-    let standing = Standing { labelling: apart.hash(), ..standing() };
-    let mut cursors = Cursors::open(&standing, &apart, Token(5));
-    cursors.relabel(&Labelling { rules: Rules::default(), united: true });
+    let unfinished = UnfinishedOffsets { rules_hash: apart.hash(), ..unfinished() };
+    let mut cursors = Cursors::open(&unfinished, &apart, Token(5));
+    cursors.relabel(&CursorRules { rules: Rules::default(), single_cursor: true });
     cursors
 }
 
-fn progress(whereabouts: Whereabouts) -> Progress {
-    let holder = Explanation {
+fn progress(waiting_for: WaitingFor) -> Progress {
+    let holder = MessageDetails {
         offset: 10,
         priority: "low".into(),
         staged_at: time(4),
-        whereabouts,
-        history: note(Fate::Open),
+        waiting_for,
+        history: retry_state(Disposition::Run),
         message: message(5),
         payload: (PAYLOAD, 100, 200),
         trace: Some(TRACE),
     };
     Progress {
         partition: partition(),
-        standing: standing(),
+        unfinished: unfinished(),
         holder: Some(holder),
         held: 2,
         first_held: None,
         newest_finished: 299,
-        released: 8,
+        confirmed_commit: 8,
     }
 }
 
 fn partitions() -> Vec<Sample> {
-    let mut held = progress(Whereabouts::Held(Reason::Invalid));
+    let mut held = progress(WaitingFor::Operator(Reason::Invalid));
     held.first_held = held.holder.take();
     let totals = Totals {
         staged: 1,
@@ -220,23 +232,36 @@ fn partitions() -> Vec<Sample> {
         handled: 6,
         busy: Duration::new(7, 8),
     };
-    let counts = Counts { name: "low".into(), out: 9, blocked: 10, parked: 11, dying: 12 };
-    let summary =
-        Summary { totals, batches: 13, gate: Some(Priority(1)), priorities: vec![counts] };
+    let counts = PriorityCounts {
+        name: "low".into(),
+        runnable: 9,
+        blocked: 10,
+        parked: 11,
+        dead_lettering: 12,
+    };
+    let summary = Summary {
+        totals,
+        batches: 13,
+        unread_priority: Some(Priority(1)),
+        priorities: vec![counts],
+    };
     vec![
         stored("cursors", cursors()),
-        stored("progress.out", progress(Whereabouts::Out)),
-        stored("progress.behind", progress(Whereabouts::Behind { offset: 9, parked: true })),
-        stored("progress.due", progress(Whereabouts::Due(time(5)))),
+        stored("progress.out", progress(WaitingFor::Worker)),
+        stored("progress.behind", progress(WaitingFor::EarlierMessage { offset: 9, parked: true })),
+        stored("progress.due", progress(WaitingFor::Time(time(5)))),
         stored("progress.held", held),
-        stored("progress.dying", progress(Whereabouts::Dying(Reason::Unknown))),
-        stored("progress.paused", progress(Whereabouts::Paused)),
+        stored("progress.dying", progress(WaitingFor::DeadLetter(Reason::Unknown))),
+        stored("progress.paused", progress(WaitingFor::Resume)),
         stored("summary", summary),
         stored("confirmed", Confirmed { generation: 4, topic_id: TOPIC_ID, position: 10 }),
-        stored("traced", Traced { context: TRACE, partition: partition(), offset: 9, at: time(1) }),
-        sample("commit", encode_mark(&Mark::new("jobs", standing())), |bytes| {
-            let mark = Mark::new("jobs", standing());
-            assert_eq!(decode_mark(bytes), Ok(Some(mark)));
+        stored(
+            "traced",
+            TracePoint { context: TRACE, partition: partition(), offset: 9, at: time(1) },
+        ),
+        sample("commit", encode_metadata(&CommitMetadata::new("jobs", unfinished())), |bytes| {
+            let metadata = CommitMetadata::new("jobs", unfinished());
+            assert_eq!(decode_metadata(bytes), Ok(Some(metadata)));
         }),
     ]
 }
@@ -250,26 +275,41 @@ fn events() -> Vec<Sample> {
         Outcome::Reject { error: "reject".into() },
         Outcome::Returned,
         Outcome::Cancelled,
-        Outcome::Missing { edition: 2 },
+        Outcome::Missing { revision: 2 },
     ];
     let mut report = Report::default();
-    (300..).zip(outcomes).for_each(|(slot, outcome)| report.push(message(slot), outcome));
-    report.push(MessageRef { batch: BatchId(7), slot: 4 }, Outcome::Done);
+    (300..).zip(outcomes).for_each(|(ordinal, outcome)| report.push(message(ordinal), outcome));
+    report.push(MessageRef { batch: BatchId(7), ordinal: 4 }, Outcome::Done);
     (report.letters, report.starts) = (true, vec![(message(300), time(1))]);
     (report.handled, report.busy) = (8, Duration::new(9, 10));
-    let staged = Staged {
+    let staged = IngestPosition {
         partition: partition(),
-        opening: Token(5),
-        standing: standing(),
+        epoch: Token(5),
+        unstaged: unfinished(),
         more_coming: true,
         unknown_priorities: 6,
     };
+    let mut unreached = Report::default();
+    unreached.push(message(1), Outcome::Unreached { error: "unreached".into() });
+    let called = CalledMessage { message: message(5), partition: partition(), offset: 10, key: 11 };
+    let selector = || Selector::Message { partition: partition(), offset: 10 };
+    let command = |id, action| Command { id: Token(id), selector: selector(), action };
     vec![
         stored("staged", staged),
         stored("report", report),
-        stored("committed", (partition(), 4_u32, 10_i64)),
-        stored("command.retry", (partition(), 10_i64, Action::Retry)),
-        stored("command.dead-letter", (partition(), 10_i64, Action::DeadLetter)),
+        stored("committed", CommittedOffset { partition: partition(), generation: 4, offset: 10 }),
+        stored("command.retry", command(0, Action::Retry)),
+        stored("command.dead-letter", command(0, Action::DeadLetter)),
+        stored("command.with-id", command(7, Action::DeadLetter)),
+        stored::<CommandReply>("reply.done", Ok(())),
+        stored("reply.not-staged", Err(Refusal::NotStaged)),
+        stored("reply.behind-its-key", Err(Refusal::BehindItsKey)),
+        stored("reply.given-up", Err(Refusal::GivenUp)),
+        stored("reply.too-large", Err(Refusal::TooLarge)),
+        stored("reply.paused", Err(Refusal::Paused)),
+        stored("report.unreached", unreached),
+        stored("unsettled", UnsettledCall { id: Token(7), since: time(1), of: Some(called) }),
+        stored("settled", SettledCall { id: Token(7), succeeded: true }),
     ]
 }
 
@@ -334,7 +374,7 @@ fn operations() -> Vec<Sample> {
         codes(),
         stored(
             "boundary",
-            Boundary::from([(partition(), 10), (Partition::new("sms", 0), 1 << 40)]),
+            DrainBoundary::from([(partition(), 10), (Partition::new("sms", 0), 1 << 40)]),
         ),
         stored("seek.earliest", seek(SeekTarget::Earliest, None, None)),
         stored("seek.latest", seek(SeekTarget::Latest, Some("emails"), None)),
@@ -342,7 +382,7 @@ fn operations() -> Vec<Sample> {
         stored("seek.time", seek(SeekTarget::Time(time(2)), None, Some(3))),
         stored("seek.moved", SeekAnswer::Moved(vec![moved])),
         stored("seek.failed", SeekAnswer::Failed("why".into())),
-        stored("scale", (scale, time(1))),
+        stored("scale", StoredScale(scale, time(1))),
         sample("scale.event", event.to_json(), move |bytes| {
             assert_eq!(ScaleEvent::from_json(bytes).as_ref(), Ok(&event));
         }),
@@ -424,7 +464,7 @@ fn letters() -> Vec<Sample> {
     });
     let sample =
         |name: &str, record: Record<'_>, run: Run, (word, reason): (&'static str, Reason)| {
-            let place = (&run.header, &run.tickets[0]);
+            let place = (&run.header, &run.entries[0]);
             let added = letter::headers(("jobs", "mailer"), place, &record, &letter(reason));
             let text = String::from_iter(added.map(|(name, value)| format!("{name}={value};")));
             sample(&format!("letter.{name}"), text, move |bytes| {

@@ -51,7 +51,7 @@ pub(super) struct Sentinels {
 pub(super) struct Primary {
     node: Node,
     /// Each failover raises it, so a sentinel that has missed one can be overruled.
-    epoch: u64,
+    leader_epoch: u64,
 }
 
 impl Sentinels {
@@ -100,8 +100,9 @@ impl Sentinels {
     /// Cancels `deposed` when a later failover has chosen another node. While no sentinel answers
     /// there can be none, and the connection stays.
     pub async fn watch(self: Arc<Self>, primary: Primary, deposed: CancellationToken) {
-        let succeeds =
-            |latest: &Primary| latest.epoch > primary.epoch && latest.node != primary.node;
+        let succeeds = |latest: &Primary| {
+            latest.leader_epoch > primary.leader_epoch && latest.node != primary.node
+        };
         while !lock(&self.polled).1.as_ref().is_some_and(succeeds) {
             sleep(POLL / 5).await;
             if self.take_turn() {
@@ -133,7 +134,10 @@ impl Sentinels {
         };
         let deadline = Instant::now() + STRAGGLERS;
         while let Ok(Some(answer)) = timeout_at(deadline, asking.next()).await {
-            latest = answer.ok().filter(|other| other.epoch > latest.epoch).unwrap_or(latest);
+            latest = answer
+                .ok()
+                .filter(|other| other.leader_epoch > latest.leader_epoch)
+                .unwrap_or(latest);
         }
         lock(&self.polled).1 = Some(latest.clone());
         Ok(latest)
@@ -171,7 +175,10 @@ impl Sentinels {
         let mut address = redis::cmd("SENTINEL");
         address.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.service);
         let (host, port) = address.query_async(socket).await?;
-        let epoch = about.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
-        Ok(Primary { node: Node::Tcp(host, port), epoch })
+        let leader_epoch = about
+            .get("config-epoch")
+            .and_then(|leader_epoch| leader_epoch.parse().ok())
+            .unwrap_or(0);
+        Ok(Primary { node: Node::Tcp(host, port), leader_epoch })
     }
 }

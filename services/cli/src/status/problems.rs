@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use offramp_admin::{Checkup, roughly};
+use offramp_admin::{StatusReport, roughly};
 use offramp_protocol::{Code, Problem};
 
 use super::view::{BOLD, DIM, GREEN, Screen, sign, width};
@@ -13,9 +13,9 @@ use crate::output::printable;
 const SHOWN_ALIKE: usize = 3;
 
 impl Screen {
-    pub fn problems(self, queues: &[Checkup]) -> Vec<String> {
+    pub fn problems(self, queues: &[StatusReport]) -> Vec<String> {
         // A server that is down is one problem, however many queues it stops.
-        let mut all: Vec<(&Problem, Vec<&Checkup>)> = Vec::new();
+        let mut all: Vec<(&Problem, Vec<&StatusReport>)> = Vec::new();
         for (queue, problem) in queues.iter().flat_map(|q| q.problems().iter().map(move |p| (q, p)))
         {
             let is_same =

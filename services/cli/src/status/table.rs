@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use clap::builder::styling::Style;
-use offramp_admin::{Checkup, count, roughly};
+use offramp_admin::{StatusReport, count, roughly};
 use offramp_protocol::status::{PriorityStatus, QueueStatus};
 
 use super::view::{BOLD, DIM, GREEN, PLAIN, Screen, sign, width};
@@ -29,8 +29,8 @@ pub struct Pace {
 }
 
 impl Screen {
-    pub fn table(self, queues: &[Checkup], paces: &HashMap<String, Pace>) -> Vec<String> {
-        let worst = |queue: &Checkup| queue.problems().first().map(|problem| problem.severity);
+    pub fn table(self, queues: &[StatusReport], paces: &HashMap<String, Pace>) -> Vec<String> {
+        let worst = |queue: &StatusReport| queue.problems().first().map(|problem| problem.severity);
         let mut queues = Vec::from_iter(queues);
         queues.sort_by_key(|queue| (worst(queue).is_none(), worst(queue)));
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{IsTerminal, stdout};
 
 use clap::builder::styling::{AnsiColor, Style};
-use offramp_admin::Checkup;
+use offramp_admin::StatusReport;
 use offramp_protocol::Severity;
 
 use super::table::Pace;
@@ -32,7 +32,7 @@ impl Screen {
         Self { size, has_colour: size.is_some() && variable("NO_COLOR").is_empty() }
     }
 
-    pub fn page(self, queues: &[Checkup], paces: &HashMap<String, Pace>) -> Vec<String> {
+    pub fn page(self, queues: &[StatusReport], paces: &HashMap<String, Pace>) -> Vec<String> {
         let mut lines = self.problems(queues);
         lines.extend(self.table(queues, paces));
         lines
@@ -42,7 +42,7 @@ impl Screen {
     /// leaves no mode switched on, so Ctrl-C needs no cleaning up.
     pub fn frame(
         self,
-        queues: &[Checkup],
+        queues: &[StatusReport],
         paces: &HashMap<String, Pace>,
         is_first: bool,
     ) -> String {
@@ -94,10 +94,10 @@ mod tests {
 
     use super::*;
 
-    fn without_redis(name: &str) -> Checkup {
+    fn without_redis(name: &str) -> StatusReport {
         let (time, message) = (Timestamp(0), "cannot reach Redis: \x1b[2J refused");
         let problems = vec![Problem::new(Code::RedisDown, time, message, "start it")];
-        Checkup::Unmeasured { name: name.to_owned(), time, problems }
+        StatusReport::Unmeasured { name: name.to_owned(), time, problems }
     }
 
     #[test]

@@ -6,12 +6,12 @@ use offramp_core::Priority;
 use tokio::time::Instant;
 
 use super::Ingestor;
-use crate::intake::{Tools, Trouble};
+use crate::ingest::{ReadContext, ReadError};
 use crate::readers::Plan;
 
 /// How long a partition without room may hold up the others of its reader. Stopping it throws
 /// away what was fetched ahead, so that is not done for a passing shortage.
-pub(super) const PATIENCE: Duration = Duration::from_millis(50);
+pub(super) const STALL_LIMIT: Duration = Duration::from_millis(50);
 /// How many records are looked at between two calls, however few of them are staged.
 const CALL_RECORDS: usize = 32_768;
 /// Each pass may begin batches, and a script takes only so many.
@@ -23,13 +23,13 @@ impl Ingestor<'_> {
         let mut plans = Vec::new();
         self.touched.extend(self.waiting.drain());
         for partition in self.touched.drain() {
-            let Some(intake) = self.intakes.get(&partition) else { continue };
+            let Some(ingest) = self.ingests.get(&partition) else { continue };
             // With shares, a full priority must not keep the lower ones from being read.
             let leads =
                 |account| self.queue.weights.is_none() || budget.has_room(&partition, account);
-            let wanted = intake.cursors.readers(&partition.topic, leads);
+            let wanted = ingest.cursors.readers(&partition.topic, leads);
             let plan: Plan = std::array::from_fn(|number| {
-                let offset = wanted[number].filter(|offset| *offset < intake.limit)?;
+                let offset = wanted[number].filter(|offset| *offset < ingest.limit)?;
                 let account = Priority(number as u8);
                 Some(match self.readers.is_resting(&partition, account) {
                     true => (offset, budget.has_ample_room(&partition, account)),
@@ -47,24 +47,26 @@ impl Ingestor<'_> {
         let Some((budget, _)) = &mut self.budget else { return Ok(false) };
         let batch_bytes = budget.batch_bytes().min(self.call_bytes).max(1);
         let (queue, tracer, now) = (&**self.queue, &self.tracer, self.store.now());
-        let mut tools = Tools { queue, tracer, writer: &mut self.writer, budget, batch_bytes, now };
+        let mut context =
+            ReadContext { queue, tracer, writer: &mut self.writer, budget, batch_bytes, now };
         let (mut bytes, mut more) = (0, false);
         for (number, head) in self.readers.heads.iter_mut().enumerate() {
             let Some(head) = head else { continue };
             let (account, stalled) = (Priority(number as u8), head.stalled.take());
             let (mut records, mut passes) = (0, 0);
             while let Some(partition) = head.reader.next_partition() {
-                let (Some(intake), Some(position)) =
-                    (self.intakes.get_mut(&partition), head.positions.get_mut(&partition))
+                let (Some(ingest), Some(position)) =
+                    (self.ingests.get_mut(&partition), head.positions.get_mut(&partition))
                 else {
                     head.reader.read(|_| true);
                     continue;
                 };
-                if !tools.budget.has_room(&partition, account) {
+                if !context.budget.has_room(&partition, account) {
                     let since = stalled.filter(|_| passes == 0).unwrap_or_else(Instant::now);
-                    let holds_up_others =
-                        || head.positions.keys().any(|other| tools.budget.has_room(other, account));
-                    if since.elapsed() < PATIENCE || !holds_up_others() {
+                    let holds_up_others = || {
+                        head.positions.keys().any(|other| context.budget.has_room(other, account))
+                    };
+                    if since.elapsed() < STALL_LIMIT || !holds_up_others() {
                         head.stalled = Some(since);
                         break;
                     }
@@ -82,22 +84,22 @@ impl Ingestor<'_> {
                     more = true;
                     break;
                 }
-                let passed = intake.pass(&mut head.reader, position, &mut tools);
+                let passed = ingest.pass(&mut head.reader, position, &mut context);
                 (bytes, records, passes) =
                     (bytes + passed.bytes, records + passed.records, passes + 1);
-                match passed.trouble {
-                    Some(Trouble::OutOfRange { diverged }) => {
+                match passed.error {
+                    Some(ReadError::OutOfRange { diverged }) => {
                         let replaced = diverged.map(|from| (partition.clone(), from..*position));
-                        self.troubles.replaced.extend(replaced);
+                        self.problems.replaced.extend(replaced);
                         head.stop(std::slice::from_ref(&partition))?;
-                        if intake.moved {
+                        if ingest.moved {
                             self.touched.insert(partition.clone());
                         }
-                        self.troubles.out_of_range.push(partition);
+                        self.problems.out_of_range.push(partition);
                         continue;
                     }
-                    Some(Trouble::Failed(why)) => self.troubles.fail(&partition, why),
-                    None => self.troubles.clear(&partition),
+                    Some(ReadError::Failed(why)) => self.problems.fail(&partition, why),
+                    None => self.problems.clear(&partition),
                 }
                 self.touched.insert(partition);
             }
@@ -107,37 +109,37 @@ impl Ingestor<'_> {
 
     /// Works out which topics have more coming, for which lower priorities are to wait. The word
     /// is good for a lease, so it is repeated with each `check`.
-    pub(super) fn forecast(&mut self, check: bool) {
+    pub(super) fn update_more_coming(&mut self, check: bool) {
         let (Some((budget, _)), false) = (&self.budget, self.queue.rules.topics.is_empty()) else {
             return;
         };
         let rules = &self.queue.rules;
         let has_mixed_accounts =
-            self.labelling.united && (rules.header.is_some() || rules.field.is_some());
-        for intake in self.intakes.values_mut() {
-            let partition = &intake.partition;
+            self.cursor_rules.single_cursor && (rules.header.is_some() || rules.field.is_some());
+        for ingest in self.ingests.values_mut() {
+            let partition = &ingest.partition;
             let account = self.queue.rules.of_topic(&partition.topic);
-            let next = intake.cursors.next_by_account(&partition.topic)[account.index()];
+            let next = ingest.cursors.next_by_account(&partition.topic)[account.index()];
             let is_unread = |next| {
-                intake.end != Some(next)
-                    && next < intake.limit
+                ingest.end != Some(next)
+                    && next < ingest.limit
                     && self.readers.known_end(partition).is_none_or(|end| next < end)
             };
             let can_read =
                 budget.has_room(partition, account) && !self.readers.is_resting(partition, account);
-            if std::mem::replace(&mut intake.could_read, can_read) != can_read && can_read {
-                intake.last_read = std::time::Instant::now();
+            if std::mem::replace(&mut ingest.could_read, can_read) != can_read && can_read {
+                ingest.last_read = std::time::Instant::now();
             }
             // Nobody waits longer than a lease for a reader that gets nothing. And where a topic's
             // room may be taken by lower messages, waiting for room would be waiting for them.
             let more_coming = next.is_some_and(is_unread)
                 && (can_read || !has_mixed_accounts)
-                && !self.troubles.has(partition)
-                && intake.last_read.elapsed() < self.queue.lease;
-            if std::mem::replace(&mut intake.more_coming, more_coming) != more_coming
+                && !self.problems.has(partition)
+                && ingest.last_read.elapsed() < self.queue.lease;
+            if std::mem::replace(&mut ingest.more_coming, more_coming) != more_coming
                 || (more_coming && check)
             {
-                intake.moved = true;
+                ingest.moved = true;
                 self.touched.insert(partition.clone());
             }
         }

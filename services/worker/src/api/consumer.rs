@@ -210,7 +210,7 @@ impl Job {
     fn end(self, outcome: Outcome, accepted: Option<oneshot::Sender<()>>) {
         let Offer { message, verdict } = self.offer;
         // A lost claim is reported as refused without this.
-        if verdict.send((outcome, accepted)).is_err() && !message.parcel.void.is_cancelled() {
+        if verdict.send((outcome, accepted)).is_err() && !message.fetched.void.is_cancelled() {
             self.acks.refuse(&message);
         }
     }

@@ -94,7 +94,8 @@ impl Control {
         let scope = self.resolve()?;
         self.heard(self.store.pause(&scope, false).await)?;
         let pauses = self.heard(self.store.pauses().await)?;
-        let is_stopped = pauses.boundary.is_some() || self.heard(self.store.vitals().await)?.paused;
+        let is_stopped =
+            pauses.boundary.is_some() || self.heard(self.store.live_summary().await)?.paused;
         let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
         is_stopped.then(Scope::default).or(wider).map_or(Ok(()), |wider| {
             Err(Error::new(anyhow!("{scope} stays paused, because {wider} is; resume that")))

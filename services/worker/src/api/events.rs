@@ -87,7 +87,7 @@ async fn look(store: &Store, queue: &Queue) -> Option<BTreeMap<Partition, Seen>>
         .into_iter()
         .filter(|p| queue.topics.includes(&p.partition.topic, p.partition.number));
     let seen = own.map(|progress| {
-        let Confirmed { generation, position, .. } = Confirmed::from(&progress.standing);
+        let Confirmed { generation, position, .. } = Confirmed::from(&progress.unfinished);
         let commit = commits.get(&progress.partition).filter(|c| c.generation == generation);
         let committed = commit.map(|commit| commit.position);
         (progress.partition, Seen { generation, position, committed })

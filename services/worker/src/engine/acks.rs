@@ -7,11 +7,11 @@ use offramp_store::ClaimId;
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-use super::Parcel;
+use super::FetchedClaim;
 use crate::message::Message;
 
 /// Positions in one claim.
-type Noted = (Arc<Parcel>, Vec<usize>);
+type Noted = (Arc<FetchedClaim>, Vec<usize>);
 
 #[derive(Default)]
 pub(crate) struct Acks(Mutex<State>);
@@ -35,17 +35,17 @@ impl Acks {
 
     /// Must come before the message's outcome is handed in.
     pub fn expect(&self, message: &Message, accepted: oneshot::Sender<()>) {
-        self.lock().waiting.insert((message.parcel.claim.id, message.position), accepted);
+        self.lock().waiting.insert((message.fetched.claim.id, message.position), accepted);
     }
 
     /// For an outcome that never reached the link.
     pub fn refuse(&self, message: &Message) {
-        self.note(&message.parcel, vec![message.position], false);
+        self.note(&message.fetched, vec![message.position], false);
     }
 
     /// Outcomes went into the next report, unless their claim was lost before.
-    pub(super) fn note(&self, parcel: &Arc<Parcel>, positions: Vec<usize>, is_ours: bool) {
-        let (mut state, noted) = (self.lock(), (parcel.clone(), positions));
+    pub(super) fn note(&self, fetched: &Arc<FetchedClaim>, positions: Vec<usize>, is_ours: bool) {
+        let (mut state, noted) = (self.lock(), (fetched.clone(), positions));
         if is_ours { state.unanswered.push(noted) } else { state.decide(noted, false) }
     }
 
@@ -67,19 +67,19 @@ impl Acks {
 }
 
 impl State {
-    fn decide(&mut self, (parcel, positions): Noted, accepted: bool) {
+    fn decide(&mut self, (fetched, positions): Noted, accepted: bool) {
         for &position in &positions {
             if self.waiting.is_empty() {
                 break;
             }
-            if let Some(waiter) = self.waiting.remove(&(parcel.claim.id, position))
+            if let Some(waiter) = self.waiting.remove(&(fetched.claim.id, position))
                 && accepted
             {
                 let _ = waiter.send(());
             }
         }
         if let Some(refused) = self.refused.as_ref().filter(|_| !accepted) {
-            let message = |position| Message { parcel: parcel.clone(), position, span: None };
+            let message = |position| Message { fetched: fetched.clone(), position, span: None };
             if refused.try_send(positions.into_iter().map(message).collect()).is_err() {
                 warn!("the listener for events is too slow, and misses refused acknowledgements");
             }

@@ -69,11 +69,11 @@ fn wanted(claims: &[Claim]) -> HashMap<PayloadId, Vec<Range<u32>>> {
     let mut wanted: HashMap<PayloadId, Vec<Range<u32>>> = HashMap::default();
     for run in claims.iter().map(|claim| &claim.run) {
         let mut ranges = vec![Vec::<Range<u32>>::new(); run.header.payloads.len()];
-        for ticket in &run.tickets {
-            let ranges = &mut ranges[usize::from(ticket.payload)];
+        for entry in &run.entries {
+            let ranges = &mut ranges[usize::from(entry.payload)];
             match ranges.last_mut() {
-                Some(last) if last.end == ticket.start => last.end += ticket.bytes,
-                _ => ranges.push(ticket.start..ticket.start + ticket.bytes),
+                Some(last) if last.end == entry.start => last.end += entry.bytes,
+                _ => ranges.push(entry.start..entry.start + entry.bytes),
             }
         }
         for (payload, ranges) in
@@ -103,10 +103,10 @@ fn place(claim: &Claim, found: &HashMap<PayloadId, Vec<(u32, Bytes)>>) -> Fetche
         (first, read)
     };
     let payloads: Vec<_> = claim.run.header.payloads.iter().map(&mut of_payload).collect();
-    let places = claim.run.tickets.iter().map(|ticket| {
-        let (first, read) = payloads[usize::from(ticket.payload)];
-        let within = read.partition_point(|(start, _)| *start <= ticket.start) - 1;
-        ((first + within) as u32, ticket.start - read[within].0)
+    let places = claim.run.entries.iter().map(|entry| {
+        let (first, read) = payloads[usize::from(entry.payload)];
+        let within = read.partition_point(|(start, _)| *start <= entry.start) - 1;
+        ((first + within) as u32, entry.start - read[within].0)
     });
     (spans, places.collect())
 }

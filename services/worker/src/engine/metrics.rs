@@ -7,7 +7,7 @@ use offramp_config::Queue;
 use offramp_core::{Lane, Outcome, RunHeader, Timestamp};
 use offramp_runtime::{Context, Counter, Gauge, Histogram};
 
-use super::Parcel;
+use super::FetchedClaim;
 
 /// In the order of [`column`].
 const OUTCOMES: [&str; 5] = ["done", "retry", "busy", "reject", "cancelled"];
@@ -59,16 +59,16 @@ impl Metrics {
         &self.levels[name.map_or(rules.default, |name| rules.level(name)).index()]
     }
 
-    pub fn claimed(&self, parcel: &Parcel, now: Timestamp) {
-        let run = &parcel.claim.run;
+    pub fn claimed(&self, fetched: &FetchedClaim, now: Timestamp) {
+        let run = &fetched.claim.run;
         let waited = now.since(run.header.ready_at);
-        self.of(&run.header).wait.observe_n(waited, run.tickets.len() as u64);
+        self.of(&run.header).wait.observe_n(waited, run.entries.len() as u64);
     }
 
-    pub fn ended<'a>(&self, parcel: &Parcel, outcomes: impl Iterator<Item = &'a Outcome>) {
+    pub fn ended<'a>(&self, fetched: &FetchedClaim, outcomes: impl Iterator<Item = &'a Outcome>) {
         let mut counts = [0; OUTCOMES.len()];
         outcomes.for_each(|outcome| counts[column(outcome)] += 1);
-        let attempts = &self.of(&parcel.claim.run.header).attempts;
+        let attempts = &self.of(&fetched.claim.run.header).attempts;
         for (counter, count) in attempts.iter().zip(counts).filter(|(_, count)| *count > 0) {
             counter.inc_by(count);
         }

@@ -4,14 +4,14 @@
 //! lease. It puts claimed messages on the *desk*. Each of `concurrency` *slots* takes messages from
 //! there, calls the handler and leaves the outcomes for the link to report.
 
+mod ack_batcher;
 mod acks;
-mod appetite;
-mod cadence;
-mod desk;
+mod claim_loop;
 mod fetch;
-mod link;
+mod fetched_claim;
+mod local_queue;
 mod metrics;
-mod parcel;
+mod prefetch;
 mod slot;
 mod unsettled;
 
@@ -29,10 +29,10 @@ use tokio::time::timeout;
 use tracing::{Instrument, Span, warn};
 
 pub(crate) use self::acks::Acks;
-use self::desk::Desk;
-use self::link::Link;
+use self::claim_loop::ClaimLoop;
+pub(crate) use self::fetched_claim::FetchedClaim;
+use self::local_queue::LocalQueue;
 use self::metrics::Metrics;
-pub(crate) use self::parcel::Parcel;
 use self::slot::Slot;
 pub(crate) use self::unsettled::LateAnswer;
 use crate::message::Message;
@@ -108,53 +108,55 @@ pub(crate) async fn run_with_acks<H: Handler>(
 ) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
     let handlers: Vec<_> = (0..queue.concurrency).map(|_| handler()).collect();
-    let desk = Arc::new(Desk::new(
+    let local = Arc::new(LocalQueue::new(
         &queue,
         Metrics::new(&cx, &queue),
         handlers.first().map_or(1, H::batch),
         handlers.first().and_then(H::call_time),
     ));
     if H::ON_DEMAND {
-        desk.send_away(queue.concurrency);
+        local.mark_unavailable(queue.concurrency);
     }
     let abort = CancellationToken::new();
     // Whatever ends this function also ends the calls and the link.
     let _guard = abort.clone().drop_guard();
     let give_up = CancellationToken::new();
-    let _link_guard = give_up.clone().drop_guard();
+    let _loop_guard = give_up.clone().drop_guard();
 
-    let (link_cx, link_queue, link_desk, link_abort) =
-        (cx.clone(), queue.clone(), desk.clone(), abort.clone());
-    let (ended, mut link) = tokio::sync::oneshot::channel::<()>();
+    let (loop_cx, loop_queue, loop_local, loop_abort) =
+        (cx.clone(), queue.clone(), local.clone(), abort.clone());
+    let (ended, mut claim_loop) = tokio::sync::oneshot::channel::<()>();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let linking = async move {
-        let link = Link::new(&link_cx, link_queue, store, link_desk, link_abort, acks);
-        give_up.run_until_cancelled(link.run()).await;
+    let claiming = async move {
+        let claim_loop = ClaimLoop::new(&loop_cx, loop_queue, store, loop_local, loop_abort, acks);
+        give_up.run_until_cancelled(claim_loop.run()).await;
         let _ = ended.send(());
     };
-    let linking = linking.instrument(Span::current());
-    std::thread::Builder::new().name("link".into()).spawn(move || runtime.block_on(linking))?;
+    let claiming = claiming.instrument(Span::current());
+    std::thread::Builder::new().name("link".into()).spawn(move || runtime.block_on(claiming))?;
 
     let (mut slots, tracer) = (JoinSet::new(), cx.tracing.tracer(Service::Worker));
     for handler in handlers {
         slots.spawn(
-            Slot::new(handler, queue.clone(), desk.clone(), tracer.clone()).run().in_current_span(),
+            Slot::new(handler, queue.clone(), local.clone(), tracer.clone())
+                .run()
+                .in_current_span(),
         );
     }
     tokio::select! {
         () = cx.stop.cancelled() => {}
         Some(ended) = slots.join_next() => ended.context("a handler's slot has failed")?,
-        _ = &mut link => anyhow::bail!("the link to Redis has failed"),
+        _ = &mut claim_loop => anyhow::bail!("the link to Redis has failed"),
     }
 
-    desk.close();
+    local.close();
     let mut join = async || while slots.join_next().await.is_some() {};
     if timeout(queue.shutdown_timeout, join()).await.is_err() {
         warn!("shutdown_timeout is over; cancelling the open calls, which spends no attempt");
         abort.cancel();
         join().await;
     }
-    if timeout(LAST_REPORT, link).await.is_err() {
+    if timeout(LAST_REPORT, claim_loop).await.is_err() {
         warn!("stopping before Redis has the last outcomes; those messages will run again");
     }
     Ok(())

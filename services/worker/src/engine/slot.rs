@@ -10,96 +10,96 @@ use offramp_runtime::{KeyValue, Tracer, message_attributes};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, Span};
 
-use super::desk::{Desk, Hand};
+use super::local_queue::{LocalQueue, SlotBuffer};
 use super::{Handler, unsettled};
 use crate::message::Message;
 
 pub(super) struct Slot<H> {
     handler: H,
     queue: Arc<Queue>,
-    desk: Arc<Desk>,
+    local: Arc<LocalQueue>,
     tracer: Tracer,
-    hand: Hand,
+    buffer: SlotBuffer,
     /// The messages of the call, and what becomes of them.
     calling: Vec<Message>,
     outcomes: Vec<Outcome>,
 }
 
 impl<H: Handler> Slot<H> {
-    pub fn new(handler: H, queue: Arc<Queue>, desk: Arc<Desk>, tracer: Tracer) -> Self {
+    pub fn new(handler: H, queue: Arc<Queue>, local: Arc<LocalQueue>, tracer: Tracer) -> Self {
         Self {
             handler,
             queue,
-            desk,
+            local,
             tracer,
-            hand: Hand::default(),
+            buffer: SlotBuffer::default(),
             calling: Vec::new(),
             outcomes: Vec::new(),
         }
     }
 
     pub async fn run(mut self) {
-        let desk = self.desk.clone();
-        while self.next_hand().await {
-            let level = desk.metrics.of(&self.hand.unstarted[0].parcel.claim.run.header);
+        let local = self.local.clone();
+        while self.refill().await {
+            let level = local.metrics.of(&self.buffer.unstarted[0].fetched.claim.run.header);
             let (mut began, mut waited, mut calls) = (Instant::now(), false, 0);
-            while !self.hand.unstarted.is_empty() {
-                for _ in 0..self.desk.batch {
-                    let Some(message) = self.hand.unstarted.pop_front() else { break };
+            while !self.buffer.unstarted.is_empty() {
+                for _ in 0..self.local.batch {
+                    let Some(message) = self.buffer.unstarted.pop_front() else { break };
                     self.calling.push(message);
                 }
                 if let Some(chosen) = self.handler.narrow(&self.calling) {
                     let chosen = Vec::from_iter(self.calling.drain(chosen));
-                    self.hand.unstarted.extend(self.calling.splice(.., chosen));
-                    self.desk.put_down(&mut self.hand);
+                    self.buffer.unstarted.extend(self.calling.splice(.., chosen));
+                    self.local.return_unstarted(&mut self.buffer);
                 }
                 if let Some(last) =
-                    self.calling.last().filter(|last| !last.parcel.interval.is_zero())
-                    && let start = last.parcel.start_of(last.position)
+                    self.calling.last().filter(|last| !last.fetched.interval.is_zero())
+                    && let start = last.fetched.start_of(last.position)
                     && start > began
                 {
-                    self.desk.put_down(&mut self.hand);
+                    self.local.return_unstarted(&mut self.buffer);
                     sleep_until(start).await;
                     began = Instant::now();
                 }
-                waited |= if self.calling.iter().any(|message| message.parcel.sampled) {
+                waited |= if self.calling.iter().any(|message| message.fetched.sampled) {
                     self.call_traced().await
                 } else {
                     self.call().await
                 };
                 assert_eq!(self.outcomes.len(), self.calling.len(), "each message has one outcome");
                 if let Some(answer) = self.handler.take_unsettled() {
-                    unsettled::watch(&desk, &self.queue, &self.calling, answer);
-                    self.hand.ended.unsettled = true;
+                    unsettled::watch(&local, &self.queue, &self.calling, answer);
+                    self.buffer.ended.unsettled = true;
                 }
                 calls += 1;
-                self.hand.ended.handled += self.calling.len() as u64;
-                self.hand
+                self.buffer.ended.handled += self.calling.len() as u64;
+                self.buffer
                     .ended
                     .outcomes
                     .extend(self.calling.drain(..).zip(self.outcomes.drain(..)));
             }
             let took = began.elapsed();
-            self.hand.ended.busy += took;
+            self.buffer.ended.busy += took;
             level.called(calls, took);
             if !waited {
                 // A handler that never waits must not keep the thread from other tasks.
                 tokio::task::coop::consume_budget().await;
             }
             if H::ON_DEMAND {
-                desk.step_out(&mut self.hand);
+                local.become_unavailable(&mut self.buffer);
             }
         }
         self.handler.close().await;
     }
 
     #[inline]
-    async fn next_hand(&mut self) -> bool {
+    async fn refill(&mut self) -> bool {
         if H::ON_DEMAND {
             self.handler.wanted().await;
-            self.desk.step_in();
+            self.local.become_available();
         }
-        self.desk.swap(&mut self.hand).await
+        self.local.swap(&mut self.buffer).await
     }
 
     /// Says whether the call had to wait. One that ends at once costs no timer.
@@ -110,11 +110,11 @@ impl<H: Handler> Slot<H> {
             if futures_util::poll!(&mut call).is_ready() {
                 return false;
             }
-            self.desk.put_down(&mut self.hand);
+            self.local.return_unstarted(&mut self.buffer);
             tokio::select! {
                 biased;
                 () = call => return true,
-                () = self.calling[0].parcel.void.cancelled() => Outcome::Cancelled,
+                () = self.calling[0].fetched.void.cancelled() => Outcome::Cancelled,
                 () = sleep(self.queue.timeout) => {
                     let error = format!("timed out after {}", format_duration(self.queue.timeout));
                     Outcome::Retry { after: None, error }
@@ -144,9 +144,9 @@ impl<H: Handler> Slot<H> {
             message.span = Some(Box::new(ids));
             spans.push((n, span));
             let (run, now) =
-                (&message.parcel.claim.run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-            self.hand.ended.starts.push((
-                run.message(&run.tickets[message.position]),
+                (&message.fetched.claim.run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+            self.buffer.ended.starts.push((
+                run.message(&run.entries[message.position]),
                 Timestamp(now.as_millis() as u64),
             ));
         }

@@ -12,14 +12,14 @@ use offramp_core::{CalledMessage, Order, Timestamp, Token, UnsettledCall, key_ha
 use offramp_store::{Session, new_token};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::desk::Desk;
+use super::local_queue::LocalQueue;
 use crate::message::Message;
 
 /// Gives for each message of a call whether it is done; or `None` if the connection is lost.
 pub(crate) type LateAnswer = BoxFuture<'static, Option<Vec<bool>>>;
 
 #[derive(Default)]
-pub(super) struct UnsettledCalls(Mutex<State>);
+pub(super) struct OpenCalls(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -31,13 +31,18 @@ struct State {
 }
 
 /// Has the keys of these messages wait for the answer. If none is ordered, it hangs up instead.
-pub(super) fn watch(desk: &Arc<Desk>, queue: &Queue, messages: &[Message], answer: LateAnswer) {
+pub(super) fn watch(
+    local: &Arc<LocalQueue>,
+    queue: &Queue,
+    messages: &[Message],
+    answer: LateAnswer,
+) {
     let called = |(n, message): (usize, &Message)| {
-        let (run, record) = (&message.parcel.claim.run, message.record());
+        let (run, record) = (&message.fetched.claim.run, message.record());
         let is_ordered =
             run.header.ordered && (record.key.is_some() || queue.order == Order::Partition);
         let called = CalledMessage {
-            message: run.message(&run.tickets[message.position]),
+            message: run.message(&run.entries[message.position]),
             partition: message.source().clone(),
             offset: record.position(),
             key: key_hash(record.key),
@@ -48,8 +53,8 @@ pub(super) fn watch(desk: &Arc<Desk>, queue: &Queue, messages: &[Message], answe
     if calls.is_empty() {
         return;
     }
-    desk.unsettled.open(&calls);
-    let (desk, settle, void) = (desk.clone(), queue.settle, messages[0].parcel.void.clone());
+    local.unsettled.open(&calls);
+    let (local, settle, void) = (local.clone(), queue.settle, messages[0].fetched.void.clone());
     tokio::spawn(async move {
         match timeout(settle, answer).await {
             Ok(Some(done)) => {
@@ -57,23 +62,23 @@ pub(super) fn watch(desk: &Arc<Desk>, queue: &Queue, messages: &[Message], answe
                 // They then run again, so this one must too.
                 let settled =
                     calls.iter().map(|(n, id, _)| (*id, done[*n] && !void.is_cancelled()));
-                desk.unsettled.lock().settled.extend(settled);
+                local.unsettled.lock().settled.extend(settled);
             }
             Ok(None) => {
-                desk.unsettled.open(&calls);
-                desk.news.notify_one();
+                local.unsettled.open(&calls);
+                local.news.notify_one();
                 sleep(settle).await;
             }
             // The prioritizer has counted the same time.
             Err(_) => {}
         }
-        let open = &mut desk.unsettled.lock().open;
+        let open = &mut local.unsettled.lock().open;
         calls.iter().for_each(|(_, id, _)| drop(open.remove(id)));
-        desk.news.notify_one();
+        local.news.notify_one();
     });
 }
 
-impl UnsettledCalls {
+impl OpenCalls {
     /// Moves the news into the session's next report, and says whether there was any.
     pub fn report_to(&self, session: &mut Session, now: impl Fn() -> Timestamp) -> bool {
         let State { open, opened, settled } = &mut *self.lock();

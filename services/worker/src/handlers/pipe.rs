@@ -131,9 +131,9 @@ impl Process {
         let (Some(stdin), Some(stdout), Some(errors)) = pipes else {
             unreachable!("all three are piped")
         };
-        let ((hear, heard), stderr, mut readers) =
+        let ((sender, heard), stderr, mut readers) =
             (mpsc::channel(4), Arc::<Mutex<Tail>>::default(), JoinSet::new());
-        readers.spawn(read_lines(stdout, hear).in_current_span());
+        readers.spawn(read_lines(stdout, sender).in_current_span());
         let tail = stderr.clone();
         readers.spawn(pass_on(errors, move |bytes| lock(&tail).push(bytes)));
         Ok(Self { group, stdin, readers, heard, stderr })
@@ -203,19 +203,19 @@ fn ignore(reply: &Reply) {
     );
 }
 
-async fn read_lines(stdout: ChildStdout, hear: mpsc::Sender<Heard>) {
+async fn read_lines(stdout: ChildStdout, sender: mpsc::Sender<Heard>) {
     let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
     while let Ok(1..) = (&mut stdout).take(LINE_LIMIT as u64 + 1).read_until(b'\n', &mut line).await
     {
         if line.len() > LINE_LIMIT && !line.ends_with(b"\n") {
-            let _ = hear.send(Heard::TooLong).await;
+            let _ = sender.send(Heard::TooLong).await;
             return;
         }
         let text = offramp_core::text::decode_lossy(&line);
         let text = text.trim_ascii();
         match Reply::parse(text) {
             // Nobody listens during a shutdown, but the process's last lines are still logged.
-            Some(reply) => drop(hear.send(Heard::Reply(reply)).await),
+            Some(reply) => drop(sender.send(Heard::Reply(reply)).await),
             None if text.is_empty() => {}
             None => info!("handler: {}", &text[..text.floor_char_boundary(LOGGED_BYTES)]),
         }

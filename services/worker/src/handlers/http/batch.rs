@@ -54,7 +54,7 @@ impl SizeLimit {
 }
 
 fn size(message: &Message) -> usize {
-    message.parcel.claim.run.tickets[message.position].bytes as usize + FIELD_BYTES
+    message.fetched.claim.run.entries[message.position].bytes as usize + FIELD_BYTES
 }
 
 pub(super) fn body(messages: &[Message]) -> Bytes {

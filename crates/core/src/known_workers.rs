@@ -1,0 +1,63 @@
+//! The workers that a prioritizer has seen, remembered across a loss of Redis.
+//!
+//! When Redis loses its state, nobody knows which calls were open, so ordered messages wait for
+//! `settle`. But a worker names its open calls when it next gets through. Once every worker has,
+//! there is no need to wait any longer.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::Timestamp;
+
+/// When each worker was last heard from.
+#[derive(Debug, Default)]
+pub struct KnownWorkers {
+    /// Since when it has known all the workers.
+    complete_since: Option<Timestamp>,
+    last_heard: HashMap<u32, Timestamp>,
+}
+
+impl KnownWorkers {
+    /// Takes in the workers of a state that agrees with Kafka, and forgets those that have been
+    /// silent for longer than `keep`.
+    pub fn observe(&mut self, workers: &[(u32, Timestamp)], keep: Duration, now: Timestamp) {
+        self.complete_since.get_or_insert(now);
+        for &(worker, heard) in workers {
+            let last = self.last_heard.entry(worker).or_insert(heard);
+            *last = heard.max(*last);
+        }
+        self.last_heard.retain(|_, heard| now.since(*heard) <= keep);
+    }
+
+    /// Whether every worker from before `loss` has been heard from since.
+    pub fn all_heard_since(&self, loss: Timestamp) -> bool {
+        self.complete_since.is_some_and(|since| since < loss)
+            && self.last_heard.values().all(|heard| *heard > loss)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEEP: Duration = Duration::from_millis(100);
+    const LOSS: Timestamp = Timestamp(50);
+
+    #[test]
+    fn a_silent_worker_is_waited_for_until_it_is_heard_or_forgotten() {
+        let mut known_workers = KnownWorkers::default();
+        known_workers.observe(&[(1, Timestamp(10)), (2, Timestamp(10))], KEEP, Timestamp(20));
+        known_workers.observe(&[(1, Timestamp(60))], KEEP, Timestamp(70));
+        assert!(!known_workers.all_heard_since(LOSS));
+        known_workers.observe(&[(1, Timestamp(110))], KEEP, Timestamp(111));
+        assert!(known_workers.all_heard_since(LOSS));
+    }
+
+    #[test]
+    fn a_roster_that_began_after_the_loss_proves_nothing() {
+        let mut known_workers = KnownWorkers::default();
+        known_workers.observe(&[(1, Timestamp(60))], KEEP, Timestamp(70));
+        assert!(!known_workers.all_heard_since(LOSS));
+    }
+}

@@ -1,0 +1,129 @@
+//! What the prioritizer reports about a queue, its partitions and single messages.
+
+use std::time::Duration;
+
+use crate::{
+    MessageRef, Offset, Partition, PayloadId, Priority, Reason, RetryState, Timestamp,
+    TraceContext, UnfinishedOffsets,
+};
+
+/// A partition's unfinished work, from which the committer makes its commit. It may be a little
+/// old, which is safe: it then names messages that have finished since.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub partition: Partition,
+    /// What is not finished, whether it is staged or not.
+    pub unfinished: UnfinishedOffsets,
+    /// The lowest unfinished message, which keeps the commit from moving, if it is staged.
+    pub holder: Option<MessageDetails>,
+    /// How many messages wait for an operator, and the first of them.
+    pub held: u64,
+    pub first_held: Option<MessageDetails>,
+    /// The highest offset that is known to be finished, or -1.
+    pub newest_finished: Offset,
+    /// Under at-most-once, the highest commit that the prioritizer has been told of.
+    pub confirmed_commit: Offset,
+}
+
+impl Progress {
+    /// The progress of a partition that has just been opened.
+    pub fn opened(partition: Partition, unfinished: UnfinishedOffsets) -> Self {
+        let (holder, first_held) = (None, None);
+        Self {
+            partition,
+            unfinished,
+            holder,
+            held: 0,
+            first_held,
+            newest_finished: -1,
+            confirmed_commit: 0,
+        }
+    }
+}
+
+/// All that the prioritizer knows about an unfinished message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MessageDetails {
+    pub offset: Offset,
+    pub priority: String,
+    pub staged_at: Timestamp,
+    pub waiting_for: WaitingFor,
+    pub history: RetryState,
+    pub message: MessageRef,
+    /// Where its payload is: the value in Redis, the first byte and the size.
+    pub payload: (PayloadId, u32, u32),
+    pub trace: Option<TraceContext>,
+}
+
+/// What must happen before a message can go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitingFor {
+    /// A worker must claim it or, if one has, finish its call.
+    Worker,
+    /// This other message of its key must finish, or a call of it whose end is unknown must settle.
+    /// The message's own offset stands for the calls that were open when Redis lost its state.
+    EarlierMessage {
+        offset: Offset,
+        parked: bool,
+    },
+    /// Its delay or its backoff must end.
+    Time(Timestamp),
+    Operator(Reason),
+    /// Its dead letter must be written.
+    DeadLetter(Reason),
+    /// Its partition is paused, or it lies beyond the boundary of a drain.
+    Resume,
+}
+
+/// The queue in numbers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub totals: Totals,
+    /// How many batches the prioritizer has taken in and not freed.
+    pub batches: u64,
+    /// A topic of this priority has unread records, so less urgent messages wait.
+    pub unread_priority: Option<Priority>,
+    pub priorities: Vec<PriorityCounts>,
+}
+
+impl Summary {
+    pub fn unfinished(&self) -> u64 {
+        let sum = |of: &PriorityCounts| of.runnable + of.blocked + of.parked + of.dead_lettering;
+        self.priorities.iter().map(sum).sum()
+    }
+}
+
+/// Counts since the queue's state in Redis was created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub staged: u64,
+    pub done: u64,
+    pub dead: u64,
+    /// Attempts that were spent without success.
+    pub failed: u64,
+    pub unknown_priorities: u64,
+    /// How many messages handlers were given, and how long they took over them.
+    pub handled: u64,
+    pub busy: Duration,
+}
+
+/// The unfinished messages of one priority.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PriorityCounts {
+    pub name: String,
+    /// Ready or running. The prioritizer does not hear of claims, so it cannot tell which.
+    pub runnable: u64,
+    pub blocked: u64,
+    pub parked: u64,
+    /// Waiting for their dead letter to be written.
+    pub dead_lettering: u64,
+}
+
+/// A moment in the life of a sampled message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TracePoint {
+    pub context: TraceContext,
+    pub partition: Partition,
+    pub offset: Offset,
+    pub at: Timestamp,
+}

@@ -1,0 +1,103 @@
+//! What a worker reports about the messages that it has claimed.
+
+use std::time::Duration;
+
+use crate::{BatchId, MessageRef, Timestamp};
+
+/// How a claimed message ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// The call failed. `after` is the wait that the handler asked for.
+    Retry {
+        after: Option<Duration>,
+        error: String,
+    },
+    /// The handler asked for less work, which need not be this message's fault.
+    Busy {
+        after: Option<Duration>,
+        error: String,
+    },
+    /// The handler says that no retry can succeed.
+    Reject {
+        error: String,
+    },
+    /// It was not started.
+    Returned,
+    /// The worker ended its call, as at a shutdown.
+    Cancelled,
+    /// This revision of its batch is not in Redis.
+    Missing {
+        revision: u8,
+    },
+    /// The call never reached the handler, so the message waits without spending an attempt.
+    Unreached {
+        error: String,
+    },
+}
+
+impl Outcome {
+    /// What the handler said, if it failed.
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Retry { error, .. }
+            | Self::Busy { error, .. }
+            | Self::Reject { error }
+            | Self::Unreached { error } => Some(error),
+            Self::Done | Self::Returned | Self::Cancelled | Self::Missing { .. } => None,
+        }
+    }
+
+    /// Whether the worker has tried to call the handler.
+    pub(crate) fn was_called(&self) -> bool {
+        !matches!(self, Self::Returned | Self::Missing { .. })
+    }
+
+    /// Whether the call failed in a way that calls for another.
+    pub(crate) fn is_retried(&self) -> bool {
+        matches!(self, Self::Retry { .. } | Self::Busy { .. } | Self::Unreached { .. })
+    }
+}
+
+/// Outcomes of claimed messages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// Nearly every outcome is "done", so those are kept small: a position in `batches`, and the
+    /// message's ordinal.
+    pub batches: Vec<BatchId>,
+    pub done: Vec<(u32, u16)>,
+    pub others: Vec<(MessageRef, Outcome)>,
+    /// The claims were of dead letters, so "done" means that Kafka has the letter.
+    pub letters: bool,
+    /// When each sampled message's call began.
+    pub starts: Vec<(MessageRef, Timestamp)>,
+    /// How many messages were handled, and for how long they kept the handler busy.
+    pub handled: u64,
+    pub busy: Duration,
+}
+
+impl Report {
+    pub fn push(&mut self, message: MessageRef, outcome: Outcome) {
+        if outcome != Outcome::Done {
+            return self.others.push((message, outcome));
+        }
+        let mut recent = self.batches.iter().enumerate().rev().take(64);
+        let known = recent.find_map(|(index, batch)| (*batch == message.batch).then_some(index));
+        let index = known.unwrap_or_else(|| {
+            self.batches.push(message.batch);
+            self.batches.len() - 1
+        });
+        self.done.push((index as u32, message.ordinal));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.done.is_empty() && self.others.is_empty()
+    }
+
+    /// The messages that are done, in the order in which they finished.
+    pub fn done(&self) -> impl Iterator<Item = MessageRef> {
+        self.done.iter().filter_map(|&(batch, ordinal)| {
+            Some(MessageRef { batch: *self.batches.get(batch as usize)?, ordinal })
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Keeps Redis holding little but unfinished messages: frees finished batches, copies mostly
+//! finished ones into smaller ones, and says what each counts for in the budgets.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::message_table::{BatchHandle, MessageTable};
+use super::partitions::PartitionHandle;
+use crate::{BatchIndex, BatchState, BudgetCharge, Decisions, Timestamp, Usage};
+
+/// A batch whose remaining messages can run is copied only after none has finished for this long.
+const COPY_DELAY: Duration = Duration::from_millis(500);
+/// A copy must free at least this many bytes.
+const WORTH_COPYING: u32 = 2048;
+/// Redis does nothing else while it copies, so one step copies only this many ranges and bytes.
+const STEP_RANGES: usize = 4096;
+const STEP_BYTES: u32 = 4 << 20;
+/// What Redis spends on a message's retry state, besides its error.
+const RETRY_STATE_BYTES: usize = 32;
+
+#[derive(Debug, Default)]
+pub(super) struct BatchStorage {
+    /// When to look again at each batch that is mostly finished, by time and by batch.
+    timers: BTreeSet<(Timestamp, BatchHandle)>,
+    timer_of: HashMap<BatchHandle, Timestamp>,
+}
+
+impl BatchStorage {
+    /// Decides how each changed batch is stored, and returns the partitions of those batches.
+    pub fn store_changes(
+        &mut self,
+        table: &mut MessageTable,
+        decisions: &mut Decisions,
+        now: Timestamp,
+    ) -> BTreeSet<PartitionHandle> {
+        while let Some(&(_, batch)) = self.timers.first().filter(|(time, _)| *time <= now) {
+            self.cancel_timer(batch);
+            table.mark_changed(batch);
+        }
+        let (mut partitions, mut ranges, mut bytes) = (BTreeSet::new(), 0, 0);
+        for handle in table.take_changed() {
+            let batch = table.batch_mut(handle);
+            batch.has_returns = false;
+            let (partition, is_finished) = (batch.partition, batch.unfinished == 0);
+            partitions.insert(partition);
+            if let Some(offset) = batch.needs_storing.then(|| batch.newest_finished()).flatten() {
+                let newest = &mut table.partitions[partition].newest_finished;
+                *newest = offset.max(*newest);
+            }
+            if is_finished {
+                self.cancel_timer(handle);
+                let batch = table.remove(handle);
+                free(&batch.index, batch.charge, decisions);
+                continue;
+            }
+            match copy_time(table, handle, now) {
+                Some(time) if time <= now && ranges < STEP_RANGES && bytes < STEP_BYTES => {
+                    let copy = table.compact(handle);
+                    ranges += copy.ranges.len();
+                    bytes += table.batch(handle).payload_bytes;
+                    decisions.freed.push(copy.from);
+                    decisions.copies.push(copy);
+                }
+                Some(time) => {
+                    self.timers.insert((*self.timer_of.entry(handle).or_insert(time), handle));
+                }
+                None => {}
+            }
+            store_state(table, handle, decisions);
+        }
+        partitions
+    }
+
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        self.timers.first().map(|(time, _)| *time)
+    }
+
+    fn cancel_timer(&mut self, batch: BatchHandle) {
+        if let Some(time) = self.timer_of.remove(&batch) {
+            self.timers.remove(&(time, batch));
+        }
+    }
+}
+
+/// Frees a batch that was never put in the table.
+pub(super) fn discard(index: &BatchIndex, stored: Option<&BatchState>, decisions: &mut Decisions) {
+    free(index, stored.map_or_else(|| BudgetCharge::fresh(index), |of| of.charge), decisions);
+}
+
+fn free(index: &BatchIndex, charge: BudgetCharge, decisions: &mut Decisions) {
+    change_charge(index, charge, BudgetCharge::default(), decisions);
+    decisions.freed.push(index.id);
+}
+
+/// When the batch should be copied into a smaller one, if it is mostly finished.
+fn copy_time(table: &MessageTable, handle: BatchHandle, now: Timestamp) -> Option<Timestamp> {
+    let batch = table.batch(handle);
+    if batch.payload_bytes - batch.unfinished_bytes < batch.unfinished_bytes.max(WORTH_COPYING) {
+        return None;
+    }
+    if batch.parked == batch.unfinished {
+        return Some(now);
+    }
+    // Runs that are already published point into the old revision, so a worker would have to give
+    // them back. That is avoided while the workers are still on their way through this batch.
+    let is_passed = table.partitions[batch.partition].newest_finished > batch.last_offset();
+    Some(if is_passed { batch.last_finish } else { now } + COPY_DELAY)
+}
+
+fn store_state(table: &mut MessageTable, handle: BatchHandle, decisions: &mut Decisions) {
+    let batch = table.batch_mut(handle);
+    let errors = batch.retry_states.values().map(|state| RETRY_STATE_BYTES + state.error.len());
+    let bytes = batch.stored_bytes + errors.sum::<usize>() as u64;
+    let charge = BudgetCharge { parked: batch.parked == batch.unfinished, bytes };
+    let old = std::mem::replace(&mut batch.charge, charge);
+    change_charge(&batch.index, old, charge, decisions);
+    if std::mem::take(&mut batch.needs_storing) || old != charge {
+        decisions.batch_states.push((batch.index.id, batch.state()));
+    }
+}
+
+fn change_charge(
+    index: &BatchIndex,
+    old: BudgetCharge,
+    new: BudgetCharge,
+    decisions: &mut Decisions,
+) {
+    let changes = [(old.parked, -(old.bytes as i64)), (new.parked, new.bytes as i64)];
+    for (parked, bytes) in changes.into_iter().filter(|&(_, bytes)| bytes != 0 && old != new) {
+        let (partition, level) = (index.partition.clone(), index.account.clone());
+        decisions.usage.push(Usage { partition, level, parked, bytes });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{NOW, entry, table_of};
+    use super::super::message_state::MessageState;
+    use super::*;
+
+    #[test]
+    fn a_batch_that_is_freed_gives_back_its_charge_and_leaves_no_timer() {
+        let (mut table, messages) = table_of(&Vec::from_iter((0..10).map(entry)));
+        let (mut storage, mut decisions) = (BatchStorage::default(), Decisions::default());
+        let charged = table.batch(messages[0].batch).charge.bytes as i64;
+        messages[1..].iter().for_each(|&message| table.set_state(message, MessageState::Finished));
+        storage.store_changes(&mut table, &mut decisions, NOW);
+        assert_eq!(decisions.batch_states[0].1.finished, [0b1111_1110, 0b11]);
+        assert_eq!(storage.next_deadline(), Some(NOW + COPY_DELAY));
+
+        table.set_state(messages[0], MessageState::Finished);
+        storage.store_changes(&mut table, &mut decisions, NOW);
+        assert_eq!((decisions.freed.len(), storage.next_deadline()), (1, None));
+        assert_eq!(decisions.usage.iter().map(|usage| usage.bytes).sum::<i64>(), -charged);
+    }
+}

@@ -1,0 +1,125 @@
+//! Packs the messages that the dispatcher has chosen into runs, the form in which workers claim.
+
+use super::super::key_order::KeyOrder;
+use super::super::message_state::MessageState;
+use super::super::message_table::{MessageHandle, MessageTable};
+use super::super::partitions::PartitionHandle;
+use crate::{
+    DeadLetterInfo, Disposition, Lane, Recall, RetryState, Rules, Run, RunEntry, RunHeader,
+};
+
+/// A run is closed once it has this many messages, or their payloads have this many bytes.
+pub(super) const MAX_RUN_MESSAGES: usize = 1024;
+const MAX_RUN_BYTES: u64 = 1 << 20;
+
+/// A message that is to be published. If it is the first of a chain, the rest goes with it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chosen {
+    pub partition: PartitionHandle,
+    pub age_rank: u64,
+    pub message: MessageHandle,
+}
+
+pub(super) struct RunPacker<'a> {
+    pub table: &'a MessageTable,
+    pub keys: &'a mut KeyOrder,
+    pub rules: &'a Rules,
+}
+
+impl RunPacker<'_> {
+    /// Makes one run from the front of `chosen`, and advances `chosen` past it. The run ends at
+    /// `limit` messages, at another partition, and around a message that must run alone.
+    pub fn pack(&mut self, chosen: &mut &[Chosen], lane: Lane, position: u64, limit: usize) -> Run {
+        let first = chosen[0];
+        let mut run = Run { header: self.header(first, lane, position), entries: Vec::new() };
+        let mut bytes = 0;
+        while let Some((next, rest)) = chosen.split_first() {
+            let is_full = run.entries.len() >= limit || bytes >= MAX_RUN_BYTES;
+            let is_apart = next.partition != first.partition
+                || run.header.alone
+                || self.runs_alone(next.message);
+            if !run.entries.is_empty() && (is_full || is_apart) {
+                break;
+            }
+            bytes += self.add(&mut run, next.message);
+            *chosen = rest;
+        }
+        run
+    }
+
+    #[inline]
+    fn runs_alone(&self, message: MessageHandle) -> bool {
+        let is_suspect =
+            |state: &RetryState| state.runs_alone() && state.disposition == Disposition::Run;
+        self.table.retry_state(message).is_some_and(is_suspect)
+    }
+
+    fn header(&self, first: Chosen, lane: Lane, position: u64) -> RunHeader {
+        let (table, message) = (self.table, first.message);
+        let source = &table.partitions[first.partition].position;
+        let staged_at = table.batch(message.batch).index.staged_at;
+        RunHeader {
+            lane,
+            position,
+            first_offset: table.entry(message).offset,
+            ready_at: staged_at.max(table.disposition_and_due(message).1),
+            partition: source.partition.clone(),
+            topic_id: source.unstaged.topic_id,
+            generation: source.unstaged.generation,
+            levels: self.rules.levels.clone(),
+            ordered: false,
+            alone: self.runs_alone(message),
+            payloads: Vec::new(),
+            letters: Vec::new(),
+        }
+    }
+
+    /// Adds a message or a chain to a run, and returns the size of its payloads.
+    #[inline]
+    fn add(&mut self, run: &mut Run, first: MessageHandle) -> u64 {
+        let (table, tracked) = (self.table, self.table.get(first));
+        let (Lane::Work(priority), MessageState::Published, Some(chain)) =
+            (run.header.lane, tracked.state, tracked.chain)
+        else {
+            return add_entry(table, run, first, false);
+        };
+        run.header.ordered = true;
+        let recall = Recall { priority, position: Some(run.header.position) };
+        let messages = self.keys.put_in_run(chain, recall);
+        messages.map(|message| add_entry(table, run, message, message != first)).sum()
+    }
+}
+
+#[inline]
+fn add_entry(table: &MessageTable, run: &mut Run, message: MessageHandle, follows: bool) -> u64 {
+    let (id, tracked) = (table.batch(message.batch).index.id, table.get(message));
+    let (history, payloads) = (table.retry_state(message), &mut run.header.payloads);
+    let payload = payloads.iter().rposition(|known| *known == id).unwrap_or_else(|| {
+        payloads.push(id);
+        payloads.len() - 1
+    });
+    run.entries.push(RunEntry {
+        payload: payload as u16,
+        start: tracked.start,
+        bytes: tracked.bytes,
+        ordinal: message.ordinal,
+        attempt: match tracked.state {
+            MessageState::CheckingReceipt => RunEntry::RECEIPT_CHECK,
+            _ => history.map_or(0, |state| state.attempts).min(RunEntry::MAX_ATTEMPT - 1) + 1,
+        },
+        priority: tracked.priority,
+        follows,
+    });
+    if let (Lane::Dead, Some(state)) = (run.header.lane, history)
+        && let Disposition::DeadLetter(reason) = state.disposition
+    {
+        run.header.letters.push(DeadLetterInfo {
+            message: table.reference(message),
+            reason,
+            attempts: state.attempts,
+            failed_at: state.failed_at,
+            error: state.error.clone(),
+        });
+    }
+    u64::from(tracked.bytes)
+}

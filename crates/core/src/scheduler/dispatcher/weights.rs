@@ -1,0 +1,56 @@
+//! Gives each priority its share of the messages, under `priority.weights`.
+//!
+//! Each priority has a counter, which every published message advances by the inverse of the
+//! priority's weight. A run's position is that counter, and workers claim the run with the lowest
+//! position in any lane. A priority of twice the weight so gets twice the messages.
+
+use crate::{Priority, RunOrder};
+
+/// No run starts beyond this, which leaves room for the longest run at the lowest weight.
+const LAST_POSITION: f64 = (RunOrder::POSITION_LIMIT / 2) as f64;
+
+#[derive(Debug)]
+pub(super) struct Weights {
+    /// How far one message advances each priority's counter.
+    steps: [f64; Priority::LIMIT],
+    counters: [f64; Priority::LIMIT],
+}
+
+impl Weights {
+    pub fn new(weights: &[u32]) -> Self {
+        let heaviest = f64::from(weights.iter().copied().max().unwrap_or(1));
+        let step = |n| weights.get(n).map_or(1.0, |&weight| heaviest / f64::from(weight));
+        Self { steps: std::array::from_fn(step), counters: [0.0; Priority::LIMIT] }
+    }
+
+    /// The position of the priority's next run.
+    pub fn position(&self, priority: Priority) -> u64 {
+        self.counters[priority.index()] as u64
+    }
+
+    pub fn count(&mut self, priority: Priority, messages: usize) {
+        self.counters[priority.index()] += messages as f64 * self.steps[priority.index()];
+    }
+
+    /// Lets a priority that had no work start where the workers are now. Otherwise it would have
+    /// saved up its share, and would keep the others waiting until it had used that.
+    pub fn catch_up(&mut self, priority: Priority, workers_position: u64) {
+        let counter = &mut self.counters[priority.index()];
+        *counter = counter.max(workers_position as f64);
+    }
+
+    /// Undoes the counting of runs that were taken back, from this position on.
+    pub fn rewind(&mut self, priority: Priority, position: u64) {
+        self.counters[priority.index()] = position as f64;
+    }
+
+    /// Whether the priority must wait for [`Self::rebase`], as Redis can hold no higher position.
+    pub fn is_exhausted(&self, priority: Priority) -> bool {
+        self.counters[priority.index()] >= LAST_POSITION
+    }
+
+    /// Counts from zero again at this position. No run may be left in any lane.
+    pub fn rebase(&mut self, position: u64) {
+        self.counters = self.counters.map(|counter| (counter - position as f64).max(0.0));
+    }
+}

@@ -1,0 +1,46 @@
+//! What a scheduler starts from.
+
+use std::time::Duration;
+
+use crate::{
+    BatchIndex, BatchState, Delivery, Event, IngestPosition, MessageRef, Order, Pauses,
+    RetryPolicy, Rules, Settling, Summary, UnsettledCall,
+};
+
+/// The settings of a queue that decide what runs next.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SchedulerSettings {
+    pub rules: Rules,
+    pub order: Order,
+    pub retry: RetryPolicy,
+    /// How long a worker or an ingestor may be silent before it is taken to be gone.
+    pub lease: Duration,
+    /// Each priority's share of the messages; `None` is strict priority.
+    pub weights: Option<Vec<u32>>,
+    pub rate_limited: bool,
+    pub delivery: Delivery,
+    pub settling: Settling,
+    /// Under strict priority, how many messages of each priority may always be published and
+    /// unclaimed. More are while the workers claim quickly.
+    pub min_window: usize,
+}
+
+impl SchedulerSettings {
+    /// Enough for any worker to go on for the time that the prioritizer takes to publish more.
+    pub const DEFAULT_MIN_WINDOW: usize = 4096;
+}
+
+/// A queue as a new prioritizer finds it in Redis. It clears the lanes first, and then reads the
+/// claims before the inbox, so that a message which moves from one to the other is not missed.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub summary: Summary,
+    pub partitions: Vec<IngestPosition>,
+    pub batches: Vec<(BatchIndex, Option<BatchState>)>,
+    /// The messages that workers have claimed and not reported.
+    pub claimed: Vec<MessageRef>,
+    /// The whole inbox, which the scheduler handles as it loads.
+    pub inbox: Vec<Event>,
+    pub pauses: Pauses,
+    pub unsettled: Vec<UnsettledCall>,
+}

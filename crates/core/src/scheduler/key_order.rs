@@ -1,0 +1,355 @@
+//! Which message of each key may run.
+//!
+//! A key's unfinished messages form a chain. The front of a chain is published as a whole, for one
+//! worker to run in order, and nothing more of it is published until all of that has come back.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU32;
+
+use foldhash::HashMap;
+
+use super::message_state::MessageState;
+use super::message_table::{MessageHandle, MessageTable};
+use super::partitions::PartitionHandle;
+use super::unsettled::{Allowed, UnsettledCalls};
+use crate::{Delivery, Offset, Order, Priority, Recall, RetryState, SchedulerSettings};
+
+/// A position in [`KeyOrder::chains`], counted from 1 so that `Option<ChainId>` is small.
+pub(super) type ChainId = NonZeroU32;
+
+/// A partition, and [`Order::chain_key`] of a message.
+type ChainKey = (PartitionHandle, u64);
+
+/// What is published of a chain does not cross a multiple of this many offsets. All keys then move
+/// through a partition together, and a worker finds its payloads in a few neighbouring batches.
+const OFFSET_SPAN: Offset = 1 << 14;
+const MAX_PUBLISHED_BYTES: u32 = 1 << 20;
+/// How many messages of a chain are published together at first, and at most.
+const FIRST_LIMIT: u32 = 16;
+const MAX_LIMIT: u32 = 1024;
+
+#[derive(Debug, Default)]
+struct Chain {
+    key: ChainKey,
+    /// In the order of their offsets.
+    messages: VecDeque<MessageHandle>,
+    /// No offset in `messages` is higher.
+    highest: Offset,
+    /// How many of the messages have each priority.
+    priorities: [u32; Priority::LIMIT],
+    /// How many were published together last, how many of those have not come back, and how many
+    /// have come back after a call.
+    published: u32,
+    outstanding: u32,
+    called: u32,
+    /// How many may be published together. A worker fetches them all, but gives back those that it
+    /// has not reached after a quarter of a second, so this follows how many it does reach.
+    limit: u32,
+    /// The priority with which the dispatcher was last told of the first message.
+    offered_as: Option<(MessageHandle, Priority)>,
+    /// How to take back the run that its published messages are in.
+    recall: Option<Recall>,
+    /// Its messages below this offset were claimed by a worker that was lost. They are published
+    /// one at a time, so that another loss shows which of them was running.
+    one_by_one_below: Offset,
+    /// Its first message is parked, and all those that were blocked have been parked behind it.
+    is_parked: bool,
+    is_changed: bool,
+}
+
+impl Chain {
+    /// A message cannot overtake its key, so the earlier ones take on the most urgent priority.
+    fn priority(&self) -> Priority {
+        Priority(self.priorities.iter().position(|&count| count > 0).unwrap_or(0) as u8)
+    }
+}
+
+/// What the other parts of the scheduler must do about chains that have changed.
+#[derive(Debug, Default)]
+pub(super) struct KeyChanges {
+    /// First messages that may now run, each with its chain's priority.
+    pub ready: Vec<(MessageHandle, Priority)>,
+    /// First messages that wait for nothing but at-most-once's commit.
+    pub awaiting_commit: Vec<MessageHandle>,
+    /// Runs that hold a chain which has since become more urgent.
+    pub recalls: Vec<Recall>,
+}
+
+#[derive(Debug)]
+pub(super) struct KeyOrder {
+    order: Order,
+    /// Every message is published on its own. A rate limit needs that to count each start, and
+    /// at-most-once because all that a lost worker has claimed becomes dead letters.
+    always_single: bool,
+    /// A chain that has ended is left in place, for the next key to use.
+    chains: Vec<Chain>,
+    vacant: Vec<ChainId>,
+    by_key: HashMap<ChainKey, ChainId>,
+    changed: Vec<ChainId>,
+}
+
+impl KeyOrder {
+    pub fn new(settings: &SchedulerSettings) -> Self {
+        let always_single = settings.rate_limited || settings.delivery == Delivery::AtMostOnce;
+        let (chains, vacant, by_key, changed) = Default::default();
+        Self { order: settings.order, always_single, chains, vacant, by_key, changed }
+    }
+
+    /// Adds a message to its key's chain, if it is ordered. Returns the state that it has for as
+    /// long as it waits there.
+    #[inline]
+    pub fn add(&mut self, table: &mut MessageTable, message: MessageHandle) -> MessageState {
+        let (partition, entry) = (table.batch(message.batch).partition, *table.entry(message));
+        let Some(key) = self.order.chain_key(entry.key) else { return MessageState::Blocked };
+        let id = self.find_or_start((partition, key));
+        table.set_chain(message, id);
+        let chain = self.change(id);
+        // Priorities are staged out of order if the queue was unordered at the time.
+        let place = match entry.offset >= chain.highest {
+            true => chain.messages.len(),
+            false => chain.messages.partition_point(|of| table.entry(*of).offset < entry.offset),
+        };
+        chain.highest = chain.highest.max(entry.offset);
+        chain.messages.insert(place, message);
+        chain.priorities[table.get(message).priority.index()] += 1;
+        let is_parked =
+            |before| table.has_parked() && table.state(chain.messages[before]).is_parked();
+        match chain.is_parked || place.checked_sub(1).is_some_and(is_parked) {
+            true => MessageState::BehindParked,
+            false => MessageState::Blocked,
+        }
+    }
+
+    /// Counts a message that was already in a run when it was added, and returns its state.
+    pub fn adopt_published(&mut self, id: ChainId) -> MessageState {
+        let chain = self.change(id);
+        chain.outstanding += 1;
+        if chain.outstanding == 1 { MessageState::Published } else { MessageState::Following }
+    }
+
+    /// Notes that a message has come back from its run. Call it before the message's state changes.
+    #[inline]
+    pub fn came_back(&mut self, table: &MessageTable, message: MessageHandle, was_called: bool) {
+        let tracked = table.get(message);
+        let (Some(id), MessageState::Published | MessageState::Following) =
+            (tracked.chain, tracked.state)
+        else {
+            return;
+        };
+        let chain = self.change(id);
+        chain.outstanding -= 1;
+        chain.called += u32::from(was_called);
+        if chain.outstanding == 0 {
+            chain.limit = match std::mem::take(&mut chain.called) {
+                0 => chain.limit,
+                called if called < chain.published => called,
+                called => chain.limit.max(2 * called).min(MAX_LIMIT),
+            };
+        }
+    }
+
+    /// Takes a finished message out of its chain.
+    #[inline]
+    pub fn remove(&mut self, table: &MessageTable, message: MessageHandle) {
+        let tracked = table.get(message);
+        let Some(id) = tracked.chain else { return };
+        let chain = self.change(id);
+        if chain.messages.pop_front_if(|first| *first == message).is_none() {
+            chain.messages.retain(|other| *other != message);
+        }
+        chain.priorities[tracked.priority.index()] -= 1;
+    }
+
+    /// Notes that the worker which had claimed the chain up to this offset was lost.
+    pub fn worker_lost(&mut self, id: ChainId, offset: Offset) {
+        self.change(id).one_by_one_below = offset + 1;
+    }
+
+    /// Has [`Self::advance`] look at a chain, because one of its messages has changed its state.
+    #[inline]
+    pub fn review(&mut self, id: ChainId) {
+        self.change(id);
+    }
+
+    /// The same for the chain of one key, if it has one.
+    pub fn review_key(&mut self, key: ChainKey) {
+        if let Some(&id) = self.by_key.get(&key) {
+            self.change(id);
+        }
+    }
+
+    pub fn review_all(&mut self) {
+        Vec::from_iter(self.by_key.values().copied()).into_iter().for_each(|id| self.review(id));
+    }
+
+    /// The earliest unfinished message of a chain.
+    pub fn first(&self, id: ChainId) -> MessageHandle {
+        self.chains[index(id)].messages[0]
+    }
+
+    /// How to take the chain's published messages back, if nobody has claimed them yet.
+    pub fn recall(&self, id: ChainId) -> Option<Recall> {
+        self.chains[index(id)].recall
+    }
+
+    /// Brings the chains that have changed up to date.
+    pub fn advance(&mut self, table: &mut MessageTable, unsettled: &UnsettledCalls) -> KeyChanges {
+        let mut changes = KeyChanges::default();
+        for id in std::mem::take(&mut self.changed) {
+            let chain = &mut self.chains[index(id)];
+            chain.is_changed = false;
+            let Some(&first) = chain.messages.front() else {
+                self.end(id);
+                continue;
+            };
+            let (state, priority) = (table.state(first), chain.priority());
+            match state {
+                _ if chain.outstanding > 0 => {
+                    if state == MessageState::Following {
+                        table.set_state(first, MessageState::Published);
+                    }
+                    changes.recalls.extend(chain.recall.take_if(|run| priority < run.priority));
+                }
+                MessageState::Ready if chain.offered_as == Some((first, priority)) => {}
+                _ if state.waits_only_for_key() => {
+                    if state == MessageState::BehindParked {
+                        unpark(chain, table);
+                    }
+                    chain.is_parked = false;
+                    if unsettled.allowed(table, first).includes_first() {
+                        table.set_state(first, MessageState::Ready);
+                        chain.offered_as = Some((first, priority));
+                        changes.ready.push((first, priority));
+                    } else {
+                        table.set_state(first, MessageState::Blocked);
+                    }
+                }
+                MessageState::AwaitingCommit => changes.awaiting_commit.push(first),
+                _ if state.is_parked() => park(chain, table),
+                _ => {}
+            }
+        }
+        changes
+    }
+
+    /// Marks a ready message, and as many of its key's next ones as may go with it, as published
+    /// with this priority. Returns how many that is, which is zero if the message has lost its
+    /// turn or its chain has another priority by now.
+    pub fn publish(
+        &mut self,
+        table: &mut MessageTable,
+        unsettled: &UnsettledCalls,
+        (id, first): (ChainId, MessageHandle),
+        priority: Priority,
+    ) -> u32 {
+        let (chain, allowed) = (&mut self.chains[index(id)], unsettled.allowed(table, first));
+        if chain.messages[0] != first || chain.outstanding > 0 || !allowed.includes_first() {
+            table.set_state(first, MessageState::Blocked);
+            return 0;
+        }
+        if chain.priority() != priority {
+            return 0;
+        }
+        let runs_alone =
+            |table: &MessageTable, of| table.retry_state(of).is_some_and(RetryState::runs_alone);
+        let is_single = self.always_single
+            || allowed == Allowed::FirstOnly
+            || runs_alone(table, first)
+            || (chain.one_by_one_below > 0 && table.entry(first).offset < chain.one_by_one_below);
+        let span = table.batch(first.batch).first_offset / OFFSET_SPAN;
+        // Messages after the last one of the chain's priority have no right to that priority.
+        let (mut urgent, mut bytes) = (chain.priorities[priority.index()], 0);
+        for &message in chain.messages.iter().take(if is_single { 1 } else { chain.limit as usize })
+        {
+            let tracked = *table.get(message);
+            let fits = urgent > 0
+                && bytes < MAX_PUBLISHED_BYTES
+                && table.batch(message.batch).first_offset / OFFSET_SPAN == span;
+            let state = match message == first {
+                true => MessageState::Published,
+                false
+                    if fits
+                        && tracked.state.waits_only_for_key()
+                        && !runs_alone(table, message) =>
+                {
+                    MessageState::Following
+                }
+                false => break,
+            };
+            table.set_state(message, state);
+            urgent -= u32::from(tracked.priority == priority);
+            bytes += tracked.bytes;
+            chain.outstanding += 1;
+        }
+        chain.published = chain.outstanding;
+        chain.published
+    }
+
+    /// Notes which run the messages of the last [`Self::publish`] go into, and lists them.
+    pub fn put_in_run(&mut self, id: ChainId, run: Recall) -> impl Iterator<Item = MessageHandle> {
+        let chain = &mut self.chains[index(id)];
+        chain.recall = Some(run);
+        chain.messages.iter().copied().take(chain.published as usize)
+    }
+
+    #[inline]
+    fn change(&mut self, id: ChainId) -> &mut Chain {
+        let chain = &mut self.chains[index(id)];
+        if !std::mem::replace(&mut chain.is_changed, true) {
+            self.changed.push(id);
+        }
+        chain
+    }
+
+    fn find_or_start(&mut self, key: ChainKey) -> ChainId {
+        *self.by_key.entry(key).or_insert_with(|| {
+            let id = self.vacant.pop().unwrap_or_else(|| {
+                self.chains.push(Chain::default());
+                ChainId::new(self.chains.len() as u32).expect("one was just pushed")
+            });
+            let chain = &mut self.chains[index(id)];
+            (chain.key, chain.limit) = (key, FIRST_LIMIT);
+            id
+        })
+    }
+
+    fn end(&mut self, id: ChainId) {
+        let chain = &mut self.chains[index(id)];
+        let (key, mut messages) = (chain.key, std::mem::take(&mut chain.messages));
+        messages.shrink_to(4);
+        *chain = Chain { messages, ..Chain::default() };
+        self.by_key.remove(&key);
+        self.vacant.push(id);
+    }
+}
+
+#[inline]
+fn index(id: ChainId) -> usize {
+    id.get() as usize - 1
+}
+
+/// Parks all that waits behind a parked first message. A held key's chain may be very long, so it
+/// is walked only once; messages that are added later are parked as they come.
+fn park(chain: &mut Chain, table: &mut MessageTable) {
+    if !std::mem::replace(&mut chain.is_parked, true) {
+        for &message in &chain.messages {
+            if table.state(message).waits_only_for_key() {
+                table.set_state(message, MessageState::BehindParked);
+            }
+        }
+    }
+}
+
+/// Undoes [`park`], as far as the next message that is parked for a reason of its own.
+fn unpark(chain: &Chain, table: &mut MessageTable) {
+    for &message in &chain.messages {
+        match table.state(message) {
+            MessageState::BehindParked => table.set_state(message, MessageState::Blocked),
+            state if state.is_parked() => break,
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,51 @@
+//! The states of a staged message, each defined by what the message waits for.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum MessageState {
+    /// Waits for the dispatcher to publish it.
+    Ready,
+    /// Waits for a worker to claim it, or for that worker's outcome.
+    Published,
+    /// Was published in one chain with earlier messages of its key, and waits for those.
+    Following,
+    /// Waits for an earlier message of its key, and is not published.
+    Blocked,
+    /// Waits for the committer to write its dead letter.
+    DeadLettering,
+    /// Was given up under exactly-once, and waits for a worker to look for its receipt.
+    CheckingReceipt,
+    /// Under at-most-once, waits for Kafka's commit to pass it.
+    AwaitingCommit,
+    /// Waits for the end of a delay or of a backoff.
+    AwaitingTime,
+    /// Waits for its partition to be resumed.
+    Paused,
+    /// Waits for an operator to retry it or give it up.
+    Held,
+    /// Waits for an earlier message of its key that is itself parked.
+    BehindParked,
+    Finished,
+}
+
+impl MessageState {
+    pub const COUNT: usize = Self::Finished as usize + 1;
+
+    /// Whether more workers would not shorten its wait. Such messages count against `max_parked`.
+    pub fn is_parked(self) -> bool {
+        matches!(self, Self::AwaitingTime | Self::Paused | Self::Held | Self::BehindParked)
+    }
+
+    /// Whether a run names it. The scheduler must then wait for the event that brings it back
+    /// before it may do anything else with the message.
+    pub fn is_in_run(self) -> bool {
+        matches!(
+            self,
+            Self::Published | Self::Following | Self::DeadLettering | Self::CheckingReceipt
+        )
+    }
+
+    /// Whether it could run as soon as the earlier messages of its key have finished.
+    pub fn waits_only_for_key(self) -> bool {
+        matches!(self, Self::Ready | Self::Blocked | Self::BehindParked)
+    }
+}

@@ -1,0 +1,320 @@
+//! Every staged message and its state. All changes of state go through the table, so that its
+//! counts stay true and it knows which batches have changed.
+
+use foldhash::HashMap;
+
+use super::batch::{Batch, TrackedMessage};
+use super::key_order::ChainId;
+use super::message_state::MessageState;
+use super::partitions::{PartitionHandle, Partitions};
+use crate::{
+    BatchCopy, BatchId, BatchIndex, BatchState, Disposition, IndexEntry, MessageRef, Offset,
+    Partition, Priority, PriorityCounts, RetryState, Rules, Timestamp,
+};
+
+/// A batch's place in the table. Once the batch is removed, another may get the same handle.
+pub(super) type BatchHandle = u32;
+
+/// A message's place in the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct MessageHandle {
+    pub batch: BatchHandle,
+    pub ordinal: u16,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct MessageTable {
+    pub partitions: Partitions,
+    batches: Vec<Option<Batch>>,
+    vacant: Vec<BatchHandle>,
+    handles: HashMap<BatchId, BatchHandle>,
+    /// How many messages there are, by priority and state.
+    counts: [[u64; MessageState::COUNT]; Priority::LIMIT],
+    parked: u64,
+    /// The batches that have changed, and for each handle whether it is in that list.
+    changed: Vec<BatchHandle>,
+    is_changed: Vec<bool>,
+}
+
+/// Adding, removing and finding batches and messages.
+impl MessageTable {
+    /// The partition of a batch, unless the batch is from an earlier epoch of it.
+    pub fn current_partition(&self, index: &BatchIndex) -> Option<PartitionHandle> {
+        let partition = self.partitions.find(&index.partition)?;
+        (self.partitions[partition].position.epoch == index.epoch).then_some(partition)
+    }
+
+    /// Adds a batch, whose unfinished messages start as blocked.
+    pub fn insert(
+        &mut self,
+        partition: PartitionHandle,
+        (index, stored): (BatchIndex, Option<BatchState>),
+        rules: &Rules,
+        now: Timestamp,
+    ) -> BatchHandle {
+        let handle = self.vacant.pop().unwrap_or_else(|| {
+            self.batches.push(None);
+            self.is_changed.push(false);
+            self.batches.len() as BatchHandle - 1
+        });
+        let owner = &mut self.partitions[partition];
+        owner.last_queued_at = owner.last_queued_at.max(index.staged_at);
+        let mut batch = Batch::new(index, stored, (partition, owner.last_queued_at), now);
+        owner.batches.insert((batch.first_offset, handle));
+        batch.apply_rules(rules);
+        count_messages(&mut self.counts, &batch);
+        self.handles.insert(batch.index.id.batch, handle);
+        self.batches[handle as usize] = Some(batch);
+        self.mark_changed(handle);
+        handle
+    }
+
+    /// Removes a batch whose messages have all finished.
+    pub fn remove(&mut self, handle: BatchHandle) -> Batch {
+        let batch = self.batches[handle as usize].take().expect("a batch is removed once");
+        self.partitions[batch.partition].batches.remove(&(batch.first_offset, handle));
+        self.handles.remove(&batch.index.id.batch);
+        self.vacant.push(handle);
+        batch
+    }
+
+    /// Drops a batch's finished messages, and says how Redis is to do the same.
+    pub fn compact(&mut self, handle: BatchHandle) -> BatchCopy {
+        let batch = self.batches[handle as usize].as_mut().expect("the batch is in the table");
+        let by_offset = &mut self.partitions[batch.partition].batches;
+        by_offset.remove(&(batch.first_offset, handle));
+        let (from, ranges) = (batch.index.id, batch.compact());
+        by_offset.insert((batch.first_offset, handle));
+        BatchCopy { from, ranges, index: batch.index.clone() }
+    }
+
+    /// Gives every message its priority under new rules, and takes it out of its chain.
+    pub fn reset_labels(&mut self, rules: &Rules) {
+        self.counts = Default::default();
+        for batch in self.batches.iter_mut().flatten() {
+            batch.apply_rules(rules);
+            batch.messages.iter_mut().for_each(|message| message.chain = None);
+            count_messages(&mut self.counts, batch);
+        }
+    }
+
+    /// The message that a run names, if it is staged and unfinished.
+    #[inline]
+    pub fn find(&self, MessageRef { batch, ordinal }: MessageRef) -> Option<MessageHandle> {
+        let message = MessageHandle { batch: *self.handles.get(&batch)?, ordinal };
+        (self.state_if_present(message)? != MessageState::Finished).then_some(message)
+    }
+
+    /// The same, but only if the scheduler expects it back from a run.
+    #[inline]
+    pub fn find_in_run(&self, MessageRef { batch, ordinal }: MessageRef) -> Option<MessageHandle> {
+        let message = MessageHandle { batch: *self.handles.get(&batch)?, ordinal };
+        self.state_if_present(message)?.is_in_run().then_some(message)
+    }
+
+    /// The unfinished message at an offset.
+    pub fn find_offset(&self, partition: &Partition, offset: Offset) -> Option<MessageHandle> {
+        let batches = &self.partitions[self.partitions.find(partition)?].batches;
+        // Batches of different priorities overlap, so the nearest one need not hold the offset.
+        batches.range(..=(offset, BatchHandle::MAX)).rev().find_map(|&(_, batch)| {
+            let entries = &self.batch(batch).index.entries;
+            let position = entries.binary_search_by_key(&offset, |entry| entry.offset).ok()?;
+            let message = MessageHandle { batch, ordinal: entries[position].ordinal };
+            (self.state(message) != MessageState::Finished).then_some(message)
+        })
+    }
+
+    /// A partition's batches, by their first offset.
+    pub fn batches_of(&self, partition: PartitionHandle) -> impl Iterator<Item = BatchHandle> {
+        self.partitions[partition].batches.iter().map(|&(_, batch)| batch)
+    }
+
+    /// The unfinished messages of a batch, by their offset.
+    pub fn messages_of(&self, batch: BatchHandle) -> impl Iterator<Item = MessageHandle> {
+        let unfinished = self.batch(batch).unfinished();
+        unfinished.map(move |(entry, _)| MessageHandle { batch, ordinal: entry.ordinal })
+    }
+
+    /// Every unfinished message, partition by partition.
+    pub fn messages(&self) -> impl Iterator<Item = MessageHandle> {
+        let batches = self.partitions.handles().flat_map(|partition| self.batches_of(partition));
+        batches.flat_map(|batch| self.messages_of(batch))
+    }
+}
+
+/// Reading one batch or message. Except where it says so, each method panics if that is gone.
+impl MessageTable {
+    #[inline]
+    pub fn batch(&self, handle: BatchHandle) -> &Batch {
+        self.batches[handle as usize].as_ref().expect("the batch is in the table")
+    }
+
+    #[inline]
+    pub fn entry(&self, message: MessageHandle) -> &IndexEntry {
+        let batch = self.batch(message.batch);
+        &batch.index.entries[batch.position(message.ordinal).expect("the message is in its batch")]
+    }
+
+    #[inline]
+    pub fn get(&self, message: MessageHandle) -> &TrackedMessage {
+        let batch = self.batch(message.batch);
+        &batch.messages[batch.position(message.ordinal).expect("the message is in its batch")]
+    }
+
+    #[inline]
+    pub fn state(&self, message: MessageHandle) -> MessageState {
+        self.get(message).state
+    }
+
+    /// For a handle that was kept for a while, and whose batch may have been freed or compacted.
+    #[inline]
+    pub fn state_if_present(&self, message: MessageHandle) -> Option<MessageState> {
+        let batch = self.batches[message.batch as usize].as_ref()?;
+        Some(batch.messages[batch.position(message.ordinal)?].state)
+    }
+
+    /// The name that runs and reports use for the message.
+    pub fn reference(&self, message: MessageHandle) -> MessageRef {
+        MessageRef { batch: self.batch(message.batch).index.id.batch, ordinal: message.ordinal }
+    }
+
+    /// `None` for a message that has never failed.
+    #[inline]
+    pub fn retry_state(&self, message: MessageHandle) -> Option<&RetryState> {
+        self.batch(message.batch).retry_states.get(&message.ordinal)
+    }
+
+    /// The message's retry state, or else the one that it starts with.
+    pub fn history(&self, message: MessageHandle) -> RetryState {
+        let fresh = || RetryState { due: self.entry(message).due, ..RetryState::default() };
+        self.retry_state(message).cloned().unwrap_or_else(fresh)
+    }
+
+    /// What is to become of the message, and the time before which that must not happen.
+    #[inline]
+    pub fn disposition_and_due(&self, message: MessageHandle) -> (Disposition, Timestamp) {
+        match self.retry_state(message) {
+            Some(state) => (state.disposition, state.due),
+            None => (Disposition::Run, self.entry(message).due),
+        }
+    }
+}
+
+/// Changing and counting.
+impl MessageTable {
+    #[inline]
+    pub fn batch_mut(&mut self, handle: BatchHandle) -> &mut Batch {
+        self.batches[handle as usize].as_mut().expect("the batch is in the table")
+    }
+
+    #[inline]
+    pub fn set_state(&mut self, message: MessageHandle, state: MessageState) {
+        self.mark_changed(message.batch);
+        let batch =
+            self.batches[message.batch as usize].as_mut().expect("the batch is in the table");
+        let position = batch.position(message.ordinal).expect("the message is in its batch");
+        let tracked = &mut batch.messages[position];
+        let old = std::mem::replace(&mut tracked.state, state);
+        let counts = &mut self.counts[tracked.priority.index() % Priority::LIMIT];
+        counts[old as usize] -= 1;
+        counts[state as usize] += 1;
+        self.parked = self.parked + u64::from(state.is_parked()) - u64::from(old.is_parked());
+        batch.parked = batch.parked + u32::from(state.is_parked()) - u32::from(old.is_parked());
+        if state == MessageState::Finished {
+            batch.unfinished -= 1;
+            batch.unfinished_bytes -= tracked.bytes;
+            batch.needs_storing = true;
+            if !batch.retry_states.is_empty() {
+                batch.retry_states.remove(&message.ordinal);
+            }
+        }
+    }
+
+    pub fn set_chain(&mut self, message: MessageHandle, chain: ChainId) {
+        let batch = self.batch_mut(message.batch);
+        let position = batch.position(message.ordinal).expect("the message is in its batch");
+        batch.messages[position].chain = Some(chain);
+    }
+
+    pub fn set_retry_state(&mut self, message: MessageHandle, state: RetryState) {
+        self.mark_changed(message.batch);
+        let batch = self.batch_mut(message.batch);
+        batch.needs_storing = true;
+        batch.retry_states.insert(message.ordinal, state);
+    }
+
+    #[inline]
+    pub fn mark_changed(&mut self, batch: BatchHandle) {
+        if !std::mem::replace(&mut self.is_changed[batch as usize], true) {
+            self.changed.push(batch);
+        }
+    }
+
+    /// The batches in which something has changed since the last call.
+    pub fn take_changed(&mut self) -> Vec<BatchHandle> {
+        self.changed.iter().for_each(|&batch| self.is_changed[batch as usize] = false);
+        std::mem::take(&mut self.changed)
+    }
+
+    #[inline]
+    pub fn has_parked(&self) -> bool {
+        self.parked > 0
+    }
+
+    pub fn batch_count(&self) -> u64 {
+        self.handles.len() as u64
+    }
+
+    /// How many messages of a priority are in one of these states.
+    pub fn count(&self, priority: Priority, states: &[MessageState]) -> u64 {
+        states.iter().map(|state| self.counts[priority.index()][*state as usize]).sum()
+    }
+
+    /// The counts that `offramp status` shows.
+    pub fn priority_counts(&self, rules: &Rules) -> Vec<PriorityCounts> {
+        use MessageState::*;
+        let of_priority = |priority| PriorityCounts {
+            name: rules.name(priority).to_owned(),
+            runnable: self.count(priority, &[Ready, Published, CheckingReceipt, AwaitingCommit]),
+            blocked: self.count(priority, &[Following, Blocked]),
+            parked: self.count(priority, &[AwaitingTime, Paused, Held, BehindParked]),
+            dead_lettering: self.count(priority, &[DeadLettering]),
+        };
+        rules.priorities().map(of_priority).collect()
+    }
+}
+
+fn count_messages(counts: &mut [[u64; MessageState::COUNT]; Priority::LIMIT], batch: &Batch) {
+    for message in &batch.messages {
+        counts[message.priority.index()][message.state as usize] += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{entry, table_of};
+    use super::*;
+
+    #[test]
+    fn the_counts_follow_each_change_of_state() {
+        let (mut table, messages) = table_of(&[0, 1, 2].map(entry));
+        table.set_state(messages[0], MessageState::Ready);
+        table.set_state(messages[1], MessageState::Held);
+        let counts = table.priority_counts(&Rules::default()).remove(0);
+        assert_eq!((counts.runnable, counts.blocked, counts.parked), (1, 1, 1));
+        table.set_state(messages[1], MessageState::Finished);
+        assert!(!table.has_parked());
+        assert_eq!(Vec::from_iter(table.messages()), [messages[0], messages[2]]);
+    }
+
+    #[test]
+    fn a_message_keeps_its_handle_when_its_batch_is_compacted() {
+        let (mut table, messages) = table_of(&[10, 11, 12].map(entry));
+        table.set_state(messages[0], MessageState::Finished);
+        let copy = table.compact(messages[0].batch);
+        assert_eq!((copy.ranges.len(), copy.ranges[0].clone()), (1, 1_000..3_000));
+        assert_eq!(table.state_if_present(messages[0]), None);
+        assert_eq!(table.find_offset(&copy.index.partition, 12), Some(messages[2]));
+        assert_eq!(table.get(messages[2]).start, 1_000);
+    }
+}

@@ -1,0 +1,190 @@
+//! What a failure does to a message: its history and an outcome in, its next history out.
+
+use std::time::Duration;
+
+use crate::{
+    Action, Delivery, Disposition, OnFailure, Outcome, Reason, RetryPolicy, RetryState, Timestamp,
+};
+
+/// How much of an error is kept while the message is retried, and once it is given up.
+const RETRY_ERROR_BYTES: usize = 256;
+const FINAL_ERROR_BYTES: usize = 1024;
+/// How long a dead letter that could not be written waits, unless the committer names a time.
+const DEAD_LETTER_PAUSE: Duration = Duration::from_secs(1);
+
+/// Everything besides a message's own history that decides what a failure means.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RetryRules {
+    pub policy: RetryPolicy,
+    pub delivery: Delivery,
+    pub now: Timestamp,
+    /// How many messages of the queue have succeeded so far.
+    pub done_total: u64,
+    /// A random number from 0 to 1, which spreads the backoff.
+    pub jitter: f64,
+}
+
+impl RetryRules {
+    /// `is_receipt_check` says that the worker was asked to look for a receipt, not to run the
+    /// message.
+    pub fn after_outcome(
+        &self,
+        mut state: RetryState,
+        outcome: &Outcome,
+        is_receipt_check: bool,
+    ) -> RetryState {
+        match (outcome, state.disposition) {
+            (Outcome::Cancelled, Disposition::Run) if self.delivery == Delivery::AtMostOnce => {
+                self.give_up(state, Reason::Unknown, "its call was cancelled")
+            }
+            (Outcome::Retry { after, error }, Disposition::Run) => {
+                self.fail(RetryState { busy_at: None, ..state }, Reason::Exhausted, *after, error)
+            }
+            // A handler that is busy for everyone costs no attempt. If other messages have
+            // succeeded since this one was last refused, the fault is taken to be its own.
+            (Outcome::Busy { after, error }, Disposition::Run) => {
+                match state.busy_at.replace(self.done_total) {
+                    Some(then) if self.done_total > then => {
+                        self.fail(state, Reason::Exhausted, *after, error)
+                    }
+                    _ => self.postpone(state, *after, error),
+                }
+            }
+            (Outcome::Unreached { error }, Disposition::Run) => {
+                state.busy_at.get_or_insert(u64::MAX);
+                self.postpone(state, None, error)
+            }
+            (Outcome::Reject { error }, Disposition::Run) => {
+                state.attempts = state.attempts.saturating_add(1);
+                self.give_up(state, Reason::Rejected, error)
+            }
+            // The dead letter could not be written. It must still tell of the handler's error.
+            (Outcome::Busy { after, .. }, Disposition::DeadLetter(_)) => {
+                RetryState { due: self.now + after.unwrap_or(DEAD_LETTER_PAUSE), ..state }
+            }
+            (Outcome::Reject { .. }, Disposition::DeadLetter(_)) if is_receipt_check => {
+                RetryState { lacks_receipt: true, ..state }
+            }
+            _ => state,
+        }
+    }
+
+    /// For a message that a lost worker had claimed. It `followed` if an earlier message of its
+    /// key was still unreported, in which case it cannot have started.
+    pub fn after_lost_worker(
+        &self,
+        state: RetryState,
+        ran_alone: bool,
+        followed: bool,
+    ) -> RetryState {
+        if state.disposition != Disposition::Run {
+            state
+        } else if self.delivery == Delivery::AtMostOnce {
+            self.give_up(state, Reason::Unknown, "its worker was lost after claiming it")
+        } else if ran_alone {
+            let error = "its worker was lost while this message ran alone";
+            self.fail(state, Reason::Crashed, None, error)
+        } else {
+            RetryState { losses: state.losses.saturating_add(u8::from(!followed)), ..state }
+        }
+    }
+
+    pub fn after_command(&self, mut state: RetryState, action: Action) -> RetryState {
+        let reason = match (action, state.disposition) {
+            (Action::Retry, _) => {
+                let disposition = Disposition::Run;
+                return RetryState { disposition, due: self.now, lacks_receipt: false, ..state };
+            }
+            (Action::DeadLetter, Disposition::DeadLetter(_)) => return state,
+            (Action::DeadLetter, Disposition::Hold(reason)) => reason,
+            (Action::DeadLetter, Disposition::Run) => Reason::Rejected,
+        };
+        if state.error.is_empty() {
+            state.error = "given up by an operator".to_owned();
+        }
+        let disposition = Disposition::DeadLetter(reason);
+        RetryState { disposition, due: Timestamp(0), failed_at: self.now, ..state }
+    }
+
+    pub fn give_up(&self, state: RetryState, reason: Reason, error: &str) -> RetryState {
+        let disposition = match self.policy.on_failure {
+            OnFailure::DeadLetter => Disposition::DeadLetter(reason),
+            OnFailure::Hold => Disposition::Hold(reason),
+        };
+        let error = shorten(error, FINAL_ERROR_BYTES);
+        RetryState { disposition, due: Timestamp(0), failed_at: self.now, error, ..state }
+    }
+
+    /// Spends an attempt. `reason` is why the message is given up if that was its last.
+    fn fail(
+        &self,
+        mut state: RetryState,
+        reason: Reason,
+        after: Option<Duration>,
+        error: &str,
+    ) -> RetryState {
+        state.attempts = state.attempts.saturating_add(1);
+        match self.policy.is_exhausted(state.attempts) {
+            true => self.give_up(state, reason, error),
+            false => self.postpone(state, after, error),
+        }
+    }
+
+    fn postpone(&self, state: RetryState, after: Option<Duration>, error: &str) -> RetryState {
+        let backoff = || self.policy.wait(state.attempts, self.jitter);
+        let wait = self.policy.granted(after).unwrap_or_else(backoff);
+        // `now` is rounded down to a millisecond, and the wait must not end early.
+        let due = self.now + wait + Duration::from_millis(1);
+        RetryState { due, failed_at: self.now, error: shorten(error, RETRY_ERROR_BYTES), ..state }
+    }
+}
+
+/// Drops the middle, since an error starts with what failed and ends with the handler's own output.
+fn shorten(error: &str, limit: usize) -> String {
+    if error.len() <= limit {
+        return error.to_owned();
+    }
+    let head = error.floor_char_boundary(limit / 4);
+    let tail = error.ceil_char_boundary(error.len() - (limit - head - '…'.len_utf8()));
+    format!("{}…{}", &error[..head], &error[tail..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{NOW, settings};
+    use super::*;
+
+    fn rules() -> RetryRules {
+        let (policy, delivery) = (settings().retry, Delivery::AtLeastOnce);
+        RetryRules { policy, delivery, now: NOW, done_total: 0, jitter: 0.0 }
+    }
+
+    #[test]
+    fn the_last_attempt_gives_the_message_up_with_a_shortened_error() {
+        let failure = Outcome::Retry { after: None, error: format!("a{}z", "é".repeat(5_000)) };
+        let fail = |state| rules().after_outcome(state, &failure, false);
+        let second = fail(fail(RetryState::default()));
+        assert_eq!((second.disposition, second.due.0), (Disposition::Run, NOW.0 + 1_001));
+        let RetryState { attempts, disposition, error, .. } = fail(second);
+        assert_eq!((attempts, disposition), (3, Disposition::DeadLetter(Reason::Exhausted)));
+        assert!(error.len() <= FINAL_ERROR_BYTES && error.starts_with('a') && error.ends_with('z'));
+    }
+
+    #[test]
+    fn a_lost_worker_counts_only_against_a_message_that_may_have_started() {
+        let losses =
+            |followed| rules().after_lost_worker(RetryState::default(), false, followed).losses;
+        assert_eq!([false, true].map(losses), [1, 0]);
+        let once = RetryRules { delivery: Delivery::AtMostOnce, ..rules() };
+        let state = once.after_lost_worker(RetryState::default(), false, true);
+        assert_eq!(state.disposition, Disposition::DeadLetter(Reason::Unknown));
+    }
+
+    #[test]
+    fn only_a_receipt_check_shows_that_there_is_no_receipt() {
+        let dead = rules().give_up(RetryState::default(), Reason::Crashed, "lost");
+        let reject = Outcome::Reject { error: String::new() };
+        let lacks = |is_check| rules().after_outcome(dead.clone(), &reject, is_check).lacks_receipt;
+        assert_eq!([false, true].map(lacks), [false, true]);
+    }
+}

@@ -1,0 +1,109 @@
+//! A commit's metadata: `offramp:`, then in base64 a version byte, the queue's standing, and the
+//! mark's other fields if one of them is set. A reader ignores whatever follows the fields it knows.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use offramp_core::{CommitMetadata, Offset, Offsets, Timestamp, TopicId, UnfinishedOffsets};
+
+use crate::Error;
+use crate::stored::{Format, append};
+
+/// A broker takes 4,096 characters by default; some refuse exactly that many.
+pub const METADATA_LIMIT: usize = 4000;
+const PREFIX: &str = "offramp:";
+const FORMAT: Format = Format { what: "commit's metadata", version: 1 };
+
+/// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each
+/// cursor, the steps from one edge of its ranges to the next. The last range has no end.
+type Packed = (String, u32, [u8; 16], [u8; 8], Offset, u64, Vec<Vec<u64>>);
+/// Whether offsets are awaited, and when the partition was last unpaused.
+type Rest = (bool, u64);
+
+pub fn encode_metadata(metadata: &CommitMetadata) -> String {
+    let CommitMetadata { queue, unfinished, awaits_offsets, unpaused_at } = metadata;
+    let steps = |by_cursor: &Offsets| {
+        let edges = by_cursor.ranges().iter().flat_map(|range| [range.start, range.end]);
+        let step =
+            |last: &mut Offset, edge: Offset| Some(edge.abs_diff(std::mem::replace(last, edge)));
+        edges.filter(|&edge| edge != Offset::MAX).scan(0, step).collect()
+    };
+    let UnfinishedOffsets { generation, topic_id, rules_hash, by_cursor, committed_ahead, version } =
+        unfinished;
+    let by_cursor = by_cursor.iter().map(steps).collect();
+    let packed: Packed = (
+        queue.to_owned(),
+        *generation,
+        topic_id.0,
+        rules_hash.to_le_bytes(),
+        *committed_ahead,
+        *version,
+        by_cursor,
+    );
+    let (mut bytes, rest) = (FORMAT.encode_postcard(&packed), (*awaits_offsets, unpaused_at.0));
+    if rest != Rest::default() {
+        bytes = append(bytes, &rest);
+    }
+    format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+}
+
+/// `None` for metadata that something else wrote.
+pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error> {
+    const DAMAGED: Error = FORMAT.damaged();
+    let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
+    let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
+    let mut bytes = FORMAT.body(&bytes)?;
+    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor): Packed =
+        FORMAT.take(&mut bytes)?;
+    let (awaits_offsets, unpaused_at): Rest =
+        if bytes.is_empty() { Rest::default() } else { FORMAT.take(&mut bytes)? };
+    let offsets = |steps: Vec<u64>| {
+        let mut edges = vec![0_i64];
+        for step in steps {
+            edges
+                .push(edges.last()?.checked_add_unsigned(step).filter(|&edge| edge < Offset::MAX)?);
+        }
+        edges.push(Offset::MAX);
+        let (ranges, []) = edges[1..].as_chunks() else { return None };
+        Some(ranges.iter().map(|&[start, end]| start..end).collect())
+    };
+    let by_cursor: Option<Vec<Offsets>> = by_cursor.into_iter().map(offsets).collect();
+    let by_cursor = by_cursor.filter(|by_cursor| !by_cursor.is_empty()).ok_or(DAMAGED)?;
+    let unfinished = UnfinishedOffsets {
+        generation,
+        topic_id: TopicId(topic_id),
+        rules_hash: u64::from_le_bytes(rules_hash),
+        by_cursor,
+        committed_ahead,
+        version,
+    };
+    Ok(Some(CommitMetadata {
+        queue,
+        unfinished,
+        awaits_offsets,
+        unpaused_at: Timestamp(unpaused_at),
+    }))
+}
+
+/// Forgets finished work from some offset upwards, until a mark of the standing fits in `limit`
+/// characters, whatever its other fields are.
+pub fn fit_metadata(queue: &str, unfinished: &mut UnfinishedOffsets, limit: usize) {
+    let length = |unfinished: &UnfinishedOffsets| {
+        let metadata = CommitMetadata::new(queue, unfinished.clone());
+        encode_metadata(&CommitMetadata { unpaused_at: Timestamp(u64::MAX), ..metadata }).len()
+    };
+    loop {
+        let most = unfinished
+            .by_cursor
+            .iter()
+            .map(|by_cursor| by_cursor.ranges().len())
+            .max()
+            .unwrap_or(0);
+        if most <= 1 || length(unfinished) <= limit {
+            return;
+        }
+        unfinished
+            .by_cursor
+            .iter_mut()
+            .for_each(|by_cursor| by_cursor.join_highest(most - most.div_ceil(8)));
+    }
+}

@@ -1,0 +1,41 @@
+//! How far each partition is staged, and where a drain stops it.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    CursorRules, Cursors, DrainBoundary, Offset, Offsets, Priority, RuleSpan, Rules, Token, TopicId,
+};
+
+use crate::layout::struct_layout;
+use crate::stored::stored_as_postcard;
+
+stored_as_postcard!(Cursors, "cursor", version 1, if Cursors::is_sound);
+stored_as_postcard!(DrainBoundary, "boundary", version 1);
+
+struct_layout!(Cursors as CursorsV1 {
+    generation: u32,
+    epoch: Token,
+    topic_id: TopicId,
+    spans: Vec<RuleSpan>,
+    passed_over: u64,
+    committed_ahead: Offset,
+    version: u64,
+});
+
+struct_layout!(RuleSpan as RuleSpanV1 {
+    cursor_rules: CursorRules,
+    hash: u64,
+    end: Offset,
+    cursors: Vec<Offsets>,
+});
+
+struct_layout!(CursorRules as CursorRulesV1 { rules: Rules, single_cursor: bool });
+
+struct_layout!(Rules as RulesV1 {
+    levels: Vec<String>,
+    default: Priority,
+    header: Option<String>,
+    field: Option<String>,
+    values: BTreeMap<String, Priority>,
+    topics: BTreeMap<String, Priority>,
+});

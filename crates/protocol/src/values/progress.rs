@@ -1,0 +1,87 @@
+//! What the prioritizer stores for the committer and for `offramp status`.
+
+use std::time::Duration;
+
+use offramp_core::{
+    MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, PriorityCounts,
+    Progress, Reason, RetryState, Summary, Timestamp, TopicId, Totals, TraceContext, TracePoint,
+    UnfinishedOffsets, WaitingFor,
+};
+
+use crate::layout::{enum_layout, struct_layout};
+use crate::stored::stored_as_postcard;
+
+stored_as_postcard!(Progress, "progress record", version 1);
+stored_as_postcard!(Summary, "summary", version 1);
+stored_as_postcard!(TracePoint, "trace context", version 1);
+
+struct_layout!(Progress as ProgressV1 {
+    partition: Partition,
+    unfinished: UnfinishedOffsets,
+    holder: Option<MessageDetails>,
+    held: u64,
+    first_held: Option<MessageDetails>,
+    newest_finished: Offset,
+    confirmed_commit: Offset,
+});
+
+struct_layout!(UnfinishedOffsets as UnfinishedOffsetsV1 {
+    generation: u32,
+    topic_id: TopicId,
+    rules_hash: u64,
+    by_cursor: Vec<Offsets>,
+    committed_ahead: Offset,
+    version: u64,
+});
+
+struct_layout!(MessageDetails as MessageDetailsV1 {
+    offset: Offset,
+    priority: String,
+    staged_at: Timestamp,
+    waiting_for: WaitingFor,
+    history: RetryState,
+    message: MessageRef,
+    payload: (PayloadId, u32, u32),
+    trace: Option<TraceContext>,
+});
+
+enum_layout!(WaitingFor as WaitingForV1 {
+    Worker,
+    EarlierMessage { offset: Offset, parked: bool },
+    Time(due: Timestamp),
+    Operator(reason: Reason),
+    DeadLetter(reason: Reason),
+    Resume,
+});
+
+struct_layout!(Summary as SummaryV1 {
+    totals: Totals,
+    batches: u64,
+    unread_priority: Option<Priority>,
+    priorities: Vec<PriorityCounts>,
+});
+
+struct_layout!(Totals as TotalsV1 {
+    staged: u64,
+    done: u64,
+    dead: u64,
+    failed: u64,
+    unknown_priorities: u64,
+    handled: u64,
+    busy: Duration,
+});
+
+struct_layout!(PriorityCounts as PriorityCountsV1 {
+    name: String,
+    runnable: u64,
+    blocked: u64,
+    parked: u64,
+    dead_lettering: u64,
+});
+
+struct_layout!(TracePoint as TracePointV1 {
+    context: TraceContext,
+    partition: Partition,
+    offset: Offset,
+    at: Timestamp,
+});

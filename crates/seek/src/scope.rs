@@ -1,0 +1,29 @@
+//! Which part of a queue an operator means by `--topic` and `--partition`.
+
+use offramp_config::Queue;
+use offramp_core::Scope;
+
+use crate::Error;
+
+/// Checks the topic against the settings. If only a partition is given and the queue has one
+/// topic, that topic is filled in.
+pub fn resolve_scope(queue: &Queue, scope: &Scope) -> Result<Scope, Error> {
+    let topics = &queue.topics;
+    let topic = match (scope.topic.as_deref().map(str::trim), scope.partition, topics.names()) {
+        (Some(topic), ..) if topics.matches(topic) || topic == queue.redrive_topic => {
+            Some(topic.to_owned())
+        }
+        (Some(_), ..) => return Err(unknown_scope(queue, scope)),
+        (None, Some(_), [only]) if !topics.has_patterns() => Some(only.clone()),
+        (None, ..) => None,
+    };
+    Ok(Scope { topic, partition: scope.partition })
+}
+
+/// The error for a scope that covers none of the queue's partitions.
+pub fn unknown_scope(Queue { name, topics, .. }: &Queue, scope: &Scope) -> Error {
+    let scope = if scope.is_whole() { "any partition".to_owned() } else { scope.to_string() };
+    Error::Refused(format!(
+        "the queue {name} does not read {scope}; its topics are {topics}, and offramp status lists their partitions"
+    ))
+}

@@ -1,0 +1,27 @@
+-- Say that a process is alive, and take or renew its role's lease. Safe to repeat.
+--
+-- KEYS   processes (hash), the role's lease
+-- ARGV   process id, lease in ms, "lead" | "serve" | "leave", the process record
+-- Reply  time, 1 if it holds the lease
+local processes, lease_key = key(), key()
+local id, lease, mode, record = arg(), number(), arg(), arg()
+
+note_alive(lease)
+if mode == 'leave' then
+  call('HDEL', processes, id)
+  if call('GET', lease_key) == id then
+    call('DEL', lease_key)
+  end
+  return { micros, 0 }
+end
+
+if call('HSET', processes, id, struct.pack('<d', now + lease) .. record) == 1 then
+  -- A newcomer clears away those that died.
+  local all = call('HGETALL', processes)
+  for i = 1, #all, 2 do
+    if struct.unpack('<d', all[i + 1]) < now then
+      call('HDEL', processes, all[i])
+    end
+  end
+end
+return { micros, mode == 'lead' and acquire_lease(lease_key, id, lease) and 1 or 0 }

@@ -1,0 +1,25 @@
+-- Note that the committer has compared Redis with Kafka, or has found that it cannot.
+--
+-- ARGV   when it began to, 1 to halt the work | 0 to let it run | "" to leave that as it is,
+--        the server on which every partition was compared or "", the event for a loss of state or ""
+-- Reply  time, 1
+call('HSET', STATE, 'checked', arg())
+local halt, server, loss = number(), arg(), arg()
+if halt == 1 then
+  call('HSET', STATE, 'halted', 1)
+elseif halt == 0 and call('HDEL', STATE, 'halted') == 1 then
+  wake(WAKE_WORKERS)
+end
+
+local recorded = call('HGET', STATE, 'checked_on')
+if server ~= '' and server ~= recorded then
+  call('HSET', STATE, 'checked_on', server)
+  -- Even a state that is no older than Kafka's commit may lack the latest claims.
+  if recorded and loss ~= '' and is_intact() then
+    post_event('unsettled', loss)
+    force_reload()
+  end
+  wake(WAKE_WORKERS)
+  wake(WAKE_COMMITTER)
+end
+return { micros, 1 }

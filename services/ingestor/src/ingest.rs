@@ -1,0 +1,230 @@
+//! One partition on its way into Redis.
+
+use std::time::{Instant, SystemTime};
+
+use offramp_config::Queue;
+use offramp_core::{
+    Budget, CursorRules, Cursors, IngestPosition, Invalid, Label, Offset, Order, Partition,
+    Priority, Rules, Timestamp, Token, TraceContext, key_hash,
+};
+use offramp_kafka::{Fetched, Item, Reader};
+use offramp_protocol::letter::Envelope;
+use offramp_protocol::{Headers, Record, RecordWriter};
+use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
+use offramp_store::{Stage, new_token};
+
+use crate::batch_builder::{BatchBuilder, Labelled};
+use crate::due::{due, has_own_delay};
+use crate::oversized;
+
+/// How many records one pass looks at, so that it ends even if it stages none.
+const PASS_RECORDS: usize = 4096;
+
+pub(crate) struct PartitionIngest {
+    pub partition: Partition,
+    /// Ahead of the stored ones by what is in `drafts`.
+    pub cursors: Cursors,
+    token: Token,
+    builder: BatchBuilder,
+    /// Redis has not heard of the last change.
+    pub moved: bool,
+    /// What the prioritizer was last told.
+    pub more_coming: bool,
+    /// A reader has met the end of the log at this offset.
+    pub end: Option<Offset>,
+    /// Nothing is staged from this offset on: the partition is paused, or being drained.
+    pub limit: Offset,
+    /// When a reader last got something, or was given room to.
+    pub last_read: Instant,
+    pub could_read: bool,
+    unknown_priorities: u64,
+    /// The leader epoch of the furthest record that was read.
+    leader_epoch: Option<i32>,
+}
+
+/// What every pass needs.
+pub(crate) struct ReadContext<'a> {
+    pub queue: &'a Queue,
+    pub tracer: &'a Tracer,
+    pub writer: &'a mut RecordWriter,
+    pub budget: &'a mut Budget,
+    pub batch_bytes: u64,
+    pub now: Timestamp,
+}
+
+/// What a pass came to.
+#[derive(Default)]
+pub(crate) struct PassResult {
+    pub records: usize,
+    pub bytes: u64,
+    pub error: Option<ReadError>,
+}
+
+pub(crate) enum ReadError {
+    OutOfRange { diverged: Option<Offset> },
+    Failed(String),
+}
+
+impl PartitionIngest {
+    pub fn new(
+        partition: Partition,
+        stored: Cursors,
+        token: Token,
+        cursor_rules: &CursorRules,
+        limit: Offset,
+    ) -> Self {
+        let mut cursors = stored;
+        cursors.relabel(cursor_rules);
+        let builder = BatchBuilder::new(partition.clone(), cursors.epoch);
+        Self {
+            partition,
+            cursors,
+            token,
+            builder,
+            moved: false,
+            more_coming: true,
+            end: None,
+            limit,
+            last_read: Instant::now(),
+            could_read: true,
+            unknown_priorities: 0,
+            leader_epoch: None,
+        }
+    }
+
+    /// Reads on from `position` for about a batch's worth, for every account that has room.
+    pub fn pass(
+        &mut self,
+        reader: &mut Reader,
+        position: &mut Offset,
+        context: &mut ReadContext<'_>,
+    ) -> PassResult {
+        let Self { partition, cursors, builder, end, unknown_priorities, leader_epoch, .. } = self;
+        let (queue, from, limit) = (context.queue, *position, self.limit);
+        let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
+        let mut stub_headers = RecordWriter::default();
+        let pass = cursors
+            .begin(&partition.topic, from, |account| context.budget.has_room(partition, account));
+        let topic_account = queue.rules.of_topic(&partition.topic);
+        let (mut passed, mut spent) = (PassResult::default(), [0; Priority::LIMIT]);
+        reader.read(|item| {
+            let fetched = match item {
+                Item::Record(fetched) if fetched.offset() >= *position => fetched,
+                Item::Record(_) => return true,
+                Item::End(offset) => {
+                    (*position, *end) = (offset.max(*position), Some(offset));
+                    return true;
+                }
+                Item::OutOfRange { diverged } => {
+                    return passed.error.replace(ReadError::OutOfRange { diverged }).is_some();
+                }
+                Item::Failed(why) => return passed.error.replace(ReadError::Failed(why)).is_some(),
+            };
+            *position = fetched.offset() + 1;
+            passed.records += 1;
+            *leader_epoch = fetched.leader_epoch().max(*leader_epoch);
+            if *position > limit {
+                return false;
+            }
+            let (headers, value) = (context.writer.headers(fetched.headers()), fetched.value());
+            let letter = if is_redrive { Envelope::read(headers) } else { None };
+            let label = |rules: &Rules, topic| {
+                if let Some(letter) = &letter {
+                    return Label { priority: rules.level(letter.priority), unknown: false };
+                }
+                rules.label(
+                    rules.header.as_deref().and_then(|name| headers.get(name)),
+                    value,
+                    topic,
+                )
+            };
+            if let Some(admitted) = cursors.admit(&pass, fetched.offset(), label) {
+                let (label, cursor_rules) = (admitted.label, admitted.cursor_rules);
+                let trace = sample(context.tracer, queue, partition, fetched, headers);
+                let (offset, timestamp, key) =
+                    (fetched.offset(), fetched.timestamp(), fetched.key());
+                let trace = trace.as_ref();
+                let record = Record { offset, timestamp, trace, key, headers, value, origin: None };
+                let (record, due) = match &letter {
+                    Some(letter) => (letter.revive(record, &mut origin), Ok(Timestamp(0))),
+                    None => (
+                        record,
+                        due(&record, queue.delay, context.now)
+                            .map_err(|error| Invalid::Header { error }),
+                    ),
+                };
+                // A redriven message does not wait, so it has no reason to leave its key's order.
+                let is_unordered =
+                    queue.order == Order::Auto && letter.is_none() && has_own_delay(&record);
+                let key = key_hash(key.filter(|_| !is_unordered));
+                let (record, due) = match oversized::size_if_refused(&record) {
+                    None => (record, due),
+                    Some(bytes) => oversized::stub(record, bytes, &mut stub_headers),
+                };
+                let labelled = Labelled { admitted, key, due };
+                let bytes = builder.add(&record, labelled, context.now, context.batch_bytes);
+                // Under older rules this may be the wrong account, until Redis's next reply.
+                spent[if cursor_rules.single_cursor { topic_account } else { label.priority }
+                    .index()] += bytes;
+                passed.bytes += bytes;
+                *unknown_priorities += u64::from(label.unknown);
+            }
+            passed.bytes < context.batch_bytes && passed.records < PASS_RECORDS
+        });
+        for account in queue.rules.priorities().filter(|account| spent[account.index()] > 0) {
+            context.budget.spend(partition, account, spent[account.index()]);
+        }
+        cursors.advance(pass, limit.min(*position));
+        if *position > from {
+            (self.moved, self.last_read) = (true, Instant::now());
+        }
+        passed
+    }
+
+    /// Whether all that the log has is staged, and all that comes may be.
+    pub fn is_at_end(&self) -> bool {
+        self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursors.slowest())
+    }
+
+    /// This partition's part of the next call.
+    pub fn take_stage(&mut self) -> Stage {
+        let (partition, token) = (self.partition.clone(), self.token);
+        let moved = std::mem::take(&mut self.moved).then(|| {
+            self.token = new_token();
+            let staged = IngestPosition {
+                partition: partition.clone(),
+                epoch: self.cursors.epoch,
+                unstaged: self.cursors.unstaged(),
+                more_coming: self.more_coming,
+                unknown_priorities: std::mem::take(&mut self.unknown_priorities),
+            };
+            (self.cursors.clone(), staged)
+        });
+        let (next, leader_epoch) = (self.token, self.leader_epoch);
+        Stage { partition, token, next, moved, leader_epoch, batches: self.builder.take() }
+    }
+}
+
+/// Makes the `stage` span of a record that is traced: one whose producer says so, or, if it says
+/// nothing, one of the configured share.
+#[inline]
+fn sample(
+    tracer: &Tracer,
+    queue: &Queue,
+    partition: &Partition,
+    fetched: &Fetched,
+    headers: Headers<'_>,
+) -> Option<TraceContext> {
+    if !tracer.enabled() {
+        return None;
+    }
+    let (parent, sampled) = headers.get("traceparent").and_then(parse_traceparent).unzip();
+    if fastrand::f64() >= tracer.chance(sampled) {
+        return None;
+    }
+    let now = SystemTime::now();
+    let written = u64::try_from(fetched.timestamp())
+        .map_or(now, |written| now.min(Timestamp(written).into()));
+    let attributes = message_attributes("stage", &queue.group, partition, fetched.offset());
+    Some(tracer.record("stage", parent, written, now, attributes, None))
+}

@@ -1,0 +1,65 @@
+//! Random settings of a queue.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use offramp_core::{
+    CursorRules, Delivery, OnFailure, Order, Priority, RetryPolicy, Rules, SchedulerSettings,
+    Settling,
+};
+use offramp_simulation::ClaimSettings;
+
+pub const MAX_STAGED: u64 = 24_000;
+pub const MAX_PARKED: u64 = 8_000;
+pub const LEVELS: [&str; 4] = ["top", "high", "normal", "low"];
+
+/// Only settings that the configuration would accept.
+pub fn random(rng: &mut Rng, delivery: Delivery) -> SchedulerSettings {
+    let mut levels = LEVELS.map(String::from).to_vec();
+    rng.shuffle(&mut levels);
+    levels.truncate(rng.usize(1..=3));
+    let count = levels.len() as u8;
+    let mapped = rng.bool().then(|| ("a".to_owned(), Priority(rng.u8(..count))));
+    let may_retry = delivery != Delivery::AtMostOnce;
+    SchedulerSettings {
+        delivery,
+        rules: Rules {
+            levels,
+            default: Priority(rng.u8(..count)),
+            header: (rng.u8(..5) > 0).then(|| "priority".to_owned()),
+            topics: mapped.into_iter().collect(),
+            ..Rules::default()
+        },
+        order: [Order::None, Order::None, Order::Auto, Order::Key, Order::Partition]
+            [rng.usize(..5)],
+        retry: RetryPolicy {
+            max_attempts: if may_retry { rng.u32(0..4) } else { 1 },
+            backoff: Duration::from_millis(200),
+            max_backoff: Duration::from_secs(2),
+            max_retry_after: Duration::from_secs(60),
+            on_failure: if may_retry && rng.bool() {
+                OnFailure::Hold
+            } else {
+                OnFailure::DeadLetter
+            },
+        },
+        lease: Duration::from_secs(1),
+        settling: Settling {
+            settle: Duration::from_millis(rng.u64(..3_000)),
+            outlives_worker: rng.bool(),
+        },
+        weights: (rng.u8(..4) == 0).then(|| (0..count).map(|_| rng.u32(1..10)).collect()),
+        rate_limited: rng.u8(..5) == 0,
+        // Far smaller than in production, so that these few messages fill it.
+        min_window: [2, 8, 64][rng.usize(..3)],
+    }
+}
+
+pub fn cursor_rules(settings: &SchedulerSettings) -> CursorRules {
+    CursorRules::new(settings.rules.clone(), settings.order, settings.delivery)
+}
+
+pub fn claiming(settings: &SchedulerSettings) -> ClaimSettings {
+    let at_most_once = settings.delivery == Delivery::AtMostOnce;
+    ClaimSettings { interval_ms: settings.rate_limited.then_some(40), at_most_once }
+}

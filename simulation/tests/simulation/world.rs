@@ -1,0 +1,360 @@
+//! Who takes the next step, and what goes wrong meanwhile.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use offramp_core::{
+    Action, Command, Commit, Delivery, Event, Offset, Order, Partition, Pauses, SchedulerSettings,
+    Scope, Selector, Timestamp, Token,
+};
+use offramp_simulation::RedisModel;
+
+use crate::committer::Committer;
+use crate::effects::Effects;
+use crate::ingestor::Ingestor;
+use crate::kafka::{Kafka, Log};
+use crate::prioritizer::Prioritizer;
+use crate::promises::{Lives, Promises};
+use crate::settings;
+use crate::worker::Worker;
+
+/// Leases count steps, since they must end whatever the clock does.
+pub const LEASE_STEPS: u64 = 120;
+const FAULTY_STEPS: u64 = 5_000;
+const DRAINING_STEPS: u64 = 100_000;
+
+pub trait Process {
+    /// Makes at most one call to a server.
+    fn step(&mut self, env: &mut Env);
+}
+
+/// What the processes share.
+pub struct Env {
+    pub rng: Rng,
+    pub step: u64,
+    pub now: Timestamp,
+    pub kafka: Kafka,
+    pub redis: RedisModel,
+    pub promises: Promises,
+    pub effects: Effects,
+    /// The step at which each worker last called Redis.
+    pub heard_at: BTreeMap<u64, u64>,
+    /// What a process gets when it starts.
+    pub settings: SchedulerSettings,
+    /// Which prioritizer has the lease, and the step at which it was renewed.
+    pub leader: (u64, u64),
+    pub failovers: u32,
+    /// Nothing goes wrong any more.
+    pub calm: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Ingestor,
+    Prioritizer,
+    Worker,
+    Committer,
+    Letters,
+}
+
+struct Replica {
+    role: Role,
+    process: Box<dyn Process>,
+    frozen_until: u64,
+}
+
+pub struct World {
+    pub env: Env,
+    replicas: Vec<Replica>,
+    keys: u64,
+    /// Each run has only some kinds of fault, so that none hides the others.
+    loses_data: bool,
+    changes_settings: bool,
+    steps_clock: bool,
+    pauses: bool,
+    crash_odds: u32,
+    /// What a lagging replica of Redis has, while a failover is near.
+    standby: Option<(RedisModel, Lives)>,
+    checked: u64,
+}
+
+impl Env {
+    /// A chance of bad luck.
+    pub fn one_in(&mut self, odds: u32) -> bool {
+        !self.calm && self.rng.u32(..odds) == 0
+    }
+
+    /// The caller then sends the same request again.
+    pub fn loses_reply(&mut self) -> bool {
+        self.one_in(12)
+    }
+
+    pub fn any_partition(&mut self) -> Partition {
+        self.rng.choice(self.kafka.keys()).expect("there are partitions").clone()
+    }
+
+    fn configure(&mut self, settings: SchedulerSettings) {
+        let cursor_rules = settings::cursor_rules(&settings);
+        self.promises.rules_by_hash.insert(cursor_rules.hash(), cursor_rules);
+        self.promises.always_ordered &= settings.order != Order::None;
+        self.settings = settings;
+    }
+
+    fn pass_time(&mut self, millis: u64) {
+        self.now.0 += millis;
+        self.promises.elapsed_ms += millis;
+        self.promises.latest = self.promises.latest.max(self.now);
+    }
+
+    fn command(&mut self, partition: Partition, offset: Offset) {
+        let action = if self.rng.bool() { Action::Retry } else { Action::DeadLetter };
+        match action {
+            Action::Retry => self.promises.hurried.insert((partition.clone(), offset)),
+            Action::DeadLetter => self.promises.given_up.insert((partition.clone(), offset)),
+        };
+        let (id, selector) = (Token(self.rng.u64(1..)), Selector::Message { partition, offset });
+        self.redis.post(Event::Command(Command { id, selector, action }));
+    }
+
+    /// Pauses a topic or a partition, begins a drain, or lifts all that.
+    fn change_pauses(&mut self) {
+        let partition = self.any_partition();
+        let (topic, limit) =
+            (Some(partition.topic.to_string()), self.rng.i64(0..=self.kafka[&partition].end));
+        let mut pauses = Pauses::default();
+        match self.rng.u8(..6) {
+            0 => pauses.scopes.push(Scope { topic, partition: None }),
+            1 => pauses.scopes.push(Scope { topic, partition: Some(partition.number) }),
+            2 => pauses.boundary = Some([(partition, limit)].into()),
+            _ => {}
+        }
+        self.redis.set_pauses(pauses, Token(self.rng.u64(1..)));
+    }
+}
+
+impl Replica {
+    fn start(role: Role, env: &mut Env) -> Self {
+        let process: Box<dyn Process> = match role {
+            Role::Ingestor => Box::new(Ingestor::new(env)),
+            Role::Prioritizer => Box::new(Prioritizer::new(env)),
+            Role::Worker => Box::new(Worker::new(env, false)),
+            Role::Committer => Box::new(Committer::new(env)),
+            Role::Letters => Box::new(Worker::new(env, true)),
+        };
+        Self { role, process, frozen_until: 0 }
+    }
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let partitions = [Partition::new("a", 0), Partition::new("b", 0), Partition::new("b", 1)];
+        let partitions = &partitions[..rng.usize(1..=3)];
+        let modes = [
+            Delivery::AtLeastOnce,
+            Delivery::AtLeastOnce,
+            Delivery::AtMostOnce,
+            Delivery::ExactlyOnce,
+        ];
+        let delivery = modes[rng.usize(..modes.len())];
+        let mut env = Env {
+            step: 0,
+            now: Timestamp(1_000_000_000),
+            kafka: partitions.iter().map(|partition| (partition.clone(), Log::default())).collect(),
+            redis: RedisModel::default(),
+            promises: Promises::default(),
+            effects: Effects::default(),
+            heard_at: BTreeMap::new(),
+            settings: settings::random(&mut rng, delivery),
+            leader: (0, 0),
+            failovers: 0,
+            calm: false,
+            rng,
+        };
+        env.promises.always_ordered = true;
+        env.promises.at_most_once = delivery == Delivery::AtMostOnce;
+        // At-most-once relies on the lease that keeps a second committer from lowering the commit.
+        let committers = if env.promises.at_most_once { 1 } else { env.rng.usize(1..=2) };
+        env.configure(env.settings.clone());
+        env.promises.unfinished.extend(partitions.iter().map(|of| (of.clone(), [].into())));
+        let roles = [
+            (Role::Ingestor, env.rng.usize(1..=3)),
+            (Role::Prioritizer, 2),
+            (Role::Worker, env.rng.usize(1..=5)),
+            (Role::Committer, committers),
+            (Role::Letters, 1),
+        ];
+        let roles = roles.into_iter().flat_map(|(role, count)| vec![role; count]);
+        Self {
+            replicas: roles.map(|role| Replica::start(role, &mut env)).collect(),
+            keys: [1, 4, 30][env.rng.usize(..3)],
+            loses_data: env.rng.u8(..3) == 0,
+            changes_settings: env.rng.bool(),
+            steps_clock: env.rng.bool(),
+            pauses: env.rng.bool(),
+            crash_odds: [40, 150, 600][env.rng.usize(..3)],
+            standby: None,
+            checked: 0,
+            env,
+        }
+    }
+
+    pub fn run(&mut self) {
+        (0..self.env.rng.usize(..200)).for_each(|_| self.produce());
+        while self.env.step < FAULTY_STEPS {
+            if self.env.one_in(30) {
+                self.produce();
+            }
+            self.disturb_processes();
+            self.disturb_servers();
+            self.step();
+        }
+        self.env.calm = true;
+        self.env.redis.set_pauses(Pauses::default(), Token(self.env.rng.u64(1..)));
+        while !self.is_drained() {
+            let Env { step, promises, redis, .. } = &self.env;
+            assert!(
+                *step < FAULTY_STEPS + DRAINING_STEPS,
+                "the queue does not drain: {:?} are unfinished, with {:?}",
+                promises.unfinished,
+                redis.summary,
+            );
+            self.step();
+        }
+        self.env.effects.check_end_state(&self.env.kafka, self.env.promises.always_ordered);
+    }
+
+    fn step(&mut self) {
+        let env = &mut self.env;
+        env.step += 1;
+        let millis = env.rng.u64(..if env.calm { 40 } else { 10 });
+        env.pass_time(millis);
+        let pick = env.rng.usize(..self.replicas.len());
+        let replica = &mut self.replicas[pick];
+        if replica.frozen_until <= env.step {
+            replica.process.step(env);
+        }
+        let is_silent = |session: &&u64| env.heard_at[*session] + 2 * LEASE_STEPS < env.step;
+        if let Some(&silent) = env.redis.sessions.keys().find(is_silent) {
+            env.redis.revoke(silent);
+        }
+        if env.step.is_multiple_of(if env.calm { 50 } else { 400 }) {
+            let partition = env.any_partition();
+            let progress = env.redis.partitions.get(&partition).map(|opened| &opened.progress);
+            if let Some(held) = progress.and_then(|progress| progress.first_held.as_ref()) {
+                env.command(partition, held.offset);
+            }
+        }
+        if std::mem::replace(&mut self.checked, env.redis.version) != env.redis.version {
+            env.promises.check(&env.kafka, &env.redis);
+        }
+    }
+
+    fn produce(&mut self) {
+        let (partition, env) = (self.env.any_partition(), &mut self.env);
+        let log = env.kafka.get_mut(&partition).expect("it was just chosen");
+        env.promises.unfinished.entry(partition).or_default().insert(log.end);
+        log.produce(&mut env.rng, self.keys, env.now);
+    }
+
+    fn disturb_processes(&mut self) {
+        let env = &mut self.env;
+        let pick = env.rng.usize(..self.replicas.len());
+        let replica = &mut self.replicas[pick];
+        if env.one_in(self.crash_odds) {
+            *replica = Replica::start(replica.role, env);
+        } else if env.one_in(self.crash_odds) {
+            replica.frozen_until = env.step + env.rng.u64(..4 * LEASE_STEPS);
+        } else if env.one_in(5 * self.crash_odds) {
+            // The lease ends while its holder is still at work.
+            env.leader = (0, 0);
+        }
+        if self.changes_settings && env.one_in(1_000) {
+            let settings = settings::random(&mut env.rng, env.settings.delivery);
+            env.configure(settings);
+            for replica in &mut self.replicas {
+                if env.rng.u8(..4) > 0 {
+                    *replica = Replica::start(replica.role, env);
+                }
+            }
+        }
+        if self.pauses && env.one_in(250) {
+            env.change_pauses();
+        }
+        if env.one_in(120) {
+            let staged: Vec<_> = env
+                .redis
+                .batches
+                .values()
+                .flat_map(|batch| {
+                    batch.unfinished().map(|entry| (&batch.index.partition, entry.offset))
+                })
+                .collect();
+            if let Some((partition, offset)) = env.rng.choice(staged) {
+                env.command(partition.clone(), offset);
+            }
+        }
+    }
+
+    fn disturb_servers(&mut self) {
+        let env = &mut self.env;
+        if self.steps_clock && env.one_in(500) {
+            let millis = env.rng.u64(..20_000);
+            if env.rng.bool() { env.pass_time(millis) } else { env.now.0 -= millis }
+        }
+        if let Some((redis, lives)) = self.standby.take_if(|_| env.one_in(30)) {
+            // Under at-most-once the scripts notice another server, and drop all that it has.
+            if env.promises.at_most_once {
+                env.redis.flush();
+            } else {
+                env.redis.fail_over(redis);
+                env.promises.lives = lives;
+            }
+            env.failovers += 1;
+        }
+        if !(self.loses_data && env.one_in(800)) {
+            return;
+        }
+        env.promises.disturbed = true;
+        let partition = env.any_partition();
+        let commit = &mut env.kafka.get_mut(&partition).expect("it was just chosen").commit;
+        let fault = env.rng.u8(..9);
+        env.effects.was_rewound |= matches!(fault, 4 | 5);
+        match fault {
+            0 | 1 => env.redis.flush(),
+            2 | 3 => {
+                if let Some(batch) = env.rng.choice(env.redis.batches.values_mut()) {
+                    batch.evicted = true;
+                }
+            }
+            // Somebody rewinds the group, or its offsets expire.
+            4 => {
+                *commit = commit.take().map(|old| Commit {
+                    offset: (old.offset - env.rng.i64(0..20)).max(0),
+                    metadata: None,
+                });
+            }
+            5 => *commit = None,
+            _ => self.standby = Some((env.redis.clone(), env.promises.lives.clone())),
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        let Env { kafka, redis, promises, .. } = &self.env;
+        promises.unfinished.values().all(|offsets| offsets.is_empty())
+            && redis.batches.is_empty()
+            && redis.usage.is_empty()
+            && redis.unsettled.is_empty()
+            && redis.lanes.runs().next().is_none()
+            && redis.inbox.is_empty()
+            && redis.claimed().next().is_none()
+            && redis.summary.unfinished() == 0
+            && kafka.iter().all(|(partition, log)| {
+                log.commit.as_ref().is_some_and(|commit| commit.offset == log.end)
+                    && redis
+                        .partitions
+                        .get(partition)
+                        .is_some_and(|of| of.cursors.unread(log.end) == 0)
+            })
+    }
+}
