@@ -190,3 +190,16 @@ fn message_retry_runs_a_delayed_message_now_and_a_finished_one_never() {
     s.await_drained();
     assert_eq!(s.handler.numbers(), [1, 0]);
 }
+
+#[test]
+fn a_slow_keys_backlog_is_not_fetched_again_for_each_of_its_messages() {
+    const CALLS: usize = 20;
+    let s = Scenario::new();
+    s.set("lease", serde_json::Value::Null);
+    s.handler.reply(|_| Reply::ok().after_ms(300));
+    s.send((0..2_000).map(|n| Record::numbered(n).padded(1024).key("hot")));
+    s.run();
+    s.await_calls(CALLS);
+    let bytes_each = s.redis.info::<usize>("total_net_output_bytes") / CALLS;
+    assert!(bytes_each < 20 << 10, "Redis sent {bytes_each} bytes for each message");
+}

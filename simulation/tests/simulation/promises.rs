@@ -186,7 +186,8 @@ impl Promises {
     ) {
         let [left] = &unfinished.by_cursor[..] else { return };
         let mut first_left = BTreeMap::new();
-        for (&offset, record) in kafka[partition].records.range(unfinished.position()..) {
+        // Under at-most-once, what lies below the commit becomes a dead letter instead of running.
+        for (&offset, record) in kafka[partition].records.range(unfinished.commit()..) {
             // An operator may give a message up ahead of its turn, and then it has no effect.
             let has_no_effect =
                 record.invalid || self.given_up.contains(&(partition.clone(), offset));

@@ -212,12 +212,13 @@ impl World {
         self.env.calm = true;
         self.env.redis.set_pauses(Pauses::default(), Token(self.env.rng.u64(1..)));
         while !self.is_drained() {
-            let Env { step, promises, redis, .. } = &self.env;
+            let Env { step, promises, redis, kafka, .. } = &self.env;
             assert!(
                 *step < FAULTY_STEPS + DRAINING_STEPS,
-                "the queue does not drain: {:?} are unfinished, with {:?}",
+                "the queue does not drain: {:?} are unfinished, with {:?} and the commits {:?}",
                 promises.unfinished,
                 redis.summary,
+                Vec::from_iter(kafka.values().map(|log| (log.end, &log.commit))),
             );
             self.step();
         }
@@ -329,8 +330,10 @@ impl World {
             }
             // Somebody rewinds the group, or its offsets expire.
             4 => {
+                let lowest =
+                    |old: Commit| old.metadata.map_or(old.offset, |of| of.unfinished.position());
                 *commit = commit.take().map(|old| Commit {
-                    offset: (old.offset - env.rng.i64(0..20)).max(0),
+                    offset: (lowest(old) - env.rng.i64(0..20)).max(0),
                     metadata: None,
                 });
             }
@@ -346,7 +349,7 @@ impl World {
             && redis.usage.is_empty()
             && redis.unsettled.is_empty()
             && redis.lanes.runs().next().is_none()
-            && redis.inbox.is_empty()
+            && redis.inbox.iter().all(|(_, event)| *event == Event::WorkersIdle)
             && redis.claimed().next().is_none()
             && redis.summary.unfinished() == 0
             && kafka.iter().all(|(partition, log)| {

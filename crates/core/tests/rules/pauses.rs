@@ -1,14 +1,15 @@
 //! A boundary lets everything below it run, and nothing else.
 
 use offramp_core::{
-    IndexEntry, Order, Outcome, Partition, Pauses, Scheduler, Scope, Snapshot, WaitingFor,
+    Event, IndexEntry, Lane, Order, Outcome, Partition, Pauses, Recall, Scheduler, Scope, Snapshot,
+    WaitingFor,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::cursors::TOPIC;
-use crate::queue::{Queue, message, settings};
+use crate::queue::{NORMAL, Queue, message, settings};
 
 fn scope() -> impl Strategy<Value = Scope> {
     let topic = select(vec![None, Some("a".to_owned()), Some("b".to_owned())]);
@@ -54,4 +55,19 @@ proptest! {
         prop_assert_eq!(one.contains(&other), theirs.iter().all(|partition| one.covers(partition)));
         prop_assert_eq!(one.overlaps(&other), theirs.iter().any(|partition| one.covers(partition)));
     }
+}
+
+#[test]
+fn a_pause_takes_back_what_is_published_and_a_resume_publishes_it_again() {
+    let mut queue = Queue::new(settings(Order::Key));
+    let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
+    queue.handle(Event::PausesChanged(Pauses { scopes: vec![Scope::default()], boundary: None }));
+    assert!(queue.decide().recalls.contains(&Recall { priority: NORMAL, position: None }));
+    queue.handle(Event::Recalled(run));
+    let paused = queue.decide();
+    assert_eq!((paused.runs.len(), paused.summary.priorities[NORMAL.index()].parked), (0, 2));
+
+    queue.handle(Event::PausesChanged(Pauses::default()));
+    let resumed = queue.decide();
+    assert_eq!(queue.runs(&resumed), [(Lane::Work(NORMAL), vec![0, 1])]);
 }

@@ -95,7 +95,7 @@ fn a_held_key_waits_for_an_operator() {
     };
     hold(&mut queue);
     let decisions = queue.command(0, Action::Retry);
-    assert_eq!(queue.runs(&decisions), [(USUAL, vec![0, 1])]);
+    assert_eq!(queue.runs(&decisions), [(USUAL, vec![0])]);
     hold(&mut queue);
     let decisions = queue.command(0, Action::DeadLetter);
     assert_eq!(queue.runs(&decisions), [(Lane::Dead, vec![0])]);
@@ -117,7 +117,7 @@ fn giving_up_a_ready_message_takes_it_from_its_lane() {
     );
     queue.handle(Event::Recalled(run));
     let decisions = queue.decide();
-    assert_eq!(queue.runs(&decisions), [(USUAL, vec![0]), (Lane::Dead, vec![1])]);
+    assert_eq!(queue.runs(&decisions), [(Lane::Dead, vec![1]), (USUAL, vec![0])]);
 }
 
 #[test]
@@ -169,12 +169,12 @@ fn a_takeover_counts_nothing_twice() {
 }
 
 #[test]
-fn a_deposed_prioritizer_survives_the_outcomes_of_its_successor() {
+fn a_replaced_prioritizer_ignores_the_outcomes_of_what_its_successor_has_published() {
     let mut queue = Queue::new(settings(Order::None));
     let index = queue.index(&[message(0)]);
     queue.announce(staged(1).unstaged, vec![index]);
     queue.report(0, Outcome::Done);
-    assert_eq!(queue.decide().runs, []);
+    assert_eq!(queue.decide().summary.totals.done, 0);
 }
 
 #[test]
@@ -223,4 +223,16 @@ fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() 
     queue.stage(&[IndexEntry { key: 2, ..message(1_000) }]);
     queue.handle(Event::WorkersIdle);
     assert_eq!(queue.decide().progress[0].unfinished.committed_ahead, 64);
+}
+
+#[test]
+fn new_settings_apply_to_what_is_staged_and_wait_for_what_is_running() {
+    let mut queue = Queue::new(settings(Order::None));
+    queue.stage(&[0, 1].map(message));
+    queue.handle(Event::SettingsChanged(Box::new(settings(Order::Key))));
+    queue.report(1, Outcome::Returned);
+    assert_eq!(queue.stage(&[message(2)]).runs, []);
+    queue.report(0, Outcome::Done);
+    let decisions = queue.decide();
+    assert_eq!(queue.runs(&decisions), [(USUAL, vec![1, 2])]);
 }
