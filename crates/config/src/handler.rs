@@ -5,16 +5,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use offramp_core::Delivery;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
 
-use crate::node::{Node, Table};
+use crate::command::check_command;
 use crate::priority::json_pointer;
 use crate::secret::Show;
-use crate::urls::{check_http_url, check_scheme, tls_file};
+use crate::setting::Setting;
+use crate::shape::Keys;
+use crate::urls::{check_http_url, check_scheme, require_tls};
+use crate::values::{Integer, TimeSpan, file_path, parse};
 use crate::variables::is_variable_name;
 use crate::{Error, Secret};
 
 /// What is done with each message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(tag = "type")]
 pub enum Handler {
     Http(Http),
     Exec(Program),
@@ -25,31 +32,63 @@ pub enum Handler {
     Rust,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Http {
+    /// Where each message is POSTed.
+    #[schemars(extend("x-example" = r#""http://localhost:8000/""#))]
     pub url: Secret,
-    /// By lower-case name.
+    /// Headers for every request.
+    ///
+    /// Their names are in lower case.
+    #[schemars(extend("default" = {}, "x-keys" = Keys::Headers))]
     pub headers: BTreeMap<String, Secret>,
+    /// The Content-Type of requests.
+    #[serde(deserialize_with = "header_value")]
+    #[schemars(extend("default" = "application/json"))]
     pub content_type: String,
+    /// The most messages in one request.
+    #[serde(with = "Integer::<usize, 1, 10_000>")]
+    #[schemars(extend("default" = 1))]
     pub batch: usize,
+    /// A PEM file with the server's own certificate, or the private CA that signed it.
+    #[serde(default, deserialize_with = "file_path")]
     pub ca_file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Program {
-    /// The program and its arguments; never empty.
+    /// The program and its arguments; no shell is used.
+    #[schemars(length(min = 1), extend("x-command" = true, "x-for-handler" = true))]
+    #[schemars(extend("x-example" = r#"["./handle", "--verbose"]"#))]
     pub command: Vec<Secret>,
+    /// Variables to set for the program, such as one that Offramp keeps from it.
+    #[schemars(extend("default" = {}, "x-keys" = Keys::Variables, "x-for-handler" = true))]
     pub env: BTreeMap<String, Secret>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Postgres {
+    /// The database.
+    #[schemars(extend("x-example" = r#""postgres://user@localhost/db""#))]
     pub url: Secret,
+    /// Run for each message.
+    #[schemars(extend("x-example" = r#""INSERT INTO events VALUES ($1)""#))]
     pub statement: String,
+    /// For $1, $2 and so on: id, topic, partition, offset, key, value or a JSON pointer.
+    #[schemars(with = "Vec<String>", extend("default" = []))]
     pub params: Vec<Param>,
+    /// Fewer affected rows are a failure.
+    #[serde(with = "Integer::<u64, 0, { u32::MAX as u64 }>")]
+    #[schemars(extend("default" = 0))]
     pub min_rows: u64,
-    /// `table` or `schema.table`, of letters, digits and '_'.
+    /// Where exactly-once keeps its receipts.
+    ///
+    /// It is `table` or `schema.table`, of letters, digits and '_'.
+    #[serde(deserialize_with = "receipts_table")]
+    #[schemars(extend("default" = "offramp_receipts"))]
     pub receipts_table: String,
+    /// A PEM file with the server's own certificate, or the private CA that signed it.
+    #[serde(default, deserialize_with = "file_path")]
     pub ca_file: Option<PathBuf>,
 }
 
@@ -66,10 +105,15 @@ pub enum Param {
     Pointer(String),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Noop {
+    /// How long each message takes.
+    #[serde(with = "TimeSpan::<0>")]
+    #[schemars(extend("default" = "0s"))]
     pub latency: Duration,
     /// Offsets divisible by this always fail; 0 for none.
+    #[serde(with = "Integer::<u64, 0, { i64::MAX as u64 }>")]
+    #[schemars(extend("default" = 0))]
     pub fail_every: u64,
 }
 
@@ -86,51 +130,36 @@ impl Handler {
         }
     }
 
-    pub(crate) fn read(node: &Node, delivery: Delivery) -> Result<Self, Error> {
-        let (name, table) = node.typed()?;
-        Ok(match name {
-            "http" => Self::Http(http(&table)?),
-            "exec" => Self::Exec(program(&table)?),
-            "pipe" => Self::Pipe(program(&table)?),
-            "postgres" => Self::Postgres(postgres(&table, delivery)?),
-            "noop" => Self::Noop(Noop {
-                latency: table.get("latency").duration()?,
-                fail_every: table.get("fail_every").integer()?,
-            }),
-            "rust" => Self::Rust,
-            _ => unreachable!("the spec has a handler type {name} that is not read"),
-        })
+    pub(crate) fn check(mut self, table: &Setting, delivery: Delivery) -> Result<Self, Error> {
+        match &mut self {
+            Self::Http(http) => check_http(http, table)?,
+            Self::Exec(program) | Self::Pipe(program) => check_program(program, table)?,
+            Self::Postgres(postgres) => check_postgres(postgres, table, delivery)?,
+            Self::Noop(_) | Self::Rust => {}
+        }
+        Ok(self)
     }
 }
 
-fn program(table: &Table) -> Result<Program, Error> {
-    let mut env = BTreeMap::new();
-    for (name, node) in table.get("env").entries()? {
-        if !is_variable_name(&name) {
-            return Err(node.error("is not a variable's name; use letters, digits and '_'"));
+fn check_program(program: &mut Program, table: &Setting) -> Result<(), Error> {
+    for (name, value) in &program.env {
+        if !is_variable_name(name) {
+            return Err(value.error("is not a variable's name; use letters, digits and '_'"));
         }
         if name.starts_with("MESSAGE_") || name == "TRACEPARENT" {
-            return Err(node.error("Offramp sets such variables for each message; rename it"));
+            return Err(value.error("Offramp sets such variables for each message; rename it"));
         }
-        env.insert(name, node.secret(Show::Nothing, |value| Ok(value.to_owned()))?);
     }
-    Ok(Program { command: table.get("command").command()?, env })
+    check_command(&mut program.command, &table.at("command"))
 }
 
-fn http(table: &Table) -> Result<Http, Error> {
-    let url = table.get("url").secret(Show::Address, check_http_url)?;
-    let mut headers = BTreeMap::new();
-    for (name, node) in table.get("headers").entries()? {
-        check_header_name(&name).map_err(|problem| node.error(problem))?;
-        headers.insert(name, node.secret(Show::Nothing, check_header_value)?);
+fn check_http(http: &mut Http, table: &Setting) -> Result<(), Error> {
+    http.url.restrict(Show::Address, check_http_url)?;
+    for (name, value) in &mut http.headers {
+        check_header_name(name).map_err(|problem| value.error(problem))?;
+        value.restrict(Show::Nothing, check_header_value)?;
     }
-    Ok(Http {
-        ca_file: tls_file(&table.get("ca_file"), &url, "https")?,
-        url,
-        headers,
-        content_type: table.get("content_type").parse(check_header_value)?,
-        batch: table.get("batch").integer()?,
-    })
+    require_tls(&table.at("ca_file"), &http.url, "https")
 }
 
 fn check_header_name(name: &str) -> Result<(), &'static str> {
@@ -155,20 +184,20 @@ fn check_header_value(value: &str) -> Result<String, String> {
     Ok(value.trim().to_owned())
 }
 
-fn postgres(table: &Table, delivery: Delivery) -> Result<Postgres, Error> {
-    let receipts = table.get("receipts_table");
-    if receipts.is_set() && delivery != Delivery::ExactlyOnce {
+fn header_value<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    parse(from, check_header_value)
+}
+
+fn check_postgres(
+    postgres: &mut Postgres,
+    table: &Setting,
+    delivery: Delivery,
+) -> Result<(), Error> {
+    let receipts = table.at("receipts_table");
+    if receipts.is_written && delivery != Delivery::ExactlyOnce {
         return Err(receipts.error("receipts are kept only with delivery = \"exactly-once\""));
     }
-    let params = table.get("params").list()?;
-    Ok(Postgres {
-        url: table.get("url").secret(Show::Address, check_database)?,
-        statement: table.get("statement").text()?,
-        params: params.iter().map(|node| node.parse(param)).collect::<Result<_, _>>()?,
-        min_rows: table.get("min_rows").integer()?,
-        receipts_table: receipts.parse(table_name)?,
-        ca_file: table.get("ca_file").optional(Node::path)?,
-    })
+    postgres.url.restrict(Show::Address, check_database)
 }
 
 /// A URL, or libpq's `host=… user=…`.
@@ -177,6 +206,12 @@ fn check_database(text: &str) -> Result<String, String> {
         return Ok(text.trim().to_owned());
     }
     check_scheme(text, "postgres postgresql")
+}
+
+impl<'de> Deserialize<'de> for Param {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        parse(from, param)
+    }
 }
 
 fn param(text: &str) -> Result<Param, String> {
@@ -191,6 +226,10 @@ fn param(text: &str) -> Result<Param, String> {
             format!("{problem}, or one of: id, topic, partition, offset, key, value")
         })?),
     })
+}
+
+fn receipts_table<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    parse(from, table_name)
 }
 
 /// Checks the name of a table of receipts.

@@ -1,27 +1,40 @@
 //! Reads and checks Offramp's configuration. Internal: nothing here is a stable API.
 //!
-//! A file, `OFFRAMP_*` variables and flags are layered (`sources`), held against the one table of
-//! settings (`spec`) and resolved into a [`Config`] with every default filled in. This crate never
-//! contacts a server.
+//! A file, `OFFRAMP_*` variables and flags are layered (`sources`), deserialized into the types
+//! below `root` and resolved into a [`Config`]. This crate never contacts a server.
+//!
+//! A setting is a field of one of those types. The first paragraph of its doc comment is its
+//! description in the schema and the manual. Its default is `#[schemars(extend("default" = …))]`,
+//! which is read as if the user had written it. Rules that involve several settings are in the
+//! `check` or `resolve` method of their table.
 
+mod command;
+mod console;
+mod deserializer;
 mod error;
 mod file;
 mod handler;
 mod loader;
 mod names;
-mod node;
 mod priority;
 mod properties;
 mod queue;
+mod retry;
+mod root;
+mod scale;
+mod scaler;
 mod schema;
 mod secret;
 mod secret_variables;
 mod servers;
+mod setting;
+mod shape;
 mod sources;
-mod spec;
+mod spelling;
 mod topics;
 mod units;
 mod urls;
+mod values;
 mod variables;
 
 #[cfg(test)]
@@ -31,14 +44,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use console::{Console, parse_listen};
 pub use error::Error;
 pub use handler::{Handler, Http, Noop, Param, Postgres, Program, table_name};
 pub use loader::{DEFAULT_FILE, FlagHandler, FlagQueue, Loader};
 pub use names::check_topic_name;
-pub use queue::{Bounds, Queue, Scale};
+pub use queue::Queue;
+pub use scale::{Bounds, Scale};
+pub use scaler::Scaler;
 pub use schema::schema;
 pub use secret::Secret;
-pub use servers::{ClusterId, Console, Kafka, Nats, Redis, Scaler, Telemetry, parse_listen};
+pub use servers::{ClusterId, Kafka, Nats, Redis, Telemetry};
 pub use topics::Topics;
 pub use units::{format_duration, parse_duration};
 

@@ -1,17 +1,15 @@
 //! Finds the file and lays the environment and the command line over it.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use figment::value::Value;
+use figment::value::{Dict, Value};
 
 use crate::file::File;
 use crate::names::{loose, queue_name_for};
-use crate::node::Table;
-use crate::secret_variables::SecretVariables;
+use crate::setting::Setting;
 use crate::sources::Sources;
 use crate::variables::escape;
-use crate::{Config, Console, Error, Kafka, Nats, Redis, Scaler, Telemetry, queue};
+use crate::{Config, Error, root, secret_variables};
 
 /// The file that is read when none is named.
 pub const DEFAULT_FILE: &str = "offramp.toml";
@@ -75,21 +73,16 @@ impl Loader {
         file: Option<File>,
         variables: Vec<(String, String)>,
     ) -> Result<Config, Error> {
-        let secret_variables = secret_variables(file.as_ref(), &variables);
+        let secret_variables = secret_variables::find(file.as_ref(), &variables);
         let sources = self.layer(file, variables)?;
-        let root = Table::root(&sources)?;
-        let only = self.queue.as_ref().map(FlagQueue::name);
-        let config = Config {
-            kafka: Kafka::read(&root.get("kafka"))?,
-            redis: Redis::read(&root.get("redis"))?,
-            nats: root.get("nats").optional(Nats::read)?,
-            telemetry: Telemetry::read(&root.get("telemetry"))?,
-            console: Console::read(&root.get("console"))?,
-            scaler: root.get("scaler").optional(Scaler::read)?,
-            queues: queue::read_all(&root.get("queues"), only.as_deref())?,
-            secret_variables,
-            path: sources.file.as_ref().and_then(|file| file.path.clone()),
-        };
+        let mut values = sources.root();
+        // Variables may describe other queues, which the queue of `--topic` replaces too.
+        if let (Some(queue), Value::Dict(_, tables)) = (&self.queue, &mut values)
+            && let Some(Value::Dict(_, queues)) = tables.get_mut("queues")
+        {
+            queues.retain(|name, _| *name == queue.name());
+        }
+        let config = root::read(&Setting::root(&sources, values), secret_variables)?;
         if config.queues.is_empty() && !self.allow_no_queues {
             return Err(Error::new(match &sources.file {
                 Some(file) => format!(
@@ -116,11 +109,7 @@ impl Loader {
         let mut sources = Sources::new(file)?;
         if let Some(queue) = &self.queue {
             // Variables then find the queue under its own spelling.
-            sources.add(
-                "--topic",
-                &["queues", &queue.name()],
-                figment::value::Dict::new().into(),
-            )?;
+            sources.add("--topic", &["queues", &queue.name()], Dict::new().into())?;
         }
         variables.sort();
         for (name, value) in &variables {
@@ -137,20 +126,6 @@ impl Loader {
         }
         Ok(sources)
     }
-}
-
-fn secret_variables(file: Option<&File>, variables: &[(String, String)]) -> BTreeSet<String> {
-    let mut found = SecretVariables::default();
-    if let Some(file) = file {
-        found.search(&[], &file.values.clone().into());
-    }
-    for (name, value) in variables {
-        let Some(setting) = name.strip_prefix("OFFRAMP_") else { continue };
-        if found.search(&Vec::from_iter(setting.split("__").map(loose)), &value.as_str().into()) {
-            found.0.insert(name.clone());
-        }
-    }
-    found.0
 }
 
 impl FlagQueue {

@@ -1,76 +1,113 @@
 //! A queue's `priority` table.
 
-use offramp_core::{Priority, Rules};
+use std::collections::BTreeMap;
 
-use crate::node::Node;
+use offramp_core::{Priority, Rules};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
+use crate::setting::Setting;
+use crate::shape::Keys;
+use crate::values::{Integer, parse, text_or_none};
 use crate::{Error, Topics};
 
-/// The rules, and the weights if there are any.
-pub(crate) fn read(node: &Node, topics: &Topics) -> Result<(Rules, Option<Vec<u32>>), Error> {
-    if !node.is_set() {
-        return Ok((Rules::default(), None));
-    }
-    let table = node.table()?;
-    let levels = levels(&table.get("levels"))?;
-    let level = |node: &Node| {
-        node.parse(|name| match levels.iter().position(|level| *level == name.to_lowercase()) {
-            Some(index) => Ok(Priority(index as u8)),
-            None => Err(format!("{name:?} is not a level; set one of: {}", levels.join(", "))),
-        })
-    };
-    let mut rules = Rules {
-        levels: levels.clone(),
-        default: level(&table.get("default"))?,
-        header: Some(table.get("header").text_or_empty()?).filter(|name| !name.is_empty()),
-        field: table.get("field").optional(|node| node.parse(json_pointer))?,
-        ..Rules::default()
-    };
-    for (value, node) in table.get("values").entries()? {
-        if levels.contains(&value) {
-            return Err(node.error("is itself a level, and always means that level; remove it"));
-        }
-        if rules.header.is_none() && rules.field.is_none() {
-            return Err(node.error("has no effect without a header or field to read; set one"));
-        }
-        rules.values.insert(value, level(&node)?);
-    }
-    for (topic, node) in table.get("topics").entries()? {
-        rules.topics.insert(topics.find(&topic, &node)?, level(&node)?);
-    }
-    let weights = table.get("weights").optional(|node| {
-        let weights: Vec<u32> = node.list()?.iter().map(Node::integer).collect::<Result<_, _>>()?;
-        if weights.len() != levels.len() {
-            return Err(node.error(format!("needs one number for each of: {}", levels.join(", "))));
-        }
-        Ok(weights)
-    })?;
-    Ok((rules, weights))
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct PrioritySettings {
+    /// At most 8 names, most urgent first.
+    #[schemars(extend("default" = ["high", "normal", "low"]))]
+    levels: Vec<String>,
+    /// The level of a message that no rule matches.
+    #[schemars(extend("default" = "normal"))]
+    default: String,
+    /// The header that names the level; "" for none.
+    #[serde(deserialize_with = "text_or_none")]
+    #[schemars(extend("default" = "priority"))]
+    header: Option<String>,
+    /// A JSON pointer to the field that names the level.
+    #[serde(default, deserialize_with = "field")]
+    field: Option<String>,
+    /// Levels for header or field values that are not level names.
+    #[schemars(extend("default" = {}, "x-keys" = Keys::Values))]
+    values: BTreeMap<String, String>,
+    /// Levels by topic.
+    #[schemars(extend("default" = {}, "x-keys" = Keys::Topics))]
+    topics: BTreeMap<String, String>,
+    /// A share for each level, instead of strict priority.
+    weights: Option<Vec<Integer<u32, 1, 1_000_000>>>,
 }
 
-fn levels(node: &Node) -> Result<Vec<String>, Error> {
+impl PrioritySettings {
+    /// The rules, and the weights if there are any.
+    pub fn resolve(
+        self,
+        table: &Setting,
+        topics: &Topics,
+    ) -> Result<(Rules, Option<Vec<u32>>), Error> {
+        let levels = levels(&self.levels).map_err(|problem| table.at("levels").error(problem))?;
+        let listed = levels.join(", ");
+        let level = |name: &str, setting: &Setting| {
+            let index = levels.iter().position(|level| *level == name.to_lowercase());
+            let unknown =
+                || setting.error(format!("{name:?} is not a level; set one of: {listed}"));
+            index.map(|index| Priority(index as u8)).ok_or_else(unknown)
+        };
+        let mut rules = Rules {
+            levels: levels.clone(),
+            default: level(&self.default, &table.at("default"))?,
+            header: self.header,
+            field: self.field,
+            ..Rules::default()
+        };
+        let (by_value, by_topic) = (table.at("values"), table.at("topics"));
+        for (value, name) in self.values {
+            let entry = by_value.at(&value);
+            if levels.contains(&value) {
+                return Err(
+                    entry.error("is itself a level, and always means that level; remove it")
+                );
+            }
+            if rules.header.is_none() && rules.field.is_none() {
+                return Err(entry.error("has no effect without a header or field to read; set one"));
+            }
+            rules.values.insert(value, level(&name, &entry)?);
+        }
+        for (topic, name) in self.topics {
+            let entry = by_topic.at(&topic);
+            rules.topics.insert(topics.find(&topic, &entry)?, level(&name, &entry)?);
+        }
+        if self.weights.as_ref().is_some_and(|weights| weights.len() != levels.len()) {
+            return Err(table
+                .at("weights")
+                .error(format!("needs one number for each of: {listed}")));
+        }
+        Ok((rules, self.weights.map(|weights| weights.iter().map(|weight| weight.0).collect())))
+    }
+}
+
+fn levels(names: &[String]) -> Result<Vec<String>, String> {
+    if !(1..=Priority::LIMIT).contains(&names.len()) {
+        return Err(format!("must list from 1 to {} levels", Priority::LIMIT));
+    }
     let mut levels = Vec::new();
-    for item in node.list()? {
-        let name = item.text()?.to_lowercase();
-        // Level names travel in HTTP headers and metric labels.
+    for name in names.iter().map(|name| name.to_lowercase()) {
+        // Level names must be valid in HTTP headers and metric labels.
         if name.len() > 32 || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
         {
-            return Err(item.error(format!(
+            return Err(format!(
                 "{name:?} is not a level name; use up to 32 letters, digits, '.', '_' and '-', \
                  and map other values in priority.values"
-            )));
+            ));
         }
         if levels.contains(&name) {
-            return Err(item.error(format!("{name:?} is listed twice; keep one")));
+            return Err(format!("{name:?} is listed twice; keep one"));
         }
         levels.push(name);
-        if levels.len() > Priority::LIMIT {
-            break;
-        }
-    }
-    if !(1..=Priority::LIMIT).contains(&levels.len()) {
-        return Err(node.error(format!("must list from 1 to {} levels", Priority::LIMIT)));
     }
     Ok(levels)
+}
+
+fn field<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    parse(from, json_pointer).map(Some)
 }
 
 pub(crate) fn json_pointer(text: &str) -> Result<String, String> {

@@ -2,22 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use crate::node::Node;
 use crate::secret::{Check, Show};
 use crate::{Error, Secret};
 
-pub(crate) fn read(node: &Node) -> Result<BTreeMap<String, Secret>, Error> {
-    let mut properties = BTreeMap::new();
-    for (name, node) in node.entries()? {
+/// The schema of a value. It allows a table, which is how TOML reads an unquoted dotted name.
+pub(crate) fn schema() -> serde_json::Value {
+    serde_json::json!({"type": ["string", "number", "boolean", "object"], "x-secret": true})
+}
+
+pub(crate) fn check_all(properties: &mut BTreeMap<String, Secret>) -> Result<(), Error> {
+    for (name, value) in properties {
         // librdkafka takes its per-topic properties with this prefix too.
-        let plain = name.strip_prefix("topic.").unwrap_or(&name);
-        if let Some(reason) = refusal(plain) {
-            return Err(node.error(format!("cannot be set: {reason}")));
+        let name = name.strip_prefix("topic.").unwrap_or(name);
+        if let Some(reason) = refusal(name) {
+            return Err(value.error(format!("cannot be set: {reason}")));
         }
-        let value = node.secret(Show::Nothing, check(plain))?;
-        properties.insert(name, value);
+        value.restrict(Show::Nothing, check(name))?;
     }
-    Ok(properties)
+    Ok(())
 }
 
 fn refusal(name: &str) -> Option<&'static str> {

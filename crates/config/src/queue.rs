@@ -4,15 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, RetryPolicy, Rules, Settling, Start};
+use offramp_core::{Delivery, Order, RetryPolicy, Rules, Settling, Start};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use crate::names::{QUEUE_NAME_LIMIT, check_topic_name, is_queue_name, topic_name_for};
-use crate::node::{Node, Table};
-use crate::{Error, Handler, Topics, format_duration, priority, units};
+use crate::names::{QUEUE_NAME_LIMIT, is_queue_name, topic_name_for};
+use crate::priority::PrioritySettings;
+use crate::retry::RetrySettings;
+use crate::setting::Setting;
+use crate::topics::Partitions;
+use crate::values::{Integer, Rate, Size, TimeSpan};
+use crate::{Error, Handler, Scale, Topics};
 
-const SHORTEST_LEASE: Duration = Duration::from_millis(500);
-const MILLISECOND: Duration = Duration::from_millis(1);
-const CALLS_AT_ONCE: usize = 32;
+const DEFAULT_CONCURRENCY: usize = 32;
 
 /// A set of topics, a handler and their settings.
 #[derive(Clone, Debug)]
@@ -73,197 +77,207 @@ impl From<&Queue> for offramp_core::SchedulerSettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Scale {
-    /// The fewest workers.
-    pub min: u32,
-    /// The most workers.
-    pub max: u32,
-    pub drain_within: Duration,
-    pub cooldown: Duration,
-    pub ingestors: Bounds,
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct QueueSettings {
+    /// Topics to read; ^ starts a pattern.
+    #[schemars(extend("x-example" = r#"["emails"]"#))]
+    topics: Vec<String>,
+    /// Only these partitions: a list, or lists by topic.
+    partitions: Option<Partitions>,
+    /// The consumer group that holds the offsets; by default the queue's name.
+    group: Option<String>,
+    /// The group in which ingestors share out partitions; by default `<group>.ingest`.
+    ingest_group: Option<String>,
+    /// Where a partition with no offset starts; committed refuses to.
+    #[serde(with = "StartChoice")]
+    #[schemars(extend("default" = "earliest"))]
+    start: Start,
+    /// How often a message may take effect.
+    #[serde(with = "DeliveryChoice")]
+    #[schemars(extend("default" = "at-least-once"))]
+    delivery: Delivery,
+    /// Which messages run one after another.
+    #[serde(with = "OrderChoice")]
+    #[schemars(extend("default" = "auto"))]
+    order: Order,
+    /// Calls at once per worker process; by default 32, or for exec and pipe the number of CPUs.
+    concurrency: Option<Integer<usize, 1, 100_000>>,
+    /// The longest that one call may take.
+    #[schemars(extend("default" = "5m"))]
+    timeout: TimeSpan<1>,
+    /// How long calls may go on after SIGTERM.
+    #[schemars(extend("default" = "25s"))]
+    shutdown_timeout: TimeSpan,
+    /// How long a silent process keeps its work or role.
+    #[schemars(extend("default" = "15s"))]
+    lease: TimeSpan<500>,
+    /// How long a call whose end is unknown keeps its key; by default the lease.
+    settle: Option<TimeSpan>,
+    /// A wait before every message.
+    #[schemars(extend("default" = "0s"))]
+    delay: TimeSpan,
+    /// Attempts started across all workers, such as 500/s.
+    rate_limit: Option<Rate>,
+    /// Redis memory for messages that wait their turn.
+    #[schemars(extend("default" = "128MiB"))]
+    max_staged: Size,
+    /// Redis memory for messages that wait for a time, a retry or an operator.
+    #[schemars(extend("default" = "128MiB"))]
+    max_parked: Size,
+    /// What is done with each message.
+    #[schemars(extend("x-example" = r#"{ type = "http", url = "http://localhost:8000/" }"#))]
+    handler: Handler,
+    /// How messages get a priority; without it all are normal.
+    priority: Option<PrioritySettings>,
+    /// What follows a failure.
+    #[schemars(extend("default" = {}))]
+    retry: RetrySettings,
+    /// How many replicas the queue may ask for.
+    #[schemars(extend("default" = {}))]
+    scale: Scale,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bounds {
-    pub min: u32,
-    pub max: u32,
+#[derive(Deserialize, JsonSchema)]
+#[serde(remote = "Start", rename_all = "kebab-case")]
+enum StartChoice {
+    Earliest,
+    Latest,
+    Committed,
 }
 
-/// Every queue, or `only` that one.
-pub(crate) fn read_all(
-    node: &Node,
-    only: Option<&str>,
-) -> Result<BTreeMap<String, Arc<Queue>>, Error> {
-    let mut queues = Vec::new();
-    for (name, node) in node.entries()? {
-        if only.is_some_and(|only| only != name) {
-            continue;
+#[derive(Deserialize, JsonSchema)]
+#[serde(remote = "Delivery", rename_all = "kebab-case")]
+#[expect(clippy::enum_variant_names, reason = "the names must match those of `Delivery`")]
+enum DeliveryChoice {
+    AtLeastOnce,
+    AtMostOnce,
+    ExactlyOnce,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(remote = "Order", rename_all = "kebab-case")]
+enum OrderChoice {
+    Auto,
+    None,
+    Key,
+    Partition,
+}
+
+impl QueueSettings {
+    fn resolve(self, name: String, table: &Setting) -> Result<Queue, Error> {
+        let Self { start, delivery, order, .. } = self;
+        let topics = Topics::resolve(&self.topics, self.partitions, table)?;
+        let group = self.group.unwrap_or_else(|| name.clone());
+        if self.settle.is_some() && order == Order::None {
+            return Err(table.at("settle").error("has no effect with order = \"none\"; remove it"));
         }
-        if !node.is_table() {
-            return Err(node.error("is not a queue; put its settings under [queues.NAME]"));
+        let handler = self.handler.check(&table.at("handler"), delivery)?;
+        if delivery == Delivery::ExactlyOnce
+            && !matches!(handler, Handler::Postgres(_) | Handler::Rust)
+        {
+            return Err(table.at("delivery").error(format!(
+            "exactly-once needs a postgres or rust handler; with {}, keep at-least-once and use \
+                 the message id as an idempotency key",
+            handler.name()
+        )));
         }
-        if !is_queue_name(&name) {
-            return Err(node.error(format!(
+        let concurrency = match (self.concurrency, &handler) {
+            (Some(calls), _) => calls.0,
+            (None, Handler::Exec(_) | Handler::Pipe(_)) => {
+                std::thread::available_parallelism().map_or(1, usize::from)
+            }
+            (None, _) => DEFAULT_CONCURRENCY,
+        };
+        let (rules, weights) = match self.priority {
+            Some(priority) => priority.resolve(&table.at("priority"), &topics)?,
+            None => (Rules::default(), None),
+        };
+        Ok(Queue {
+            name,
+            topics,
+            ingest_group: self.ingest_group.unwrap_or_else(|| format!("{group}.ingest")),
+            redrive_topic: topic_name_for(&group, "redrive"),
+            retry: self.retry.resolve(&table.at("retry"), delivery, order)?,
+            dead_letter: self.retry.dead_letter.unwrap_or_else(|| topic_name_for(&group, "dead")),
+            group,
+            start,
+            delivery,
+            order,
+            concurrency,
+            timeout: self.timeout.0,
+            shutdown_timeout: self.shutdown_timeout.0,
+            lease: self.lease.0,
+            settle: self.settle.map_or(self.lease.0, |settle| settle.0),
+            delay: self.delay.0,
+            rate_limit: self.rate_limit.map(|rate| rate.0),
+            max_staged: self.max_staged.0,
+            max_parked: self.max_parked.0,
+            handler,
+            rules,
+            weights,
+            scale: self.scale.check(&table.at("scale"))?,
+        })
+    }
+}
+
+/// This runs before the queues are deserialized, since a wrong name explains any error inside.
+pub(crate) fn check_names(queues: &Setting) -> Result<(), Error> {
+    for name in queues.keys()? {
+        let table = queues.at(name);
+        if !table.is_table() {
+            return Err(table.error("is not a queue; put its settings under [queues.NAME]"));
+        }
+        if !is_queue_name(name) {
+            return Err(table.error(format!(
                 "a queue's name is up to {QUEUE_NAME_LIMIT} lower-case letters, digits, '_' and \
                  '-'; rename it, and set its group if that must stay"
             )));
         }
-        let table = node.table()?;
-        queues.push((read(name, &table)?, table));
     }
-    check_apart(&queues)?;
+    Ok(())
+}
+
+pub(crate) fn resolve_all(
+    settings: BTreeMap<String, QueueSettings>,
+    tables: &Setting,
+) -> Result<BTreeMap<String, Arc<Queue>>, Error> {
+    let mut queues = Vec::new();
+    for (name, settings) in settings {
+        let table = tables.at(&name);
+        queues.push((settings.resolve(name, &table)?, table));
+    }
+    check_conflicts(&queues)?;
     let reserved: Arc<BTreeSet<String>> = Arc::new(
         queues.iter().flat_map(|(q, _)| [q.dead_letter.clone(), q.redrive_topic.clone()]).collect(),
     );
-    let finish = |(mut queue, _): (Queue, Table)| {
+    let finish = |(mut queue, _): (Queue, Setting)| {
         queue.topics.reserve(Arc::clone(&reserved));
         (queue.name.clone(), Arc::new(queue))
     };
     Ok(queues.into_iter().map(finish).collect())
 }
 
-fn read(name: String, table: &Table) -> Result<Queue, Error> {
-    let topics = Topics::read(&table.get("topics"), &table.get("partitions"))?;
-    let group = table.get("group").optional(Node::text)?.unwrap_or_else(|| name.clone());
-    let ingest_group = table.get("ingest_group").optional(Node::text)?;
-    let delivery = [Delivery::AtLeastOnce, Delivery::AtMostOnce, Delivery::ExactlyOnce];
-    let delivery = table.get("delivery").choice(&delivery)?;
-    let order = [Order::Auto, Order::None, Order::Key, Order::Partition];
-    let order = table.get("order").choice(&order)?;
-    let lease = table.get("lease").duration_from(SHORTEST_LEASE)?;
-    let settle = table.get("settle").optional(Node::duration)?;
-    if settle.is_some() && order == Order::None {
-        return Err(table.get("settle").error("has no effect with order = \"none\"; remove it"));
-    }
-    let handler = Handler::read(&table.get("handler"), delivery)?;
-    if delivery == Delivery::ExactlyOnce && !matches!(handler, Handler::Postgres(_) | Handler::Rust)
-    {
-        return Err(table.get("delivery").error(format!(
-            "exactly-once needs a postgres or rust handler; with {}, keep at-least-once and use \
-             the message id as an idempotency key",
-            handler.name()
-        )));
-    }
-    let concurrency = match (table.get("concurrency").optional(Node::integer)?, &handler) {
-        (Some(calls), _) => calls,
-        (None, Handler::Exec(_) | Handler::Pipe(_)) => {
-            std::thread::available_parallelism().map_or(1, usize::from)
-        }
-        (None, _) => CALLS_AT_ONCE,
-    };
-    let (rules, weights) = priority::read(&table.get("priority"), &topics)?;
-    let retry = table.get("retry").table()?;
-    let dead_letter = retry
-        .get("dead_letter")
-        .optional(|node| node.parse(|name| check_topic_name(name).map(|()| name.to_owned())))?;
-    Ok(Queue {
-        name,
-        topics,
-        ingest_group: ingest_group.unwrap_or_else(|| format!("{group}.ingest")),
-        redrive_topic: topic_name_for(&group, "redrive"),
-        dead_letter: dead_letter.unwrap_or_else(|| topic_name_for(&group, "dead")),
-        group,
-        start: table.get("start").choice(&[Start::Earliest, Start::Latest, Start::Committed])?,
-        delivery,
-        order,
-        concurrency,
-        timeout: table.get("timeout").duration_from(MILLISECOND)?,
-        shutdown_timeout: table.get("shutdown_timeout").duration()?,
-        lease,
-        settle: settle.unwrap_or(lease),
-        delay: table.get("delay").duration()?,
-        rate_limit: table.get("rate_limit").optional(|node| node.parse(units::rate))?,
-        max_staged: budget(&table.get("max_staged"))?,
-        max_parked: budget(&table.get("max_parked"))?,
-        handler,
-        rules,
-        weights,
-        retry: retry_policy(&retry, delivery, order)?,
-        scale: scale(&table.get("scale").table()?)?,
-    })
-}
-
-fn budget(node: &Node) -> Result<u64, Error> {
-    let bytes = Some(node.parse(units::size)?).filter(|bytes| (1 << 10..=1 << 40).contains(bytes));
-    bytes.ok_or_else(|| node.error("must be between 1KiB and 1TiB"))
-}
-
-fn retry_policy(table: &Table, delivery: Delivery, order: Order) -> Result<RetryPolicy, Error> {
-    let (attempts, giving_up) = (table.get("max_attempts"), table.get("on_failure"));
-    let mut max_attempts = attempts.integer()?;
-    let mut on_failure =
-        giving_up.optional(|n| n.choice(&[OnFailure::DeadLetter, OnFailure::Hold]))?;
-    if delivery == Delivery::AtMostOnce {
-        if attempts.is_set() && max_attempts != 1 {
-            return Err(attempts.error("at-most-once makes one attempt; remove this setting"));
-        }
-        if on_failure == Some(OnFailure::Hold) {
-            return Err(giving_up.error("under at-most-once a failure is a dead letter; remove it"));
-        }
-        (max_attempts, on_failure) = (1, Some(OnFailure::DeadLetter));
-    }
-    let on_failure = on_failure.unwrap_or(match order {
-        Order::Auto | Order::None => OnFailure::DeadLetter,
-        Order::Key | Order::Partition => OnFailure::Hold,
-    });
-
-    let longest = table.get("max_backoff");
-    let (backoff, max_backoff) = (table.get("backoff").duration()?, longest.duration()?);
-    // Either default gives way to the setting that was written.
-    let (backoff, max_backoff) = match (table.get("backoff").is_set(), longest.is_set()) {
-        (true, true) if backoff > max_backoff => {
-            return Err(
-                longest.error(format!("must be at least backoff, {}", format_duration(backoff)))
-            );
-        }
-        (true, _) => (backoff, max_backoff.max(backoff)),
-        (false, _) => (backoff.min(max_backoff), max_backoff),
-    };
-    let max_retry_after = table.get("max_retry_after").duration_from(MILLISECOND)?;
-    Ok(RetryPolicy { max_attempts, backoff, max_backoff, max_retry_after, on_failure })
-}
-
-fn scale(table: &Table) -> Result<Scale, Error> {
-    let Bounds { min, max } = bounds(table)?;
-    Ok(Scale {
-        min,
-        max,
-        drain_within: table.get("drain_within").duration_from(MILLISECOND)?,
-        cooldown: table.get("cooldown").duration()?,
-        ingestors: bounds(&table.get("ingestors").table()?)?,
-    })
-}
-
-fn bounds(table: &Table) -> Result<Bounds, Error> {
-    let (min, max) = (table.get("min").integer()?, table.get("max").integer()?);
-    if min > max {
-        return Err(table.get("min").error(format!("{min} is above max, {max}; raise max")));
-    }
-    Ok(Bounds { min, max })
-}
-
 /// Queues that shared a group would overwrite each other's offsets, and one that read its own
 /// dead letters would never finish.
-fn check_apart(queues: &[(Queue, Table)]) -> Result<(), Error> {
+fn check_conflicts(queues: &[(Queue, Setting)]) -> Result<(), Error> {
     let redrives: BTreeSet<&String> = queues.iter().map(|(q, _)| &q.redrive_topic).collect();
     let mut groups = BTreeMap::new();
     for (queue, table) in queues {
         for (key, group) in [("group", &queue.group), ("ingest_group", &queue.ingest_group)] {
             if let Some((name, other)) = groups.insert(group, (&queue.name, key)) {
-                return Err(table.get(key).error(format!(
+                return Err(table.at(key).error(format!(
                     "{group:?} is also queues.{name}.{other}; give each a group of its own"
                 )));
             }
         }
         let names = queue.topics.names();
         if let Some(topic) = names.iter().find(|topic| redrives.contains(topic)) {
-            return Err(table.get("topics").error(format!(
+            return Err(table.at("topics").error(format!(
                 "{topic:?} is a redrive topic, which its queue reads by itself; remove it"
             )));
         }
         if names.contains(&queue.dead_letter) || redrives.contains(&queue.dead_letter) {
-            return Err(table.get("retry").table()?.get("dead_letter").error(format!(
+            return Err(table.at("retry").at("dead_letter").error(format!(
                 "{:?} is read as work, so dead letters would run again; choose another topic",
                 queue.dead_letter
             )));

@@ -2,8 +2,12 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
 use crate::Error;
 use crate::error::Place;
+use crate::values::Template;
 use crate::variables::{check_references, expand, has_references};
 
 /// Checks a value and gives its tidy form. The error never repeats the value.
@@ -20,7 +24,8 @@ pub(crate) enum Show {
 
 /// A setting whose `${NAME}` references are read only by the service that uses it, and whose
 /// `Display` and `Debug` leave out whatever may be secret.
-#[derive(Clone)]
+#[derive(Clone, JsonSchema)]
+#[schemars(with = "String", description = "", extend("x-secret" = true))]
 pub struct Secret {
     template: String,
     place: Place,
@@ -28,20 +33,26 @@ pub struct Secret {
     check: Check,
 }
 
+/// A secret starts out never printed and taken as it is written; `restrict` changes both.
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let Template { text, place, .. } = Template::deserialize(from)?;
+        check_references(&text).map_err(serde::de::Error::custom)?;
+        Ok(Self { template: text, place, show: Show::Nothing, check: |text| Ok(text.to_owned()) })
+    }
+}
+
 impl Secret {
-    /// Checks at once whatever needs no variable, so that most mistakes show in every process.
-    pub(crate) fn new(
-        template: String,
-        place: Place,
-        show: Show,
-        check: Check,
-    ) -> Result<Self, Error> {
-        let secret = Self { template, place, show, check };
-        check_references(&secret.template).map_err(|e| secret.error(e))?;
-        if !has_references(&secret.template) {
-            secret.expose()?;
-        }
-        Ok(secret)
+    /// Sets how the value is printed and checked. One that needs no variable is checked at once,
+    /// so that most mistakes show in every process.
+    pub(crate) fn restrict(&mut self, show: Show, check: Check) -> Result<(), Error> {
+        (self.show, self.check) = (show, check);
+        if has_references(&self.template) { Ok(()) } else { self.expose().map(drop) }
+    }
+
+    /// The two values as one, with a comma between them.
+    pub(crate) fn join(self, other: Self) -> Self {
+        Self { template: format!("{},{}", self.template, other.template), ..self }
     }
 
     /// The value, with `${NAME}` read from this process's environment.

@@ -4,62 +4,45 @@ use std::collections::BTreeSet;
 
 use figment::value::Value;
 
-use crate::names::loose;
-use crate::sources::parse_inline;
+use crate::file::File;
+use crate::shape::Shape;
+use crate::spelling::parse_inline;
 use crate::variables::references;
 
-/// The settings that may hold a secret, as [`loose`] spells them, with `*` for any queue. All that
-/// lies below one of them counts too.
-const SECRET_SETTINGS: [&[&str]; 11] = [
-    &["kafka", "properties"],
-    &["redis", "url"],
-    &["redis", "sentinelpassword"],
-    &["nats", "url"],
-    &["telemetry", "otlp"],
-    &["console", "token"],
-    &["scaler", "command"],
-    &["queues", "*", "handler", "url"],
-    &["queues", "*", "handler", "headers"],
-    &["queues", "*", "handler", "env"],
-    &["queues", "*", "handler", "command"],
-];
+/// The variables that a secret setting refers to or comes from. Each source is searched as it is
+/// written, because a password that another source overrides is still a password.
+pub(crate) fn find(file: Option<&File>, variables: &[(String, String)]) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    if let Some(file) = file {
+        search(Shape::root(), &file.values.clone().into(), &mut found);
+    }
+    for (name, value) in variables {
+        let Some(setting) = name.strip_prefix("OFFRAMP_") else { continue };
+        let shape = setting.split("__").fold(Shape::root(), descend);
+        if search(shape, &value.as_str().into(), &mut found) {
+            found.insert(name.clone());
+        }
+    }
+    found
+}
 
-/// Collects from each layer as it is written, so a value counts even if another replaces it.
-#[derive(Debug, Default)]
-pub(crate) struct SecretVariables(pub BTreeSet<String>);
-
-impl SecretVariables {
-    /// Notes the variables that the secret settings within `value` refer to, and says whether there
-    /// is any such setting.
-    pub fn search(&mut self, path: &[String], value: &Value) -> bool {
-        let inline = value.as_str().and_then(parse_inline);
-        match inline.as_ref().unwrap_or(value) {
-            Value::Dict(_, table) => table.iter().fold(false, |found, (key, value)| {
-                self.search(&[path, &[loose(key)]].concat(), value) | found
-            }),
-            Value::Array(_, items) => {
-                items.iter().fold(false, |found, item| self.search(path, item) | found)
+/// Adds the variables that secrets within `value` refer to, and says whether it holds any secret.
+fn search(shape: Shape, value: &Value, found: &mut BTreeSet<String>) -> bool {
+    let inline = value.as_str().and_then(parse_inline);
+    match inline.as_ref().unwrap_or(value) {
+        Value::Dict(_, table) => (table.iter())
+            .fold(false, |any, (key, value)| search(descend(shape, key), value, found) | any),
+        Value::Array(_, items) => items.iter().fold(false, |any, v| search(shape, v, found) | any),
+        value => {
+            if shape.holds_secret() && !shape.has("x-for-handler") {
+                found.extend(value.as_str().into_iter().flat_map(references));
             }
-            _ if !is_secret(path) => false,
-            value => {
-                // What a handler's command or `env` refers to is the user's own variable.
-                let is_the_users = path.get(3).is_some_and(|key| key == "command" || key == "env");
-                self.0.extend(
-                    value
-                        .as_str()
-                        .filter(|_| !is_the_users)
-                        .iter()
-                        .flat_map(|text| references(text)),
-                );
-                true
-            }
+            shape.holds_secret()
         }
     }
 }
 
-fn is_secret(path: &[String]) -> bool {
-    SECRET_SETTINGS.iter().any(|setting| {
-        path.len() >= setting.len()
-            && setting.iter().zip(path).all(|(wanted, key)| *wanted == "*" || wanted == key)
-    })
+/// Whatever is written below a secret setting is part of that secret.
+fn descend(shape: Shape, key: &str) -> Shape {
+    if shape.holds_secret() { shape } else { shape.child(shape.standard_key(key).unwrap_or(key)) }
 }

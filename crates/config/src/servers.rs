@@ -1,20 +1,36 @@
-//! The settings outside the queues.
+//! The servers that Offramp connects to: Kafka, Redis, NATS and the trace collector.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use crate::node::Node;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
 use crate::secret::Show;
-use crate::urls::{check_http_url, check_scheme, tls_file};
+use crate::setting::Setting;
+use crate::shape::Keys;
+use crate::urls::{check_http_url, check_scheme, require_tls};
+use crate::values::{file_path, fraction, parse};
 use crate::{Error, Secret, properties};
 
-#[derive(Clone, Debug)]
+const NOT_BROKERS: &str =
+    "must be host:port, or several with commas between them; credentials go in kafka.properties";
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Kafka {
-    /// Comma-separated. Not secret, so it prints whole, but workers never expand it.
+    /// Brokers to start from, as host:port.
+    ///
+    /// They are joined by commas. They are no secret and print in full, but have this type so that
+    /// a worker, which never contacts Kafka, does not need their variables.
+    #[serde(deserialize_with = "brokers")]
+    #[schemars(with = "Vec<String>", extend("default" = ["localhost:9092"]))]
     pub brokers: Secret,
+    /// librdkafka properties, such as those for TLS and SASL.
+    #[schemars(extend("default" = {}, "x-keys" = Keys::Properties))]
+    #[schemars(extend("additionalProperties" = properties::schema()))]
     pub properties: BTreeMap<String, Secret>,
+    #[serde(skip)]
     pub cluster_id: ClusterId,
 }
 
@@ -33,48 +49,55 @@ impl ClusterId {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Redis {
+    /// Also `rediss://`, `redis+sentinel://a,b/name` and `redis+cluster://a,b`.
+    #[schemars(extend("default" = "redis://localhost:6379"))]
     pub url: Secret,
+    /// The start of every key.
+    #[serde(deserialize_with = "prefix")]
+    #[schemars(extend("default" = "offramp"))]
     pub prefix: String,
+    /// A name that tells a lone worker whose queue this is, where the group's name does not.
     pub deployment: Option<String>,
+    /// A PEM file with the private CA that signed the server's certificate.
+    #[serde(default, deserialize_with = "file_path")]
     pub ca_file: Option<PathBuf>,
-    /// Set together with `key_file`.
+    /// A PEM file with the client's certificate, for a server that asks for one.
+    ///
+    /// It is always set together with `key_file`.
+    #[serde(default, deserialize_with = "file_path")]
     pub cert_file: Option<PathBuf>,
+    /// A PEM file with that certificate's key, not encrypted.
+    #[serde(default, deserialize_with = "file_path")]
     pub key_file: Option<PathBuf>,
+    /// The user for the sentinels, if not the one in the url.
     pub sentinel_user: Option<String>,
+    /// The password for the sentinels, if not the one in the url.
     pub sentinel_password: Option<Secret>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Nats {
+    /// `nats://` or `tls://`.
+    #[schemars(extend("x-example" = r#""nats://localhost:4222""#))]
     pub url: Secret,
+    /// A PEM file with the private CA that signed the server's certificate.
+    #[serde(default, deserialize_with = "file_path")]
     pub ca_file: Option<PathBuf>,
+    /// A .creds file with a user's JWT and seed.
+    #[serde(default, deserialize_with = "file_path")]
     pub credentials_file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct Telemetry {
+    /// The OTLP/gRPC collector, such as `http://localhost:4317`.
     pub otlp: Option<Secret>,
     /// The share traced of messages that carry no `traceparent`.
+    #[serde(deserialize_with = "fraction")]
+    #[schemars(range(min = 0, max = 1), extend("default" = 0.01))]
     pub sample: f64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Console {
-    pub listen: SocketAddr,
-    /// Nobody asked for this address, so finding it taken is no error.
-    pub listen_is_default: bool,
-    pub token: Option<Secret>,
-    /// Where a trace is shown, with `{trace_id}` for its id.
-    pub trace_url: Option<String>,
-}
-
-#[derive(Clone, Debug)]
-pub enum Scaler {
-    Process,
-    /// A program and its arguments, with `{queue}`, `{service}` and `{desired}` still in them.
-    Command(Vec<Secret>),
 }
 
 impl Kafka {
@@ -83,125 +106,70 @@ impl Kafka {
         Self { brokers: self.brokers.emptied(), ..self.clone() }
     }
 
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let table = node.table()?;
-        let brokers = table.get("brokers");
-        let listed = brokers.list()?.iter().map(Node::raw).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self {
-            brokers: brokers.secret_from(listed.join(","), Show::All, check_brokers)?,
-            properties: properties::read(&table.get("properties"))?,
-            cluster_id: ClusterId::default(),
-        })
+    pub(crate) fn check(mut self) -> Result<Self, Error> {
+        self.brokers.restrict(Show::All, check_brokers)?;
+        properties::check_all(&mut self.properties)?;
+        Ok(self)
     }
 }
 
 impl Redis {
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let table = node.table()?;
-        let url = table.get("url").secret(Show::Address, |url| {
+    pub(crate) fn check(mut self, table: &Setting) -> Result<Self, Error> {
+        self.url.restrict(Show::Address, |url| {
             let schemes = "redis rediss redis+sentinel rediss+sentinel redis+cluster \
                            rediss+cluster redis+unix";
             check_scheme(url, schemes)
         })?;
-        let prefix = table.get("prefix").parse(|prefix| {
-            if prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c)) {
-                return Ok(prefix.to_owned());
-            }
-            Err(format!("{prefix:?} may hold only letters, digits and _ - . : /"))
-        })?;
-        for (name, needs) in [
-            ("cert_file", "key_file"),
-            ("key_file", "cert_file"),
-            ("sentinel_user", "sentinel_password"),
-        ] {
-            if table.get(name).is_set() && !table.get(needs).is_set() {
-                return Err(table.get(name).error(format!("needs redis.{needs} too")));
-            }
+        let needs = |name, other| Err(table.at(name).error(format!("needs redis.{other} too")));
+        match (&self.cert_file, &self.key_file) {
+            (Some(_), None) => return needs("cert_file", "key_file"),
+            (None, Some(_)) => return needs("key_file", "cert_file"),
+            _ => {}
         }
-        let password = table.get("sentinel_password");
-        if password.is_set() && url.literal().is_some_and(|url| !url.contains("+sentinel://")) {
-            return Err(
-                password.error("has no effect unless the url starts with redis+sentinel://")
-            );
+        let lacks_sentinels = self.url.literal().is_some_and(|url| !url.contains("+sentinel://"));
+        match (&self.sentinel_user, &self.sentinel_password) {
+            (Some(_), None) => return needs("sentinel_user", "sentinel_password"),
+            (_, Some(password)) if lacks_sentinels => {
+                return Err(
+                    password.error("has no effect unless the url starts with redis+sentinel://")
+                );
+            }
+            _ => {}
         }
-        let file = |name| tls_file(&table.get(name), &url, "rediss");
-        Ok(Self {
-            deployment: table.get("deployment").optional(Node::text)?,
-            ca_file: file("ca_file")?,
-            cert_file: file("cert_file")?,
-            key_file: file("key_file")?,
-            sentinel_user: table.get("sentinel_user").optional(Node::text)?,
-            sentinel_password: password
-                .optional(|node| node.secret(Show::Nothing, |word| Ok(word.to_owned())))?,
-            url,
-            prefix,
-        })
+        require_tls(&table.at("ca_file"), &self.url, "rediss")?;
+        require_tls(&table.at("cert_file"), &self.url, "rediss")?;
+        Ok(self)
     }
 }
 
 impl Nats {
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let table = node.table()?;
-        Ok(Self {
-            url: table.get("url").secret(Show::Address, |url| check_scheme(url, "nats tls"))?,
-            ca_file: table.get("ca_file").optional(Node::path)?,
-            credentials_file: table.get("credentials_file").optional(Node::path)?,
-        })
+    pub(crate) fn check(mut self) -> Result<Self, Error> {
+        self.url.restrict(Show::Address, |url| check_scheme(url, "nats tls"))?;
+        Ok(self)
     }
 }
 
 impl Telemetry {
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let table = node.table()?;
-        Ok(Self {
-            otlp: table.get("otlp").optional(|node| node.secret(Show::Address, check_http_url))?,
-            sample: table.get("sample").fraction()?,
-        })
-    }
-}
-
-impl Console {
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let table = node.table()?;
-        let node = table.get("listen");
-        let listen = node.parse(socket_address)?;
-        let token = table.get("token").optional(|node| node.secret(Show::Nothing, check_token))?;
-        if token.is_none() && !listen.ip().is_loopback() {
-            return Err(node.error(format!(
-                "{listen} is open to other machines, so console.token must be set too"
-            )));
+    pub(crate) fn check(mut self) -> Result<Self, Error> {
+        if let Some(url) = &mut self.otlp {
+            url.restrict(Show::Address, check_http_url)?;
         }
-        let trace_url = table.get("trace_url").optional(|node| node.parse(check_trace_url))?;
-        Ok(Self { listen, listen_is_default: !node.is_set(), token, trace_url })
+        Ok(self)
     }
 }
 
-impl Scaler {
-    pub(crate) fn read(node: &Node) -> Result<Self, Error> {
-        let ("command", table) = node.typed()? else { return Ok(Self::Process) };
-        let node = table.get("command");
-        let command = node.command()?;
-        if command.iter().all(|word| word.literal().is_some_and(|w| !w.contains("{desired}"))) {
-            return Err(node.error("never passes on the count; put {desired} in an argument"));
+fn prefix<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    parse(from, |prefix| {
+        if prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c)) {
+            return Ok(prefix.to_owned());
         }
-        Ok(Self::Command(command))
-    }
+        Err(format!("{prefix:?} may hold only letters, digits and _ - . : /"))
+    })
 }
 
-/// Reads `127.0.0.1:8470`, `localhost:8470`, `8470` (loopback) or `:8470` (every interface).
-pub fn parse_listen(text: &str) -> Result<SocketAddr, Error> {
-    socket_address(text.trim()).map_err(Error::new)
-}
-
-fn socket_address(text: &str) -> Result<SocketAddr, String> {
-    let (host, port) = text.rsplit_once(':').unwrap_or(("localhost", text));
-    let host = match host {
-        "" => "0.0.0.0",
-        host if host.eq_ignore_ascii_case("localhost") => "127.0.0.1",
-        host => host,
-    };
-    (format!("{host}:{port}").parse())
-        .map_err(|_| format!("{text:?} is not an IP address and port, such as 127.0.0.1:8470"))
+fn brokers<'de, D: Deserializer<'de>>(from: D) -> Result<Secret, D::Error> {
+    let joined = Vec::<Secret>::deserialize(from)?.into_iter().reduce(Secret::join);
+    joined.ok_or_else(|| serde::de::Error::custom(NOT_BROKERS))
 }
 
 fn check_brokers(text: &str) -> Result<String, String> {
@@ -213,26 +181,7 @@ fn check_brokers(text: &str) -> Result<String, String> {
             && port.is_none_or(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
     };
     if brokers.is_empty() || !brokers.iter().all(is_address) {
-        return Err("must be host:port, or several with commas between them; \
-                    credentials go in kafka.properties"
-            .to_owned());
+        return Err(NOT_BROKERS.to_owned());
     }
     Ok(brokers.join(","))
-}
-
-fn check_trace_url(url: &str) -> Result<String, String> {
-    if !url.contains("{trace_id}") {
-        return Err(
-            "must hold {trace_id}, as in http://localhost:16686/trace/{trace_id}".to_owned()
-        );
-    }
-    check_http_url(url)
-}
-
-fn check_token(token: &str) -> Result<String, String> {
-    match token.trim() {
-        "" => Err("is empty, which would let anyone in; set a long random text".to_owned()),
-        token if token.chars().all(|c| c.is_ascii_graphic()) => Ok(token.to_owned()),
-        _ => Err("travels in a header, so it may hold only ASCII without spaces".to_owned()),
-    }
 }

@@ -5,10 +5,24 @@ use std::fmt;
 use std::sync::Arc;
 
 use regex::Regex;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use crate::Error;
 use crate::names::{check_topic_name, loose, suggest};
-use crate::node::Node;
+use crate::setting::Setting;
+use crate::shape::Keys;
+use crate::values::Integer;
+
+type Partition = Integer<i32, 0, { i32::MAX as u64 }>;
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(untagged)]
+pub(crate) enum Partitions {
+    List(Vec<Partition>),
+    #[schemars(extend("x-keys" = Keys::Topics))]
+    ByTopic(BTreeMap<String, Vec<Partition>>),
+}
 
 /// A queue's `topics` and `partitions`. Its redrive topic is not among them.
 #[derive(Clone, Debug, Default)]
@@ -60,47 +74,61 @@ impl Topics {
         Vec::from_iter(all).join(", ")
     }
 
-    pub(crate) fn read(list: &Node, partitions: &Node) -> Result<Self, Error> {
+    pub(crate) fn resolve(
+        listed: &[String],
+        partitions: Option<Partitions>,
+        queue: &Setting,
+    ) -> Result<Self, Error> {
+        let mut topics =
+            Self::parse(listed).map_err(|problem| queue.at("topics").error(problem))?;
+        let setting = queue.at("partitions");
+        match partitions {
+            Some(Partitions::List(list)) => topics.partitions = Some(numbers(&list, &setting)?),
+            Some(Partitions::ByTopic(lists)) => {
+                for (key, list) in lists {
+                    let entry = setting.at(&key);
+                    let topic = topics.find(&key, &entry)?;
+                    topics.partitions_by_topic.insert(topic, numbers(&list, &entry)?);
+                }
+            }
+            None => {}
+        }
+        Ok(topics)
+    }
+
+    fn parse(listed: &[String]) -> Result<Self, String> {
+        if listed.is_empty() {
+            return Err("is empty; name at least one topic".to_owned());
+        }
         let mut topics = Self::default();
-        for item in list.list()? {
-            let text = item.text()?;
+        for text in listed {
             if text.starts_with('^') {
-                topics.patterns.push(item.parse(pattern)?);
+                topics.patterns.push(pattern(text)?);
                 continue;
             }
-            // A variable may have held several.
+            // One `${NAME}` may have expanded to several topics.
             for name in text.split(',').map(str::trim) {
                 let hint =
                     if name.contains('*') { ", or ^ to start a pattern: '^a.*'" } else { "" };
-                check_topic_name(name).map_err(|problem| item.error(problem + hint))?;
+                check_topic_name(name).map_err(|problem| problem + hint)?;
                 if !topics.names.iter().any(|known| known == name) {
                     topics.names.push(name.to_owned());
                 }
             }
         }
-        if topics.names.is_empty() && topics.patterns.is_empty() {
-            return Err(list.error("is empty; name at least one topic"));
-        }
-        if partitions.is_table() {
-            for (key, node) in partitions.entries()? {
-                topics.partitions_by_topic.insert(topics.find(&key, &node)?, numbers(&node)?);
-            }
-        } else {
-            topics.partitions = partitions.optional(numbers)?;
-        }
         Ok(topics)
     }
 
     /// The topic that a key of a table by topic means; a variable's name cannot spell them all.
-    pub(crate) fn find(&self, key: &str, node: &Node) -> Result<String, Error> {
+    pub(crate) fn find(&self, key: &str, entry: &Setting) -> Result<String, Error> {
         if self.matches(key) {
             return Ok(key.to_owned());
         }
         let names: Vec<&str> = self.names.iter().map(String::as_str).collect();
         match names.iter().filter(|name| loose(name) == loose(key)).collect::<Vec<_>>()[..] {
             [name] => Ok((*name).to_owned()),
-            _ if names.is_empty() => Err(node.error(format!("this queue reads only {self}"))),
-            _ => Err(node.error(format!("not a topic of this queue; {}", suggest(key, &names)))),
+            _ if names.is_empty() => Err(entry.error(format!("this queue reads only {self}"))),
+            _ => Err(entry.error(format!("not a topic of this queue; {}", suggest(key, &names)))),
         }
     }
 
@@ -124,11 +152,9 @@ fn pattern(text: &str) -> Result<Regex, String> {
     })
 }
 
-fn numbers(node: &Node) -> Result<BTreeSet<i32>, Error> {
-    let numbers: BTreeSet<i32> =
-        node.list()?.iter().map(Node::integer).collect::<Result<_, _>>()?;
-    if numbers.is_empty() {
-        return Err(node.error("is empty; to read every partition leave it out"));
+fn numbers(list: &[Partition], setting: &Setting) -> Result<BTreeSet<i32>, Error> {
+    if list.is_empty() {
+        return Err(setting.error("is empty; to read every partition leave it out"));
     }
-    Ok(numbers)
+    Ok(list.iter().map(|partition| partition.0).collect())
 }

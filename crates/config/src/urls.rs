@@ -1,8 +1,6 @@
 //! What the URLs of servers and handlers must look like.
 
-use std::path::PathBuf;
-
-use crate::node::Node;
+use crate::setting::Setting;
 use crate::{Error, Secret};
 
 pub(crate) fn check_http_url(url: &str) -> Result<String, String> {
@@ -25,10 +23,12 @@ pub(crate) fn check_scheme(url: &str, schemes: &str) -> Result<String, String> {
     Ok(format!("{scheme}://{rest}"))
 }
 
-/// A certificate beside a URL without TLS would protect nothing while seeming to.
-pub(crate) fn tls_file(node: &Node, url: &Secret, tls: &str) -> Result<Option<PathBuf>, Error> {
-    if node.is_set() && url.literal().is_some_and(|url| !url.starts_with(tls)) {
-        return Err(node.error(format!("has no effect without TLS; start the url with {tls}://")));
+/// Refuses a certificate beside a URL without TLS, where it would only seem to protect something.
+pub(crate) fn require_tls(file: &Setting, url: &Secret, scheme: &str) -> Result<(), Error> {
+    if file.is_written && url.literal().is_some_and(|url| !url.starts_with(scheme)) {
+        return Err(
+            file.error(format!("has no effect without TLS; start the url with {scheme}://"))
+        );
     }
-    node.optional(Node::path)
+    Ok(())
 }
