@@ -1,4 +1,4 @@
-//! The one error of this crate.
+//! This crate's error, and the setting and origin that its message names.
 
 use std::fmt;
 
@@ -22,7 +22,7 @@ impl Error {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Place {
     pub setting: String,
-    /// A file and line, a variable or a flag; `None` for a default.
+    /// A file and line, a variable or a flag; `None` if no source has the setting or its table.
     pub origin: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The configuration file as people save it, and the line of each key in it.
+//! Reads the configuration file, and records the line of each key for error messages.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -16,7 +16,7 @@ const SIZE_LIMIT_BYTES: usize = 1 << 20;
 pub(crate) struct File {
     pub path: Option<PathBuf>,
     pub values: Dict,
-    /// By the loose spelling of the dotted key.
+    /// The line of each key, by its full name without letter case and separators.
     lines: HashMap<String, usize>,
 }
 
@@ -51,14 +51,14 @@ impl File {
             Error::new(format!("{} line {line} is not valid TOML: {problem}{hint}", name(path)))
         })?;
         let mut lines = HashMap::new();
-        index(document.as_table(), "", &line_at, &mut lines);
+        index_lines(document.as_table(), "", &line_at, &mut lines);
         let values = Toml::from_str(&text).map_err(|error| {
             Error::new(format!("{} is not valid TOML: {}", name(path), error.message()))
         })?;
         Ok(Self { path: path.map(Path::to_owned), values, lines })
     }
 
-    /// Where this very key is written.
+    /// The file and line where `setting` is written, if the file has it.
     pub fn locate(&self, setting: &str) -> Option<String> {
         let line = self.lines.get(&loose(setting))?;
         Some(format!("{} line {line}", self.name()))
@@ -82,6 +82,7 @@ fn decode(bytes: &[u8]) -> String {
     offramp_core::text::decode_lossy(bytes).into_owned()
 }
 
+/// The likely remedy for a line that is not valid TOML.
 fn hint(line: &str) -> &'static str {
     let value = line.split_once('=').map(|(_, value)| value.trim());
     if line.contains(['“', '”', '‘', '’']) {
@@ -99,7 +100,7 @@ fn hint(line: &str) -> &'static str {
     }
 }
 
-fn index(
+fn index_lines(
     table: &dyn TableLike,
     prefix: &str,
     line_at: &dyn Fn(usize) -> usize,
@@ -108,7 +109,7 @@ fn index(
     for (name, item) in table.iter() {
         let path = format!("{prefix}{}", loose(name));
         if let Some(inner) = item.as_table_like() {
-            index(inner, &path, line_at, lines);
+            index_lines(inner, &path, line_at, lines);
         }
         if let Some(span) = table.key(name).and_then(toml_edit::Key::span) {
             lines.insert(path, line_at(span.start));

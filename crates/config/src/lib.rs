@@ -78,8 +78,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads `path`, or else `OFFRAMP_CONFIG`, or else `offramp.toml` if there is one, and lays
-    /// the `OFFRAMP_*__*` variables over it.
+    /// Reads `path`, or else `OFFRAMP_CONFIG`, or else `offramp.toml` if there is one, and
+    /// overrides its settings with the `OFFRAMP_*__*` variables.
     pub fn load(path: Option<&Path>) -> Result<Self, Error> {
         Loader { path: path.map(Path::to_owned), ..Loader::default() }.load()
     }

@@ -1,4 +1,4 @@
-//! Finds the file and lays the environment and the command line over it.
+//! Finds the file, and overrides its settings with variables and flags.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::{Config, Error, root, secret_variables};
 /// The file that is read when none is named.
 pub const DEFAULT_FILE: &str = "offramp.toml";
 
-/// What the command line adds to the configuration. Flags beat variables, which beat the file.
+/// What the command line adds to the configuration. Flags override variables and the file.
 #[derive(Clone, Default)]
 pub struct Loader {
     /// `--config`. Without it: `OFFRAMP_CONFIG`, or else `offramp.toml` if there is one.
@@ -108,7 +108,7 @@ impl Loader {
         }
         let mut sources = Sources::new(file)?;
         if let Some(queue) = &self.queue {
-            // Variables then find the queue under its own spelling.
+            // The queue is added first so that a variable, which cannot spell '-', can match it.
             sources.add("--topic", &["queues", &queue.name()], Dict::new().into())?;
         }
         variables.sort();
@@ -129,7 +129,7 @@ impl Loader {
 }
 
 impl FlagQueue {
-    /// State in Redis is kept by queue, so two groups on one topic must not share a name.
+    /// Redis keeps state by queue name, so two groups on one topic must get different names.
     fn name(&self) -> String {
         queue_name_for(self.group.as_ref().unwrap_or(&self.topic).trim())
     }
@@ -165,7 +165,8 @@ impl FlagQueue {
     }
 }
 
-/// The shell has had its turn: a `${NAME}` that is left, as in `sh -c '…'`, is not for us.
+/// Keeps a flag from being expanded. The shell has already expanded it, so a `${NAME}` that is
+/// left, as in `sh -c '…'`, is meant literally.
 fn literal(flag: &str) -> Value {
     escape(flag).into()
 }

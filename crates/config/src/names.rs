@@ -8,28 +8,32 @@ pub fn check_topic_name(name: &str) -> Result<(), String> {
     if name.len() > TOPIC_NAME_LIMIT {
         return Err(format!("a topic name has at most {TOPIC_NAME_LIMIT} characters"));
     }
-    if matches!(name, "" | "." | "..") || !name.chars().all(in_topic_name) {
+    if matches!(name, "" | "." | "..") || !name.chars().all(is_topic_name_char) {
         return Err(format!("{name:?} is not a topic name; use letters, digits, '.', '_' and '-'"));
     }
     Ok(())
 }
 
 pub(crate) fn is_queue_name(name: &str) -> bool {
-    (1..=QUEUE_NAME_LIMIT).contains(&name.len()) && name.chars().all(in_queue_name)
+    (1..=QUEUE_NAME_LIMIT).contains(&name.len()) && name.chars().all(is_queue_name_char)
 }
 
 /// A legal queue name for any text.
 pub(crate) fn queue_name_for(text: &str) -> String {
-    fit(text, &text.to_ascii_lowercase(), in_queue_name, QUEUE_NAME_LIMIT)
+    legalize(text, &text.to_ascii_lowercase(), is_queue_name_char, QUEUE_NAME_LIMIT)
 }
 
 /// `<group>.<suffix>`, made legal: Kafka allows more in a group's name than in a topic's.
 pub(crate) fn topic_name_for(group: &str, suffix: &str) -> String {
-    format!("{}.{suffix}", fit(group, group, in_topic_name, TOPIC_NAME_LIMIT - suffix.len() - 1))
+    format!(
+        "{}.{suffix}",
+        legalize(group, group, is_topic_name_char, TOPIC_NAME_LIMIT - suffix.len() - 1)
+    )
 }
 
-/// A name that had to change gains a hash of the original, so that two never become one.
-fn fit(original: &str, preferred: &str, legal: fn(char) -> bool, limit: usize) -> String {
+/// Replaces illegal characters and shortens to `limit`. A changed name ends in a hash of the
+/// original, so that different originals keep different names.
+fn legalize(original: &str, preferred: &str, legal: fn(char) -> bool, limit: usize) -> String {
     let mut name: String = preferred.chars().map(|c| if legal(c) { c } else { '-' }).collect();
     if name == original && (1..=limit).contains(&name.len()) {
         return name;
@@ -39,15 +43,15 @@ fn fit(original: &str, preferred: &str, legal: fn(char) -> bool, limit: usize) -
     format!("{}-{hash:08x}", name.trim_matches('-'))
 }
 
-fn in_queue_name(c: char) -> bool {
+fn is_queue_name_char(c: char) -> bool {
     matches!(c, 'a'..='z' | '0'..='9' | '_' | '-')
 }
 
-fn in_topic_name(c: char) -> bool {
+fn is_topic_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-')
 }
 
-/// A name without what people vary: letter case, spaces and separators.
+/// A name in lower case and without spaces or separators, for comparing different spellings.
 pub(crate) fn loose(name: &str) -> String {
     let kept = name.chars().filter(|c| !c.is_whitespace() && !matches!(c, '_' | '-' | '.'));
     kept.flat_map(char::to_lowercase).collect()

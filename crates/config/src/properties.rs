@@ -1,4 +1,4 @@
-//! librdkafka properties that Offramp cannot leave to the user.
+//! Checks `kafka.properties`, and refuses those that would break Offramp's guarantees.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ fn refusal(name: &str) -> Option<&'static str> {
     })
 }
 
-/// Some properties may be stated, but only with the value that Offramp uses anyway.
+/// Some properties may be set, but only with the value that Offramp uses anyway.
 fn check(name: &str) -> Check {
     match name {
         "acks" | "request.required.acks" => {

@@ -10,7 +10,7 @@ use crate::error::Place;
 use crate::values::Template;
 use crate::variables::{check_references, expand, has_references};
 
-/// Checks a value and gives its tidy form. The error never repeats the value.
+/// Checks a value and returns it normalized. The error must not quote the value.
 pub(crate) type Check = fn(&str) -> Result<String, String>;
 
 /// How much of a value may be printed.
@@ -33,7 +33,7 @@ pub struct Secret {
     check: Check,
 }
 
-/// A secret starts out never printed and taken as it is written; `restrict` changes both.
+/// A new secret is never printed and accepts any text, until `restrict` says otherwise.
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let Template { text, place, .. } = Template::deserialize(from)?;
@@ -93,7 +93,8 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Works on the text, since a URL that no parser accepts still holds its password.
+/// The printable part of a URL. No URL parser is used, because a malformed URL must have its
+/// password removed too.
 fn address(url: &str, with_path: bool) -> String {
     let is_scheme = |s: &str| s.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
     let Some((scheme, rest)) = url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)) else {

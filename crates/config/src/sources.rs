@@ -28,8 +28,8 @@ impl Sources {
         Ok(sources)
     }
 
-    /// Adds `OFFRAMP_A__B`; any other variable is no setting. figment's own provider is not used:
-    /// it guesses types, so that a password of digits fails, and drops malformed names silently.
+    /// Adds a variable named like `OFFRAMP_A__B`, and ignores any other. figment's own provider is
+    /// not used, because it turns a password of digits into a number and drops malformed names.
     pub fn add_variable(&mut self, name: &str, value: &str) -> Result<(), Error> {
         let Some(key) = name.strip_prefix("OFFRAMP_").filter(|_| name.contains("__")) else {
             return Ok(());
@@ -56,7 +56,7 @@ impl Sources {
         self.add(name, &path, value.into())
     }
 
-    /// Lays `value` over whatever `path` held.
+    /// Overrides the setting at `path`. A table is merged with the one that is there.
     pub fn add(&mut self, origin: &str, path: &[&str], value: Value) -> Result<(), Error> {
         let nest = |value, key: &&str| Dict::from([((*key).to_owned(), value)]).into();
         let tree = path.iter().rev().fold(value, nest);
@@ -79,9 +79,10 @@ impl Sources {
 
     /// Where the value of `setting` came from.
     pub fn origin(&self, setting: &str, value: &Value) -> Option<String> {
-        // A table bears the tag of the last layer that touched it, but its home is the file.
-        let home = value.as_dict().and(self.file.as_ref()).and_then(|file| file.locate(setting));
-        home.or_else(|| self.describe(&self.figment.get_metadata(value.tag())?.name, setting))
+        // figment credits a table to the last layer that changed any of its keys. If the file has
+        // the table, its line there is more useful in an error.
+        let in_file = value.as_dict().and(self.file.as_ref()).and_then(|file| file.locate(setting));
+        in_file.or_else(|| self.describe(&self.figment.get_metadata(value.tag())?.name, setting))
     }
 
     fn describe(&self, layer: &str, setting: &str) -> Option<String> {

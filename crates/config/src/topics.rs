@@ -36,7 +36,7 @@ pub struct Topics {
 }
 
 impl Topics {
-    /// The topics that are named outright.
+    /// The topics that are listed by name, as opposed to by pattern.
     pub fn names(&self) -> &[String] {
         &self.names
     }
@@ -119,7 +119,8 @@ impl Topics {
         Ok(topics)
     }
 
-    /// The topic that a key of a table by topic means; a variable's name cannot spell them all.
+    /// The topic that `key` stands for in a table by topic. The match ignores letter case and
+    /// separators, because the key may come from a variable's name, which cannot hold '-' or '.'.
     pub(crate) fn find(&self, key: &str, entry: &Setting) -> Result<String, Error> {
         if self.matches(key) {
             return Ok(key.to_owned());

@@ -1,4 +1,4 @@
-//! Durations, sizes and rates as people write them. What could mean two things is refused.
+//! Parses durations, sizes and rates, and refuses any that could mean two things.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -78,13 +78,15 @@ fn unit(name: &str) -> Option<Duration> {
 /// Bytes, from `128MiB`, `128 MB` or `128Mi`.
 pub(crate) fn size(text: &str) -> Result<u64, String> {
     /// A bare number below this is more likely meant as mebibytes than as bytes.
-    const PLAINLY_BYTES: f64 = 65_536.0;
+    const SMALLEST_BARE_NUMBER: f64 = 65_536.0;
     let text = text.trim();
     let unreadable = || format!("{text:?} is not a size; write it like 512KiB, 128MiB or 1GB");
     refuse_comma(text)?;
     let (n, unit) = split_number(text).ok_or_else(unreadable)?;
     let unit = match unit.to_uppercase().as_str() {
-        "" if n < PLAINLY_BYTES => return Err(format!("{text} has no unit; write {text}MiB")),
+        "" if n < SMALLEST_BARE_NUMBER => {
+            return Err(format!("{text} has no unit; write {text}MiB"));
+        }
         p @ ("K" | "M" | "G" | "T") => {
             return Err(format!("{text:?} may count in 1000s or 1024s; write {n}{p}B or {n}{p}iB"));
         }

@@ -9,7 +9,7 @@ pub(crate) fn check_http_url(url: &str) -> Result<String, String> {
     Ok(url)
 }
 
-/// `schemes` has spaces between them.
+/// Checks that the URL starts with one of `schemes`, which are separated by spaces.
 pub(crate) fn check_scheme(url: &str, schemes: &str) -> Result<String, String> {
     let schemes: Vec<&str> = schemes.split_whitespace().collect();
     let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();

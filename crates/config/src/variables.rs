@@ -1,4 +1,4 @@
-//! `${NAME}` inside a value.
+//! Expands `${NAME}` inside a value from the environment.
 
 /// Text that [`expand`] gives back unchanged.
 pub(crate) fn escape(text: &str) -> String {

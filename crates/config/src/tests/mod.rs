@@ -1,4 +1,4 @@
-//! Tests through the crate's front door, with the environment as an argument.
+//! Tests of whole configurations. Variables are passed as an argument, so tests can run at once.
 
 mod layers;
 mod manual;
