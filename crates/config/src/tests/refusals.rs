@@ -10,6 +10,7 @@ fn a_wrong_line_is_named_with_its_remedy() {
     for (line, setting, remedy) in [
         ("concurency = 3", "concurency", "did you mean \"concurrency\"?"),
         ("max_attempts = 3", "max_attempts", "belongs at queues.NAME.retry.max_attempts"),
+        ("Max-Attempts = 3", "max-attempts", "belongs at queues.NAME.retry.max_attempts"),
         ("concurrency = 0", "concurrency", "from 1 to"),
         ("concurrency = [1]", "concurrency", "not a list"),
         ("order = 'keys'", "order", "one of: auto, none, key, partition"),

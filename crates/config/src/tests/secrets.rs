@@ -42,3 +42,18 @@ fn the_whole_configuration_can_be_printed() {
     let printed = format!("{all:?}");
     assert!(printed.contains("sasl.password") && !printed.contains("hunter2"), "{printed}");
 }
+
+#[test]
+fn the_variables_of_secret_settings_are_listed_even_if_overridden() {
+    let all = config(
+        "kafka = { brokers = '${BROKERS}', properties.sasl.password = '${KAFKA}' }\n\
+         Redis.URL = '${OVERRIDDEN}'\nscaler = { type = 'command', command = ['${SCALER}'] }\n\
+         [queues.a]\ntopics = 'a'\n\
+         handler = { type = 'exec', command = ['${PROGRAM}'], env.A = '${PASSED_ON}' }\n\
+         [queues.b]\ntopics = 'b'\n\
+         handler = { type = 'http', url = '${URL}', headers.a = '${KEY}' }",
+        &[("OFFRAMP_REDIS__URL", "redis://a"), ("OFFRAMP_REDIS__PREFIX", "mine")],
+    );
+    let expected = ["KAFKA", "KEY", "OFFRAMP_REDIS__URL", "OVERRIDDEN", "SCALER", "URL"];
+    assert_eq!(Vec::from_iter(all.secret_variables), expected);
+}

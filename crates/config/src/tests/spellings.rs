@@ -1,6 +1,10 @@
 use std::time::Duration;
 
+use serde::Deserialize;
+
 use super::*;
+use crate::setting::Setting;
+use crate::sources::Sources;
 use crate::{format_duration, parse_duration, units};
 
 #[test]
@@ -38,6 +42,16 @@ fn rates() {
     for text in ["2", "0/s", "2/0s", "2/", "1,000/s", "fast"] {
         assert!(units::rate(text).is_err(), "{text}");
     }
+}
+
+#[test]
+fn booleans() {
+    let sources = Sources::new(None).unwrap();
+    let read = |value| bool::deserialize(Setting::root(&sources, value)).ok();
+    assert_eq!(
+        [true.into(), " False ".into(), "1".into()].map(read),
+        [Some(true), Some(false), None]
+    );
 }
 
 #[test]
