@@ -8,9 +8,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
 use offramp_core::{Offset, Partition, Reason};
-use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
+use offramp_kafka::{Error as KafkaError, FetchedRecord, OffsetRanges, Scan};
 use offramp_protocol::RecordWriter;
-use offramp_protocol::letter::Envelope;
+use offramp_protocol::letter::DeadLetterHeaders;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -105,27 +105,28 @@ impl Admin {
         let matches = filter.matcher();
         let mut page = LetterPage { total: 0, redriven: 0, letters: Vec::new(), next: None };
         let (mut newest, mut more) = (BTreeMap::new(), false);
-        let visit = |cursor: LetterCursor, letter: &Envelope<'_>, record: &Fetched| {
-            if !matches(letter) {
-                return;
-            }
-            let is_redriven = redriven.has(letter);
-            page.total += 1;
-            page.redriven += u64::from(is_redriven);
-            if after.is_none_or(|after| cursor < after) {
-                newest.insert(cursor, DeadLetter::new(letter, record, is_redriven));
-                if newest.len() > limit {
-                    more = newest.pop_first().is_some();
+        let visit =
+            |cursor: LetterCursor, letter: &DeadLetterHeaders<'_>, record: &FetchedRecord| {
+                if !matches(letter) {
+                    return;
                 }
-            }
-        };
+                let is_redriven = redriven.has(letter);
+                page.total += 1;
+                page.redriven += u64::from(is_redriven);
+                if after.is_none_or(|after| cursor < after) {
+                    newest.insert(cursor, DeadLetter::new(letter, record, is_redriven));
+                    if newest.len() > limit {
+                        more = newest.pop_first().is_some();
+                    }
+                }
+            };
         self.scan_letters(&extent, Task::ReadingLetters, report, visit).await?;
         page.next = newest.keys().next().copied().filter(|_| more);
         page.letters = newest.into_values().rev().collect();
         Ok(page)
     }
 
-    pub(crate) async fn letter_extent(&self) -> Result<Extent, Error> {
+    pub(crate) async fn letter_extent(&self) -> Result<OffsetRanges, Error> {
         Ok(self.cluster.extent(&self.queue.dead_letter).await?)
     }
 
@@ -133,7 +134,7 @@ impl Admin {
     pub(crate) async fn redriven(&self, report: OnProgress<'_>) -> Result<Redriven, Error> {
         let extent = self.cluster.extent(&self.queue.redrive_topic).await?;
         let mut copies = HashMap::new();
-        let visit = |_, letter: &Envelope<'_>, _: &Fetched| {
+        let visit = |_, letter: &DeadLetterHeaders<'_>, _: &FetchedRecord| {
             let newest = copies.entry(id_hash(letter)).or_insert(letter.failed_at);
             *newest = letter.failed_at.max(*newest);
         };
@@ -144,15 +145,15 @@ impl Admin {
     /// Visits this queue's letters. Other queues, and anyone else, may write to the same topic.
     pub(crate) async fn scan_letters(
         &self,
-        extent: &Extent,
+        extent: &OffsetRanges,
         task: Task,
         report: OnProgress<'_>,
-        mut visit: impl FnMut(LetterCursor, &Envelope<'_>, &Fetched),
+        mut visit: impl FnMut(LetterCursor, &DeadLetterHeaders<'_>, &FetchedRecord),
     ) -> Result<(), Error> {
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, extent)?;
         let (total, mut writer) = (scan.left(), RecordWriter::default());
-        let mut open = |partition: &Partition, record: &Fetched| {
-            let letter = Envelope::read(writer.headers(record.headers()));
+        let mut open = |partition: &Partition, record: &FetchedRecord| {
+            let letter = DeadLetterHeaders::read(writer.headers(record.headers()));
             if let Some(letter) = letter.filter(|letter| letter.queue == self.queue.name) {
                 let (partition, offset) = (partition.number, record.offset());
                 let failed_at_millis = letter.failed_at.as_millisecond();
@@ -168,17 +169,17 @@ impl Admin {
 
 impl Redriven {
     /// Whether this letter was copied, or a later one of the same message.
-    pub fn has(&self, letter: &Envelope<'_>) -> bool {
+    pub fn has(&self, letter: &DeadLetterHeaders<'_>) -> bool {
         self.0.get(&id_hash(letter)).is_some_and(|newest| *newest >= letter.failed_at)
     }
 }
 
-pub(crate) fn id_hash(letter: &Envelope<'_>) -> u128 {
+pub(crate) fn id_hash(letter: &DeadLetterHeaders<'_>) -> u128 {
     xxh3_128(letter.id.as_bytes())
 }
 
 impl LetterFilter {
-    pub(crate) fn matcher(&self) -> impl Fn(&Envelope<'_>) -> bool {
+    pub(crate) fn matcher(&self) -> impl Fn(&DeadLetterHeaders<'_>) -> bool {
         let error = self.error.as_deref().map(str::to_lowercase);
         move |letter| {
             self.since.is_none_or(|since| letter.failed_at >= since)
@@ -191,7 +192,7 @@ impl LetterFilter {
 }
 
 impl DeadLetter {
-    fn new(letter: &Envelope<'_>, record: &Fetched, redriven: bool) -> Self {
+    fn new(letter: &DeadLetterHeaders<'_>, record: &FetchedRecord, redriven: bool) -> Self {
         let ((key, key_base64), (value, value_base64)) =
             (excerpt(record.key()), excerpt(record.value()));
         let is_long = |bytes: Option<&[u8]>| bytes.is_some_and(|bytes| bytes.len() > EXCERPT_BYTES);

@@ -32,7 +32,7 @@ pub use offramp_core::count;
 
 pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::drain::Drained;
-pub use crate::message::{Located, MessageAddress};
+pub use crate::message::{MessageAddress, MessageLocation};
 pub use crate::partitions::PartitionDetail;
 pub use crate::redrive::Redrive;
 pub use crate::status::{KafkaView, Survey};

@@ -42,7 +42,7 @@ impl fmt::Display for MessageAddress {
 
 /// Where a message is.
 #[derive(Clone, Debug)]
-pub struct Located {
+pub struct MessageLocation {
     pub words: String,
     /// Only for one that is staged and unfinished.
     pub staged: Option<MessageDetails>,
@@ -51,7 +51,7 @@ pub struct Located {
 }
 
 impl Admin {
-    pub async fn locate(&self, address: &MessageAddress) -> Result<Located, Error> {
+    pub async fn locate(&self, address: &MessageAddress) -> Result<MessageLocation, Error> {
         let MessageAddress { partition, offset } = address.clone();
         self.identify_cluster().await;
         let (snapshot, _) = self.redis(self.store.snapshot().await)?;
@@ -75,10 +75,10 @@ impl Admin {
                     all if all == unfinished.by_cursor.len() => "not read from Kafka yet",
                     _ => "finished, unless its priority has not been read that far yet",
                 };
-            return Ok(Located { words: words.to_owned(), staged: None, payload: None });
+            return Ok(MessageLocation { words: words.to_owned(), staged: None, payload: None });
         };
         let payload = self.payloads(&[&message]).await?.pop().flatten();
-        Ok(Located {
+        Ok(MessageLocation {
             words: describe(&message, claimed.contains(&message.message), self.store.now()),
             staged: Some(message),
             payload,

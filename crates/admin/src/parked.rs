@@ -1,6 +1,6 @@
 //! The parked messages of a queue.
 
-use crate::{Admin, Error, Located, MessageAddress, describe};
+use crate::{Admin, Error, MessageAddress, MessageLocation, describe};
 
 impl Admin {
     /// How many messages are parked, and a page of them, those that need an operator first.
@@ -8,7 +8,7 @@ impl Admin {
         &self,
         skip: usize,
         limit: usize,
-    ) -> Result<(usize, Vec<(MessageAddress, Located)>), Error> {
+    ) -> Result<(usize, Vec<(MessageAddress, MessageLocation)>), Error> {
         let (snapshot, _) = self.redis(self.store.snapshot().await)?;
         let (total, page) =
             self.ask_scheduler(snapshot, move |view| view.parked_page(skip, limit)).await;
@@ -17,7 +17,7 @@ impl Admin {
         let page = page.into_iter().zip(payloads).map(|((partition, message), payload)| {
             let address = MessageAddress { partition, offset: message.offset };
             let words = describe(&message, false, now);
-            (address, Located { words, staged: Some(message), payload })
+            (address, MessageLocation { words, staged: Some(message), payload })
         });
         Ok((total, page.collect()))
     }

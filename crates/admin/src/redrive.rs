@@ -3,9 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
 use offramp_core::{Offset, Order, Partition, key_hash};
-use offramp_kafka::{Confirmation, Error as KafkaError, Extent, Fetched, Outgoing, Producer, Scan};
+use offramp_kafka::{
+    Confirmation, Error as KafkaError, FetchedRecord, OffsetRanges, Outgoing, Producer, Scan,
+};
 use offramp_protocol::RecordWriter;
-use offramp_protocol::letter::Envelope;
+use offramp_protocol::letter::DeadLetterHeaders;
 use offramp_store::Presence;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -58,7 +60,7 @@ impl Admin {
         if !dry_run {
             self.identify_cluster().await;
             let name = format!("process {}", std::process::id());
-            let turn = turn.insert(Presence::contend(&self.store, &self.queue, "redrive", name));
+            let turn = turn.insert(Presence::exclusive(&self.store, &self.queue, "redrive", name));
             while tokio::time::timeout(self.store.heartbeat(), turn.lead()).await.is_err() {
                 self.redis(self.store.live_summary().await)?;
                 report(TaskProgress { task: Task::AwaitingOtherRedrive, done: 0, total: 0 });
@@ -92,30 +94,31 @@ impl Admin {
     async fn waiting_messages(
         &self,
         filter: &LetterFilter,
-        extent: &Extent,
+        extent: &OffsetRanges,
         report: OnProgress<'_>,
     ) -> Result<(u64, Vec<Waiting>), Error> {
         let (redriven, matches) = (self.redriven(report).await?, filter.matcher());
         let (mut matched, mut messages) = (0, HashMap::new());
-        let visit = |cursor: LetterCursor, letter: &Envelope<'_>, record: &Fetched| {
-            let is_match = matches(letter);
-            matched += u64::from(is_match);
-            if !redriven.has(letter) {
-                let message = messages.entry(id_hash(letter)).or_insert_with(|| Waiting {
-                    id: letter.id.to_owned(),
-                    original: Original {
-                        partition: Partition::new(letter.topic, letter.partition),
-                        topic_id: letter.topic_id,
-                        key: key_hash(record.key()),
-                        offset: letter.offset,
-                    },
-                    newest_letter: cursor,
-                    is_wanted: false,
-                });
-                message.newest_letter = cursor.max(message.newest_letter);
-                message.is_wanted |= is_match;
-            }
-        };
+        let visit =
+            |cursor: LetterCursor, letter: &DeadLetterHeaders<'_>, record: &FetchedRecord| {
+                let is_match = matches(letter);
+                matched += u64::from(is_match);
+                if !redriven.has(letter) {
+                    let message = messages.entry(id_hash(letter)).or_insert_with(|| Waiting {
+                        id: letter.id.to_owned(),
+                        original: Original {
+                            partition: Partition::new(letter.topic, letter.partition),
+                            topic_id: letter.topic_id,
+                            key: key_hash(record.key()),
+                            offset: letter.offset,
+                        },
+                        newest_letter: cursor,
+                        is_wanted: false,
+                    });
+                    message.newest_letter = cursor.max(message.newest_letter);
+                    message.is_wanted |= is_match;
+                }
+            };
         self.scan_letters(extent, Task::ReadingLetters, report, visit).await?;
         let mut messages = Vec::from_iter(messages.into_values());
         messages.sort_unstable_by(|a, b| a.original.cmp(&b.original));
@@ -147,7 +150,7 @@ impl Admin {
     async fn copy(
         &self,
         chosen: &Chosen,
-        mut extent: Extent,
+        mut extent: OffsetRanges,
         turn: &Presence,
         report: OnProgress<'_>,
     ) -> Result<(), Error> {
@@ -164,7 +167,7 @@ impl Admin {
         let (total, mut more) = (chosen.len() as u64, true);
         while more {
             let mut letters = Vec::new();
-            let keep = |partition: &Partition, record: &Fetched| {
+            let keep = |partition: &Partition, record: &FetchedRecord| {
                 if chosen.contains(&(partition.number, record.offset())) {
                     letters.push(Owned::from(record));
                 }
@@ -217,8 +220,8 @@ struct Owned {
     headers: RecordWriter,
 }
 
-impl From<&Fetched> for Owned {
-    fn from(record: &Fetched) -> Self {
+impl From<&FetchedRecord> for Owned {
+    fn from(record: &FetchedRecord) -> Self {
         let mut headers = RecordWriter::default();
         headers.headers(record.headers());
         Self { key: record.key().map(Vec::from), value: record.value().map(Vec::from), headers }

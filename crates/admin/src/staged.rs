@@ -1,7 +1,7 @@
 //! Reading a queue's staged messages from outside the prioritizer.
 
 use offramp_core::{MessageDetails, MessageView, Scheduler, SchedulerSettings, Snapshot};
-use offramp_store::Span;
+use offramp_store::PayloadRange;
 
 use crate::{Admin, Error};
 
@@ -29,7 +29,7 @@ impl Admin {
     ) -> Result<Vec<Option<Vec<u8>>>, Error> {
         let span = |message: &&MessageDetails| {
             let (payload, start, size) = message.payload;
-            Span { payload, range: start..start + size }
+            PayloadRange { payload, range: start..start + size }
         };
         let spans: Vec<_> = messages.iter().map(span).collect();
         let payloads = self.redis(self.store.read(&spans).await)?.into_iter();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use offramp_core::{Offset, Partition, TopicId};
-use offramp_kafka::{Error as KafkaError, Extent, Fetched, Scan};
+use offramp_kafka::{Error as KafkaError, FetchedRecord, OffsetRanges, Scan};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -41,7 +41,7 @@ impl Admin {
         dead: &HashSet<&Original>,
         report: OnProgress<'_>,
     ) -> Result<HashMap<&'a Original, Offset>, Error> {
-        let (mut ids, mut logs) = (BTreeMap::new(), Extent::new());
+        let (mut ids, mut logs) = (BTreeMap::new(), OffsetRanges::new());
         for topic in HashSet::<&str>::from_iter(records.iter().map(|of| &*of.partition.topic)) {
             match self.cluster.topic(topic).await {
                 Err(KafkaError::UnknownTopic { .. }) => continue,
@@ -54,7 +54,7 @@ impl Admin {
             Some(&id) if of.topic_id.contradicts(id) => 0,
             _ => of.offset + 1,
         };
-        let (mut extent, mut newest) = (Extent::new(), HashMap::<_, HashMap<_, _>>::new());
+        let (mut extent, mut newest) = (OffsetRanges::new(), HashMap::<_, HashMap<_, _>>::new());
         for of in records {
             let Some(log) = logs.get(&of.partition) else { continue };
             let range = extent.entry(of.partition.clone()).or_insert(log.end..log.end);
@@ -64,7 +64,7 @@ impl Admin {
 
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, &extent)?;
         let total = scan.left();
-        let mut visit = |partition: &Partition, record: &Fetched| {
+        let mut visit = |partition: &Partition, record: &FetchedRecord| {
             let (key, offset) = (offramp_core::key_hash(record.key()), record.offset());
             let Some(newest) = newest.get_mut(partition).and_then(|keys| keys.get_mut(&key)) else {
                 return;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Priority, Rules};
+use offramp_core::{Priority, PriorityRules};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
@@ -42,7 +42,7 @@ impl PrioritySettings {
         self,
         table: &Setting,
         topics: &Topics,
-    ) -> Result<(Rules, Option<Vec<u32>>), Error> {
+    ) -> Result<(PriorityRules, Option<Vec<u32>>), Error> {
         let levels = levels(&self.levels).map_err(|problem| table.at("levels").error(problem))?;
         let listed = levels.join(", ");
         let level = |name: &str, setting: &Setting| {
@@ -51,12 +51,12 @@ impl PrioritySettings {
                 || setting.error(format!("{name:?} is not a level; set one of: {listed}"));
             index.map(|index| Priority(index as u8)).ok_or_else(unknown)
         };
-        let mut rules = Rules {
+        let mut rules = PriorityRules {
             levels: levels.clone(),
             default: level(&self.default, &table.at("default"))?,
             header: self.header,
             field: self.field,
-            ..Rules::default()
+            ..PriorityRules::default()
         };
         let (by_value, by_topic) = (table.at("values"), table.at("topics"));
         for (value, name) in self.values {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{Delivery, Order, RetryPolicy, Rules, Settling, Start};
+use offramp_core::{Delivery, Order, PriorityRules, RetryPolicy, Settling, Start};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -42,7 +42,7 @@ pub struct Queue {
     /// In bytes.
     pub max_parked: u64,
     pub handler: Handler,
-    pub rules: Rules,
+    pub rules: PriorityRules,
     /// One for each level; `None` is strict priority.
     pub weights: Option<Vec<u32>>,
     pub retry: RetryPolicy,
@@ -190,7 +190,7 @@ impl QueueSettings {
         };
         let (rules, weights) = match self.priority {
             Some(priority) => priority.resolve(&table.at("priority"), &topics)?,
-            None => (Rules::default(), None),
+            None => (PriorityRules::default(), None),
         };
         Ok(Queue {
             name,

@@ -9,19 +9,20 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::{
-    Delivery, Label, Offset, Offsets, Order, Priority, Rules, Token, TopicId, UnfinishedOffsets,
+    Delivery, Label, Offset, Offsets, Order, Priority, PriorityRules, Token, TopicId,
+    UnfinishedOffsets,
 };
 
 /// How records are shared out among a partition's cursors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CursorRules {
-    pub rules: Rules,
+    pub rules: PriorityRules,
     /// One cursor serves all priorities: there is no look-ahead.
     pub single_cursor: bool,
 }
 
 impl CursorRules {
-    pub fn new(rules: Rules, order: Order, delivery: Delivery) -> Self {
+    pub fn new(rules: PriorityRules, order: Order, delivery: Delivery) -> Self {
         let by_topic_only = rules.header.is_none() && rules.field.is_none();
         let single_cursor =
             by_topic_only || order != Order::None || delivery == Delivery::AtMostOnce;
@@ -31,7 +32,7 @@ impl CursorRules {
     /// Tells rules apart where there is no room for the rules themselves. Kafka's commits hold this
     /// number, so the text that it is made from is spelled out here and must never change.
     pub fn hash(&self) -> u64 {
-        let Rules { levels, default, header, field, values, topics } = &self.rules;
+        let PriorityRules { levels, default, header, field, values, topics } = &self.rules;
         // The names are sorted in both maps, whatever features serde_json is built with.
         let numbers = |map: &BTreeMap<String, Priority>| {
             Value::from_iter(map.iter().map(|(name, priority)| (name.as_str(), priority.0)))
@@ -202,7 +203,7 @@ impl Cursors {
         &mut self,
         pass: &ReadPass,
         offset: Offset,
-        label: impl FnOnce(&Rules, Priority) -> Label,
+        label: impl FnOnce(&PriorityRules, Priority) -> Label,
     ) -> Option<Admitted<'_>> {
         let index = self.spans.iter().position(|span| offset < span.end)?;
         let (span, (moving, topic)) = (&self.spans[index], pass.spans[index]);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 
-use crate::{Priority, Rules};
+use crate::{Priority, PriorityRules};
 
 /// What the rules made of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct Label {
     pub unknown: bool,
 }
 
-impl Rules {
+impl PriorityRules {
     /// Labels a record, given the value of its priority header and its topic's priority.
     pub fn label(&self, header: Option<&[u8]>, value: Option<&[u8]>, topic: Priority) -> Label {
         let known = |priority| Label { priority, unknown: false };
@@ -92,7 +92,7 @@ mod tests {
 
     #[track_caller]
     fn check(header: Option<&str>, value: &str, level: &str, unknown: bool) {
-        let rules = Rules {
+        let rules = PriorityRules {
             levels: ["high", "normal", "low"].map(String::from).into(),
             default: Priority(1),
             header: Some("priority".into()),

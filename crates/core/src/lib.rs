@@ -51,11 +51,11 @@ pub use progress::{
 pub use report::{Outcome, Report};
 pub use retry_state::{Disposition, Reason, RetryState};
 pub use run::{DeadLetterInfo, Lane, LaneFronts, Run, RunEntry, RunHeader, RunOrder};
-pub use scaling::{Autoscaler, DesiredReplicas, QueueLoad, ScaleDecision, ScalePolicy};
+pub use scaling::{Autoscaler, DesiredCounts, DesiredReplicas, QueueLoad, ScalePolicy};
 pub use scheduler::{
     BatchCopy, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot, WaitSpan,
 };
-pub use settings::{Delivery, OnFailure, Order, Priority, RetryPolicy, Rules};
+pub use settings::{Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy};
 pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};
 pub use start::{GroupFacts, Start, StartPolicy};
 pub use time::Timestamp;

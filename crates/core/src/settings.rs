@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A position in [`Rules::levels`]; 0 is the most urgent.
+/// A position in [`PriorityRules::levels`]; 0 is the most urgent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(pub u8);
 
@@ -92,7 +92,7 @@ pub struct RetryPolicy {
 
 /// How a record gets its priority. The first match wins: header, field, topic, default.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rules {
+pub struct PriorityRules {
     /// Lower-case names, most urgent first; between 1 and [`Priority::LIMIT`] of them.
     pub levels: Vec<String>,
     pub default: Priority,
@@ -104,7 +104,7 @@ pub struct Rules {
     pub topics: BTreeMap<String, Priority>,
 }
 
-impl Default for Rules {
+impl Default for PriorityRules {
     /// The rules of a queue without priorities: every message is "normal".
     fn default() -> Self {
         Self {

@@ -168,7 +168,7 @@ impl Admin {
         Ok(offset_clients[group].clone())
     }
 
-    pub fn drop_outsider(&self, group: &str) {
+    pub fn drop_offset_client(&self, group: &str) {
         self.offset_clients.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
     }
 

@@ -92,7 +92,7 @@ impl Admin {
             );
             if offset_client.is_denied() && failure(code).is_some() {
                 // The next client will be told again, or find that it is allowed.
-                self.drop_outsider(group);
+                self.drop_offset_client(group);
                 return Err(self.error(&what, RDKafkaErrorCode::GroupAuthorizationFailed, ""));
             }
             let elements = slice((*list.0).elems, (*list.0).cnt as usize);
@@ -205,7 +205,7 @@ impl Admin {
         use RDKafkaErrorCode::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
         // At once, since that client would still send a commit that was given up on.
         if is_doubtful(code) || code == RDKafkaErrorCode::WaitingForCoordinator {
-            self.drop_outsider(group);
+            self.drop_offset_client(group);
         }
         match code {
             UnknownMemberId | IllegalGeneration | RebalanceInProgress => {

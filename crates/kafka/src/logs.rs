@@ -27,7 +27,7 @@ pub enum Bound {
 }
 
 /// An offset, and the epoch of the leader that gave it.
-pub type Listed = (Offset, Option<i32>);
+pub type ListedOffset = (Offset, Option<i32>);
 
 impl Cluster {
     /// That place in each partition. Those whose leader did not answer are left out, unless none did.
@@ -45,7 +45,7 @@ impl Cluster {
         &self,
         partitions: &[Partition],
         bound: Bound,
-    ) -> Result<BTreeMap<Partition, Listed>, Error> {
+    ) -> Result<BTreeMap<Partition, ListedOffset>, Error> {
         if partitions.is_empty() {
             return Ok(BTreeMap::new());
         }
@@ -59,7 +59,7 @@ impl Admin {
         &self,
         partitions: &[Partition],
         bound: Bound,
-    ) -> Result<BTreeMap<Partition, Listed>, Error> {
+    ) -> Result<BTreeMap<Partition, ListedOffset>, Error> {
         const WHAT: &str = "listing offsets";
         use sys::rd_kafka_IsolationLevel_t as Level;
         let (place, level) = match bound {

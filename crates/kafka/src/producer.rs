@@ -35,7 +35,7 @@ pub struct Outgoing<'a> {
 
 /// Where the broker put a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Written {
+pub struct WrittenAt {
     pub partition: i32,
     pub offset: i64,
 }
@@ -80,7 +80,7 @@ impl Producer {
     }
 
     /// Writes one record and waits for the broker's word.
-    pub async fn send(&self, record: Outgoing<'_>) -> Result<Written, Error> {
+    pub async fn send(&self, record: Outgoing<'_>) -> Result<WrittenAt, Error> {
         self.enqueue(record).await?.await
     }
 
@@ -149,10 +149,10 @@ impl Outgoing<'_> {
 
 /// The broker's word on one record. Dropping this does not take the record back.
 #[derive(Debug)]
-pub struct Confirmation(oneshot::Receiver<Result<Written, Error>>);
+pub struct Confirmation(oneshot::Receiver<Result<WrittenAt, Error>>);
 
 impl Future for Confirmation {
-    type Output = Result<Written, Error>;
+    type Output = Result<WrittenAt, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(ready!(Pin::new(&mut self.0).poll(cx)).unwrap_or_else(|_| {
@@ -184,7 +184,7 @@ fn code(error: &KafkaError) -> Code {
 }
 
 struct Pending {
-    report: oneshot::Sender<Result<Written, Error>>,
+    report: oneshot::Sender<Result<WrittenAt, Error>>,
     bytes: usize,
 }
 
@@ -232,7 +232,7 @@ impl ProducerContext for Reports {
         let _ = pending.report.send(match result {
             Ok(record) => {
                 self.last_error.forget();
-                Ok(Written { partition: record.partition(), offset: record.offset() })
+                Ok(WrittenAt { partition: record.partition(), offset: record.offset() })
             }
             Err((error, record)) => {
                 Err(self.error(code(error), record.topic(), record.partition(), pending.bytes))
@@ -272,7 +272,7 @@ mod tests {
             [(b"a", None), (b"a", Some(b"")), (b"\xff", Some(b"x"))];
         producer.send(PLAIN).await.unwrap();
         let empty = Outgoing { key: Some(b""), value: Some(b""), headers: &headers, ..PLAIN };
-        assert_eq!(producer.send(empty).await.unwrap(), Written { partition: 0, offset: 1 });
+        assert_eq!(producer.send(empty).await.unwrap(), WrittenAt { partition: 0, offset: 1 });
 
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", cluster.bootstrap_servers()).set("group.id", "g");

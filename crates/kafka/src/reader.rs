@@ -32,7 +32,7 @@ const PROCESS_AHEAD_KIB: usize = 64 << 10;
 /// A consumer of partitions that it is told, with a bounded amount fetched ahead.
 pub struct Reader {
     // Declared, and so dropped, before the consumer that owns their memory.
-    taken: VecDeque<Fetched>,
+    taken: VecDeque<FetchedRecord>,
     queue: Owned<sys::rd_kafka_queue_t>,
     consumer: BaseConsumer<LastError>,
 }
@@ -44,7 +44,7 @@ unsafe impl Sync for Reader {}
 
 /// What comes next in a partition.
 pub enum Item<'a> {
-    Record(&'a Fetched),
+    Record(&'a FetchedRecord),
     /// Everything below this offset has been read, transaction markers and gaps too.
     End(Offset),
     /// The offset is not in the log. Reading has stopped. If a new leader has cut the log short, it
@@ -57,7 +57,7 @@ pub enum Item<'a> {
 }
 
 /// A record as librdkafka has it.
-pub struct Fetched(NonNull<sys::rd_kafka_message_t>);
+pub struct FetchedRecord(NonNull<sys::rd_kafka_message_t>);
 
 impl Reader {
     /// `group` is only named, never joined. `arrived` is notified when there is something to read.
@@ -144,7 +144,7 @@ impl Reader {
 
     /// Hands over items of the next partition, until another's come or `visit` returns false.
     pub fn read(&mut self, mut visit: impl FnMut(Item<'_>) -> bool) {
-        let Some(first) = self.front().map(Fetched::handle) else { return };
+        let Some(first) = self.front().map(FetchedRecord::handle) else { return };
         while let Some(fetched) = self.front().filter(|fetched| fetched.handle() == first) {
             let more = fetched.item().is_none_or(&mut visit);
             self.taken.pop_front();
@@ -172,7 +172,7 @@ impl Reader {
     }
 
     #[inline]
-    fn front(&mut self) -> Option<&Fetched> {
+    fn front(&mut self) -> Option<&FetchedRecord> {
         if self.taken.is_empty() {
             self.gulp();
         }
@@ -186,8 +186,9 @@ impl Reader {
             sys::rd_kafka_consume_batch_queue(self.queue.0, 0, messages.as_mut_ptr(), GULP)
         };
         let messages = &messages[..usize::try_from(count).unwrap_or(0)];
-        self.taken
-            .extend(messages.iter().filter_map(|&message| NonNull::new(message).map(Fetched)));
+        self.taken.extend(
+            messages.iter().filter_map(|&message| NonNull::new(message).map(FetchedRecord)),
+        );
     }
 }
 
@@ -201,7 +202,7 @@ fn divergence(why: &str) -> Option<Offset> {
     rest.split(' ').next()?.parse().ok()
 }
 
-impl Fetched {
+impl FetchedRecord {
     #[inline]
     pub fn offset(&self) -> Offset {
         self.raw().offset
@@ -294,7 +295,7 @@ impl Fetched {
     }
 }
 
-impl Drop for Fetched {
+impl Drop for FetchedRecord {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the message is ours, and nothing borrows it any more.

@@ -10,19 +10,19 @@ use offramp_core::{Offset, Partition};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::{Bound, Cluster, Error, Fetched, Item, Reader};
+use crate::{Bound, Cluster, Error, FetchedRecord, Item, Reader};
 
 /// How long nothing may arrive before the scan fails.
 const SILENCE: Duration = Duration::from_secs(20);
 
 /// The offsets that each partition of a topic held at one moment.
-pub type Extent = BTreeMap<Partition, Range<Offset>>;
+pub type OffsetRanges = BTreeMap<Partition, Range<Offset>>;
 
 impl Cluster {
     /// Empty if the topic does not exist.
-    pub async fn extent(&self, topic: &str) -> Result<Extent, Error> {
+    pub async fn extent(&self, topic: &str) -> Result<OffsetRanges, Error> {
         let partitions = match self.topic(topic).await {
-            Err(Error::UnknownTopic { .. }) => return Ok(Extent::new()),
+            Err(Error::UnknownTopic { .. }) => return Ok(OffsetRanges::new()),
             catalog => catalog?.list(),
         };
         let (starts, ends) = tokio::try_join!(
@@ -37,17 +37,17 @@ impl Cluster {
     }
 }
 
-/// A reader of an [`Extent`].
+/// A reader of an [`OffsetRanges`].
 pub struct Scan {
     /// Made only if there is something to read.
     reader: Option<Reader>,
     arrived: Arc<Notify>,
-    left: Extent,
+    left: OffsetRanges,
 }
 
 impl Scan {
     /// `group` is only named, never joined.
-    pub fn new(kafka: &Kafka, group: &str, extent: &Extent) -> Result<Self, Error> {
+    pub fn new(kafka: &Kafka, group: &str, extent: &OffsetRanges) -> Result<Self, Error> {
         let mut scan = Self { reader: None, arrived: Arc::default(), left: extent.clone() };
         scan.left.retain(|_, range| !range.is_empty());
         if !scan.left.is_empty() {
@@ -67,7 +67,7 @@ impl Scan {
     pub async fn read(
         &mut self,
         most: usize,
-        mut visit: impl FnMut(&Partition, &Fetched),
+        mut visit: impl FnMut(&Partition, &FetchedRecord),
     ) -> Result<bool, Error> {
         let (Some(reader), began) = (&mut self.reader, Instant::now()) else { return Ok(false) };
         let mut complaint = "the broker sends nothing; try again".to_owned();

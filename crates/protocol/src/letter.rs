@@ -56,7 +56,7 @@ pub fn headers(
 
 /// What a letter's headers say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Envelope<'a> {
+pub struct DeadLetterHeaders<'a> {
     /// The original record's headers.
     pub own: Headers<'a>,
     pub id: &'a str,
@@ -73,7 +73,7 @@ pub struct Envelope<'a> {
     pub priority: &'a str,
 }
 
-impl<'a> Envelope<'a> {
+impl<'a> DeadLetterHeaders<'a> {
     /// `None` for a record that is not a dead letter.
     pub fn read(headers: Headers<'a>) -> Option<Self> {
         const NAMES: [&str; 12] = [
@@ -113,7 +113,7 @@ impl<'a> Envelope<'a> {
     }
 
     /// The message that a `copy` of this letter stands for.
-    pub fn revive(&self, copy: Record<'a>, buffer: &'a mut Vec<u8>) -> Record<'a> {
+    pub fn original_record(&self, copy: Record<'a>, buffer: &'a mut Vec<u8>) -> Record<'a> {
         let origin = Some(Origin::pack(self, copy.offset, buffer));
         Record { offset: self.offset, timestamp: self.timestamp, headers: self.own, origin, ..copy }
     }

@@ -33,7 +33,7 @@ pub use metadata::{METADATA_LIMIT, decode_metadata, encode_metadata, fit_metadat
 pub use origin::Origin;
 pub use owner::Owner;
 pub use pauses::{BOUNDARY_FIELD, decode_pauses, scope_field};
-pub use presence::Process;
+pub use presence::ProcessRecord;
 pub use problem::{Code, Problem, Severity, instant};
 pub use record::{Header, Headers, Record, RecordWriter};
 pub use run::decode_claim;

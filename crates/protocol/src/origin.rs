@@ -6,7 +6,7 @@
 
 use offramp_core::{Offset, TopicId};
 
-use crate::letter::Envelope;
+use crate::letter::DeadLetterHeaders;
 
 /// The part of a redriven message's payload that its run, which names the redrive topic, lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,11 @@ impl<'a> Origin<'a> {
         i64::from_le_bytes(self.field(20))
     }
 
-    pub(crate) fn pack(letter: &Envelope<'_>, copy: Offset, buffer: &'a mut Vec<u8>) -> Self {
+    pub(crate) fn pack(
+        letter: &DeadLetterHeaders<'_>,
+        copy: Offset,
+        buffer: &'a mut Vec<u8>,
+    ) -> Self {
         buffer.clear();
         buffer.extend(letter.topic_id.0);
         buffer.extend(letter.partition.to_le_bytes());

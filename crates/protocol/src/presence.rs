@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::Problem;
 use crate::stored::stored_as_json;
 
-stored_as_json!(Process, "process record", version 1);
+stored_as_json!(ProcessRecord, "process record", version 1);
 
 /// One copy of one service, for one queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Process {
+pub struct ProcessRecord {
     pub service: String,
     /// Its host and process id.
     pub name: String,

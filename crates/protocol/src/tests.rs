@@ -119,7 +119,7 @@ proptest! {
 
     #[test]
     fn damaged_cursors_are_refused_or_usable(unfinished in unfinished(), damage in any::<Damage>()) {
-        let cursor_rules = CursorRules::new(Rules::default(), Order::None, Delivery::AtLeastOnce);
+        let cursor_rules = CursorRules::new(PriorityRules::default(), Order::None, Delivery::AtLeastOnce);
         let cursors = Cursors::open(&unfinished, &cursor_rules, Token(1));
         check(&cursors, &damage);
         for survivor in damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok()) {
@@ -156,10 +156,10 @@ proptest! {
         damage in any::<Damage>(),
     ) {
         let topic_id = TopicId([7; 16]);
-        let letter = letter::Envelope { id: "m1", topic: &topic, topic_id, partition: 3, offset: 7, ..Default::default() };
+        let letter = letter::DeadLetterHeaders { id: "m1", topic: &topic, topic_id, partition: 3, offset: 7, ..Default::default() };
         let copied = Record { offset: copy, timestamp: 1, trace: None, key: Some(b"k"), headers: Headers::default(), value: None, origin: None };
         let (mut buffer, mut batch) = (Vec::new(), Vec::new());
-        letter.revive(copied, &mut buffer).write(&mut batch);
+        letter.original_record(copied, &mut buffer).write(&mut batch);
         let record = Record::read(&batch).unwrap();
         let origin = record.origin.unwrap();
         prop_assert_eq!((record.offset, record.position(), record.key), (7, copy, copied.key));

@@ -11,9 +11,9 @@ use tokio::process::{Child, Command};
 /// A child in a process group of its own, so that Ctrl-C reaches only its parent, which then stops
 /// things in order. Dropping it kills it.
 #[derive(Debug)]
-pub struct Tethered(Child);
+pub struct BoundChild(Child);
 
-impl Tethered {
+impl BoundChild {
     /// On Linux the child gets SIGTERM even if this process is killed. The kernel ties that to the
     /// calling thread, so this must not be called from `spawn_blocking`.
     pub fn spawn(command: &mut Command) -> io::Result<Self> {

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use offramp_config::Config;
 
 pub use args::{LogFormat, ProcessArgs};
-pub use child::{Tethered, is_installed};
+pub use child::{BoundChild, is_installed};
 pub use health::{Dependency, Health};
 pub use histogram::Histogram;
 pub use metrics::{Counter, Gauge, Metrics};

@@ -16,7 +16,7 @@ use offramp_core::{
 };
 use offramp_kafka::{Bound, Cluster, GroupOffset};
 use offramp_protocol::{Move, SeekTarget, decode_metadata, encode_metadata};
-use offramp_store::{Opening, OtherOwner, Store, new_token};
+use offramp_store::{OtherOwner, PartitionOpening, Store, new_token};
 use tokio::time::sleep;
 
 pub use crate::scope::{resolve_scope, unknown_scope};
@@ -117,7 +117,7 @@ impl Seeker<'_> {
                 queue.group
             ));
         }
-        let opening = |plan: &Planned| Opening {
+        let opening = |plan: &Planned| PartitionOpening {
             partition: plan.effect.partition.clone(),
             replaces: plan.replaces,
             cursors: Cursors::open(&plan.metadata.unfinished, &queue.cursor_rules(), new_token()),

@@ -16,7 +16,7 @@ const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A partition to open.
 #[derive(Debug)]
-pub struct Opening {
+pub struct PartitionOpening {
     pub partition: Partition,
     /// The generation that Redis had when this was decided, if it knew the partition.
     pub replaces: Option<u32>,
@@ -43,11 +43,11 @@ impl Store {
     }
 
     /// Opens partitions, and says how many. Whatever was staged of them before is dropped.
-    pub async fn open(&self, openings: &[Opening]) -> Result<usize, Error> {
+    pub async fn open(&self, openings: &[PartitionOpening]) -> Result<usize, Error> {
         let mut call = OPEN.call();
         call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
         call.arg(openings.len());
-        for Opening { partition, replaces, cursors, .. } in openings {
+        for PartitionOpening { partition, replaces, cursors, .. } in openings {
             let (epoch, unstaged) = (cursors.epoch, cursors.unstaged());
             call.arg(partition.to_string())
                 .arg(replaces.map(|old| old.to_string()).unwrap_or_default());

@@ -34,7 +34,7 @@ pub(crate) struct Connection {
     name: String,
     dialer: Dialer,
     route: Route,
-    open: Mutex<Option<Arc<ClaimLoop>>>,
+    open: Mutex<Option<Arc<OpenConnection>>>,
 }
 
 enum Route {
@@ -43,7 +43,7 @@ enum Route {
     Cluster(Cluster),
 }
 
-struct ClaimLoop {
+struct OpenConnection {
     socket: MultiplexedConnection,
     /// Cancelled when the sentinels name another primary. The old one may go on taking writes.
     deposed: CancellationToken,
@@ -111,10 +111,10 @@ impl Connection {
         .await
     }
 
-    async fn send<T: FromRedisValue, Reply: Future<Output = RedisResult<Value>>>(
+    async fn send<T: FromRedisValue, ExchangeReply: Future<Output = RedisResult<Value>>>(
         &self,
         extra_time: Duration,
-        request: impl Fn(MultiplexedConnection) -> Reply,
+        request: impl Fn(MultiplexedConnection) -> ExchangeReply,
     ) -> Result<T, Error> {
         let mut may_follow = !matches!(self.route, Route::Direct(_));
         loop {
@@ -141,8 +141,8 @@ impl Connection {
         }
     }
 
-    async fn link(&self) -> Result<Arc<ClaimLoop>, Error> {
-        let is_current = |link: &Arc<ClaimLoop>| !link.deposed.is_cancelled();
+    async fn link(&self) -> Result<Arc<OpenConnection>, Error> {
+        let is_current = |link: &Arc<OpenConnection>| !link.deposed.is_cancelled();
         if let Some(link) = self.open().clone().filter(is_current) {
             return Ok(link);
         }
@@ -153,7 +153,7 @@ impl Connection {
         Ok(open.get_or_insert_with(|| Arc::new(made)).clone())
     }
 
-    async fn connect(&self) -> Result<ClaimLoop, Error> {
+    async fn connect(&self) -> Result<OpenConnection, Error> {
         let deposed = CancellationToken::new();
         let (socket, watcher) = match &self.route {
             Route::Direct(node) => (self.dialer.dial(node).await?, None),
@@ -164,10 +164,10 @@ impl Connection {
                 (socket, Some(AbortOnDropHandle::new(tokio::spawn(watching))))
             }
         };
-        Ok(ClaimLoop { socket, deposed, _watcher: watcher })
+        Ok(OpenConnection { socket, deposed, _watcher: watcher })
     }
 
-    fn open(&self) -> MutexGuard<'_, Option<Arc<ClaimLoop>>> {
+    fn open(&self) -> MutexGuard<'_, Option<Arc<OpenConnection>>> {
         lock(&self.open)
     }
 }

@@ -33,7 +33,7 @@ use offramp_core::{Timestamp, Token};
 pub use offramp_core::Scope;
 
 use crate::clock::Clock;
-pub use crate::commits::{Opening, RoundStart};
+pub use crate::commits::{PartitionOpening, RoundStart};
 use crate::connection::Connection;
 pub use crate::deciding::{LeaseCheck, PackedDecisions, TakeOver};
 pub use crate::error::Error;
@@ -42,10 +42,13 @@ use crate::keys::Keys;
 pub use crate::overview::{LiveSummary, Memory, Overview};
 pub use crate::owner::OtherOwner;
 use crate::owner::Ownership;
-pub use crate::payloads::Span;
+pub use crate::payloads::PayloadRange;
 pub use crate::presence::Presence;
-pub use crate::session::{Answer, Claim, ClaimId, Exchange, Left, Mode, Reply, Session, Want};
-pub use crate::staging::{Room, Stage, StageReply};
+pub use crate::session::{
+    Claim, ClaimId, ClaimMode, ClaimRequest, ClaimResult, Exchange, ExchangeReply, LaneBacklog,
+    Session,
+};
+pub use crate::staging::{RoomSignal, StageReply, StageRequest};
 pub use crate::stores::Stores;
 
 /// One queue in Redis. Clones share their connections, which are made when first needed.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use offramp_core::{
     Cursors, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, UnsettledCall, Usage,
 };
-use offramp_protocol::{Problem, Process, Stored};
+use offramp_protocol::{Problem, ProcessRecord, Stored};
 
 use crate::keys::read_usage;
 use crate::script::READ_SUMMARY;
@@ -40,7 +40,7 @@ pub struct Overview {
     pub usage: Vec<Usage>,
     /// What each claim has yet to report.
     pub claims: Vec<Run>,
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessRecord>,
     pub notices: Vec<Problem>,
     pub unsettled: Vec<UnsettledCall>,
     pub memory: Memory,
@@ -127,13 +127,13 @@ impl Store {
     }
 
     /// The processes that were heard from within their lease.
-    pub async fn processes(&self) -> Result<Vec<Process>, Error> {
+    pub async fn processes(&self) -> Result<Vec<ProcessRecord>, Error> {
         let mut alive = Vec::new();
         for record in self.scan(self.keys().processes()).await?.values() {
             let (expiry, process) =
                 record.split_first_chunk().ok_or(Error::damaged("process record"))?;
             if f64::from_le_bytes(*expiry) >= self.now().0 as f64 {
-                alive.push(Process::decode(process)?);
+                alive.push(ProcessRecord::decode(process)?);
             }
         }
         alive.sort_by(|a, b| (&a.service, &a.name).cmp(&(&b.service, &b.name)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_protocol::{Code, Problem, Process, Stored};
+use offramp_protocol::{Code, Problem, ProcessRecord, Stored};
 use tokio::sync::watch;
 use tokio::time::{self, Instant};
 use tokio_util::sync::CancellationToken;
@@ -31,19 +31,19 @@ struct Shared {
     id: String,
     /// Only one copy of the service may be active.
     exclusive: bool,
-    process: watch::Sender<Process>,
+    process: watch::Sender<ProcessRecord>,
     /// Until when the lease is surely ours.
     held_until: watch::Sender<Option<Instant>>,
 }
 
 impl Presence {
     /// For a service of which any number of copies work at once.
-    pub fn serve(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
+    pub fn shared(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
         Self::start(store, queue, service, name, false)
     }
 
     /// For a service of which one copy is active, while the others stand by.
-    pub fn contend(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
+    pub fn exclusive(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
         Self::start(store, queue, service, name, true)
     }
 
@@ -51,7 +51,8 @@ impl Presence {
         let (service, settings) = (service.to_owned(), shared_settings(queue));
         let slots = (service == "worker").then_some(queue.concurrency as u64);
         let active = !exclusive;
-        let process = Process { service, name, active, settings, slots, problems: Vec::new() };
+        let process =
+            ProcessRecord { service, name, active, settings, slots, problems: Vec::new() };
         let shared = Arc::new(Shared {
             store: store.clone(),
             id: new_token().to_string(),

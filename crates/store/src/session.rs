@@ -50,15 +50,15 @@ struct Unreported {
 
 /// How much to claim: at least both counts, if the lanes have that much and the bytes allow.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Want {
-    pub mode: Mode,
+pub struct ClaimRequest {
+    pub mode: ClaimMode,
     pub chains: usize,
     pub messages: usize,
     pub bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
+pub enum ClaimMode {
     #[default]
     Work,
     /// The worker is quiet enough for a message that must run alone.
@@ -70,16 +70,16 @@ pub enum Mode {
 pub struct Exchange(Call);
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct ClaimResult {
     pub claims: Vec<Claim>,
-    pub left: Left,
+    pub left: LaneBacklog,
     /// Under a rate limit, the wait for the first start and the time between starts.
     pub pace: Option<(Duration, Duration)>,
 }
 
 /// What the lanes still hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Left {
+pub enum LaneBacklog {
     Nothing,
     More,
     /// The next message must run alone.
@@ -155,7 +155,7 @@ impl Session {
     }
 
     /// Packs the next call. It must be answered before another is packed.
-    pub fn exchange(&mut self, store: &Store, want: Want) -> Exchange {
+    pub fn exchange(&mut self, store: &Store, want: ClaimRequest) -> Exchange {
         let mut report = std::mem::take(&mut self.report);
         report.letters = self.letters;
         let mut call = self.begin(store);
@@ -181,7 +181,7 @@ impl Session {
     }
 
     /// The same, but the outcomes stay for a later call.
-    pub fn claim(&mut self, store: &Store, want: Want) -> Exchange {
+    pub fn claim(&mut self, store: &Store, want: ClaimRequest) -> Exchange {
         let mut call = self.begin(store);
         call.arg(0).arg(0);
         self.end(call, want)
@@ -194,13 +194,13 @@ impl Session {
         call
     }
 
-    fn end(&self, mut call: Call, want: Want) -> Exchange {
+    fn end(&self, mut call: Call, want: ClaimRequest) -> Exchange {
         let (mode, probe) = match want.mode {
             _ if self.letters => ("dead", 0.0),
-            Mode::Work => ("work", 0.0),
-            Mode::Alone => ("alone", 0.0),
-            Mode::Probe(Probe::Newest) => ("probe", 1.0),
-            Mode::Probe(Probe::Random) => ("probe", fastrand::f64()),
+            ClaimMode::Work => ("work", 0.0),
+            ClaimMode::Alone => ("alone", 0.0),
+            ClaimMode::Probe(Probe::Newest) => ("probe", 1.0),
+            ClaimMode::Probe(Probe::Random) => ("probe", fastrand::f64()),
         };
         call.arg(mode).arg(want.chains).arg(want.messages).arg(want.bytes).arg(probe);
         Exchange(call)
@@ -208,7 +208,7 @@ impl Session {
 
     /// Takes in Redis's answer. `None` if the session was refused: it then starts again under a
     /// new name, and whatever it had claimed is no longer its own.
-    pub fn receive(&mut self, reply: Reply) -> Option<Answer> {
+    pub fn receive(&mut self, reply: ExchangeReply) -> Option<ClaimResult> {
         let Some(left) = reply.left else {
             *self = Self::new(self.letters, (self.id.0 >> 32) as u32);
             return None;
@@ -222,33 +222,33 @@ impl Session {
             Claim { id, run }
         };
         let claims = reply.runs.into_iter().enumerate().map(claim).collect();
-        Some(Answer { claims, left, pace: reply.pace })
+        Some(ClaimResult { claims, left, pace: reply.pace })
     }
 }
 
 /// What Redis said to an [`Exchange`], for [`Session::receive`].
 #[derive(Debug)]
-pub struct Reply {
+pub struct ExchangeReply {
     runs: Vec<Run>,
-    left: Option<Left>,
+    left: Option<LaneBacklog>,
     pace: Option<(Duration, Duration)>,
 }
 
 impl Store {
     /// Reports outcomes, renews the lease and claims more.
-    pub async fn exchange(&self, exchange: &Exchange) -> Result<Reply, Error> {
+    pub async fn exchange(&self, exchange: &Exchange) -> Result<ExchangeReply, Error> {
         let (left, wait_micros, interval_nanos, runs): (String, u64, u64, Vec<Vec<u8>>) =
             self.run(&exchange.0).await?;
         let left = match left.as_str() {
-            "empty" => Some(Left::Nothing),
-            "more" => Some(Left::More),
-            "suspect" => Some(Left::Suspect),
-            "limited" => Some(Left::Limited),
+            "empty" => Some(LaneBacklog::Nothing),
+            "more" => Some(LaneBacklog::More),
+            "suspect" => Some(LaneBacklog::Suspect),
+            "limited" => Some(LaneBacklog::Limited),
             _ => None,
         };
         let runs = runs.iter().map(|run| Run::decode(run)).collect::<Result<_, _>>()?;
         let pace = (Duration::from_micros(wait_micros), Duration::from_nanos(interval_nanos));
-        Ok(Reply { runs, left, pace: (interval_nanos > 0).then_some(pace) })
+        Ok(ExchangeReply { runs, left, pace: (interval_nanos > 0).then_some(pace) })
     }
 
     /// Waits until the work lanes may have something, or for `limit`. Whoever is woken must call

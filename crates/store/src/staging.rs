@@ -15,7 +15,7 @@ const ORPHAN_SECONDS: u32 = 60;
 
 /// One partition's part of a call.
 #[derive(Debug)]
-pub struct Stage {
+pub struct StageRequest {
     pub partition: Partition,
     /// The token that its cursors were computed from, and the one that they get.
     pub token: Token,
@@ -32,12 +32,12 @@ pub struct StageReply {
     /// For each partition, whether it was stored. If not, its cursors must be read again.
     pub stored: Vec<bool>,
     pub usage: Vec<Usage>,
-    pub room: Room,
+    pub room: RoomSignal,
 }
 
 /// The last time that room was made, or a partition opened, as far as the caller knows.
 #[derive(Clone, Debug)]
-pub struct Room(String);
+pub struct RoomSignal(String);
 
 impl Store {
     /// The cursors and token of each partition that the committer has opened.
@@ -60,7 +60,7 @@ impl Store {
     }
 
     /// Stores batches, moves cursors and tells the prioritizer, atomically for each partition.
-    pub async fn stage(&self, stages: &[Stage]) -> Result<StageReply, Error> {
+    pub async fn stage(&self, stages: &[StageRequest]) -> Result<StageReply, Error> {
         let (mut payloads, mut call) = (redis::pipe(), STAGE.call());
         call.arg(stages.len());
         for stage in stages {
@@ -90,11 +90,11 @@ impl Store {
             }
         }
         let (stored, usage, room) = self.run_after(payloads, &call).await?;
-        Ok(StageReply { stored, usage: read_usage(usage), room: Room(room) })
+        Ok(StageReply { stored, usage: read_usage(usage), room: RoomSignal(room) })
     }
 
     /// Waits until room is made or a partition is opened, or for `limit`. True if so.
-    pub async fn await_room(&self, since: &Room, limit: Duration) -> Result<bool, Error> {
+    pub async fn await_room(&self, since: &RoomSignal, limit: Duration) -> Result<bool, Error> {
         let mut command = redis::cmd("XREAD");
         command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);
         command.arg("STREAMS").arg(self.keys().room()).arg(&since.0);

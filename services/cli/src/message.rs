@@ -1,6 +1,6 @@
 //! `offramp message`.
 
-use offramp_admin::{Located, MessageAddress};
+use offramp_admin::{MessageAddress, MessageLocation};
 use offramp_core::Action;
 use offramp_protocol::{Record, instant};
 
@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
-fn show(address: &MessageAddress, located: &Located) -> anyhow::Result<()> {
+fn show(address: &MessageAddress, located: &MessageLocation) -> anyhow::Result<()> {
     output::line(format_args!("{address}: {}", output::printable(&located.words)))?;
     let row = |name: &str, value: &dyn std::fmt::Display| {
         output::line(format_args!("  {name:<9} {value}"))

@@ -9,14 +9,14 @@ use futures_util::future::join_all;
 use offramp_core::{MessageRef, Outcome, Run, RunEntry, TopicId};
 use offramp_kafka::{Error, Outgoing, Producer};
 use offramp_protocol::{Code, Problem, Record, letter};
-use offramp_store::{Answer, Claim, Left, Session, Span, Want};
+use offramp_store::{Claim, ClaimRequest, ClaimResult, LaneBacklog, PayloadRange, Session};
 use tokio::time::{Instant, timeout};
 use tracing::{debug, warn};
 
 use crate::Committer;
 
-const WANT: Want =
-    Want { mode: offramp_store::Mode::Work, chains: 512, messages: 0, bytes: 8 << 20 };
+const WANT: ClaimRequest =
+    ClaimRequest { mode: offramp_store::ClaimMode::Work, chains: 512, messages: 0, bytes: 8 << 20 };
 /// How long a letter that could not be written waits for its next try.
 const PAUSE: Duration = Duration::from_secs(5);
 /// How long letters that are on their way may hold up the end of the process.
@@ -56,14 +56,14 @@ impl<'a> Letters<'a> {
                 self.report();
                 if !answer.claims.is_empty() {
                     self.deliver(&answer.claims).await;
-                } else if answer.left == Left::Nothing {
+                } else if answer.left == LaneBacklog::Nothing {
                     let woken =
                         cx.stop.run_until_cancelled(store.await_letters(self.pause())).await;
                     woken.map(|woken| redis.observe(woken));
                 }
             }
             if self.session.has_claims() {
-                self.exchange(Want::default()).await;
+                self.exchange(ClaimRequest::default()).await;
             }
         });
         if cx.stop.run_until_cancelled(&mut work).await.is_none() {
@@ -78,7 +78,7 @@ impl<'a> Letters<'a> {
     }
 
     /// `None` if Redis has refused the session.
-    async fn exchange(&mut self, want: Want) -> Option<Answer> {
+    async fn exchange(&mut self, want: ClaimRequest) -> Option<ClaimResult> {
         let Committer { store, redis, .. } = self.committer;
         let call = self.session.exchange(store, want);
         self.session.receive(redis.persist(|| store.exchange(&call)).await)
@@ -94,7 +94,7 @@ impl<'a> Letters<'a> {
                     self.producer = producer;
                     break written;
                 }
-                Err(_) => drop(self.exchange(Want::default()).await),
+                Err(_) => drop(self.exchange(ClaimRequest::default()).await),
             }
         };
         let mut written = written.into_iter();
@@ -152,7 +152,7 @@ async fn write_all(
         .iter()
         .flat_map(|claim| claim.run.entries.iter().map(|entry| (&claim.run, entry)))
         .collect();
-    let span = |(run, entry): &(&Run, &RunEntry)| Span {
+    let span = |(run, entry): &(&Run, &RunEntry)| PayloadRange {
         payload: run.payload(entry),
         range: entry.start..entry.start + entry.bytes,
     };

@@ -60,7 +60,7 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
     let committer = Committer {
-        presence: Presence::contend(&store, &queue, Service::Committer.name(), instance_name()),
+        presence: Presence::exclusive(&store, &queue, Service::Committer.name(), instance_name()),
         requests: stores.open(&queue)?,
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),

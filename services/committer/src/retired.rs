@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use offramp_core::{Cursors, Delivery, Partition, TopicId};
 use offramp_kafka::Catalog;
-use offramp_store::{Opening, new_token};
+use offramp_store::{PartitionOpening, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -108,7 +108,7 @@ pub(crate) async fn drop_uncommitted(
     let Committer { store, queue, .. } = committer;
     for partition in views.awaiting_commit.iter().filter(|of| is_retired(of, catalog)) {
         let unfinished = &views.stored[partition];
-        let opening = Opening {
+        let opening = PartitionOpening {
             partition: partition.clone(),
             replaces: Some(unfinished.generation),
             cursors: Cursors::open(unfinished, &queue.cursor_rules(), new_token()),

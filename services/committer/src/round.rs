@@ -9,7 +9,7 @@ use offramp_core::{
 };
 use offramp_kafka::{Bound, Catalog, GroupOffset};
 use offramp_protocol::{Code, METADATA_LIMIT, Problem, encode_metadata};
-use offramp_store::{Opening, RoundStart, new_token};
+use offramp_store::{PartitionOpening, RoundStart, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -325,7 +325,7 @@ impl<'a> Rounds<'a> {
             if let CommitStep::Open(unfinished, cause) = step {
                 let cursors = Cursors::open(&unfinished, &queue.cursor_rules(), new_token());
                 causes.push((partition.clone(), cause, unfinished));
-                openings.push(Opening {
+                openings.push(PartitionOpening {
                     partition,
                     replaces: stored.map(|stored| stored.generation),
                     cursors,

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use jiff::Timestamp;
-use offramp_admin::{Located, MessageAddress};
+use offramp_admin::{MessageAddress, MessageLocation};
 use offramp_core::{Action, WaitingFor};
 use offramp_protocol::{Record, instant};
 use schemars::JsonSchema;
@@ -116,7 +116,7 @@ fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), Failure>
     Ok((queue, format!("{topic}/{partition}/{offset}").parse().map_err(Failure::bad_request)?))
 }
 
-fn message(queues: &Queues, address: &MessageAddress, located: &Located) -> Message {
+fn message(queues: &Queues, address: &MessageAddress, located: &MessageLocation) -> Message {
     let staged = located.staged.as_ref();
     let state = match staged.map(|message| (message.waiting_for, &message.history.error)) {
         None => MessageState::Absent,

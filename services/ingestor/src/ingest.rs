@@ -5,13 +5,13 @@ use std::time::{Instant, SystemTime};
 use offramp_config::Queue;
 use offramp_core::{
     Budget, CursorRules, Cursors, IngestPosition, Invalid, Label, Offset, Order, Partition,
-    Priority, Rules, Timestamp, Token, TraceContext, key_hash,
+    Priority, PriorityRules, Timestamp, Token, TraceContext, key_hash,
 };
-use offramp_kafka::{Fetched, Item, Reader};
-use offramp_protocol::letter::Envelope;
+use offramp_kafka::{FetchedRecord, Item, Reader};
+use offramp_protocol::letter::DeadLetterHeaders;
 use offramp_protocol::{Headers, Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
-use offramp_store::{Stage, new_token};
+use offramp_store::{StageRequest, new_token};
 
 use crate::batch_builder::{BatchBuilder, Labelled};
 use crate::due::{due, has_own_delay};
@@ -127,8 +127,8 @@ impl PartitionIngest {
                 return false;
             }
             let (headers, value) = (context.writer.headers(fetched.headers()), fetched.value());
-            let letter = if is_redrive { Envelope::read(headers) } else { None };
-            let label = |rules: &Rules, topic| {
+            let letter = if is_redrive { DeadLetterHeaders::read(headers) } else { None };
+            let label = |rules: &PriorityRules, topic| {
                 if let Some(letter) = &letter {
                     return Label { priority: rules.level(letter.priority), unknown: false };
                 }
@@ -146,7 +146,7 @@ impl PartitionIngest {
                 let trace = trace.as_ref();
                 let record = Record { offset, timestamp, trace, key, headers, value, origin: None };
                 let (record, due) = match &letter {
-                    Some(letter) => (letter.revive(record, &mut origin), Ok(Timestamp(0))),
+                    Some(letter) => (letter.original_record(record, &mut origin), Ok(Timestamp(0))),
                     None => (
                         record,
                         due(&record, queue.delay, context.now)
@@ -187,7 +187,7 @@ impl PartitionIngest {
     }
 
     /// This partition's part of the next call.
-    pub fn take_stage(&mut self) -> Stage {
+    pub fn take_stage(&mut self) -> StageRequest {
         let (partition, token) = (self.partition.clone(), self.token);
         let moved = std::mem::take(&mut self.moved).then(|| {
             self.token = new_token();
@@ -201,7 +201,7 @@ impl PartitionIngest {
             (self.cursors.clone(), staged)
         });
         let (next, leader_epoch) = (self.token, self.leader_epoch);
-        Stage { partition, token, next, moved, leader_epoch, batches: self.builder.take() }
+        StageRequest { partition, token, next, moved, leader_epoch, batches: self.builder.take() }
     }
 }
 
@@ -212,7 +212,7 @@ fn sample(
     tracer: &Tracer,
     queue: &Queue,
     partition: &Partition,
-    fetched: &Fetched,
+    fetched: &FetchedRecord,
     headers: Headers<'_>,
 ) -> Option<TraceContext> {
     if !tracer.enabled() {

@@ -13,7 +13,7 @@ use offramp_core::{Budget, CursorRules, Partition};
 use offramp_kafka::Cluster;
 use offramp_protocol::RecordWriter;
 use offramp_runtime::{Context, Dependency, Service, Tracer};
-use offramp_store::{Presence, Room, Stage, Store};
+use offramp_store::{Presence, RoomSignal, StageRequest, Store};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -51,7 +51,7 @@ pub(crate) struct Ingestor<'a> {
     readers: Readers,
     writer: RecordWriter,
     /// Unknown until Redis has answered once.
-    budget: Option<(Budget, Room)>,
+    budget: Option<(Budget, RoomSignal)>,
     /// A blocking read cannot be called off, so it is kept until it returns.
     awaiting_room: Option<AbortOnDropHandle<bool>>,
     call_bytes: u64,
@@ -200,7 +200,7 @@ impl<'a> Ingestor<'a> {
     }
 
     /// What has moved; with `check`, the tokens of the rest too.
-    fn take_stages(&mut self, check: bool) -> Vec<Stage> {
+    fn take_stages(&mut self, check: bool) -> Vec<StageRequest> {
         self.update_more_coming(check);
         if check {
             return self.ingests.values_mut().map(PartitionIngest::take_stage).collect();
@@ -214,7 +214,7 @@ impl<'a> Ingestor<'a> {
         self.touched.iter().filter_map(stage).collect()
     }
 
-    async fn stage(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
+    async fn stage(&mut self, stages: &[StageRequest]) -> anyhow::Result<()> {
         let writes = stages.iter().any(|stage| !stage.batches.is_empty());
         let reply = loop {
             // A call that is dropped is stored whole or not at all.
@@ -256,7 +256,7 @@ impl<'a> Ingestor<'a> {
     }
 
     /// Redis is full. The call may be larger than it will ever take, so a smaller one is read.
-    async fn shrink_calls(&mut self, stages: &[Stage]) -> anyhow::Result<()> {
+    async fn shrink_calls(&mut self, stages: &[StageRequest]) -> anyhow::Result<()> {
         self.call_bytes = (self.call_bytes / 4).max(SMALLEST_CALL_BYTES);
         self.problems.redis_full = Some(Instant::now());
         self.report();

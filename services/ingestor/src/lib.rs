@@ -33,7 +33,7 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
     let membership = Membership::new(&cx.config.kafka, &queue)?;
-    let presence = Presence::serve(&store, &queue, Service::Ingestor.name(), instance_name());
+    let presence = Presence::shared(&store, &queue, Service::Ingestor.name(), instance_name());
     let (shares, share) = watch::channel(Share::default());
     let ingestor = Ingestor::new(&cx, &queue, &store, &cluster, &presence, share);
     // If staging fails for good, the group must still be left.

@@ -37,7 +37,7 @@ pub async fn run(
     let admin = Admin::over(&cx.config, &queue, &cluster, &stores.open(&queue)?);
     let service = Service::LagMonitor.name();
     let monitor = Monitor {
-        presence: Presence::contend(&admin.store, &queue, service, instance_name()),
+        presence: Presence::exclusive(&admin.store, &queue, service, instance_name()),
         redis: cx.health.watch(admin.store.name()),
         kafka: cx.health.watch(admin.cluster.name()),
         link: OnceCell::new(),

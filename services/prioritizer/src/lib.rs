@@ -31,7 +31,7 @@ const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
     let prioritizer = Prioritizer {
-        presence: Presence::contend(&store, &queue, Service::Prioritizer.name(), instance_name()),
+        presence: Presence::exclusive(&store, &queue, Service::Prioritizer.name(), instance_name()),
         redis: cx.health.watch(store.name()),
         tracer: cx.tracing.tracer(Service::Prioritizer),
         metrics: Metrics::new(&cx, &queue),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::{Error, Secret, format_duration};
-use offramp_runtime::{CancellationToken, Service, Tethered, is_installed};
+use offramp_runtime::{BoundChild, CancellationToken, Service, is_installed};
 use tokio::process::Command;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -81,7 +81,7 @@ impl Template {
             word.replace("{desired}", &count.to_string())
         });
         let mut command = Command::new(words.next().unwrap_or_default());
-        let mut child = Tethered::spawn(command.args(words))
+        let mut child = BoundChild::spawn(command.args(words))
             .map_err(|error| format!("does not start: {error}"))?;
         match stop.run_until_cancelled(timeout(TIME_LIMIT, child.wait())).await {
             Some(Ok(Ok(status))) if status.success() => Ok(()),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::format_duration;
-use offramp_runtime::{CancellationToken, Tethered};
+use offramp_runtime::{BoundChild, CancellationToken};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -55,7 +55,7 @@ async fn supervise(launcher: Arc<Launcher>, dismissed: CancellationToken) {
     let (service, mut pause) = (launcher.service, FIRST_PAUSE);
     while !dismissed.is_cancelled() {
         let began = Instant::now();
-        let problem = match Tethered::spawn(&mut launcher.command()) {
+        let problem = match BoundChild::spawn(&mut launcher.command()) {
             Err(error) => format!("a {service} does not start: {error}"),
             Ok(mut child) => {
                 let id = child.id().unwrap_or_default();

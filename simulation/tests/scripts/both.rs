@@ -16,7 +16,8 @@ use offramp_simulation::{
     ClaimSettings, Demand, RedisModel, Staging, StoredBatch, WorkerCall, WorkerReply, Write,
 };
 use offramp_store::{
-    Claim, InboxId, Mode, Opening, Presence, Session, Span, Stage, Store, Want, new_token,
+    Claim, ClaimMode, ClaimRequest, InboxId, PartitionOpening, PayloadRange, Presence, Session,
+    StageRequest, Store, new_token,
 };
 use offramp_tests::{Redis, wait};
 use tokio::runtime::Runtime;
@@ -62,7 +63,7 @@ impl Both {
         let queue = config.queues["q"].clone();
         let (store, presence) = runtime.block_on(async {
             let store = Store::new(&config, &queue).unwrap();
-            (store.clone(), Presence::contend(&store, &queue, "prioritizer", "test".into()))
+            (store.clone(), Presence::exclusive(&store, &queue, "prioritizer", "test".into()))
         });
         let (model, offsets) = Default::default();
         let mut both = Self { model, store, queue, presence, offsets, runtime, redis };
@@ -77,7 +78,8 @@ impl Both {
             UnfinishedOffsets::at(offset, replaces.map_or(0, |old| old + 1), TopicId::default());
         let cursors = Cursors::open(&start, &self.queue.cursor_rules(), new_token());
         self.model.open(&partition(), cursors.clone());
-        let opening = Opening { partition: partition(), replaces, cursors, after_loss: false };
+        let opening =
+            PartitionOpening { partition: partition(), replaces, cursors, after_loss: false };
         assert_eq!(self.runtime.block_on(self.store.open(&[opening])).unwrap(), 1);
         self.compare();
     }
@@ -123,7 +125,7 @@ impl Both {
 
     /// Whether the write is stored, be it now or before.
     pub fn stage(&mut self, staging: &Staging) -> bool {
-        let stage = Stage {
+        let stage = StageRequest {
             partition: partition(),
             token: staging.from,
             next: staging.to,
@@ -211,11 +213,12 @@ impl Both {
         sends: usize,
     ) -> Option<Vec<Offset>> {
         let mode = match demand.probe {
-            Some(_) => Mode::Probe(Probe::Newest),
-            None if demand.takes_suspect => Mode::Alone,
-            None => Mode::Work,
+            Some(_) => ClaimMode::Probe(Probe::Newest),
+            None if demand.takes_suspect => ClaimMode::Alone,
+            None => ClaimMode::Work,
         };
-        let want = Want { mode, chains: demand.chains, messages: demand.messages, bytes: 1 << 30 };
+        let want =
+            ClaimRequest { mode, chains: demand.chains, messages: demand.messages, bytes: 1 << 30 };
         let exchange = worker.session.exchange(&self.store, want);
         (worker.call.number, worker.call.demand) = (worker.call.number + 1, demand);
         let send = |_| {
@@ -309,7 +312,10 @@ impl Both {
         assert_eq!(self.redis.keys("*:reply:*").len(), self.model.replies.len());
 
         assert_eq!(self.redis.keys("*:batch:*").len(), self.model.batches.len());
-        let span = |batch: &StoredBatch| Span { payload: batch.index.id, range: Span::WHOLE };
+        let span = |batch: &StoredBatch| PayloadRange {
+            payload: batch.index.id,
+            range: PayloadRange::WHOLE,
+        };
         let spans = Vec::from_iter(self.model.batches.values().map(span));
         let payloads = self.runtime.block_on(self.store.read(&spans)).unwrap();
         assert!(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use offramp_core::{Commit, Label, Offset, Partition, Priority, Rules, Timestamp};
+use offramp_core::{Commit, Label, Offset, Partition, Priority, PriorityRules, Timestamp};
 
 use crate::settings::LEVELS;
 
@@ -61,7 +61,7 @@ impl Log {
 }
 
 impl Record {
-    pub fn label(&self, rules: &Rules, topic: Priority) -> Label {
+    pub fn label(&self, rules: &PriorityRules, topic: Priority) -> Label {
         rules.label(rules.header.as_ref().and(self.header).map(str::as_bytes), None, topic)
     }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use offramp_core::{
-    CursorRules, Delivery, OnFailure, Order, Priority, RetryPolicy, Rules, SchedulerSettings,
-    Settling,
+    CursorRules, Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy,
+    SchedulerSettings, Settling,
 };
 use offramp_simulation::ClaimSettings;
 
@@ -23,12 +23,12 @@ pub fn random(rng: &mut Rng, delivery: Delivery) -> SchedulerSettings {
     let may_retry = delivery != Delivery::AtMostOnce;
     SchedulerSettings {
         delivery,
-        rules: Rules {
+        rules: PriorityRules {
             levels,
             default: Priority(rng.u8(..count)),
             header: (rng.u8(..5) > 0).then(|| "priority".to_owned()),
             topics: mapped.into_iter().collect(),
-            ..Rules::default()
+            ..PriorityRules::default()
         },
         order: [Order::None, Order::None, Order::Auto, Order::Key, Order::Partition]
             [rng.usize(..5)],

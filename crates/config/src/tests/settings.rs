@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, Priority, Rules, Start};
+use offramp_core::{Delivery, OnFailure, Order, Priority, PriorityRules, Start};
 
 use super::*;
 use crate::{Bounds, Handler, Param};
@@ -28,7 +28,7 @@ fn defaults_are_filled_in() {
     assert_eq!(times, [300, 25, 15, 0, 1, 600].map(Duration::from_secs));
     assert_eq!((q.concurrency, q.max_staged, q.max_parked), (32, 128 << 20, 128 << 20));
     assert_eq!((q.retry.max_attempts, q.retry.on_failure), (25, OnFailure::DeadLetter));
-    assert_eq!((q.rules, q.weights, q.rate_limit), (Rules::default(), None, None));
+    assert_eq!((q.rules, q.weights, q.rate_limit), (PriorityRules::default(), None, None));
     assert_eq!((q.scale.min, q.scale.max, q.scale.ingestors), (1, 10, Bounds { min: 1, max: 4 }));
 }
 

@@ -64,7 +64,7 @@ pub struct DesiredReplicas {
 
 /// `None` where all that could be said is a zero that nobody has measured.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ScaleDecision {
+pub struct DesiredCounts {
     pub workers: Option<DesiredReplicas>,
     pub ingestors: Option<DesiredReplicas>,
 }
@@ -108,7 +108,7 @@ impl Autoscaler {
         }
     }
 
-    pub fn decide(&mut self, load: &QueueLoad) -> ScaleDecision {
+    pub fn decide(&mut self, load: &QueueLoad) -> DesiredCounts {
         let (policy, now) = (&self.policy, load.now);
         let ((worker_rule, workers), (ingestor_rule, ingestors)) =
             (&mut self.workers, &mut self.ingestors);
@@ -141,7 +141,7 @@ impl Autoscaler {
         };
         let for_workers = worker_rule.need(policy, load, unread, &self.meter, workers.last());
         let for_ingestors = ingestor_rule.need(policy, load, unread, &self.meter, ingestors.last());
-        ScaleDecision {
+        DesiredCounts {
             workers: desired_replicas(workers, for_workers, &policy.workers, unread + load.ready),
             ingestors: desired_replicas(ingestors, for_ingestors, &policy.ingestors, unread),
         }

@@ -7,7 +7,7 @@ use super::key_order::ChainId;
 use super::message_state::MessageState;
 use super::partitions::PartitionHandle;
 use crate::{
-    BatchIndex, BatchState, BudgetCharge, IndexEntry, Offset, Priority, RetryState, Rules,
+    BatchIndex, BatchState, BudgetCharge, IndexEntry, Offset, Priority, PriorityRules, RetryState,
     Timestamp,
 };
 
@@ -100,7 +100,7 @@ impl Batch {
     }
 
     /// Gives each message the current priority of the level that it was staged under.
-    pub fn apply_rules(&mut self, rules: &Rules) {
+    pub fn apply_rules(&mut self, rules: &PriorityRules) {
         let levels = &self.index.levels;
         let current = |n| levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
         let priorities: [Priority; Priority::LIMIT] = std::array::from_fn(current);

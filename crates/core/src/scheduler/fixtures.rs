@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::message_table::{MessageHandle, MessageTable};
 use crate::{
     BatchId, BatchIndex, Delivery, IndexEntry, IngestPosition, Offset, OnFailure, Order, Partition,
-    PayloadId, Priority, RetryPolicy, Rules, SchedulerSettings, Settling, Timestamp, Token,
+    PayloadId, Priority, PriorityRules, RetryPolicy, SchedulerSettings, Settling, Timestamp, Token,
     TopicId, UnfinishedOffsets,
 };
 
@@ -20,7 +20,10 @@ pub fn partition() -> Partition {
 pub fn settings() -> SchedulerSettings {
     let second = Duration::from_secs(1);
     SchedulerSettings {
-        rules: Rules { levels: vec!["normal".into(), "low".into()], ..Rules::default() },
+        rules: PriorityRules {
+            levels: vec!["normal".into(), "low".into()],
+            ..PriorityRules::default()
+        },
         order: Order::Key,
         retry: RetryPolicy {
             max_attempts: 3,

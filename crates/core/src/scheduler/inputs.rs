@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use crate::{
     BatchIndex, BatchState, Delivery, Event, IngestPosition, MessageRef, Order, Pauses,
-    RetryPolicy, Rules, Settling, Summary, UnsettledCall,
+    PriorityRules, RetryPolicy, Settling, Summary, UnsettledCall,
 };
 
 /// The settings of a queue that decide what runs next.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SchedulerSettings {
-    pub rules: Rules,
+    pub rules: PriorityRules,
     pub order: Order,
     pub retry: RetryPolicy,
     /// How long a worker or an ingestor may be silent before it is taken to be gone.

@@ -9,7 +9,7 @@ use super::message_state::MessageState;
 use super::partitions::{PartitionHandle, Partitions};
 use crate::{
     BatchCopy, BatchId, BatchIndex, BatchState, Disposition, IndexEntry, MessageRef, Offset,
-    Partition, Priority, PriorityCounts, RetryState, Rules, Timestamp,
+    Partition, Priority, PriorityCounts, PriorityRules, RetryState, Timestamp,
 };
 
 /// A batch's place in the table. Once the batch is removed, another may get the same handle.
@@ -49,7 +49,7 @@ impl MessageTable {
         &mut self,
         partition: PartitionHandle,
         (index, stored): (BatchIndex, Option<BatchState>),
-        rules: &Rules,
+        rules: &PriorityRules,
         now: Timestamp,
     ) -> BatchHandle {
         let handle = self.vacant.pop().unwrap_or_else(|| {
@@ -89,7 +89,7 @@ impl MessageTable {
     }
 
     /// Gives every message its priority under new rules, and takes it out of its chain.
-    pub fn reset_labels(&mut self, rules: &Rules) {
+    pub fn reset_labels(&mut self, rules: &PriorityRules) {
         self.counts = Default::default();
         for batch in self.batches.iter_mut().flatten() {
             batch.apply_rules(rules);
@@ -271,7 +271,7 @@ impl MessageTable {
     }
 
     /// The counts that `offramp status` shows.
-    pub fn priority_counts(&self, rules: &Rules) -> Vec<PriorityCounts> {
+    pub fn priority_counts(&self, rules: &PriorityRules) -> Vec<PriorityCounts> {
         use MessageState::*;
         let of_priority = |priority| PriorityCounts {
             name: rules.name(priority).to_owned(),
@@ -300,7 +300,7 @@ mod tests {
         let (mut table, messages) = table_of(&[0, 1, 2].map(entry));
         table.set_state(messages[0], MessageState::Ready);
         table.set_state(messages[1], MessageState::Held);
-        let counts = table.priority_counts(&Rules::default()).remove(0);
+        let counts = table.priority_counts(&PriorityRules::default()).remove(0);
         assert_eq!((counts.runnable, counts.blocked, counts.parked), (1, 1, 1));
         table.set_state(messages[1], MessageState::Finished);
         assert!(!table.has_parked());

@@ -6,8 +6,8 @@ use super::message_state::MessageState;
 use super::message_table::{MessageHandle, MessageTable};
 use super::unsettled::{Allowed, UnsettledCalls};
 use crate::{
-    Action, Disposition, Invalid, MessageDetails, Offset, Partition, Refusal, Rules, Selector,
-    WaitingFor,
+    Action, Disposition, Invalid, MessageDetails, Offset, Partition, PriorityRules, Refusal,
+    Selector, WaitingFor,
 };
 
 /// The scheduler's messages, for reading.
@@ -17,7 +17,7 @@ pub struct MessageView<'a> {
     pub(super) keys: &'a KeyOrder,
     pub(super) holds: &'a Holds,
     pub(super) unsettled: &'a UnsettledCalls,
-    pub(super) rules: &'a Rules,
+    pub(super) rules: &'a PriorityRules,
 }
 
 impl<'a> MessageView<'a> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    CursorRules, Cursors, Label, Offset, Priority, Rules, Token, TopicId, UnfinishedOffsets,
+    CursorRules, Cursors, Label, Offset, Priority, PriorityRules, Token, TopicId, UnfinishedOffsets,
 };
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -24,7 +24,11 @@ pub fn labellings() -> impl Strategy<Value = CursorRules> {
     parts.prop_map(|(names, count, default, single_cursor)| {
         let levels = names[..count.into()].iter().map(|name| name.to_string()).collect();
         CursorRules {
-            rules: Rules { levels, default: Priority(default % count), ..Rules::default() },
+            rules: PriorityRules {
+                levels,
+                default: Priority(default % count),
+                ..PriorityRules::default()
+            },
             single_cursor,
         }
     })
@@ -52,7 +56,7 @@ pub fn read(
     let (pass, end) = (cursors.begin(TOPIC, start, room), END.min(start + length));
     let mut staged = Vec::new();
     for (&offset, name) in log.range(start..end) {
-        let label = |rules: &Rules, topic| rules.label(Some(name.as_bytes()), None, topic);
+        let label = |rules: &PriorityRules, topic| rules.label(Some(name.as_bytes()), None, topic);
         let admitted = cursors.admit(&pass, offset, label);
         staged.extend(admitted.map(|of| (offset, of.label, of.cursor_rules.clone())));
     }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use offramp_core::{
     Action, BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry, IngestPosition,
-    Lane, MessageRef, Offset, OnFailure, Order, Outcome, Partition, PayloadId, Priority, Report,
-    RetryPolicy, Rules, Scheduler, SchedulerSettings, Selector, Settling, Snapshot, Timestamp,
-    Token, TopicId, UnfinishedOffsets,
+    Lane, MessageRef, Offset, OnFailure, Order, Outcome, Partition, PayloadId, Priority,
+    PriorityRules, Report, RetryPolicy, Scheduler, SchedulerSettings, Selector, Settling, Snapshot,
+    Timestamp, Token, TopicId, UnfinishedOffsets,
 };
 
 use crate::cursors::TOPIC;
@@ -22,11 +22,11 @@ pub struct Queue {
     batches: u64,
 }
 
-pub fn rules() -> Rules {
-    Rules {
+pub fn rules() -> PriorityRules {
+    PriorityRules {
         levels: ["high", "normal", "low"].map(String::from).into(),
         default: NORMAL,
-        ..Rules::default()
+        ..PriorityRules::default()
     }
 }
 

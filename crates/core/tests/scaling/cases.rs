@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Autoscaler, DesiredReplicas, Order, QueueLoad, ScaleDecision, ScalePolicy, Timestamp,
+    Autoscaler, DesiredCounts, DesiredReplicas, Order, QueueLoad, ScalePolicy, Timestamp,
 };
 
 /// A queue whose handler has taken 200 ms for each of a million messages, with one worker.
@@ -45,7 +45,7 @@ impl Queue {
     }
 
     /// Measures it a second later.
-    fn tick(&mut self) -> ScaleDecision {
+    fn tick(&mut self) -> DesiredCounts {
         self.load.now = Timestamp(self.load.now.0 + 1000);
         self.autoscaler.decide(&self.load)
     }
@@ -191,7 +191,7 @@ fn an_unknown_backlog_is_never_zero_and_never_lowers_the_count() {
 
     let mut queue = Queue::new(policy());
     (queue.load.unread, queue.load.workers) = (None, 0);
-    assert_eq!(queue.tick(), ScaleDecision { workers: None, ingestors: None });
+    assert_eq!(queue.tick(), DesiredCounts { workers: None, ingestors: None });
     queue.load.ready = 1;
     assert_eq!(queue.workers().desired, 1);
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    CursorRules, Cursors, DrainBoundary, Offset, Offsets, Priority, RuleSpan, Rules, Token, TopicId,
+    CursorRules, Cursors, DrainBoundary, Offset, Offsets, Priority, PriorityRules, RuleSpan, Token,
+    TopicId,
 };
 
 use crate::layout::struct_layout;
@@ -29,9 +30,9 @@ struct_layout!(RuleSpan as RuleSpanV1 {
     cursors: Vec<Offsets>,
 });
 
-struct_layout!(CursorRules as CursorRulesV1 { rules: Rules, single_cursor: bool });
+struct_layout!(CursorRules as CursorRulesV1 { rules: PriorityRules, single_cursor: bool });
 
-struct_layout!(Rules as RulesV1 {
+struct_layout!(PriorityRules as RulesV1 {
     levels: Vec<String>,
     default: Priority,
     header: Option<String>,

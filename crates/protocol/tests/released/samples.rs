@@ -8,7 +8,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use offramp_core::*;
-use offramp_protocol::letter::{self, Envelope};
+use offramp_protocol::letter::{self, DeadLetterHeaders};
 use offramp_protocol::*;
 
 const TOPIC_ID: TopicId = TopicId(*b"0123456789abcdef");
@@ -182,7 +182,7 @@ fn runs() -> Vec<Sample> {
 }
 
 fn cursors() -> Cursors {
-    let rules = Rules {
+    let rules = PriorityRules {
         levels: levels(),
         default: Priority(1),
         header: Some("priority".into()),
@@ -194,7 +194,7 @@ fn cursors() -> Cursors {
     // The hash is stored too, and must stay that of these rules.
     let unfinished = UnfinishedOffsets { rules_hash: apart.hash(), ..unfinished() };
     let mut cursors = Cursors::open(&unfinished, &apart, Token(5));
-    cursors.relabel(&CursorRules { rules: Rules::default(), single_cursor: true });
+    cursors.relabel(&CursorRules { rules: PriorityRules::default(), single_cursor: true });
     cursors
 }
 
@@ -334,7 +334,7 @@ fn codes() -> Sample {
 }
 
 fn operations() -> Vec<Sample> {
-    let process = Process {
+    let process = ProcessRecord {
         slots: None,
         service: "worker".into(),
         name: "host:1".into(),
@@ -406,9 +406,9 @@ fn record() -> Record<'static> {
 }
 
 /// What the letter of [`record`] says. Receipts are named after this id, so it may never change.
-fn envelope(reason: &'static str) -> Envelope<'static> {
+fn envelope(reason: &'static str) -> DeadLetterHeaders<'static> {
     let id = IdPrefix::new("mailer", &partition(), TOPIC_ID).id(1 << 40, 1_600_000_000_000);
-    Envelope {
+    DeadLetterHeaders {
         own: record().headers,
         id: id.leak(),
         queue: "jobs",
@@ -427,7 +427,7 @@ fn envelope(reason: &'static str) -> Envelope<'static> {
 
 fn redriven() -> Record<'static> {
     let copy = Record { offset: 77, timestamp: 1, trace: Some(&TRACE), ..record() };
-    envelope("rejected").revive(copy, Box::leak(Box::default()))
+    envelope("rejected").original_record(copy, Box::leak(Box::default()))
 }
 
 fn payloads() -> Vec<Sample> {
@@ -473,7 +473,7 @@ fn letters() -> Vec<Sample> {
                 let added = added.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
                 let mut writer = RecordWriter::default();
                 let headers = writer.headers(OWN_HEADERS.into_iter().chain(added));
-                assert_eq!(Envelope::read(headers), Some(envelope(word)));
+                assert_eq!(DeadLetterHeaders::read(headers), Some(envelope(word)));
             })
         };
     let mut of_copies = run();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
 use futures_util::future::{FutureExt, select_all};
-use offramp_runtime::Tethered;
+use offramp_runtime::BoundChild;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::Command;
@@ -57,7 +57,7 @@ impl Addresses {
 
 pub struct Servers {
     /// In the order of their starts.
-    running: Vec<(&'static str, Tethered)>,
+    running: Vec<(&'static str, BoundChild)>,
     folder: TempDir,
 }
 
@@ -108,7 +108,7 @@ impl Servers {
     fn spawn(&mut self, name: &'static str, command: &mut Command) -> anyhow::Result<()> {
         let log = File::create(log_file(self.folder.path(), name))?;
         command.current_dir(self.folder.path()).stdout(log.try_clone()?).stderr(log);
-        let child = Tethered::spawn(command).with_context(|| format!("cannot start {name}"))?;
+        let child = BoundChild::spawn(command).with_context(|| format!("cannot start {name}"))?;
         self.running.push((name, child));
         Ok(())
     }

@@ -8,7 +8,7 @@ use offramp_config::Queue;
 use offramp_core::{Admission, Outcome};
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{CancellationToken, Context, Dependency, Service, instance_name};
-use offramp_store::{Answer, Error, Mode, Presence, Session, Store, Want};
+use offramp_store::{ClaimMode, ClaimRequest, ClaimResult, Error, Presence, Session, Store};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
@@ -69,7 +69,7 @@ impl ClaimLoop {
         let now = Instant::now();
         Self {
             group: queue.group.as_str().into(),
-            presence: Presence::serve(&store, &queue, Service::Worker.name(), instance_name()),
+            presence: Presence::shared(&store, &queue, Service::Worker.name(), instance_name()),
             redis: cx.health.watch(store.name()),
             session: Session::for_work(),
             prefetch: Prefetch::new(queue.concurrency, queue.lease, cx.queue_count),
@@ -113,8 +113,8 @@ impl ClaimLoop {
             let (want, mut wake) = match admission {
                 Admission::Everything => (want, None),
                 Admission::Probe(probe) => (
-                    want.filter(|want| want.chains > 0).map(|want| Want {
-                        mode: Mode::Probe(probe),
+                    want.filter(|want| want.chains > 0).map(|want| ClaimRequest {
+                        mode: ClaimMode::Probe(probe),
                         chains: 1,
                         messages: 0,
                         ..want
@@ -133,8 +133,8 @@ impl ClaimLoop {
                 let with_report =
                     report_at.is_some_and(|at| at <= now || self.prefetch.suspect_waits());
                 // A suspect may kill the process, and the outcomes that are held back with it.
-                if report_at.is_some() && !with_report && want.mode == Mode::Alone {
-                    want.mode = Mode::Work;
+                if report_at.is_some() && !with_report && want.mode == ClaimMode::Alone {
+                    want.mode = ClaimMode::Work;
                 }
                 // After a refusal the prioritizer may be waiting to hear from every worker.
                 woken = !self.exchange(want, with_report).await;
@@ -205,7 +205,7 @@ impl ClaimLoop {
     }
 
     /// False if Redis has refused the session.
-    async fn exchange(&mut self, want: Want, with_report: bool) -> bool {
+    async fn exchange(&mut self, want: ClaimRequest, with_report: bool) -> bool {
         let call = match with_report {
             true => self.session.exchange(&self.store, want),
             false => self.session.claim(&self.store, want),
@@ -236,7 +236,7 @@ impl ClaimLoop {
         let heard = Instant::now();
         self.lease.renewed = sent;
         self.prefetch.observe(&want, &answer, heard);
-        if matches!(want.mode, Mode::Probe(_)) && !answer.claims.is_empty() {
+        if matches!(want.mode, ClaimMode::Probe(_)) && !answer.claims.is_empty() {
             self.local.probed();
         }
         let claims = self.unpack(answer, heard).await;
@@ -244,7 +244,7 @@ impl ClaimLoop {
         true
     }
 
-    async fn unpack(&mut self, answer: Answer, heard: Instant) -> Vec<FetchedClaim> {
+    async fn unpack(&mut self, answer: ClaimResult, heard: Instant) -> Vec<FetchedClaim> {
         let fetched = loop {
             if let Some(fetched) =
                 self.lease.guard(&self.redis, self.fetcher.fetch(&self.store, &answer.claims)).await

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::HashMap;
 use offramp_core::PayloadId;
-use offramp_store::{Claim, Error, Span, Store};
+use offramp_store::{Claim, Error, PayloadRange, Store};
 
 /// Reading this many bytes too much costs about as much as one more command.
 const GAP: u32 = 2048;
@@ -35,13 +35,15 @@ impl Fetcher {
             match self.kept.get(&payload) {
                 Some(whole) => drop(found.insert(payload, vec![(0, whole.clone())])),
                 None if ranges.len() >= SCATTERED => {
-                    spans.push(Span { payload, range: Span::WHOLE })
+                    spans.push(PayloadRange { payload, range: PayloadRange::WHOLE })
                 }
-                None => spans.extend(ranges.into_iter().map(|range| Span { payload, range })),
+                None => {
+                    spans.extend(ranges.into_iter().map(|range| PayloadRange { payload, range }))
+                }
             }
         }
         for (span, bytes) in spans.iter().zip(store.read(&spans).await?) {
-            if span.range == Span::WHOLE && !bytes.is_empty() {
+            if span.range == PayloadRange::WHOLE && !bytes.is_empty() {
                 self.keep(span.payload, bytes.clone());
             }
             found.entry(span.payload).or_default().push((span.range.start, bytes));

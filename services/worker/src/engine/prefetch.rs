@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use offramp_store::{Answer, Left, Mode, Want};
+use offramp_store::{ClaimMode, ClaimRequest, ClaimResult, LaneBacklog};
 use tokio::time::Instant;
 
 use super::local_queue::WorkerLoad;
@@ -25,7 +25,7 @@ pub(super) struct Prefetch {
     /// The most that one call claims, and that waits for a slot.
     max_bytes: usize,
     /// What the lanes held at the last call.
-    left: Left,
+    left: LaneBacklog,
     not_before: Instant,
     /// A message is running alone. If it takes longer than this, it is slow rather than deadly.
     alone_until: Option<Instant>,
@@ -39,7 +39,7 @@ impl Prefetch {
             slots,
             lease,
             max_bytes: (PROCESS_BYTES / queues.max(1)).clamp(1 << 20, 8 << 20),
-            left: Left::More,
+            left: LaneBacklog::More,
             not_before: Instant::now(),
             alone_until: None,
             between_suspects: false,
@@ -47,7 +47,7 @@ impl Prefetch {
     }
 
     /// `None` if the worker has enough.
-    pub fn want(&mut self, load: &WorkerLoad, now: Instant) -> Option<Want> {
+    pub fn want(&mut self, load: &WorkerLoad, now: Instant) -> Option<ClaimRequest> {
         let is_idle = load.busy_slots == 0 && load.chains == 0;
         self.alone_until.take_if(|until| is_idle || *until <= now);
         if load.closed || self.alone_until.is_some() {
@@ -62,8 +62,8 @@ impl Prefetch {
         // Calls that have outlasted a lease are no danger to a suspect, nor it to be waited for.
         let is_quiet = is_idle
             || (load.chains == 0 && (self.between_suspects || load.last_start + self.lease <= now));
-        let want = Want {
-            mode: if is_quiet { Mode::Alone } else { Mode::Work },
+        let want = ClaimRequest {
+            mode: if is_quiet { ClaimMode::Alone } else { ClaimMode::Work },
             chains: free.saturating_sub(load.chains),
             messages: (free + ahead).saturating_sub(load.messages),
             bytes: self.max_bytes.saturating_sub(load.bytes),
@@ -72,17 +72,19 @@ impl Prefetch {
     }
 
     /// When asking for this is worth a call of its own; `None` until Redis wakes the worker.
-    pub fn worth_asking(&self, want: &Want) -> Option<Instant> {
+    pub fn worth_asking(&self, want: &ClaimRequest) -> Option<Instant> {
         match self.left {
-            Left::Nothing => None,
-            Left::Suspect if want.mode == Mode::Alone => Some(self.not_before - SUSPECT_PAUSE),
+            LaneBacklog::Nothing => None,
+            LaneBacklog::Suspect if want.mode == ClaimMode::Alone => {
+                Some(self.not_before - SUSPECT_PAUSE)
+            }
             _ => Some(self.not_before),
         }
     }
 
     /// Whether the next message must run alone, as of the last call.
     pub fn suspect_waits(&self) -> bool {
-        self.left == Left::Suspect
+        self.left == LaneBacklog::Suspect
     }
 
     /// When a running suspect stops holding the worker back.
@@ -95,15 +97,15 @@ impl Prefetch {
         self.between_suspects = self.alone_until.take().is_some();
     }
 
-    pub fn observe(&mut self, asked: &Want, answer: &Answer, now: Instant) {
+    pub fn observe(&mut self, asked: &ClaimRequest, answer: &ClaimResult, now: Instant) {
         self.left = answer.left;
         self.not_before = match (answer.left, answer.pace) {
-            (Left::Limited, Some((wait, _))) => {
+            (LaneBacklog::Limited, Some((wait, _))) => {
                 now + wait.saturating_sub(LIMIT_LEAD).min(LIMIT_PAUSE)
             }
-            (Left::Suspect, _) => now + SUSPECT_PAUSE,
+            (LaneBacklog::Suspect, _) => now + SUSPECT_PAUSE,
             // Under a rate limit only free slots are served, so the next end of a call will tell.
-            (Left::More, Some(_)) if asked.chains == 0 => now + AHEAD,
+            (LaneBacklog::More, Some(_)) if asked.chains == 0 => now + AHEAD,
             _ => now,
         };
         self.between_suspects &= answer.claims.is_empty();

@@ -13,7 +13,7 @@ mod window;
 use std::time::Duration;
 
 use self::ready::{ReadySet, age_rank};
-use self::runs::{Chosen, MAX_RUN_MESSAGES, RunPacker};
+use self::runs::{ChosenMessage, MAX_RUN_MESSAGES, RunPacker};
 use self::unread::UnreadTopics;
 use self::weights::Weights;
 use self::window::Window;
@@ -23,8 +23,8 @@ use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
 use super::unsettled::UnsettledCalls;
 use crate::{
-    Breaker, Decisions, Lane, LaneFronts, Priority, Recall, Report, Rules, Run, SchedulerSettings,
-    Timestamp,
+    Breaker, Decisions, Lane, LaneFronts, Priority, PriorityRules, Recall, Report, Run,
+    SchedulerSettings, Timestamp,
 };
 
 /// Under weights, priorities take turns run by run. So a window is cut into this many runs, and
@@ -41,7 +41,7 @@ pub(super) struct DispatchContext<'a> {
     pub table: &'a mut MessageTable,
     pub keys: &'a mut KeyOrder,
     pub unsettled: &'a UnsettledCalls,
-    pub rules: &'a Rules,
+    pub rules: &'a PriorityRules,
     pub random: &'a mut fastrand::Rng,
 }
 
@@ -259,7 +259,7 @@ impl Dispatcher {
 
     fn publish_given_up(&mut self, cx: &mut DispatchContext<'_>, runs: &mut Vec<Run>) {
         let mut letters = Vec::new();
-        let mut checks: [Vec<Chosen>; Priority::LIMIT] = Default::default();
+        let mut checks: [Vec<ChosenMessage>; Priority::LIMIT] = Default::default();
         self.given_up.sort_unstable();
         self.given_up.dedup();
         for message in self.given_up.drain(..) {
@@ -272,7 +272,7 @@ impl Dispatcher {
                 _ => continue,
             };
             let partition = cx.table.batch(message.batch).partition;
-            list.push(Chosen { partition, age_rank: age_rank(cx.table, message), message });
+            list.push(ChosenMessage { partition, age_rank: age_rank(cx.table, message), message });
         }
         for (priority, checks) in all_priorities().zip(checks) {
             self.publish(cx, checks, priority, runs);
@@ -289,7 +289,7 @@ impl Dispatcher {
     fn publish(
         &mut self,
         cx: &mut DispatchContext<'_>,
-        mut chosen: Vec<Chosen>,
+        mut chosen: Vec<ChosenMessage>,
         priority: Priority,
         runs: &mut Vec<Run>,
     ) {
@@ -348,7 +348,7 @@ impl Dispatcher {
 #[inline]
 fn choose(
     cx: &mut DispatchContext<'_>,
-    chosen: &mut Vec<Chosen>,
+    chosen: &mut Vec<ChosenMessage>,
     (age_rank, message): (u64, MessageHandle),
     priority: Priority,
 ) -> usize {
@@ -366,7 +366,7 @@ fn choose(
     };
     if count > 0 {
         let partition = cx.table.batch(message.batch).partition;
-        chosen.push(Chosen { partition, age_rank, message });
+        chosen.push(ChosenMessage { partition, age_rank, message });
     }
     count as usize
 }

@@ -7,7 +7,7 @@ use crate::Offset;
 
 /// Messages are kept by batch, so that the set does its sorting once for a thousand of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Group {
+struct BatchGroup {
     /// The batch's `queued_at`, or a moment earlier for messages that have come back.
     age_rank: u64,
     first_offset: Offset,
@@ -17,14 +17,14 @@ struct Group {
 /// A message stays in the set when it stops being ready, so whoever takes one must check it.
 #[derive(Debug, Default)]
 pub(super) struct ReadySet {
-    groups: BTreeMap<Group, Vec<u16>>,
+    groups: BTreeMap<BatchGroup, Vec<u16>>,
 }
 
 impl ReadySet {
     #[inline]
     pub fn insert(&mut self, table: &MessageTable, message: MessageHandle) {
         let (first_offset, batch) = (table.batch(message.batch).first_offset, message.batch);
-        let group = Group { age_rank: age_rank(table, message), first_offset, batch };
+        let group = BatchGroup { age_rank: age_rank(table, message), first_offset, batch };
         match self.groups.last_entry() {
             Some(mut last) if *last.key() == group => last.get_mut().push(message.ordinal),
             _ => self.groups.entry(group).or_default().push(message.ordinal),
@@ -40,7 +40,7 @@ impl ReadySet {
     /// declines, and that one stays in the set.
     pub fn take_while(&mut self, mut take: impl FnMut(u64, MessageHandle) -> bool) {
         while let Some(mut oldest) = self.groups.first_entry() {
-            let (Group { age_rank, batch, .. }, ordinals) = (*oldest.key(), oldest.get_mut());
+            let (BatchGroup { age_rank, batch, .. }, ordinals) = (*oldest.key(), oldest.get_mut());
             ordinals.sort_unstable();
             let is_declined = |&ordinal: &u16| !take(age_rank, MessageHandle { batch, ordinal });
             match ordinals.iter().position(is_declined) {

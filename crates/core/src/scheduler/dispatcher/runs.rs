@@ -5,7 +5,7 @@ use super::super::message_state::MessageState;
 use super::super::message_table::{MessageHandle, MessageTable};
 use super::super::partitions::PartitionHandle;
 use crate::{
-    DeadLetterInfo, Disposition, Lane, Recall, RetryState, Rules, Run, RunEntry, RunHeader,
+    DeadLetterInfo, Disposition, Lane, PriorityRules, Recall, RetryState, Run, RunEntry, RunHeader,
 };
 
 /// A run is closed once it has this many messages, or their payloads have this many bytes.
@@ -14,7 +14,7 @@ const MAX_RUN_BYTES: u64 = 1 << 20;
 
 /// A message that is to be published. If it is the first of a chain, the rest goes with it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Chosen {
+pub(super) struct ChosenMessage {
     pub partition: PartitionHandle,
     pub age_rank: u64,
     pub message: MessageHandle,
@@ -23,13 +23,19 @@ pub(super) struct Chosen {
 pub(super) struct RunPacker<'a> {
     pub table: &'a MessageTable,
     pub keys: &'a mut KeyOrder,
-    pub rules: &'a Rules,
+    pub rules: &'a PriorityRules,
 }
 
 impl RunPacker<'_> {
     /// Makes one run from the front of `chosen`, and advances `chosen` past it. The run ends at
     /// `limit` messages, at another partition, and around a message that must run alone.
-    pub fn pack(&mut self, chosen: &mut &[Chosen], lane: Lane, position: u64, limit: usize) -> Run {
+    pub fn pack(
+        &mut self,
+        chosen: &mut &[ChosenMessage],
+        lane: Lane,
+        position: u64,
+        limit: usize,
+    ) -> Run {
         let first = chosen[0];
         let mut run = Run { header: self.header(first, lane, position), entries: Vec::new() };
         let mut bytes = 0;
@@ -54,7 +60,7 @@ impl RunPacker<'_> {
         self.table.retry_state(message).is_some_and(is_suspect)
     }
 
-    fn header(&self, first: Chosen, lane: Lane, position: u64) -> RunHeader {
+    fn header(&self, first: ChosenMessage, lane: Lane, position: u64) -> RunHeader {
         let (table, message) = (self.table, first.message);
         let source = &table.partitions[first.partition].position;
         let staged_at = table.batch(message.batch).index.staged_at;
