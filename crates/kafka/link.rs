@@ -1,4 +1,7 @@
-//! The build script of each program that reads users' topics; see `src/unpacking.rs`.
+//! The build script of each program that reads users' topics.
+//!
+//! It has the linker route librdkafka's fetch and decompression calls through the wrappers in
+//! `src/unpacking.rs`, which limit how much one fetch may decompress.
 
 const WRAPPED: [&str; 4] = [
     "rd_kafka_broker_fetch_toppars",

@@ -1,4 +1,5 @@
-//! What this client can reach and may do, found out without doing it.
+//! Checks which brokers this client can reach and what their ACLs allow it, without reading or
+//! writing any record. `offramp check` uses this to find mistakes before a queue starts.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -9,7 +10,7 @@ use rdkafka::bindings as sys;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, Owned, c_string, code_of, slice};
+use crate::admin::{AdminClient, NativeBox, c_string, code_of, slice};
 use crate::{Cluster, Error, Membership, Producer, Reader};
 
 /// A broker, at the address that it advertises.
@@ -20,7 +21,7 @@ pub struct Broker {
     pub port: u16,
 }
 
-/// What an ACL is about.
+/// A topic or consumer group to which an ACL applies.
 #[derive(Clone, Debug)]
 pub enum Resource {
     Topic(String),
@@ -35,8 +36,8 @@ pub enum Operation {
     Create,
 }
 
-/// Creates a client of each kind, with no broker to contact. Only that shows a file that cannot be
-/// read, or properties that do not fit together.
+/// Checks the settings by creating a client of each kind, with no broker to contact. librdkafka
+/// reports an unreadable file or conflicting properties only when a client is created.
 pub fn validate(kafka: &Kafka, queue: &Queue) -> Result<(), Error> {
     kafka.brokers.expose()?;
     let kafka = kafka.without_brokers();
@@ -47,13 +48,15 @@ pub fn validate(kafka: &Kafka, queue: &Queue) -> Result<(), Error> {
 }
 
 impl Cluster {
-    /// As a first request, this needs none but the configured addresses.
+    /// Lists the brokers. This works as a first request, because it needs only the bootstrap
+    /// addresses and none of the advertised ones.
     pub async fn brokers(&self) -> Result<Vec<Broker>, Error> {
-        self.ask(|admin| {
-            let metadata = admin.client.fetch_metadata(None, Admin::TIMEOUT).map_err(|error| {
-                let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
-                admin.error("listing the brokers", code, "")
-            })?;
+        self.run_blocking(|admin| {
+            let metadata =
+                admin.client.fetch_metadata(None, AdminClient::TIMEOUT).map_err(|error| {
+                    let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
+                    admin.error("listing the brokers", code, "")
+                })?;
             let brokers = metadata.brokers().iter().map(|broker| Broker {
                 id: broker.id(),
                 host: broker.host().to_owned(),
@@ -64,14 +67,15 @@ impl Cluster {
         .await
     }
 
-    /// What this client may do with it; `None` if the broker does not say.
+    /// The operations that this client may perform on `resource`, or `None` if the broker does not
+    /// report them.
     pub async fn granted(&self, resource: &Resource) -> Result<Option<BTreeSet<Operation>>, Error> {
         let resource = resource.clone();
-        self.ask(move |admin| admin.granted(&resource)).await
+        self.run_blocking(move |admin| admin.granted(&resource)).await
     }
 }
 
-impl Admin {
+impl AdminClient {
     fn granted(&self, resource: &Resource) -> Result<Option<BTreeSet<Operation>>, Error> {
         let what = format!("describing {resource}");
         let (Resource::Topic(name) | Resource::Group(name)) = resource;
@@ -86,7 +90,7 @@ impl Admin {
                     return sys::rd_kafka_DescribeConsumerGroups(client, names, 1, options, queue);
                 }
                 let topics = sys::rd_kafka_TopicCollection_of_topic_names(names, 1);
-                let topics = Owned::new(topics, sys::rd_kafka_TopicCollection_destroy);
+                let topics = NativeBox::new(topics, sys::rd_kafka_TopicCollection_destroy);
                 sys::rd_kafka_DescribeTopics(client, topics.0, options, queue);
             })?;
             let (error, operations) = if let Resource::Group(_) = resource {
@@ -115,7 +119,8 @@ impl Admin {
                 Acl::RD_KAFKA_ACL_OPERATION_CREATE => Some(Operation::Create),
                 _ => None,
             });
-            // Whoever got this answer may describe, so an empty list means "not said".
+            // A client that got this answer has at least the Describe permission, so an empty list
+            // means that the broker does not report permissions.
             Ok((count > 0).then(|| known.collect()))
         }
     }

@@ -1,7 +1,8 @@
-//! Requests through librdkafka's admin interface.
+//! [`Cluster`], the handle for all requests about topics and groups, and the wrappers around
+//! librdkafka's admin interface on which the other modules build those requests.
 //!
-//! rdkafka's safe calls will not do: they give no topic ids, cannot time a commit out, fail a whole
-//! call for one partition, and panic on metadata that is not UTF-8.
+//! rdkafka's safe calls are not enough: they give no topic ids, cannot time a commit out, fail a
+//! whole call for one partition, and panic on metadata that is not UTF-8.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -18,47 +19,53 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
-use crate::client::{LastError, creation_error, outsider_config};
+use crate::client::{LastError, creation_error, non_member_config};
 use crate::offset_client::OffsetClient;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A Kafka cluster, to ask about topics and groups. Clones share their connections.
 #[derive(Clone)]
-pub struct Cluster(Arc<Shared>, ClusterId);
+pub struct Cluster(Arc<ClusterInner>, ClusterId);
 
-struct Shared {
+struct ClusterInner {
     config: ClientConfig,
     brokers: String,
-    admin: Mutex<Arc<Admin>>,
+    admin: Mutex<Arc<AdminClient>>,
 }
 
-pub(crate) struct Admin {
-    /// It has no group and reads nothing.
+pub(crate) struct AdminClient {
+    /// A consumer that only carries requests: it has no group and reads no records.
     pub client: Arc<BaseConsumer<LastError>>,
     brokers: String,
-    /// A request went unanswered. librdkafka may go on sending such requests to a broker that has
-    /// died, though another has taken over its roles; a new client asks who has.
-    lost: AtomicBool,
+    /// Set when a request may have gone to the wrong broker. librdkafka can go on sending requests
+    /// to a broker that has died, though another has taken over its roles. A new client looks the
+    /// roles up again.
+    needs_replacing: AtomicBool,
     config: ClientConfig,
     offset_clients: OffsetClients,
 }
 
-/// A consumer for each group whose offsets are read or written. They outlive a client that is
-/// replaced, so that one queue's trouble does not make the others connect again.
+/// A client for each group whose offsets are read or written. These outlive an [`AdminClient`] that
+/// is replaced, so that one queue's failed request does not make the others reconnect.
 type OffsetClients = Arc<Mutex<HashMap<String, Arc<OffsetClient>>>>;
 
-impl Shared {
-    fn serve<T>(&self, requests: impl FnOnce(&Admin) -> Result<T, Error>) -> Result<T, Error> {
+impl ClusterInner {
+    fn with_admin_client<T>(
+        &self,
+        requests: impl FnOnce(&AdminClient) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let current = || self.admin.lock().unwrap_or_else(PoisonError::into_inner);
         let admin = current().clone();
         let result = requests(&admin);
-        if admin.lost.load(Ordering::Relaxed) {
+        if admin.needs_replacing.load(Ordering::Relaxed) {
             let mut current = current();
             if Arc::ptr_eq(&current, &admin) {
-                *current = Admin::new(&self.config, &self.brokers, admin.offset_clients.clone())?;
+                *current =
+                    AdminClient::new(&self.config, &self.brokers, admin.offset_clients.clone())?;
             }
-            // Closing a client waits for its threads, which may be stuck in a name look-up.
+            // Closing a client waits for its threads, which may be stuck in a DNS look-up, so the
+            // old client is closed on another thread.
             std::thread::spawn(|| drop(admin));
         }
         result
@@ -69,22 +76,22 @@ impl Cluster {
     /// Contacts no broker yet. Each call starts a client with threads and connections of its own,
     /// so a process calls it once and passes clones to its services.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
-        let mut config = outsider_config(kafka)?;
+        let mut config = non_member_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
         let brokers = kafka.brokers.to_string();
-        let admin = Mutex::new(Admin::new(&config, &brokers, OffsetClients::default())?);
-        Ok(Self(Arc::new(Shared { config, brokers, admin }), kafka.cluster_id.clone()))
+        let admin = Mutex::new(AdminClient::new(&config, &brokers, OffsetClients::default())?);
+        Ok(Self(Arc::new(ClusterInner { config, brokers, admin }), kafka.cluster_id.clone()))
     }
 
-    /// "Kafka at …".
+    /// The cluster's name in logs and health checks: "Kafka at" and the bootstrap addresses.
     pub fn name(&self) -> String {
         format!("Kafka at {}", self.0.brokers)
     }
 
-    /// The id that the brokers give their cluster. From then on, the settings that this was made
-    /// from know it too.
+    /// Fetches the cluster's id. It is also stored in the [`Kafka`] settings that this handle was
+    /// made from, where the check of a queue's owner in Redis finds it.
     pub async fn id(&self) -> Result<String, Error> {
-        self.ask(|admin| {
+        self.run_blocking(|admin| {
             let id = admin.client.client().fetch_cluster_id(TIMEOUT);
             id.ok_or_else(|| {
                 admin.error("asking for the cluster's id", RDKafkaErrorCode::OperationTimedOut, "")
@@ -96,20 +103,20 @@ impl Cluster {
 
     /// Makes the next request ask anew which broker leads each partition.
     pub async fn forget_leaders(&self) -> Result<(), Error> {
-        self.ask(|admin| {
-            admin.doubt(RDKafkaErrorCode::NotLeaderForPartition);
+        self.run_blocking(|admin| {
+            admin.replace_if_stale(RDKafkaErrorCode::NotLeaderForPartition);
             Ok(())
         })
         .await
     }
 
     /// Runs blocking requests off the async threads.
-    pub(crate) async fn ask<T: Send + 'static>(
+    pub(crate) async fn run_blocking<T: Send + 'static>(
         &self,
-        requests: impl FnOnce(&Admin) -> Result<T, Error> + Send + 'static,
+        requests: impl FnOnce(&AdminClient) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let shared = self.0.clone();
-        match tokio::task::spawn_blocking(move || shared.serve(requests)).await {
+        match tokio::task::spawn_blocking(move || shared.with_admin_client(requests)).await {
             Ok(result) => result,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Err(_) => Err(Error::Other { what: "a request".into(), reason: "stopping".into() }),
@@ -117,13 +124,13 @@ impl Cluster {
     }
 }
 
-type Event = Owned<sys::rd_kafka_event_t>;
-type Options = sys::rd_kafka_AdminOptions_t;
+type AdminEvent = NativeBox<sys::rd_kafka_event_t>;
+type AdminOptions = sys::rd_kafka_AdminOptions_t;
 
 /// A librdkafka object, with the function that frees it.
-pub(crate) struct Owned<T>(pub *mut T, unsafe extern "C" fn(*mut T));
+pub(crate) struct NativeBox<T>(pub *mut T, unsafe extern "C" fn(*mut T));
 
-impl<T> Owned<T> {
+impl<T> NativeBox<T> {
     /// # Safety
     /// `free` must be the destructor of `object`, which nothing else may free.
     pub unsafe fn new(object: *mut T, free: unsafe extern "C" fn(*mut T)) -> Self {
@@ -131,16 +138,16 @@ impl<T> Owned<T> {
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T> Drop for NativeBox<T> {
     fn drop(&mut self) {
         if !self.0.is_null() {
-            // SAFETY: promised to `new`.
+            // SAFETY: the caller of `new` promised that this is the object's only destructor call.
             unsafe { self.1(self.0) }
         }
     }
 }
 
-impl Admin {
+impl AdminClient {
     pub const TIMEOUT: Duration = TIMEOUT;
 
     fn new(
@@ -153,7 +160,7 @@ impl Admin {
         Ok(Arc::new(Self {
             client: Arc::new(client),
             brokers,
-            lost: AtomicBool::new(false),
+            needs_replacing: AtomicBool::new(false),
             config,
             offset_clients,
         }))
@@ -172,10 +179,10 @@ impl Admin {
         self.offset_clients.lock().unwrap_or_else(PoisonError::into_inner).remove(group);
     }
 
-    /// Has the client replaced if the code [`is_doubtful`].
-    pub fn doubt(&self, code: RDKafkaErrorCode) {
-        if is_doubtful(code) {
-            self.lost.store(true, Ordering::Relaxed);
+    /// Has this client replaced after the current request if `code` [`suggests_stale_broker`].
+    pub fn replace_if_stale(&self, code: RDKafkaErrorCode) {
+        if suggests_stale_broker(code) {
+            self.needs_replacing.store(true, Ordering::Relaxed);
         }
     }
 
@@ -183,22 +190,24 @@ impl Admin {
     pub fn request(
         &self,
         what: &str,
-        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
-    ) -> Result<Event, Error> {
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut AdminOptions, *mut sys::rd_kafka_queue_t),
+    ) -> Result<AdminEvent, Error> {
         self.request_until(TIMEOUT, what, send)
     }
 
-    /// The same, for a request to a group's coordinator. librdkafka 2.16 can crash if it times one
-    /// out, or is closed with one open. So it gets the longest time-out that it takes, and a client
-    /// that has no answer is never closed. Ask only just after the coordinator has answered an
-    /// [`OffsetClient`], which makes that rare.
+    /// Like [`Self::request`], for a request to a group's coordinator.
+    ///
+    /// librdkafka 2.16 can crash if it times such a request out, or is closed while one is open.
+    /// The request therefore gets the longest time-out that librdkafka accepts, and a client that
+    /// got no answer is leaked instead of closed. To keep that rare, call this only just after the
+    /// coordinator has answered an [`OffsetClient`].
     pub fn request_of_coordinator(
         &self,
         what: &str,
-        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
-    ) -> Result<Event, Error> {
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut AdminOptions, *mut sys::rd_kafka_queue_t),
+    ) -> Result<AdminEvent, Error> {
         let result = self.request_until(Duration::from_secs(3600), what, send);
-        if result.is_err() && self.lost.load(Ordering::Relaxed) {
+        if result.is_err() && self.needs_replacing.load(Ordering::Relaxed) {
             std::mem::forget(self.client.clone());
         }
         result
@@ -208,17 +217,18 @@ impl Admin {
         &self,
         expiry: Duration,
         what: &str,
-        send: impl FnOnce(*mut sys::rd_kafka_t, *mut Options, *mut sys::rd_kafka_queue_t),
-    ) -> Result<Event, Error> {
+        send: impl FnOnce(*mut sys::rd_kafka_t, *mut AdminOptions, *mut sys::rd_kafka_queue_t),
+    ) -> Result<AdminEvent, Error> {
         let (client, millis) = (self.client.client().native_ptr(), expiry.as_millis() as i32);
         // SAFETY: the client outlives the queue, the options and the event, each freed once.
         let (event, code, reason) = unsafe {
-            let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
+            let queue =
+                NativeBox::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy);
             let options = sys::rd_kafka_AdminOptions_new(
                 client,
                 sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY,
             );
-            let options = Owned::new(options, sys::rd_kafka_AdminOptions_destroy);
+            let options = NativeBox::new(options, sys::rd_kafka_AdminOptions_destroy);
             sys::rd_kafka_AdminOptions_set_request_timeout(
                 options.0,
                 millis,
@@ -230,7 +240,7 @@ impl Admin {
             if event.is_null() {
                 return Err(self.error(what, RDKafkaErrorCode::OperationTimedOut, ""));
             }
-            let event = Owned::new(event, sys::rd_kafka_event_destroy);
+            let event = NativeBox::new(event, sys::rd_kafka_event_destroy);
             let code = RDKafkaErrorCode::from(sys::rd_kafka_event_error(event.0));
             let reason = text(sys::rd_kafka_event_error_string(event.0));
             (event, code, reason)
@@ -238,19 +248,19 @@ impl Admin {
         if code != RDKafkaErrorCode::NoError {
             return Err(self.error(what, code, &reason));
         }
-        hear_complaints(&self.client);
-        self.client.context().forget();
+        drain_errors(&self.client);
+        self.client.context().clear();
         Ok(event)
     }
 
     pub fn error(&self, what: &str, code: RDKafkaErrorCode, reason: &str) -> Error {
         use RDKafkaErrorCode as Code;
-        self.doubt(code);
+        self.replace_if_stale(code);
         let reason = if reason.is_empty() { code.to_string() } else { reason.to_owned() };
         match code {
             Code::OperationTimedOut | Code::BrokerTransportFailure | Code::AllBrokersDown => {
-                hear_complaints(&self.client);
-                self.client.context().explain_silence(&self.brokers)
+                drain_errors(&self.client);
+                self.client.context().timeout_error(&self.brokers)
             }
             Code::TopicAuthorizationFailed
             | Code::GroupAuthorizationFailed
@@ -264,8 +274,8 @@ impl Admin {
     }
 }
 
-/// Whether this code may come from asking a broker that no longer serves.
-pub(crate) fn is_doubtful(code: RDKafkaErrorCode) -> bool {
+/// Whether this error may come from asking a broker that is down or has lost its role.
+pub(crate) fn suggests_stale_broker(code: RDKafkaErrorCode) -> bool {
     use RDKafkaErrorCode as Code;
     matches!(
         code,
@@ -278,17 +288,18 @@ pub(crate) fn is_doubtful(code: RDKafkaErrorCode) -> bool {
     )
 }
 
-/// Serves the logs and errors that have queued up. One poll serves one, and says nothing of more.
-/// Gives the errors that were meant for the consumer.
-pub(crate) fn hear_complaints(client: &BaseConsumer<LastError>) -> Vec<RDKafkaErrorCode> {
+/// Passes the client's queued logs and errors to its context, and returns the errors that were
+/// addressed to the consumer. A poll handles one event and does not say whether more are waiting,
+/// so this polls once for each event in the queue.
+pub(crate) fn drain_errors(client: &BaseConsumer<LastError>) -> Vec<RDKafkaErrorCode> {
     // SAFETY: the handle is ours, and is freed before the client.
     let queue = unsafe {
-        Owned::new(
+        NativeBox::new(
             sys::rd_kafka_queue_get_main(client.client().native_ptr()),
             sys::rd_kafka_queue_destroy,
         )
     };
-    // SAFETY: as above.
+    // SAFETY: `queue` is a live handle.
     let waiting = unsafe { sys::rd_kafka_queue_length(queue.0) };
     (0..waiting).filter_map(|_| client.poll(Duration::ZERO)?.err()?.rdkafka_error_code()).collect()
 }
@@ -297,10 +308,10 @@ pub(crate) fn hear_complaints(client: &BaseConsumer<LastError>) -> Vec<RDKafkaEr
 pub(crate) fn partition_list<'a, T>(
     partitions: impl IntoIterator<Item = (&'a Partition, T)>,
     mut fill: impl FnMut(&mut sys::rd_kafka_topic_partition_t, T),
-) -> Owned<sys::rd_kafka_topic_partition_list_t> {
+) -> NativeBox<sys::rd_kafka_topic_partition_list_t> {
     // SAFETY: the list copies each name, and an element is valid until the next is added.
     unsafe {
-        let list = Owned::new(
+        let list = NativeBox::new(
             sys::rd_kafka_topic_partition_list_new(8),
             sys::rd_kafka_topic_partition_list_destroy,
         );
@@ -319,7 +330,8 @@ pub(crate) fn partition_list<'a, T>(
     }
 }
 
-/// Names are checked by the configuration or come from Kafka, so none holds a NUL.
+/// Converts a topic or group name. Names are checked by the configuration or come from Kafka, so
+/// none holds a NUL.
 pub(crate) fn c_string(name: &str) -> CString {
     CString::new(name).unwrap_or_default()
 }

@@ -1,5 +1,5 @@
-//! The topics that Offramp writes, for dead letters and redrives: creating them, and whether one
-//! that exists would keep what it is given.
+//! Archive topics are those that Offramp itself writes: the dead-letter and redrive topics. This
+//! module creates them, and checks that an existing one would keep the records written to it.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -12,30 +12,32 @@ use offramp_core::TopicId;
 use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, Owned, c_string, slice, text};
+use crate::admin::{AdminClient, NativeBox, c_string, slice, text};
 use crate::producer::LETTER_LIMIT_BYTES;
 use crate::{Cluster, Error};
 
-/// Kafka's default. With less, a letter from before a holiday is gone when someone comes to look.
+/// Kafka's default retention. With less, a dead letter written before a holiday is gone by the time
+/// someone looks at it.
 const SHORTEST_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-/// A topic that may be written to.
+/// What is known of an archive topic that is safe to write to.
 #[derive(Clone, Debug, Default)]
 pub struct Archive {
-    /// `None` if it has only just been created.
+    /// `None` if the topic has only just been created.
     pub id: Option<TopicId>,
-    /// An [`Error::ShortRetention`], if it deletes records early. That does not stop the writing.
+    /// An [`Error::ShortRetention`] if the topic deletes records early. This is only a warning.
     pub short_retention: Option<Error>,
-    /// Kafka's user may not read its settings, so nothing is known of them.
+    /// The Kafka user may not read the topic's settings, so they were not checked.
     pub is_unreadable: bool,
 }
 
 impl Cluster {
-    /// An error if the topic is missing, or would erase records by compaction.
+    /// Checks an archive topic. It fails if the topic is missing or would erase records by
+    /// compaction.
     pub async fn archive(&self, name: &str) -> Result<Archive, Error> {
         let (id, topic) =
             (self.topic(name).await?.partitions.into_values().next(), name.to_owned());
-        let settings = match self.ask(move |admin| admin.topic_settings(&topic)).await {
+        let settings = match self.run_blocking(move |admin| admin.topic_settings(&topic)).await {
             Err(Error::Denied { .. }) => {
                 return Ok(Archive { id, short_retention: None, is_unreadable: true });
             }
@@ -44,7 +46,7 @@ impl Cluster {
         if settings.get("cleanup.policy").is_some_and(|policy| policy.contains("compact")) {
             return Err(Error::Compacts { topic: name.to_owned() });
         }
-        // -1 is no limit.
+        // Kafka writes "no limit" as -1, which does not parse as `u64` and so becomes `None`.
         let limit = |setting: &str| settings.get(setting)?.parse::<u64>().ok();
         let age = limit("retention.ms").map(Duration::from_millis);
         let short_retention = (age.filter(|age| *age < SHORTEST_RETENTION))
@@ -54,8 +56,9 @@ impl Cluster {
         Ok(Archive { id, short_retention, is_unreadable: false })
     }
 
-    /// The same, but it creates a topic that is missing: one that keeps its records for good, takes
-    /// any that Offramp can write, and has as many replicas as the queue's own topics.
+    /// Like [`Self::archive`], but creates the topic if it is missing. The new topic keeps its
+    /// records forever, accepts the largest that Offramp can write, and has as many replicas as the
+    /// queue's own topics.
     pub async fn ensure_archive(&self, name: &str, queue: &Arc<Queue>) -> Result<Archive, Error> {
         match self.archive(name).await {
             Err(Error::UnknownTopic { .. }) => {
@@ -65,7 +68,8 @@ impl Cluster {
         }
     }
 
-    /// Has the broker judge that creation, without creating anything.
+    /// Asks the broker whether [`Self::ensure_archive`] could create the topic, without creating
+    /// it.
     pub async fn could_create(&self, name: &str, queue: &Arc<Queue>) -> Result<(), Error> {
         self.create_archive(name, queue, true).await
     }
@@ -77,12 +81,12 @@ impl Cluster {
         only_validate: bool,
     ) -> Result<(), Error> {
         let (topic, replicas) = (name.to_owned(), self.sources(queue).await?.replicas);
-        self.ask(move |admin| admin.create(&topic, replicas, only_validate)).await
+        self.run_blocking(move |admin| admin.create(&topic, replicas, only_validate)).await
     }
 }
 
-impl Admin {
-    /// Empty if the broker has no such request.
+impl AdminClient {
+    /// The topic's settings by name. The map is empty if the broker does not support the request.
     fn topic_settings(&self, topic: &str) -> Result<BTreeMap<String, String>, Error> {
         let (what, mut settings) =
             (format!("reading the settings of topic {topic}"), BTreeMap::new());
@@ -90,7 +94,7 @@ impl Admin {
         unsafe {
             let kind = sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC;
             let resource = sys::rd_kafka_ConfigResource_new(kind, c_string(topic).as_ptr());
-            let mut resource = Owned::new(resource, sys::rd_kafka_ConfigResource_destroy);
+            let mut resource = NativeBox::new(resource, sys::rd_kafka_ConfigResource_destroy);
             let event = self.request(&what, |client, options, queue| {
                 sys::rd_kafka_DescribeConfigs(client, &raw mut resource.0, 1, options, queue);
             });
@@ -125,13 +129,13 @@ impl Admin {
             ("cleanup.policy", "delete"),
             ("max.message.bytes", &limit),
         ];
-        // -1 leaves a number to the broker.
+        // A replica or partition count of -1 selects the broker's default.
         let replicas = if replicas == 0 { -1 } else { replicas as i32 };
         // SAFETY: the request copies the new topic, and the results live as long as the event.
         unsafe {
             let new =
                 sys::rd_kafka_NewTopic_new(c_string(topic).as_ptr(), -1, replicas, null_mut(), 0);
-            let mut new = Owned::new(new, sys::rd_kafka_NewTopic_destroy);
+            let mut new = NativeBox::new(new, sys::rd_kafka_NewTopic_destroy);
             for (name, value) in settings {
                 let (name, value) = (c_string(name), c_string(value));
                 sys::rd_kafka_NewTopic_set_config(new.0, name.as_ptr(), value.as_ptr());

@@ -1,4 +1,5 @@
-//! Which topics and partitions exist.
+//! Looks up which topics and partitions exist, and resolves a queue's topic names and patterns to
+//! the partitions that it reads.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,7 +11,7 @@ use rdkafka::bindings as sys;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, Owned, c_string, code_of, slice, text};
+use crate::admin::{AdminClient, NativeBox, c_string, code_of, slice, text};
 use crate::{Cluster, Error};
 
 /// The partitions of some topics.
@@ -28,7 +29,7 @@ impl Catalog {
         self.partitions.keys().map(|partition| partition.topic.to_string()).collect()
     }
 
-    /// The topics that may well exist, but cannot be looked at.
+    /// The topics that may exist but could not be described, for example for lack of an ACL.
     pub fn hidden(&self) -> impl Iterator<Item = &str> {
         let is_absent = |error: &Error| {
             matches!(error, Error::UnknownTopic { .. } | Error::UnknownPartition { .. })
@@ -48,11 +49,12 @@ impl Cluster {
     /// The partitions that a queue reads: those of its topics, and of its redrive topic.
     pub async fn sources(&self, queue: &Arc<Queue>) -> Result<Catalog, Error> {
         let queue = queue.clone();
-        self.ask(move |admin| {
+        self.run_blocking(move |admin| {
             let (mut names, redrive) = (admin.resolve(&queue.topics)?, &queue.redrive_topic);
             names.insert(redrive.clone());
             let mut catalog = admin.describe(&names)?;
-            // The first redrive creates it. Without an ACL for it, Kafka does not admit its absence.
+            // A missing redrive topic is no error, since the first redrive creates it. Without an
+            // ACL for the topic, Kafka reports it as denied instead of missing.
             catalog.unusable.retain(|topic, error| {
                 topic != redrive
                     || !matches!(error, Error::UnknownTopic { .. } | Error::Denied { .. })
@@ -81,11 +83,11 @@ impl Cluster {
 
     /// The partitions of these topics, whichever queue reads them.
     pub async fn topics(&self, names: BTreeSet<String>) -> Result<Catalog, Error> {
-        self.ask(move |admin| admin.describe(&names)).await
+        self.run_blocking(move |admin| admin.describe(&names)).await
     }
 }
 
-impl Admin {
+impl AdminClient {
     fn resolve(&self, topics: &Topics) -> Result<BTreeSet<String>, Error> {
         let mut names: BTreeSet<_> = topics.names().iter().cloned().collect();
         if topics.has_patterns() {
@@ -110,7 +112,7 @@ impl Admin {
         unsafe {
             let topics =
                 sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
-            let topics = Owned::new(topics, sys::rd_kafka_TopicCollection_destroy);
+            let topics = NativeBox::new(topics, sys::rd_kafka_TopicCollection_destroy);
             let event = self.request("describing the topics", |client, options, queue| {
                 sys::rd_kafka_DescribeTopics(client, topics.0, options, queue);
             })?;

@@ -1,4 +1,5 @@
-//! What every Kafka client is built from.
+//! What all of this crate's Kafka clients share: their configuration, and a context that remembers
+//! librdkafka's last error.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -13,18 +14,21 @@ use tracing::debug;
 use crate::Error;
 use crate::error::Denial;
 
-/// The brokers and the user's properties, each of which librdkafka has accepted.
+/// Builds a client configuration from the brokers and the user's properties, and checks each
+/// property with librdkafka.
 pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", kafka.brokers.expose()?);
     config.set("client.id", "offramp").set("socket.keepalive.enable", "true");
-    // A broker that hangs up, as on a wrong security.protocol, is only logged, and at this level.
+    // When a broker hangs up, as it does on a wrong security.protocol, librdkafka raises no error
+    // and only logs it at the info level.
     if !matches!(config.log_level, RDKafkaLogLevel::Debug) {
         config.set_log_level(RDKafkaLogLevel::Info);
     }
     for (name, secret) in &kafka.properties {
         let value = secret.expose()?;
-        // One at a time, so that the error can name the setting and leave out its value.
+        // Each property is checked alone, so that the error can name it and leave out its value,
+        // which may be a secret.
         match ClientConfig::new().set(name, &value).create_native_config() {
             Ok(_) => config.set(name, value),
             Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)) => {
@@ -40,8 +44,9 @@ pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     Ok(config)
 }
 
-/// The same for a consumer that joins no group, which members' settings would only trip up.
-pub(crate) fn outsider_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
+/// Like [`client_config`], for a consumer that joins no group. The properties that are meant for
+/// group members are removed, because they could conflict with that consumer's own.
+pub(crate) fn non_member_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     let mut config = client_config(kafka)?;
     for name in
         ["max.poll.interval.ms", "session.timeout.ms", "group.protocol", "group.remote.assignor"]
@@ -51,7 +56,8 @@ pub(crate) fn outsider_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     Ok(config)
 }
 
-/// Only its periodic refresh, by default every 5 minutes, shows a consumer a new partition.
+/// A consumer learns of a new partition only from its periodic metadata refresh, and the default of
+/// 5 minutes is too slow for that.
 pub(crate) const METADATA_REFRESH_MILLIS: u32 = 5000;
 
 /// Sets a property unless the user has.
@@ -61,7 +67,8 @@ pub(crate) fn set_default(config: &mut ClientConfig, name: &str, value: impl ToS
     }
 }
 
-/// A client that cannot be created has properties that do not fit together, or a missing file.
+/// Reports a client that cannot be created as a configuration error, since the cause is conflicting
+/// properties or a missing file.
 pub(crate) fn creation_error(error: KafkaError) -> Error {
     let problem = match error {
         KafkaError::ClientCreation(problem) => problem,
@@ -71,8 +78,8 @@ pub(crate) fn creation_error(error: KafkaError) -> Error {
     offramp_config::Error::new(format!("kafka.properties: {problem}")).into()
 }
 
-/// Keeps librdkafka's last complaint, which explains a later time-out, and keeps its stream of
-/// repeats out of the log (`RUST_LOG=librdkafka=debug` shows them).
+/// A client context that keeps librdkafka's last error, which explains a later time-out. It also
+/// keeps librdkafka's repeated errors out of the log (`RUST_LOG=librdkafka=debug` shows them).
 #[derive(Debug, Default)]
 pub(crate) struct LastError {
     last: Mutex<Option<(RDKafkaErrorCode, String)>>,
@@ -80,7 +87,7 @@ pub(crate) struct LastError {
 
 impl LastError {
     /// The error for a request that got no answer.
-    pub(crate) fn explain_silence(&self, brokers: &str) -> Error {
+    pub(crate) fn timeout_error(&self, brokers: &str) -> Error {
         let brokers = brokers.to_owned();
         match self.last.lock().unwrap_or_else(PoisonError::into_inner).clone() {
             Some((RDKafkaErrorCode::Authentication, reason)) => {
@@ -91,16 +98,17 @@ impl LastError {
         }
     }
 
-    fn note(&self, code: RDKafkaErrorCode, reason: &str) {
+    fn record(&self, code: RDKafkaErrorCode, reason: &str) {
         let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        // A refusal says more than the hang-up after it, or than another broker that is down.
+        // A login or TLS refusal is kept, because it explains more than the hang-up that follows it
+        // or than another broker that is down.
         if is_refusal(code) || !last.as_ref().is_some_and(|(code, _)| is_refusal(*code)) {
             *last = Some((code, reason.split(" (after ").next().unwrap_or(reason).to_owned()));
         }
     }
 
-    /// A broker has answered, so what went before explains nothing any more.
-    pub(crate) fn forget(&self) {
+    /// Forgets the last error. Once a broker has answered, that error explains no later time-out.
+    pub(crate) fn clear(&self) {
         *self.last.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
@@ -110,7 +118,7 @@ impl ClientContext for LastError {
         debug!(target: "librdkafka", "{facility}: {message}");
         if facility == "FAIL" && message.contains("Disconnected") {
             let reason = message.split_once("]: ").map_or(message, |(_thread, reason)| reason);
-            self.note(RDKafkaErrorCode::BrokerTransportFailure, reason);
+            self.record(RDKafkaErrorCode::BrokerTransportFailure, reason);
         }
     }
 
@@ -119,7 +127,7 @@ impl ClientContext for LastError {
         // "All brokers are down" follows the real cause and would hide it.
         let code = error.rdkafka_error_code().filter(|c| *c != RDKafkaErrorCode::AllBrokersDown);
         if let Some(code) = code {
-            self.note(code, reason);
+            self.record(code, reason);
         }
     }
 }

@@ -1,8 +1,10 @@
-//! What can go wrong with Kafka, sorted by what to do about it.
+//! This crate's error type. Kafka's many error codes are grouped by what an operator can do about
+//! them, and most variants carry that remedy.
 
 use std::fmt;
 
-/// Its `Display` is the cause, followed by the remedy if one is known. Neither holds a secret.
+/// A failed Kafka operation. `Display` gives the cause, followed by the remedy if one is known.
+/// Neither holds a secret.
 #[derive(Clone, Debug)]
 pub enum Error {
     Config(offramp_config::Error),
@@ -21,13 +23,13 @@ pub enum Error {
         topic: String,
         partition: i32,
     },
-    /// The broker judges a whole batch, so a small record can be refused because of others that
-    /// were sent with it. Sending it alone shows whether it is to blame.
+    /// The broker accepts or refuses a whole record batch, so a small record can be refused because
+    /// of others that were sent with it. Sending it alone shows whether it is to blame.
     TooLarge {
         topic: String,
         bytes: usize,
     },
-    /// This too may be the fault of another record of its batch.
+    /// As with `TooLarge`, another record of the same record batch may be to blame.
     Invalid {
         topic: String,
     },
@@ -38,7 +40,7 @@ pub enum Error {
         topic: String,
         setting: String,
     },
-    /// Kafka takes a commit from outside a group only while the group is empty.
+    /// Kafka accepts a commit from a non-member only while the group has no members.
     GroupInUse {
         group: String,
     },
@@ -57,7 +59,7 @@ pub enum Error {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Denial {
     Login,
-    /// In words, such as "to read topic emails".
+    /// The request in words, such as "to read topic emails".
     Request(String),
 }
 
@@ -88,7 +90,8 @@ impl Error {
             }
             Self::Invalid { topic } => format!("topic {topic} refused a record as invalid"),
             Self::Compacts { topic } => format!(
-                "topic {topic} has cleanup.policy=compact, which would erase all but the last letter of each key"
+                "topic {topic} has cleanup.policy=compact, which would erase all but the last \
+                 letter of each key"
             ),
             Self::ShortRetention { topic, setting } => format!(
                 "topic {topic} has a {setting}, so Kafka deletes letters that nobody may have seen"
@@ -107,7 +110,7 @@ impl Error {
     /// What an operator can do about it, if that is known.
     pub fn remedy(&self) -> Option<&'static str> {
         Some(match self {
-            Self::Unreachable { brokers, reason } => way_to_reach(brokers, reason),
+            Self::Unreachable { brokers, reason } => unreachable_remedy(brokers, reason),
             Self::Denied { what: Denial::Login, .. } => {
                 "correct sasl.username, sasl.password and sasl.mechanism in kafka.properties"
             }
@@ -148,8 +151,9 @@ impl From<offramp_config::Error> for Error {
     }
 }
 
-/// librdkafka has one code for all of these. Its words start with `[PROTOCOL://]HOST:PORT/ID: `.
-fn way_to_reach(brokers: &str, reason: &str) -> &'static str {
+/// Picks the remedy for an unreachable broker. librdkafka uses one error code for all the causes,
+/// so this reads its message, which starts with `[PROTOCOL://]HOST:PORT/ID: `.
+fn unreachable_remedy(brokers: &str, reason: &str) -> &'static str {
     let says = |words| reason.contains(words);
     let broker = reason.split_once(": ").and_then(|(broker, _)| broker.rsplit_once('/'));
     let is_advertised = broker.is_some_and(|(address, id)| {

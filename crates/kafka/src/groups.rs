@@ -1,4 +1,5 @@
-//! A consumer group's offsets and members, read and written from outside it.
+//! Reads and commits a consumer group's offsets and lists its members, without joining the group.
+//! The committer and seeks keep a queue's position in Kafka through these calls.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -7,12 +8,15 @@ use offramp_core::{Offset, Partition};
 use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, Owned, c_string, code_of, is_doubtful, partition_list, slice, text};
+use crate::admin::{
+    AdminClient, NativeBox, c_string, code_of, partition_list, slice, suggests_stale_broker, text,
+};
 use crate::{Cluster, Error};
 
-/// The broker stores a request's commits as one batch, and refuses one above 1 MiB.
+/// The size at which commits are split into several requests. The broker stores a request's commits
+/// as one record batch, and refuses a batch above 1 MiB.
 const REQUEST_BYTES: usize = 768 << 10;
-/// Room for the group, the topic and the numbers of one commit.
+/// The bytes allowed for the group name, topic name and numbers of one commit.
 const NAMES_BYTES: usize = 600;
 
 /// A commit, with its metadata.
@@ -33,10 +37,10 @@ impl Cluster {
             return Ok(BTreeMap::new());
         }
         let (group, partitions) = (group.to_owned(), partitions.to_vec());
-        self.ask(move |admin| admin.fetch_offsets(&group, &partitions)).await
+        self.run_blocking(move |admin| admin.fetch_offsets(&group, &partitions)).await
     }
 
-    /// Commits, and gives the partitions for which that failed.
+    /// Commits the offsets, and returns the partitions for which that failed.
     pub async fn commit(
         &self,
         group: &str,
@@ -47,14 +51,15 @@ impl Cluster {
         };
         let (group, per_request) =
             (group.to_owned(), (REQUEST_BYTES / (largest + NAMES_BYTES)).max(1));
-        self.ask(move |admin| {
+        self.run_blocking(move |admin| {
             let mut failed = BTreeMap::new();
             for from in (0..offsets.len()).step_by(per_request) {
                 let rest = &offsets[from..];
                 match admin.alter_offsets(&group, &rest[..per_request.min(rest.len())]) {
                     Ok(some) => failed.extend(some),
                     Err(error) if from == 0 => return Err(error),
-                    // The caller must learn that the earlier ones were committed.
+                    // Earlier requests have succeeded and the caller must learn that, so only the
+                    // remaining partitions are reported as failed.
                     Err(error) => {
                         failed.extend(rest.iter().map(|(of, _)| (of.clone(), error.clone())));
                         break;
@@ -69,11 +74,11 @@ impl Cluster {
     /// The client id and host of each member.
     pub async fn members(&self, group: &str) -> Result<Vec<String>, Error> {
         let group = group.to_owned();
-        self.ask(move |admin| admin.describe_group(&group)).await
+        self.run_blocking(move |admin| admin.describe_group(&group)).await
     }
 }
 
-impl Admin {
+impl AdminClient {
     fn fetch_offsets(
         &self,
         group: &str,
@@ -91,12 +96,14 @@ impl Admin {
                 Self::TIMEOUT.as_millis() as i32,
             );
             if offset_client.is_denied() && failure(code).is_some() {
-                // The next client will be told again, or find that it is allowed.
+                // The client remembers a denial forever. A new one will either be denied again or
+                // find that the ACL has been granted.
                 self.drop_offset_client(group);
                 return Err(self.error(&what, RDKafkaErrorCode::GroupAuthorizationFailed, ""));
             }
             let elements = slice((*list.0).elems, (*list.0).cnt as usize);
-            // "No commit" must never be guessed: it would restart the partition.
+            // Any error fails the whole call. Reporting a failed partition as having no commit
+            // would restart it.
             if let Some(code) = std::iter::once(code)
                 .chain(elements.iter().map(|element| element.err))
                 .find_map(failure)
@@ -135,7 +142,7 @@ impl Admin {
                     (element.offset, element.metadata_size) = (commit.offset, size);
                 },
             );
-            let queue = Owned::new(
+            let queue = NativeBox::new(
                 sys::rd_kafka_queue_new(offset_client.native()),
                 sys::rd_kafka_queue_destroy,
             );
@@ -151,7 +158,7 @@ impl Admin {
             if event.is_null() {
                 return Err(error(RDKafkaErrorCode::OperationTimedOut));
             }
-            let event = Owned::new(event, sys::rd_kafka_event_destroy);
+            let event = NativeBox::new(event, sys::rd_kafka_event_destroy);
             let result = sys::rd_kafka_event_topic_partition_list(event.0).as_ref();
             let elements = result.map_or(&[][..], |list| slice(list.elems, list.cnt as usize));
             let failed = |element: &sys::rd_kafka_topic_partition_t| {
@@ -203,8 +210,9 @@ impl Admin {
 
     fn group_error(&self, what: &str, group: &str, code: RDKafkaErrorCode) -> Error {
         use RDKafkaErrorCode::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
-        // At once, since that client would still send a commit that was given up on.
-        if is_doubtful(code) || code == RDKafkaErrorCode::WaitingForCoordinator {
+        // The client is dropped at once, because it could otherwise still send a commit that the
+        // caller has been told has failed.
+        if suggests_stale_broker(code) || code == RDKafkaErrorCode::WaitingForCoordinator {
             self.drop_offset_client(group);
         }
         match code {

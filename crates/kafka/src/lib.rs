@@ -29,5 +29,5 @@ pub use logs::{Bound, ListedOffset};
 pub use membership::Membership;
 pub use mock::MockBroker;
 pub use producer::{Confirmation, Outgoing, Producer, RECORD_LIMIT_BYTES, WrittenAt};
-pub use reader::{FetchedRecord, Item, Reader};
+pub use reader::{FetchedRecord, ReadItem, Reader};
 pub use scan::{OffsetRanges, Scan};

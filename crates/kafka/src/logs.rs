@@ -1,4 +1,5 @@
-//! Where partitions start and end.
+//! Looks up offsets in partitions' logs: where they start, where they end, and where a given time
+//! falls. Seeks, lag figures and the opening of partitions depend on these.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -7,7 +8,7 @@ use offramp_core::{Offset, Partition};
 use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{Admin, partition_list, slice, text};
+use crate::admin::{AdminClient, partition_list, slice, text};
 use crate::{Cluster, Error};
 
 const NO_SUCH_RECORD: Offset = -1;
@@ -16,13 +17,13 @@ const NO_SUCH_RECORD: Offset = -1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bound {
     Start,
-    /// The end of what may be read: an open transaction hides what lies behind it.
+    /// The last stable offset. An open transaction hides all later records from consumers.
     StableEnd,
     /// The high watermark.
     End,
-    /// The first record at or after these milliseconds since 1970, if there is one.
+    /// The first record at or after this time in milliseconds since 1970, if there is one.
     Time(i64),
-    /// The same, but it may lie in or behind an open transaction.
+    /// Like `Time`, but the record may lie in or after an open transaction.
     UnstableTime(i64),
 }
 
@@ -30,7 +31,8 @@ pub enum Bound {
 pub type ListedOffset = (Offset, Option<i32>);
 
 impl Cluster {
-    /// That place in each partition. Those whose leader did not answer are left out, unless none did.
+    /// The offset of `bound` in each partition. Partitions whose leader did not answer are left
+    /// out. The call fails if no leader answered or, in a search by time, if any did not.
     pub async fn offsets(
         &self,
         partitions: &[Partition],
@@ -40,7 +42,8 @@ impl Cluster {
         Ok(listed.into_iter().map(|(partition, (offset, _))| (partition, offset)).collect())
     }
 
-    /// A leader that has been replaced may still answer, with its old epoch and its old end.
+    /// Like [`Self::offsets`], with each leader's epoch. A leader that has been replaced may still
+    /// answer with its old end offset, and only its old epoch shows that.
     pub async fn offsets_with_epochs(
         &self,
         partitions: &[Partition],
@@ -50,25 +53,27 @@ impl Cluster {
             return Ok(BTreeMap::new());
         }
         let partitions = partitions.to_vec();
-        self.ask(move |admin| admin.list_offsets(&partitions, bound)).await
+        self.run_blocking(move |admin| admin.list_offsets(&partitions, bound)).await
     }
 }
 
-impl Admin {
+impl AdminClient {
     fn list_offsets(
         &self,
         partitions: &[Partition],
         bound: Bound,
     ) -> Result<BTreeMap<Partition, ListedOffset>, Error> {
         const WHAT: &str = "listing offsets";
-        use sys::rd_kafka_IsolationLevel_t as Level;
+        use sys::rd_kafka_IsolationLevel_t as IsolationLevel;
         let (place, level) = match bound {
-            Bound::Start => (-2, Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
-            Bound::End => (-1, Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
-            Bound::StableEnd => (-1, Level::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
-            Bound::Time(millis) => (millis.max(0), Level::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
+            Bound::Start => (-2, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
+            Bound::End => (-1, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
+            Bound::StableEnd => (-1, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
+            Bound::Time(millis) => {
+                (millis.max(0), IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED)
+            }
             Bound::UnstableTime(millis) => {
-                (millis.max(0), Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED)
+                (millis.max(0), IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED)
             }
         };
         let list = partition_list(
@@ -89,9 +94,10 @@ impl Admin {
                 let element = &*sys::rd_kafka_ListOffsetsResultInfo_topic_partition(info);
                 match element.err.into() {
                     RDKafkaErrorCode::NoError if element.offset == NO_SUCH_RECORD => {}
-                    // librdkafka drops the error of a leader that is silent, and leaves its preset.
+                    // When a leader does not answer, librdkafka drops the error and leaves a
+                    // negative placeholder as the offset.
                     RDKafkaErrorCode::NoError if element.offset < 0 => {
-                        self.doubt(RDKafkaErrorCode::OperationTimedOut);
+                        self.replace_if_stale(RDKafkaErrorCode::OperationTimedOut);
                         failure = Some(RDKafkaErrorCode::OperationTimedOut);
                     }
                     RDKafkaErrorCode::NoError => {
@@ -102,13 +108,14 @@ impl Admin {
                         );
                     }
                     code => {
-                        self.doubt(code);
+                        self.replace_if_stale(code);
                         failure = Some(code);
                     }
                 }
             }
         }
-        // A search by time leaves out partitions with no such record, so it must hear from all.
+        // In a search by time, a partition that is left out means "no such record", so a failure of
+        // any one partition must fail the call.
         failure
             .filter(|_| {
                 offsets.is_empty() || matches!(bound, Bound::Time(_) | Bound::UnstableTime(_))

@@ -1,4 +1,5 @@
-//! Membership of the group that only shares partitions out among the ingestors.
+//! An ingestor's membership of the queue's ingest group. That consumer group exists only to divide
+//! partitions among the ingestors; the queue's offsets are kept in another group.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,19 +17,22 @@ use tracing::debug;
 use crate::Error;
 use crate::client::{METADATA_REFRESH_MILLIS, client_config, creation_error, set_default};
 
-/// How often it polls though no event was announced.
+/// How often the consumer is polled even if librdkafka has announced no event.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// The least that brokers accept by default, and the most.
-const SESSION: (Duration, Duration) = (Duration::from_secs(6), Duration::from_secs(30 * 60));
+/// The shortest and longest session time-outs that brokers accept by default.
+const SESSION_TIMEOUT_LIMITS: (Duration, Duration) =
+    (Duration::from_secs(6), Duration::from_secs(30 * 60));
 
-/// A member that reads and commits nothing, so that no wait for room can make it leave.
+/// A group member that reads and commits nothing. Records are read by separate consumers, so
+/// waiting for room in Redis can never make this member miss a poll and lose its partitions.
 pub struct Membership {
     consumer: BaseConsumer<Assignments>,
     event: Arc<Notify>,
     group: String,
     topics: BTreeSet<String>,
     config: ClientConfig,
-    /// Under the newer protocol most refusals are fatal: that client never tries to join again.
+    /// The consumer has had a fatal error and will never try to join again. Under
+    /// `group.protocol = consumer`, most refusals are fatal.
     is_dead: bool,
 }
 
@@ -40,13 +44,13 @@ impl Membership {
         config.set("group.id", &queue.ingest_group).set("enable.auto.commit", "false");
         config.set("allow.auto.create.topics", "false").set("auto.offset.reset", "latest");
         set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
-        // Under the newer protocol the broker decides these, and setting them is an error.
+        // Under `group.protocol = consumer` the broker decides these, and setting them is an error.
         if config.get("group.protocol") != Some("consumer") {
             let poll_limit =
                 config.get("max.poll.interval.ms").and_then(|millis| millis.parse().ok());
             let session = queue
                 .lease
-                .clamp(SESSION.0, SESSION.1)
+                .clamp(SESSION_TIMEOUT_LIMITS.0, SESSION_TIMEOUT_LIMITS.1)
                 .as_millis()
                 .min(poll_limit.unwrap_or(300_000));
             set_default(&mut config, "partition.assignment.strategy", "cooperative-sticky");
@@ -58,17 +62,17 @@ impl Membership {
         Ok(Self { consumer, event, group, topics: BTreeSet::new(), config, is_dead: false })
     }
 
-    /// The partitions that are this member's.
+    /// Watches the partitions that are assigned to this member.
     pub fn assignment(&self) -> watch::Receiver<BTreeSet<Partition>> {
         self.consumer.context().0.subscribe()
     }
 
-    /// Whether it has been refused for good. The next [`Self::subscribe`] starts afresh.
+    /// Whether the consumer has had a fatal error. The next [`Self::subscribe`] replaces it.
     pub fn is_dead(&self) -> bool {
         self.is_dead
     }
 
-    /// Asks for a share of these topics from now on.
+    /// Subscribes to exactly these topics from now on.
     pub fn subscribe(&mut self, topics: BTreeSet<String>) -> Result<(), Error> {
         if self.is_dead {
             let assignments = Assignments(self.consumer.context().0.clone());
@@ -94,13 +98,15 @@ impl Membership {
     /// Takes part in rebalances, until the group refuses this member.
     pub async fn serve(&mut self) -> Error {
         loop {
-            // A poll serves one event and does not say whether more wait.
+            // A poll handles one event and does not say whether more are waiting, so poll several
+            // times.
             for _ in 0..16 {
                 if let Some(Err(error)) = self.consumer.poll(Duration::ZERO)
                     && is_refusal(&error)
                 {
                     if is_fatal(&error) {
-                        // librdkafka has dropped its partitions without a word.
+                        // After a fatal error librdkafka drops its partitions without a rebalance
+                        // event.
                         self.consumer
                             .context()
                             .0
@@ -114,7 +120,7 @@ impl Membership {
         }
     }
 
-    /// Leaves the group, so that the others need not wait for the session to time out.
+    /// Leaves the group, so that the other members need not wait for the session to time out.
     pub async fn leave(self, within: Duration) {
         let _ = tokio::time::timeout(within, tokio::task::spawn_blocking(|| drop(self))).await;
     }
@@ -146,7 +152,8 @@ fn is_fatal(error: &KafkaError) -> bool {
         || error.rdkafka_error_code() == Some(RDKafkaErrorCode::Fatal)
 }
 
-/// Lost connections and topics are left to those who can say more about them.
+/// Whether the group has refused this member. Lost connections and missing topics don't count,
+/// because [`crate::Cluster`] reports those in more detail.
 fn is_refusal(error: &KafkaError) -> bool {
     use RDKafkaErrorCode as Code;
     let refusals = [
@@ -176,7 +183,7 @@ impl ConsumerContext for Assignments {
             .into_iter()
             .map(|element| Partition::new(element.topic(), element.partition()));
         if let Rebalance::Assign(_) = rebalance {
-            // If this fails, what it fetches is only thrown away.
+            // This member must not fetch. If pausing fails, the fetched records are only discarded.
             let _ = consumer.pause(list);
             self.0.send_modify(|assignment| assignment.extend(changed));
         } else {

@@ -1,6 +1,7 @@
-//! A consumer that reads and writes a group's offsets without ever joining it.
+//! The consumer through which `groups.rs` reads and commits a group's offsets without ever joining
+//! the group.
 //!
-//! The admin interface can do the same, but crashes when the coordinator comes and goes.
+//! librdkafka's admin interface can do the same, but crashes when the coordinator comes and goes.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -10,10 +11,10 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use crate::Error;
-use crate::admin::hear_complaints;
+use crate::admin::drain_errors;
 use crate::client::{LastError, creation_error};
 
-/// Holds its consumer until it is dropped.
+/// A client for the offsets of one group. `consumer` is `None` only while this is being dropped.
 pub(crate) struct OffsetClient {
     consumer: Option<BaseConsumer<LastError>>,
     denied: Mutex<bool>,
@@ -26,7 +27,8 @@ impl OffsetClient {
             .set("group.id", group)
             .set("enable.auto.commit", "false")
             .remove("group.instance.id");
-        // How long a commit waits for a coordinator. One that was given up on must not go out later.
+        // The session time-out bounds how long a commit waits for a coordinator. It is short, so
+        // that a commit which the caller has given up on is not sent later.
         config.set("session.timeout.ms", "3000").set("heartbeat.interval.ms", "1000");
         let consumer = config.create_with_context(LastError::default()).map_err(creation_error)?;
         Ok(Self { consumer: Some(consumer), denied: Mutex::new(false) })
@@ -36,17 +38,17 @@ impl OffsetClient {
         self.consumer().client().native_ptr()
     }
 
-    /// Whether Kafka has refused to name the group's coordinator, which it says once. Requests
-    /// then only time out.
+    /// Whether Kafka has refused to name the group's coordinator for lack of an ACL. librdkafka
+    /// reports that once, and later requests merely time out, so the answer is remembered.
     pub fn is_denied(&self) -> bool {
         let mut denied = self.denied.lock().unwrap_or_else(PoisonError::into_inner);
         *denied |=
-            hear_complaints(self.consumer()).contains(&RDKafkaErrorCode::GroupAuthorizationFailed);
+            drain_errors(self.consumer()).contains(&RDKafkaErrorCode::GroupAuthorizationFailed);
         *denied
     }
 
     fn consumer(&self) -> &BaseConsumer<LastError> {
-        self.consumer.as_ref().expect("it is taken only when dropped")
+        self.consumer.as_ref().expect("the consumer is taken only when dropped")
     }
 }
 

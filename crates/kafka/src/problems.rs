@@ -1,5 +1,5 @@
-//! Kafka's failures as the problems that `offramp status` shows, in the same words whichever
-//! process meets them.
+//! Turns Kafka's failures into the problems that `offramp status` shows. Doing it here gives the
+//! same wording whichever service meets them.
 
 use offramp_config::Queue;
 use offramp_core::Timestamp;
@@ -8,7 +8,8 @@ use offramp_protocol::{Code, Problem};
 use crate::{Catalog, Error};
 
 impl Error {
-    /// `code` says what has failed. `KafkaDown` becomes `KafkaDenied` if Kafka did answer.
+    /// This error as a problem of kind `code`. `KafkaDown` becomes `KafkaDenied` if Kafka answered
+    /// with a refusal.
     pub fn problem(&self, code: Code, now: Timestamp) -> Problem {
         let code = match (code, self) {
             (Code::KafkaDown, Self::Denied { .. }) => Code::KafkaDenied,

@@ -1,4 +1,5 @@
-//! Writes records byte for byte, and reports for each whether the broker has it.
+//! The producer for dead letters, redrives and other records that Offramp writes. It writes keys,
+//! values and headers byte for byte, and reports for each record whether the broker has stored it.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,16 +17,17 @@ use tokio::sync::oneshot;
 use crate::Error;
 use crate::client::{LastError, client_config, creation_error, set_default};
 
-/// The largest record that is handled. A topic's own limit is usually far lower, 1 MiB.
+/// The largest record that Offramp handles. A topic's own limit is usually far lower, 1 MiB.
 pub const RECORD_LIMIT_BYTES: usize = 64 << 20;
-/// With room for the headers that a dead letter adds.
+/// The largest dead letter: the largest record plus room for the headers that are added to it.
 pub(crate) const LETTER_LIMIT_BYTES: usize = RECORD_LIMIT_BYTES + (1 << 20);
 
 /// A record to write. `None` is null, which Kafka keeps apart from empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outgoing<'a> {
     pub topic: &'a str,
-    /// `None` places a key where Java's client would, and a null key anywhere.
+    /// With `None`, a key goes to the partition that Java's client would pick, and a null key to
+    /// any partition.
     pub partition: Option<i32>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
@@ -44,18 +46,18 @@ pub struct WrittenAt {
 /// 30 s (`message.timeout.ms`) fails.
 pub struct Producer {
     config: ClientConfig,
-    reports: Reports,
-    client: Mutex<ThreadedProducer<Reports>>,
+    reporter: DeliveryReporter,
+    client: Mutex<ThreadedProducer<DeliveryReporter>>,
 }
 
 impl Producer {
-    /// Contacts no broker yet.
+    /// Creates the producer without contacting a broker.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
         Self::with(kafka, client_config(kafka)?)
     }
 
-    /// For Offramp's own topics. Any other producer makes the broker create a topic that is missing,
-    /// with the broker's settings, even while it writes nothing.
+    /// A producer for the dead-letter and redrive topics. An ordinary producer makes the broker
+    /// auto-create a missing topic with the broker's defaults, even while it writes nothing.
     pub fn for_archives(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = client_config(kafka)?;
         config.set("allow.auto.create.topics", "false");
@@ -64,27 +66,32 @@ impl Producer {
 
     fn with(kafka: &Kafka, mut config: ClientConfig) -> Result<Self, Error> {
         config.set("enable.idempotence", "true").set("partitioner", "murmur2_random");
-        // The topic's limit should decide: a dead letter is larger than its original.
+        // A dead letter is larger than its original, so the client's size limit is raised and the
+        // topic's own limit decides.
         set_default(&mut config, "message.max.bytes", LETTER_LIMIT_BYTES);
         set_default(&mut config, "queue.buffering.max.kbytes", 2 * (RECORD_LIMIT_BYTES >> 10));
         set_default(&mut config, "topic.metadata.propagation.max.ms", 5000);
-        // A denied topic stays denied until the next refresh, also once its ACL is mended.
+        // librdkafka treats a denied topic as denied until the next refresh, even after its ACL has
+        // been granted.
         set_default(&mut config, "topic.metadata.refresh.interval.ms", 5000);
         if config.get("delivery.timeout.ms").is_none() {
             set_default(&mut config, "message.timeout.ms", 30_000);
         }
-        let reports =
-            Reports { brokers: kafka.brokers.expose()?.into(), last_error: Arc::default() };
-        let client = config.create_with_context(reports.clone()).map_err(creation_error)?;
-        Ok(Self { config, reports, client: Mutex::new(client) })
+        let reporter = DeliveryReporter {
+            brokers: kafka.brokers.expose()?.into(),
+            last_error: Arc::default(),
+        };
+        let client = config.create_with_context(reporter.clone()).map_err(creation_error)?;
+        Ok(Self { config, reporter, client: Mutex::new(client) })
     }
 
-    /// Writes one record and waits for the broker's word.
+    /// Writes one record and waits for the broker to acknowledge it.
     pub async fn send(&self, record: Outgoing<'_>) -> Result<WrittenAt, Error> {
         self.enqueue(record).await?.await
     }
 
-    /// Queues a record, waiting only for room. Those of one partition keep their order.
+    /// Queues a record, waiting only for room in the client's buffer. The records of one partition
+    /// keep their order.
     pub async fn enqueue(&self, record: Outgoing<'_>) -> Result<Confirmation, Error> {
         loop {
             match self.try_enqueue(record) {
@@ -92,28 +99,29 @@ impl Producer {
                 Err(Code::QueueFull) => tokio::time::sleep(Duration::from_millis(5)).await,
                 Err(code) => {
                     if code == Code::Fatal {
-                        self.start_over()?;
+                        self.recreate_client()?;
                     }
                     let partition = record.partition.unwrap_or(-1);
-                    return Err(self.reports.error(code, record.topic, partition, record.bytes()));
+                    return Err(self.reporter.error(code, record.topic, partition, record.bytes()));
                 }
             }
         }
     }
 
-    /// Finds out sooner than a send would that no broker answers, or that the login fails.
+    /// Checks the connection. An unreachable broker or a failed login shows here sooner than in a
+    /// send, which waits for its whole time-out.
     pub async fn reach(&self, topic: &str, within: Duration) -> Result<(), Error> {
         let (client, topic) = (self.client(), topic.to_owned());
-        let ask = move || client.client().fetch_metadata(Some(&topic), within).is_ok();
-        match tokio::task::spawn_blocking(ask).await {
+        let fetch = move || client.client().fetch_metadata(Some(&topic), within).is_ok();
+        match tokio::task::spawn_blocking(fetch).await {
             Ok(true) => Ok(()),
-            _ => Err(self.reports.last_error.explain_silence(&self.reports.brokers)),
+            _ => Err(self.reporter.last_error.timeout_error(&self.reporter.brokers)),
         }
     }
 
     fn try_enqueue(&self, record: Outgoing<'_>) -> Result<Confirmation, Code> {
         let (report, confirmation) = oneshot::channel();
-        let pending = Box::new(Pending { report, bytes: record.bytes() });
+        let pending = Box::new(PendingDelivery { report, bytes: record.bytes() });
         let base = BaseRecord {
             partition: record.partition,
             key: record.key,
@@ -125,15 +133,16 @@ impl Producer {
         Ok(Confirmation(confirmation))
     }
 
-    /// After a fatal error, such as a broker that lost its log, a client refuses every record.
-    fn start_over(&self) -> Result<(), Error> {
+    /// Replaces the client. After a fatal error, such as a broker that lost its log, the old one
+    /// would refuse every record.
+    fn recreate_client(&self) -> Result<(), Error> {
         let fresh =
-            self.config.create_with_context(self.reports.clone()).map_err(creation_error)?;
+            self.config.create_with_context(self.reporter.clone()).map_err(creation_error)?;
         *self.client.lock().unwrap_or_else(PoisonError::into_inner) = fresh;
         Ok(())
     }
 
-    fn client(&self) -> ThreadedProducer<Reports> {
+    fn client(&self) -> ThreadedProducer<DeliveryReporter> {
         self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
@@ -147,7 +156,7 @@ impl Outgoing<'_> {
     }
 }
 
-/// The broker's word on one record. Dropping this does not take the record back.
+/// Resolves to the broker's answer for one record. Dropping it does not cancel the write.
 #[derive(Debug)]
 pub struct Confirmation(oneshot::Receiver<Result<WrittenAt, Error>>);
 
@@ -162,7 +171,8 @@ impl Future for Confirmation {
     }
 }
 
-/// rdkafka's own way takes only UTF-8 names, but a dead letter keeps whatever its original had.
+/// Builds headers through the C interface. rdkafka's safe call takes only UTF-8 names, but a dead
+/// letter must keep whatever names its original had.
 #[allow(unsafe_code)]
 fn raw_headers(headers: &[(&[u8], Option<&[u8]>)]) -> OwnedHeaders {
     let owned = OwnedHeaders::new_with_capacity(headers.len());
@@ -183,18 +193,18 @@ fn code(error: &KafkaError) -> Code {
     error.rdkafka_error_code().unwrap_or(Code::InvalidArgument)
 }
 
-struct Pending {
+struct PendingDelivery {
     report: oneshot::Sender<Result<WrittenAt, Error>>,
     bytes: usize,
 }
 
 #[derive(Clone)]
-struct Reports {
+struct DeliveryReporter {
     brokers: Arc<str>,
     last_error: Arc<LastError>,
 }
 
-impl Reports {
+impl DeliveryReporter {
     fn error(&self, code: Code, topic: &str, partition: i32, bytes: usize) -> Error {
         let (what, topic) = (format!("a write to topic {topic}"), topic.to_owned());
         match code {
@@ -208,14 +218,14 @@ impl Reports {
                 Error::Denied { what: crate::Denial::Request(what), reason: code.to_string() }
             }
             Code::MessageTimedOut | Code::BrokerTransportFailure | Code::RequestTimedOut => {
-                self.last_error.explain_silence(&self.brokers)
+                self.last_error.timeout_error(&self.brokers)
             }
             _ => Error::Other { what, reason: code.to_string() },
         }
     }
 }
 
-impl ClientContext for Reports {
+impl ClientContext for DeliveryReporter {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.last_error.log(level, facility, message);
     }
@@ -225,13 +235,13 @@ impl ClientContext for Reports {
     }
 }
 
-impl ProducerContext for Reports {
-    type DeliveryOpaque = Box<Pending>;
+impl ProducerContext for DeliveryReporter {
+    type DeliveryOpaque = Box<PendingDelivery>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, pending: Box<Pending>) {
+    fn delivery(&self, result: &DeliveryResult<'_>, pending: Box<PendingDelivery>) {
         let _ = pending.report.send(match result {
             Ok(record) => {
-                self.last_error.forget();
+                self.last_error.clear();
                 Ok(WrittenAt { partition: record.partition(), offset: record.offset() })
             }
             Err((error, record)) => {

@@ -1,7 +1,8 @@
-//! Reading records from given offsets, outside any group.
+//! The consumer with which ingestors and topic scans read records from given offsets, without
+//! joining a group.
 //!
-//! It uses librdkafka's batch call and raw headers: rdkafka's safe way costs more for each record,
-//! and panics on a header name that is not UTF-8.
+//! It uses librdkafka's batch call and raw headers, because rdkafka's safe interface costs more for
+//! each record and panics on a header name that is not UTF-8.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -18,22 +19,23 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use tokio::sync::Notify;
 
-use crate::admin::{Owned, c_string, slice, text};
+use crate::admin::{NativeBox, c_string, slice, text};
 use crate::client::{
-    LastError, METADATA_REFRESH_MILLIS, creation_error, outsider_config, set_default,
+    LastError, METADATA_REFRESH_MILLIS, creation_error, non_member_config, set_default,
 };
 use crate::{Error, unpacking};
 
 /// How many records are taken from librdkafka at once.
-const GULP: usize = 512;
-/// What the queues of one process fetch ahead between them.
-const PROCESS_AHEAD_KIB: usize = 64 << 10;
+const FETCH_BATCH_SIZE: usize = 512;
+/// The prefetch budget that the queues of one process divide between them.
+const PROCESS_PREFETCH_KIB: usize = 64 << 10;
 
-/// A consumer of partitions that it is told, with a bounded amount fetched ahead.
+/// A consumer whose partitions are assigned by its caller, and whose prefetch is bounded.
 pub struct Reader {
-    // Declared, and so dropped, before the consumer that owns their memory.
-    taken: VecDeque<FetchedRecord>,
-    queue: Owned<sys::rd_kafka_queue_t>,
+    // Fields are dropped in order, and these records must go before the consumer that owns their
+    // memory.
+    buffered: VecDeque<FetchedRecord>,
+    queue: NativeBox<sys::rd_kafka_queue_t>,
     consumer: BaseConsumer<LastError>,
 }
 
@@ -43,66 +45,68 @@ unsafe impl Send for Reader {}
 unsafe impl Sync for Reader {}
 
 /// What comes next in a partition.
-pub enum Item<'a> {
+pub enum ReadItem<'a> {
     Record(&'a FetchedRecord),
-    /// Everything below this offset has been read, transaction markers and gaps too.
+    /// The end of the log. Everything below this offset has been read, including transaction
+    /// markers and gaps.
     End(Offset),
-    /// The offset is not in the log. Reading has stopped. If a new leader has cut the log short, it
-    /// may be known from which offset on the log is another.
+    /// The requested offset is not in the log, and reading has stopped. If a new leader has
+    /// truncated the log, `diverged` may give the first offset at which its log differs.
     OutOfRange {
         diverged: Option<Offset>,
     },
-    /// Reading goes on trying.
+    /// A fetch has failed. librdkafka keeps retrying.
     Failed(String),
 }
 
-/// A record as librdkafka has it.
+/// A record in librdkafka's own memory, which is freed when this is dropped.
 pub struct FetchedRecord(NonNull<sys::rd_kafka_message_t>);
 
 impl Reader {
-    /// `group` is only named, never joined. `arrived` is notified when there is something to read.
-    /// The more `queues` its process reads, the less it fetches ahead.
+    /// librdkafka requires a `group`, but it is never joined. `arrived` is notified when there is
+    /// something to read. The more `queues` the process reads, the less this reader prefetches.
     pub fn new(
         kafka: &Kafka,
         group: &str,
         queues: usize,
         arrived: Arc<Notify>,
     ) -> Result<Self, Error> {
-        let mut config = outsider_config(kafka)?;
+        let mut config = non_member_config(kafka)?;
         set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         config.set("group.id", group).set("enable.auto.commit", "false");
         config.set("enable.auto.offset.store", "false").set("auto.offset.reset", "error");
         config.set("enable.partition.eof", "true").set("allow.auto.create.topics", "false");
         // The batch call would print connection errors by itself; `Cluster` reports them better.
         config.set_log_level(RDKafkaLogLevel::Emerg);
-        let ahead_kib = (PROCESS_AHEAD_KIB / queues.max(1)).clamp(1 << 10, 16 << 10);
-        set_default(&mut config, "queued.max.messages.kbytes", ahead_kib);
+        let prefetch_kib = (PROCESS_PREFETCH_KIB / queues.max(1)).clamp(1 << 10, 16 << 10);
+        set_default(&mut config, "queued.max.messages.kbytes", prefetch_kib);
         if config.get("message.max.bytes").is_none() {
-            set_default(&mut config, "fetch.max.bytes", (ahead_kib / 4).max(1 << 10) << 10);
+            set_default(&mut config, "fetch.max.bytes", (prefetch_kib / 4).max(1 << 10) << 10);
         }
-        // A batch above this, packed or unpacked, is fetched and refused for ever, and the broker's
-        // other partitions wait with it. The default is less than brokers accept.
+        // A record batch above this size, compressed or not, would be fetched and refused forever,
+        // and would hold up the broker's other partitions. The default is less than brokers accept.
         set_default(&mut config, "receive.message.max.bytes", i32::MAX);
-        // The default would stop for a second whenever that much is fetched ahead.
+        // The default would pause fetching for a second whenever the prefetch buffer is full.
         set_default(&mut config, "fetch.queue.backoff.ms", 10);
-        // A partition whose batches were put off, see `unpacking`, waits this long.
+        // A partition waits this long after the `unpacking` module has deferred its record batches.
         set_default(&mut config, "fetch.error.backoff.ms", 100);
-        // A partition that is added waits for the fetch in flight.
+        // A newly assigned partition has to wait for the fetch in flight, so fetches are kept
+        // short.
         set_default(&mut config, "fetch.wait.max.ms", 250);
         let mut consumer: BaseConsumer<_> =
             config.create_with_context(LastError::default()).map_err(creation_error)?;
         consumer.set_nonempty_callback(move || arrived.notify_one());
         // SAFETY: a consumer with a group id has this queue, and the handle is ours to free.
         let queue = unsafe {
-            Owned::new(
+            NativeBox::new(
                 sys::rd_kafka_queue_get_consumer(consumer.client().native_ptr()),
                 sys::rd_kafka_queue_destroy,
             )
         };
-        Ok(Self { taken: VecDeque::new(), queue, consumer })
+        Ok(Self { buffered: VecDeque::new(), queue, consumer })
     }
 
-    /// Starts on partitions that it is not reading.
+    /// Starts reading these partitions at the given offsets. None may be assigned already.
     pub fn start(&mut self, partitions: &[(Partition, Offset)]) -> Result<(), Error> {
         let mut list = TopicPartitionList::new();
         for (partition, offset) in partitions {
@@ -117,7 +121,7 @@ impl Reader {
         }
     }
 
-    /// Stops on partitions that it is reading, and forgets what it has fetched of them.
+    /// Stops reading these assigned partitions, and discards the records buffered for them.
     pub fn stop(&mut self, partitions: &[Partition]) -> Result<(), Error> {
         if partitions.is_empty() {
             return Ok(());
@@ -126,7 +130,7 @@ impl Reader {
         for partition in partitions {
             list.add_partition(&partition.topic, partition.number);
         }
-        self.taken
+        self.buffered
             .retain(|fetched| fetched.source().is_some_and(|source| !partitions.contains(&source)));
         self.consumer.incremental_unassign(&list).map_err(failed)
     }
@@ -135,19 +139,20 @@ impl Reader {
     pub fn next_partition(&mut self) -> Option<Partition> {
         loop {
             match self.front()?.source() {
-                // An error of the connection as a whole.
-                None => drop(self.taken.pop_front()),
+                // An item without a partition is a connection error, which `Cluster` reports.
+                None => drop(self.buffered.pop_front()),
                 source => return source,
             }
         }
     }
 
-    /// Hands over items of the next partition, until another's come or `visit` returns false.
-    pub fn read(&mut self, mut visit: impl FnMut(Item<'_>) -> bool) {
-        let Some(first) = self.front().map(FetchedRecord::handle) else { return };
-        while let Some(fetched) = self.front().filter(|fetched| fetched.handle() == first) {
+    /// Passes the items of the next partition to `visit`, until it returns false or an item of
+    /// another partition comes up.
+    pub fn read(&mut self, mut visit: impl FnMut(ReadItem<'_>) -> bool) {
+        let Some(first) = self.front().map(FetchedRecord::partition_key) else { return };
+        while let Some(fetched) = self.front().filter(|fetched| fetched.partition_key() == first) {
             let more = fetched.item().is_none_or(&mut visit);
-            self.taken.pop_front();
+            self.buffered.pop_front();
             if !more {
                 return;
             }
@@ -173,20 +178,25 @@ impl Reader {
 
     #[inline]
     fn front(&mut self) -> Option<&FetchedRecord> {
-        if self.taken.is_empty() {
-            self.gulp();
+        if self.buffered.is_empty() {
+            self.fetch_batch();
         }
-        self.taken.front()
+        self.buffered.front()
     }
 
-    fn gulp(&mut self) {
-        let mut messages = [null_mut(); GULP];
-        // SAFETY: it writes at most `GULP` messages, which are then ours.
+    fn fetch_batch(&mut self) {
+        let mut messages = [null_mut(); FETCH_BATCH_SIZE];
+        // SAFETY: the call writes at most `FETCH_BATCH_SIZE` messages, which we then own.
         let count = unsafe {
-            sys::rd_kafka_consume_batch_queue(self.queue.0, 0, messages.as_mut_ptr(), GULP)
+            sys::rd_kafka_consume_batch_queue(
+                self.queue.0,
+                0,
+                messages.as_mut_ptr(),
+                FETCH_BATCH_SIZE,
+            )
         };
         let messages = &messages[..usize::try_from(count).unwrap_or(0)];
-        self.taken.extend(
+        self.buffered.extend(
             messages.iter().filter_map(|&message| NonNull::new(message).map(FetchedRecord)),
         );
     }
@@ -196,7 +206,7 @@ fn failed(error: KafkaError) -> Error {
     Error::Other { what: "assigning partitions".to_owned(), reason: error.to_string() }
 }
 
-/// librdkafka gives the place where a log was cut only in its words.
+/// Finds the offset at which a log was truncated, which librdkafka gives only in its error text.
 fn divergence(why: &str) -> Option<Offset> {
     let (_, rest) = why.split_once("log truncation detected")?.1.split_once("end offset is ")?;
     rest.split(' ').next()?.parse().ok()
@@ -229,7 +239,7 @@ impl FetchedRecord {
 
     #[inline]
     pub fn value(&self) -> Option<&[u8]> {
-        // SAFETY: as for the key.
+        // SAFETY: the bytes live as long as the message.
         unsafe { nullable(self.raw().payload.cast(), self.raw().len) }
     }
 
@@ -264,9 +274,9 @@ impl FetchedRecord {
         unsafe { self.0.as_ref() }
     }
 
-    /// Tells partitions apart without comparing names.
+    /// Identifies the record's partition without the cost of comparing topic names.
     #[inline]
-    fn handle(&self) -> (usize, i32) {
+    fn partition_key(&self) -> (usize, i32) {
         (self.raw().rkt.addr(), self.raw().partition)
     }
 
@@ -278,19 +288,21 @@ impl FetchedRecord {
     }
 
     #[inline]
-    fn item(&self) -> Option<Item<'_>> {
+    fn item(&self) -> Option<ReadItem<'_>> {
         if self.raw().err == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR {
-            return Some(Item::Record(self));
+            return Some(ReadItem::Record(self));
         }
         // SAFETY: the text lives as long as the message.
         let why = || unsafe { text(sys::rd_kafka_message_errstr(self.0.as_ptr())) };
         Some(match self.raw().err.into() {
-            code if unpacking::has_put_off(code) => return None,
-            RDKafkaErrorCode::PartitionEOF => Item::End(self.offset()),
+            code if unpacking::is_deferred(code) => return None,
+            RDKafkaErrorCode::PartitionEOF => ReadItem::End(self.offset()),
             RDKafkaErrorCode::AutoOffsetReset
             | RDKafkaErrorCode::OffsetOutOfRange
-            | RDKafkaErrorCode::LogTruncation => Item::OutOfRange { diverged: divergence(&why()) },
-            _ => Item::Failed(why()),
+            | RDKafkaErrorCode::LogTruncation => {
+                ReadItem::OutOfRange { diverged: divergence(&why()) }
+            }
+            _ => ReadItem::Failed(why()),
         })
     }
 }

@@ -1,4 +1,5 @@
-//! Reading a whole topic once.
+//! Reads fixed offset ranges of a topic once. Operators' commands use this to go through a topic
+//! such as that of the dead letters.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,16 +11,16 @@ use offramp_core::{Offset, Partition};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::{Bound, Cluster, Error, FetchedRecord, Item, Reader};
+use crate::{Bound, Cluster, Error, FetchedRecord, ReadItem, Reader};
 
 /// How long nothing may arrive before the scan fails.
-const SILENCE: Duration = Duration::from_secs(20);
+const STALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The offsets that each partition of a topic held at one moment.
 pub type OffsetRanges = BTreeMap<Partition, Range<Offset>>;
 
 impl Cluster {
-    /// Empty if the topic does not exist.
+    /// The offsets that the topic holds now. The result is empty if the topic does not exist.
     pub async fn extent(&self, topic: &str) -> Result<OffsetRanges, Error> {
         let partitions = match self.topic(topic).await {
             Err(Error::UnknownTopic { .. }) => return Ok(OffsetRanges::new()),
@@ -37,16 +38,16 @@ impl Cluster {
     }
 }
 
-/// A reader of an [`OffsetRanges`].
+/// Reads the records within [`OffsetRanges`], and then ends.
 pub struct Scan {
-    /// Made only if there is something to read.
+    /// `None` if there was nothing to read, which saves starting a consumer.
     reader: Option<Reader>,
     arrived: Arc<Notify>,
     left: OffsetRanges,
 }
 
 impl Scan {
-    /// `group` is only named, never joined.
+    /// librdkafka requires a `group`, but it is never joined.
     pub fn new(kafka: &Kafka, group: &str, extent: &OffsetRanges) -> Result<Self, Error> {
         let mut scan = Self { reader: None, arrived: Arc::default(), left: extent.clone() };
         scan.left.retain(|_, range| !range.is_empty());
@@ -63,19 +64,20 @@ impl Scan {
         self.left.values().map(|range| range.end.abs_diff(range.start)).sum()
     }
 
-    /// Hands over the next records, up to `most`. False once there are no more.
+    /// Passes up to `most` further records to `visit`. Returns false once there are no more.
     pub async fn read(
         &mut self,
         most: usize,
         mut visit: impl FnMut(&Partition, &FetchedRecord),
     ) -> Result<bool, Error> {
         let (Some(reader), began) = (&mut self.reader, Instant::now()) else { return Ok(false) };
-        let mut complaint = "the broker sends nothing; try again".to_owned();
-        // Reading never blocks, so others get their turn here.
+        let mut last_error = "the broker sends nothing; try again".to_owned();
+        // Reading buffered records never awaits, so a long scan would starve other tasks without
+        // this.
         tokio::task::yield_now().await;
         while let Some(awaited) = self.left.keys().next() {
-            if began.elapsed() > SILENCE {
-                return Err(failed(awaited, &complaint));
+            if began.elapsed() > STALL_TIMEOUT {
+                return Err(failed(awaited, &last_error));
             }
             let Some(partition) = reader.next_partition() else {
                 let _ = timeout(Duration::from_millis(100), self.arrived.notified()).await;
@@ -88,15 +90,15 @@ impl Scan {
             let (from, mut count, mut gone) = (left.start, 0, false);
             reader.read(|item| {
                 match item {
-                    Item::Record(record) => {
+                    ReadItem::Record(record) => {
                         if left.contains(&record.offset()) {
                             visit(&partition, record);
                         }
                         left.start = left.start.max(record.offset() + 1);
                     }
-                    Item::End(offset) => left.start = left.start.max(offset),
-                    Item::OutOfRange { .. } => gone = true,
-                    Item::Failed(why) => complaint = why,
+                    ReadItem::End(offset) => left.start = left.start.max(offset),
+                    ReadItem::OutOfRange { .. } => gone = true,
+                    ReadItem::Failed(why) => last_error = why,
                 }
                 count += 1;
                 count < most

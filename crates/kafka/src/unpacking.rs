@@ -1,9 +1,10 @@
-//! A limit on what one fetch may unpack.
+//! Limits how much one fetch may decompress, so that a topic cannot exhaust a reader's memory.
 //!
-//! librdkafka limits a fetch by its packed size, and unpacks all of it before it hands any over. One
-//! megabyte of zstd can be gigabytes, and no setting bounds that. But when a batch fails to unpack,
-//! librdkafka hands over the batches before it and fetches again from there. So the linker routes its
-//! calls to the unpackers through here, and past the limit they fail. Snappy needs no limit, since it
+//! librdkafka limits a fetch by its compressed size, and decompresses all of it before handing any
+//! over. One megabyte of zstd can be gigabytes, and no setting bounds that. But when a record batch
+//! fails to decompress, librdkafka hands over the batches before it and fetches again from there.
+//! So the linker routes its decompression calls through this module, where they fail once the limit
+//! is reached. That defers the remaining batches to the next fetch. Snappy needs no limit, since it
 //! cannot expand by much more than twenty times.
 //!
 //! A program that reads users' topics has `link.rs` as its build script, and calls
@@ -14,21 +15,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rdkafka::error::RDKafkaErrorCode;
 
-/// The batch that crosses this is still unpacked, so every fetch gives at least one.
+/// The limit for one fetch. The record batch that crosses it is still decompressed, so every fetch
+/// yields at least one.
 const FETCH_BYTES: usize = 32 << 20;
 
-/// The error for a batch that is put off. After it librdkafka fetches again at once, if the partition
-/// has had any records.
+/// The error code for a deferred record batch. After this code librdkafka fetches again at once, if
+/// the partition has had any records.
 #[doc(hidden)]
-pub const PUT_OFF: i32 = rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR__UNDERFLOW as i32;
+pub const DEFERRED: i32 = rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR__UNDERFLOW as i32;
 
 thread_local! {
-    /// What this broker's thread has unpacked since it sent its last fetch.
+    /// The bytes decompressed since this thread's last fetch. librdkafka has one thread per broker.
     static UNPACKED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// The unpacker for gzip cannot choose its error, so those that it has caused are counted.
-static GZIP_PUT_OFF: AtomicUsize = AtomicUsize::new(0);
+/// Counts the deferred gzip batches. The gzip wrapper cannot choose its error code, so this is how
+/// its errors are told from real corruption.
+static GZIP_DEFERRED: AtomicUsize = AtomicUsize::new(0);
 
 #[doc(hidden)]
 pub fn begin_fetch() {
@@ -46,21 +49,21 @@ pub fn count(bytes: usize) {
 }
 
 #[doc(hidden)]
-pub fn put_off_gzip() {
-    GZIP_PUT_OFF.fetch_add(1, Ordering::Relaxed);
+pub fn defer_gzip() {
+    GZIP_DEFERRED.fetch_add(1, Ordering::Relaxed);
 }
 
-/// Whether an error of a reader only means that a batch was left for the next fetch. A batch that is
-/// really damaged fails on every fetch, so it cannot stay hidden.
-pub(crate) fn has_put_off(code: RDKafkaErrorCode) -> bool {
+/// Whether a reader's error only means that a record batch was deferred to the next fetch. A batch
+/// that is really damaged fails on every fetch, so it cannot stay hidden.
+pub(crate) fn is_deferred(code: RDKafkaErrorCode) -> bool {
     let take_one =
-        || GZIP_PUT_OFF.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));
+        || GZIP_DEFERRED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));
     code == RDKafkaErrorCode::Underflow
         || (code == RDKafkaErrorCode::BadCompression && take_one().is_ok())
 }
 
-/// Defines the functions that `link.rs` puts in the place of librdkafka's. They must be in the
-/// program itself, as their originals have these names only where that script has run.
+/// Defines the wrappers that `link.rs` substitutes for librdkafka's functions. They must be defined
+/// in the program itself, because the `__real_` names exist only where that build script has run.
 #[macro_export]
 macro_rules! limit_unpacking {
     () => {
@@ -69,7 +72,7 @@ macro_rules! limit_unpacking {
         mod limit_unpacking {
             use std::ffi::{c_int, c_void};
 
-            use $crate::unpacking::{PUT_OFF, begin_fetch, count, has_room, put_off_gzip};
+            use $crate::unpacking::{DEFERRED, begin_fetch, count, defer_gzip, has_room};
 
             type Pointer = *mut c_void;
 
@@ -102,7 +105,7 @@ macro_rules! limit_unpacking {
             /// # Safety
             /// `unpack` must set `size` if it gives 0.
             unsafe fn within_limit(size: *mut usize, unpack: impl FnOnce() -> c_int) -> c_int {
-                let error = if has_room() { unpack() } else { PUT_OFF };
+                let error = if has_room() { unpack() } else { DEFERRED };
                 if error == 0 {
                     // SAFETY: promised by the caller.
                     count(unsafe { *size });
@@ -163,7 +166,7 @@ macro_rules! limit_unpacking {
                 size: *mut u64,
             ) -> Pointer {
                 if !has_room() {
-                    put_off_gzip();
+                    defer_gzip();
                     return std::ptr::null_mut();
                 }
                 // SAFETY: the arguments are librdkafka's own, and it starts `size` at 0.

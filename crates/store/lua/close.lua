@@ -1,5 +1,5 @@
--- Remove the state of partitions whose topic is gone. One that still has batches is left alone.
--- Safe to repeat.
+-- Remove the state of partitions whose topic was deleted, on behalf of the committer. A partition
+-- that still has batches is left alone. Safe to repeat.
 --
 -- KEYS   confirmed (hash)
 -- ARGV   count, then the partitions

@@ -1,4 +1,5 @@
--- Store commits that Kafka has confirmed. A script, since a full Redis would refuse a plain HSET.
+-- Store the commits that Kafka has confirmed, which the committer copies here for the workers. This
+-- is a script because a full Redis would refuse a plain HSET.
 --
 -- KEYS   confirmed (hash)
 -- ARGV   pairs of a partition and its commit

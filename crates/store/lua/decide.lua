@@ -1,4 +1,6 @@
--- Store the prioritizer's decisions and drop the events that led to them. Safe to repeat.
+-- Store the prioritizer's decisions and, in the same step, drop the inbox events that led to them.
+-- The token fences a prioritizer that has been replaced. Safe to repeat: finding the next token
+-- already stored means that an earlier try has succeeded.
 --
 -- KEYS   traces (list); the committer's signal (list); unsettled calls (hash);
 --        each copy's old and new payload; each freed payload; each reply (list)
@@ -30,17 +32,19 @@ local found, old_gate, pauses_event = unpack(call('HMGET', STATE, 'token', 'gate
 if found == next_token then
   return { micros, 1, lane_fronts() }
 end
--- The event is missing if Redis failed over to a replica that never had it.
+-- The last handled event is missing if Redis failed over to a replica that never had it. The
+-- decisions then rest on state that is gone, so the prioritizer must reload.
 if found ~= token or not is_intact() or (last_event ~= '' and call('XDEL', INBOX, last_event) == 0) then
   return { micros, 0, {} }
 end
 if last_event ~= '' then
-  -- Trimming only up to the deleted event could leave an empty node in the stream. Redis 8 writes
-  -- such a stream out, and then refuses to read it back.
+  -- The stream is trimmed past the deleted event. Trimming only up to it could leave an empty node
+  -- in the stream, and Redis 8 saves such a stream but then refuses to load it.
   local millis, count = string.match(last_event, '(%d+)-(%d+)')
   call('XTRIM', INBOX, 'MINID', millis .. '-' .. digits(count + 1))
 end
--- Decisions that were made before the last change of the pauses must not open the lanes.
+-- The gate is the last lane that workers may claim from. It stays closed while the latest change of
+-- the pauses is still in the inbox, since these decisions were made without it.
 if pauses_event and call('XREVRANGE', INBOX, pauses_event, pauses_event)[1] then
   gate = '-1'
 elseif pauses_event then
@@ -53,7 +57,8 @@ for _ = 1, number() do
   for i = 1, number() do
     parts[i] = call('GETRANGE', from, arg(), arg())
   end
-  -- If the batch is missing, so is its copy. The worker that claims from it will report that.
+  -- If the source batch is missing, no copy is written. The worker that claims one of its messages
+  -- will report the missing payload.
   if parts[1] ~= '' then
     call('SET', to, table.concat(parts))
   end

@@ -1,5 +1,6 @@
--- Report outcomes, renew the session's lease and claim more. A repeated call writes nothing and
--- gives the same claims. Claim n of a call is named "<session>:<call number>:<n>".
+-- A worker's one call: report outcomes, renew its session's lease and claim more messages. The
+-- committer claims dead letters in the same way. Calls are numbered, so a repeated call writes
+-- nothing and returns the same claims. Claim n of a call is named "<session>:<call number>:<n>".
 --
 -- ARGV   session, call number (from 1), lease in ms, count, then for each event: its kind, its value;
 --        count, then for each touched claim: its id, its reported entries' bits or "" if all are;
@@ -21,7 +22,8 @@ if sequence == last then
   end
   return { micros, 'more', 0, 0, claims }
 end
--- The session was revoked, or Redis has lost some of its calls.
+-- A gap in the call numbers means that the session was revoked, or that Redis has lost some of its
+-- calls.
 if sequence ~= last + 1 then
   return { micros, 'refused', 0, 0, claims }
 end
@@ -53,8 +55,9 @@ if paused or not is_checked(checked_on) or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
 end
 
--- A rate limit is a row of start times. Only those within the horizon are given out, so that an
--- urgent message gets the next one, and none is saved up for a burst.
+-- A rate limit hands out evenly spaced start times. Only those within the next HORIZON microseconds
+-- are given out, so that an urgent message gets the next one. Unused start times are not saved up
+-- for a burst.
 local start, limited = micros, false
 if interval > 0 then
   start = math.max(micros, tonumber(next_start) or 0)

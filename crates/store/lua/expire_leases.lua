@@ -1,5 +1,5 @@
--- Check the prioritizer's token, and revoke the claims of silent workers. Safe to repeat. From
--- then on their outcomes are refused, since their session is gone.
+-- Check the prioritizer's token, and revoke the claims of workers whose lease has expired. Their
+-- sessions are deleted, so any outcomes that they report later are refused. Safe to repeat.
 --
 -- ARGV   token, lease in ms
 -- Reply  time, 1 (go on) | 0 (reload, nothing written), how many claims were revoked,

@@ -1,4 +1,5 @@
--- Say that a process is alive, and take or renew its role's lease. Safe to repeat.
+-- Record that a process is alive and, for a service with only one active copy, take or renew that
+-- service's lease. Safe to repeat.
 --
 -- KEYS   processes (hash), the role's lease
 -- ARGV   process id, lease in ms, "lead" | "serve" | "leave", the process record
@@ -16,7 +17,7 @@ if mode == 'leave' then
 end
 
 if call('HSET', processes, id, struct.pack('<d', now + lease) .. record) == 1 then
-  -- A newcomer clears away those that died.
+  -- A process's first heartbeat removes the records of processes whose lease has expired.
   local all = call('HGETALL', processes)
   for i = 1, #all, 2 do
     if struct.unpack('<d', all[i + 1]) < now then

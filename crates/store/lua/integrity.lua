@@ -1,7 +1,8 @@
--- Shared by the scripts that must notice a loss of state.
+-- Helpers that detect a loss of state, reset a queue and keep leases. `src/script.rs` puts this
+-- file before each script that needs them.
 
--- Each structure has an empty-named member from its creation on. One that lacks it was evicted or
--- deleted, even if a writer has since brought its key back.
+-- Each structure holds a marker, a member with an empty name, from its creation on. A structure
+-- without its marker was evicted or deleted, even if a writer has since recreated the key.
 local HASHES = { STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS }
 
 local function is_intact()
@@ -19,13 +20,15 @@ local function clear_lanes()
   call('HSET', RUNS, '', '')
 end
 
--- The prioritizer loses its token, so it loads anew, and nothing is claimed until it has.
+-- Deletes the prioritizer's token, which makes it reload the queue, and clears the lanes, so that
+-- workers can claim nothing until it has.
 local function force_reload()
   call('HDEL', STATE, 'token')
   clear_lanes()
 end
 
--- Starts from nothing. The prioritizer deletes the old payloads, whose keys are not given here.
+-- Resets the queue to an empty state, keeping its pause. A script may touch only the keys that it
+-- was given, so the old payloads are listed in TRASH for the prioritizer to delete.
 local function wipe()
   for _, payload in ipairs(call('HKEYS', INDEXES)) do
     call('SADD', TRASH, payload)
@@ -35,7 +38,7 @@ local function wipe()
   for _, hash in ipairs(HASHES) do
     call('HSET', hash, '', '')
   end
-  -- An empty state cannot be an old one.
+  -- An empty state cannot be out of date, so this server counts as checked against Kafka.
   call('HSET', STATE, 'checked_on', server_id(), 'pauses_at', pauses_at or 0)
   if paused then
     call('HSET', STATE, 'paused', paused)
@@ -44,14 +47,15 @@ local function wipe()
   call('XADD', INBOX, 'MAXLEN', 0, '*', '', '')
 end
 
--- Takes or renews a role's lease.
+-- Takes or renews the lease that makes a process the active copy of its service.
 local function acquire_lease(lease_key, owner, lease)
   local holder = call('GET', lease_key)
   return (not holder or holder == owner) and call('SET', lease_key, owner, 'PX', lease) and true
 end
 
--- When no process has got through for a while, the workers could not renew either, and are given
--- a whole lease to do so. Returns the time until which nobody is revoked.
+-- Records that a process has reached Redis. If none has for half a lease, the workers could not
+-- renew their leases either, so they get a whole lease to do so. Returns the time until which no
+-- worker's claims are revoked.
 local function note_alive(lease)
   local seen, grace = unpack(call('HMGET', STATE, 'seen', 'grace'))
   if seen and now - seen > lease / 2 then

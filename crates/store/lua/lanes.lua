@@ -1,15 +1,16 @@
--- Cutting claims out of the runs in the lanes. `protocol/src/run.rs` has the layout of a run: a
--- header, and then an entry of 16 bytes for each message.
+-- Helpers with which `exchange.lua` cuts claims out of the lanes. A lane holds the runs of one
+-- priority. A run is a list of ready messages, grouped into chains of one key that must run in
+-- order. `protocol/src/run.rs` has its layout: a header, then a 16-byte entry for each message.
 local ENTRY, ALONE, CHAINED = 16, 1, 2
 local MAX_CLAIMS = 256
 
 -- What this call has claimed so far, and whether it has met a message that must run alone.
 local claims, met_suspect = {}, false
--- What it may still claim.
+-- How much more this call may claim.
 local wanted = { chains = 0, messages = 0, bytes = 0, alone = false }
 
--- The id of the run to claim next. That is the first of the most urgent lane or, if the
--- prioritizer has interleaved the lanes, the first run with the lowest position.
+-- The id of the run to claim next. That is the first run of the most urgent lane or, if the
+-- prioritizer has interleaved the lanes, whichever lane's first run has the lowest position.
 local function next_run(from_lane, to_lane, interleaved)
   local best, best_position = nil, LANE
   while from_lane <= to_lane do
@@ -31,12 +32,12 @@ local function read_run(id)
   return { id = id, bytes = bytes, flags = flags, mean = mean, head = head, count = (#bytes - head) / ENTRY }
 end
 
--- Whether entry n, counted from 0, has the key of the entry before it.
+-- Whether entry n, counted from 0, continues the chain of the entry before it.
 local function follows(run, n)
   return n < run.count and string.byte(run.bytes, run.head + n * ENTRY + 1) % 2 == 1
 end
 
--- Claims the entries from `from` up to `to`, and leaves the others in the lane.
+-- Claims the entries from `from` up to but not including `to`, and leaves the others in the lane.
 local function claim_entries(run, from, to)
   if to - from == run.count then
     table.insert(claims, run.bytes)
@@ -55,8 +56,8 @@ local function wants_more()
     and not met_suspect
 end
 
--- Claims from the front of the lanes, until it has both the wanted chains and the wanted messages.
--- A chain is never split.
+-- Claims from the front of the lanes until the call has both the wanted chains and the wanted
+-- messages. A chain is never split, since its messages must run in order on one worker.
 local function claim_in_order(from_lane, to_lane, interleaved)
   while wants_more() do
     local id = next_run(from_lane, to_lane, interleaved)
@@ -88,12 +89,13 @@ local function claim_in_order(from_lane, to_lane, interleaved)
   end
 end
 
--- Claims the one chain that lies this far, from 0 to 1, along the lanes up to `last_lane`.
+-- Claims one chain, with which a worker probes whether a failing handler has recovered. `where`,
+-- from 0 to 1, says how far along the lanes up to `last_lane` it lies.
 local function claim_probe(last_lane, where)
   local runs = call('ZCOUNT', LANES, 0, digits((last_lane + 1) * LANE - 1))
   if runs > 0 then
     local rank = math.min(math.floor(where * runs), runs - 1)
-    -- Rank 0 is no run, but the marker that shows the lanes to be intact.
+    -- Rank 0 is skipped: it holds the marker that shows the lanes to be intact.
     local run = read_run(call('ZRANGE', LANES, rank + 1, rank + 1)[1])
     local from = math.min(math.floor((where * runs - rank) * run.count), run.count - 1)
     while follows(run, from) do

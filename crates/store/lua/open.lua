@@ -1,8 +1,10 @@
--- Open partitions at the unfinished offsets that were just committed to Kafka. Safe to repeat. A partition
--- whose generation is not the expected one is left alone: another committer has been here.
+-- Open partitions for the ingestors, at the unfinished offsets that the committer has just
+-- committed to Kafka. A generation is a partition's life between two seeks. A partition whose
+-- generation is not the expected one is left alone, since another committer has opened it
+-- meanwhile. Safe to repeat.
 --
--- ARGV   the event for a loss of state or "", count, then for each: partition, expected generation or "", generation, epoch,
---        cursors, progress, staging event
+-- ARGV   the event for a loss of state or "", count, then for each: partition,
+--        expected generation or "", generation, epoch, cursors, progress, staging event
 -- Reply  time, how many were opened
 if not is_intact() then
   wipe()
@@ -23,7 +25,8 @@ for _ = 1, number() do
     call('HSET', PROGRESS, name, progress)
     post_event('staged', event)
     if found then
-      -- What was staged is void, and the prioritizer drops it when it loads.
+      -- The batches staged under the old epoch are void. The prioritizer drops them when it
+      -- reloads.
       force_reload()
     end
     opened = opened + 1

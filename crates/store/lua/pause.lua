@@ -1,4 +1,4 @@
--- Change what is paused. Safe to repeat.
+-- Pause or resume the queue or parts of it, or set a drain's boundary. Safe to repeat.
 --
 -- KEYS   pauses (hash)
 -- ARGV   "1" to pause the whole queue | "0" to resume it | "", a fresh token,

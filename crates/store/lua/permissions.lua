@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Asks which commands this user may not run, and runs none of them.
+-- List the commands that this Redis user may not run, without running any of them.
 --
 -- KEYS   any key of the queue
 -- ARGV   commands, with spaces between their words and @ for the key

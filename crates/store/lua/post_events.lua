@@ -1,4 +1,4 @@
--- Append events to the inbox. A script, so that a full Redis takes them too.
+-- Append events to the prioritizer's inbox. This is a script so that a full Redis accepts them too.
 --
 -- ARGV   their kind, count, then the events
 -- Reply  time, 1

@@ -1,12 +1,15 @@
 #!lua flags=allow-oom
--- Stands before every script. A full Redis must still drain, so none is refused for memory; only
--- the SET of a new batch is. Every script gets these keys, and any others after them. Its first
--- argument is for the check of the owner below, and the scripts' own headers leave it out.
+-- The keys and helpers that `src/script.rs` puts before every script.
+--
+-- A full Redis must still drain, so `allow-oom` lets every script run; only the plain SET of a new
+-- batch is refused. Every script gets the keys below, followed by its own. Its first argument is
+-- for the owner check below, and the scripts' own headers leave it out.
 local STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, LANES, INBOX,
   WAKE_WORKERS, WAKE_COMMITTER, ROOM, TRASH, ORIGIN, OWNER = unpack(KEYS, 1, 17)
 local call = redis.call
 
--- A run's score is its lane's number times this, plus its position.
+-- A lane holds the runs (lists of ready messages) of one priority, and all lanes share one sorted
+-- set. A run's score is its lane's number times LANE, plus its position in the lane.
 local LANE = 2 ^ 44
 local DEAD_LANE = 8
 
@@ -26,7 +29,7 @@ local function number()
   return tonumber(arg())
 end
 
--- Lua would write a large number with an exponent.
+-- Formats a whole number for Redis. Lua would write a large one with an exponent.
 local function digits(value)
   return string.format('%d', value)
 end
@@ -35,8 +38,9 @@ local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
--- The caller names the owner that it has found to be its own deployment. If there is another,
--- nothing is done, and the caller gets that one to judge.
+-- Two deployments may share a queue's name by mistake. The caller sends the stamp of the owner that
+-- it has accepted as its own deployment. If the stored stamp differs, the script does nothing and
+-- returns the stored owner for the caller to check.
 do
   local origin = call('GET', ORIGIN) or ''
   local stamp = origin .. (call('HGET', OWNER, 'token') or '')
@@ -45,7 +49,7 @@ do
   end
 end
 
--- Changes when Redis restarts or fails over, after which it may hold an older state.
+-- An id that changes when Redis restarts or fails over, after which it may hold an older state.
 local function server_id()
   local info = call('INFO', 'server', 'replication')
   local function field(name)
@@ -55,13 +59,14 @@ local function server_id()
   return field('run_id:') .. field('master_replid:')
 end
 
--- Whether the committer has compared the state on this very server with Kafka, given the server
--- that it has recorded.
+-- Whether the committer has compared the state on this server with Kafka. `recorded` is the id of
+-- the server on which it last did so.
 local function is_checked(recorded)
   return not recorded or recorded == server_id()
 end
 
--- Under at-most-once, a Redis that was restarted or replaced may have forgotten what it handed out.
+-- An id that changes when Redis restarts or is replaced. Under at-most-once the state is trusted
+-- only under the recorded id, because another server may have forgotten what was handed out.
 local function run_id()
   return string.match(call('INFO', 'server'), 'run_id:(%x+)') or 'unknown'
 end
@@ -81,7 +86,8 @@ local function first_run(from_lane, to_lane)
   return first[1], tonumber(first[2] or 0)
 end
 
--- Wakes one process that is blocked on the list. It wakes the next if it leaves work behind.
+-- Wakes one process that is blocked on the list. That process wakes the next if it leaves work
+-- behind.
 local function wake(list)
   if call('LLEN', list) == 0 then
     call('RPUSH', list, 1)

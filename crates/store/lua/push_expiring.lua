@@ -1,4 +1,5 @@
--- Append to a list that expires, also when Redis is full: a seek may be what empties it.
+-- Append to a list that expires, such as that of the seek requests. This is a script so that it
+-- also works when Redis is full, since a seek may be what empties it.
 --
 -- KEYS   the list
 -- ARGV   the value, the list's life in ms

@@ -1,4 +1,4 @@
--- Read how the queue stands, at one moment. Writes nothing.
+-- Read a consistent summary of the queue, for status and scaling. Writes nothing.
 --
 -- Reply  time, { summary, paused, next start of a rate limit, when the committer last checked },
 --        length of the inbox, the first few runs of each lane, 1 if it has checked on this server

@@ -1,4 +1,5 @@
--- Note that the committer has compared Redis with Kafka, or has found that it cannot.
+-- Record that the committer has compared Redis with Kafka, or has found that it cannot. Workers
+-- claim nothing from a restarted or failed-over server until it has been compared.
 --
 -- ARGV   when it began to, 1 to halt the work | 0 to let it run | "" to leave that as it is,
 --        the server on which every partition was compared or "", the event for a loss of state or ""
@@ -14,7 +15,8 @@ end
 local recorded = call('HGET', STATE, 'checked_on')
 if server ~= '' and server ~= recorded then
   call('HSET', STATE, 'checked_on', server)
-  -- Even a state that is no older than Kafka's commit may lack the latest claims.
+  -- Even a state that is no older than Kafka's commit may lack the latest claims, so the
+  -- prioritizer is told that handler calls may be running which it doesn't know of.
   if recorded and loss ~= '' and is_intact() then
     post_event('unsettled', loss)
     force_reload()

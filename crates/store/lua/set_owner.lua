@@ -1,4 +1,5 @@
--- Record whose queue this is. Safe to repeat, since the caller names the owner that it replaces.
+-- Record which deployment owns the queue. Safe to repeat, because the prelude runs this only while
+-- the owner that the caller means to replace is still the stored one.
 --
 -- KEYS   the committer's lease; then what is deleted with the old owner's state
 -- ARGV   origin, token, record, "update" | "keep" | "wipe", the last heartbeat that was seen or ""

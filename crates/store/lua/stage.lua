@@ -1,9 +1,11 @@
--- Take in batches whose payloads were just SET with an expiry, move the cursors past them and tell
--- the prioritizer. Safe to repeat. With no cursors given, it only checks a partition's token.
+-- Accept an ingestor's batches, move the partitions' cursors (the offsets still to be read) past
+-- them, and post an event for the prioritizer. The payloads were just SET with an expiry, which
+-- this removes. For a partition with no cursors given, it only checks the token. Safe to repeat.
 --
 -- KEYS   each batch's payload
 -- ARGV   count, then for each partition: name, token, next token, cursors or "", staging event,
---        the leader epoch last read or "", count, then for each batch: payload id, index, usage field, stored bytes
+--        the leader epoch last read or "", count, then for each batch:
+--        payload id, index, usage field, stored bytes
 -- Reply  time, for each partition 1 (stored) | 0 (reload, nothing written), usage, last id of room
 local results = {}
 for partition = 1, number() do
@@ -30,7 +32,8 @@ for partition = 1, number() do
     end
     post_event(unpack(fields))
   else
-    -- A resend sets the payloads of batches that may have been finished and freed since.
+    -- A repeated call has SET its payloads again, and their batches may have been finished and
+    -- freed since. A payload without an index is therefore deleted.
     for _, batch in ipairs(batches) do
       if call('HEXISTS', INDEXES, batch.id) == 0 then
         call('DEL', batch.key)

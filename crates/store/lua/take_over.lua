@@ -1,4 +1,5 @@
--- Become the queue's prioritizer: fence the last one and clear the lanes. Safe to repeat.
+-- Become the queue's active prioritizer. Storing a new token fences the previous one, and the lanes
+-- of ready messages are cleared for the new one to refill. Safe to repeat.
 --
 -- KEYS   the prioritizer's lease
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
@@ -15,7 +16,7 @@ if restart == 1 or not is_intact() then
   wipe()
 end
 clear_lanes()
--- The next start follows the last one by the new limit's interval.
+-- If the rate limit has changed, the next start follows the last one by the new interval.
 local old_interval, next_start = unpack(call('HMGET', STATE, 'interval', 'next_start'))
 if next_start and old_interval ~= interval then
   call('HSET', STATE, 'next_start', next_start - old_interval + interval)
@@ -23,7 +24,8 @@ if next_start and old_interval ~= interval then
 end
 call('HSET', STATE, 'token', token, 'interval', interval, 
   'run_id', number() == 1 and run_id() or '')
--- A queue that has run before may have batches from another order.
+-- `auto_since` records when order = "auto" took effect, because a queue that has run before may
+-- still hold batches that were staged under another order.
 if number() ~= 1 then
   call('HDEL', STATE, 'auto_since')
 elseif call('HEXISTS', STATE, 'auto_since') == 0 then

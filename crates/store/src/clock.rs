@@ -1,11 +1,12 @@
-//! Redis's clock, followed from the times that scripts return.
+//! An estimate of Redis's clock, updated from the time that every script returns. All services use
+//! Redis's time, so that their own clocks need not agree.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use offramp_core::Timestamp;
 
-/// What Redis's clock showed, and when we heard.
+/// The time that Redis last reported, and the local instant at which that reply arrived.
 #[derive(Debug)]
 pub(crate) struct Clock(Mutex<(Duration, Instant)>);
 

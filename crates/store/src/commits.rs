@@ -1,4 +1,5 @@
-//! The committer's calls.
+//! The committer's calls to Redis: reading progress, opening and closing partitions, recording its
+//! checks against Kafka, and keeping notices for `offramp status`.
 
 use std::time::Duration;
 
@@ -11,21 +12,23 @@ use redis::Value;
 use crate::script::{BEGIN_ROUND, CLOSE, OPEN, RECORD_CHECK};
 use crate::{Error, Store, new_token};
 
-/// How long `status` goes on showing something that happened once.
+/// How long `offramp status` shows a notice, which is a problem that happened once.
 const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A partition to open.
+/// A request to open a partition, which gives the ingestors its cursors: the offsets to read from.
 #[derive(Debug)]
 pub struct PartitionOpening {
     pub partition: Partition,
-    /// The generation that Redis had when this was decided, if it knew the partition.
+    /// The partition's generation in Redis when this was decided, if it had one. Each seek starts a
+    /// new generation, and the request is ignored if the generation has changed since.
     pub replaces: Option<u32>,
     pub cursors: Cursors,
-    /// Redis has lost the partition's state, and with it the claims of calls that may be open.
+    /// Redis has lost the partition's state, including the claims of handler calls that may still
+    /// be running.
     pub after_loss: bool,
 }
 
-/// How Redis stood when a round of the committer began.
+/// The state of Redis when a round of the committer began.
 #[derive(Clone, Debug)]
 pub struct RoundStart {
     server: String,
@@ -42,7 +45,7 @@ impl Store {
         Ok(all.values().map(|progress| Progress::decode(progress)).collect::<Result<_, _>>()?)
     }
 
-    /// Opens partitions, and says how many. Whatever was staged of them before is dropped.
+    /// Opens partitions, and returns how many were opened. Their earlier batches are dropped.
     pub async fn open(&self, openings: &[PartitionOpening]) -> Result<usize, Error> {
         let mut call = OPEN.call();
         call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
@@ -69,7 +72,7 @@ impl Store {
         Ok(opened)
     }
 
-    /// Removes the state of those partitions that have no batches left, and says how many.
+    /// Removes the state of those partitions that have no batches left, and returns their number.
     pub async fn close(&self, partitions: &[Partition]) -> Result<usize, Error> {
         let mut call = CLOSE.call();
         call.key(self.keys().confirmed()).arg(partitions.len());
@@ -78,7 +81,8 @@ impl Store {
         Ok(closed)
     }
 
-    /// To be read before anything else of a round.
+    /// Call this before a round reads anything else from Redis. A failover during the round then
+    /// leaves the new server unchecked.
     pub async fn begin_round(&self) -> Result<RoundStart, Error> {
         let (server, (paused, pauses_at)): (String, (Option<String>, Option<u64>)) =
             self.run(&BEGIN_ROUND.call()).await?;
@@ -97,10 +101,12 @@ impl Store {
         self.0.connection.query(&command).await
     }
 
-    /// Notes that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
-    /// `halt` says whether workers must claim nothing, if that is known. `compared` is the start of a
-    /// round that has compared every partition: nothing is claimed from a server without one.
-    pub async fn mark_checked(
+    /// Records that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
+    ///
+    /// `halt` says whether workers must stop claiming, if that is known. `compared` is the start of
+    /// a round that has compared every partition. Workers claim nothing from a restarted or
+    /// failed-over server until such a round is recorded.
+    pub async fn record_check(
         &self,
         began: Timestamp,
         halt: Option<bool>,
@@ -112,7 +118,8 @@ impl Store {
         self.run::<Value>(&call).await.map(drop)
     }
 
-    /// Has ordered messages wait for the calls that a loss of state may have left open.
+    /// The event that makes ordered messages wait for handler calls whose claims were lost with
+    /// Redis's state, and which may still be running. It is empty if no event is needed.
     fn loss_event(&self, is_lost: bool) -> Vec<u8> {
         if !is_lost || self.0.queue.order == Order::None {
             return Vec::new();
@@ -134,14 +141,14 @@ impl Store {
             .collect::<Result<_, _>>()?)
     }
 
-    /// Keeps something that happened once in `status` for a day.
+    /// Shows a one-time problem in `offramp status` for a day.
     pub async fn notify(&self, notice: &Problem) -> Result<(), Error> {
         let field = notice_field(notice);
         let (key, mut commands) = (self.keys().notices(), redis::pipe());
         commands.cmd("HSET").arg(&key).arg(field).arg(notice.encode());
         commands.cmd("EXPIRE").arg(&key).arg(NOTICE_LIFE.as_secs());
         match self.0.connection.query_all::<Value>(&commands).await {
-            // It is in the log, and no work may wait for room for it.
+            // The notice is in the log too, and no work should wait for a full Redis to accept it.
             Err(error) if error.is_full() => Ok(()),
             other => other.map(drop),
         }

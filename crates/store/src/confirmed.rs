@@ -1,4 +1,5 @@
-//! Kafka's confirmed commits, which the committer copies here for the workers.
+//! The commits that Kafka has confirmed. Workers never talk to Kafka, so the committer copies the
+//! commits to Redis for them.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,8 @@ impl Store {
         self.scan(self.keys().confirmed()).await?.into_iter().map(read).collect()
     }
 
-    /// Stores those that differ from what Redis has, which may have been emptied at any time.
+    /// Stores the commits that differ from those in Redis. They are compared with a fresh read,
+    /// because Redis may have been emptied at any time.
     pub async fn confirm(&self, commits: &BTreeMap<Partition, Confirmed>) -> Result<(), Error> {
         let known = self.confirmed().await?;
         let changed: Vec<_> =

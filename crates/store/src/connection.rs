@@ -1,5 +1,5 @@
-//! A connection to the node that holds a queue: made when it is needed, and made again after
-//! anything doubtful.
+//! The connection to the Redis node that holds a queue. It is made on first use, and made again
+//! after any error that suggests that the node is dead or no longer the primary.
 //!
 //! A queue's keys share a slot, so even in a cluster one plain connection serves them all, and
 //! `INFO` describes the right node. Topologies differ only in how that node is found.
@@ -19,18 +19,19 @@ use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisResult, Value};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::address::{Address, Topology};
-use self::cluster::Cluster;
+use self::address::{RedisUrl, Topology};
+use self::cluster::ClusterRouter;
 use self::dialer::{Dialer, Node};
 use self::sentinel::Sentinels;
 pub(crate) use self::sentinel::SharedSentinels;
 use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
-/// A large record gets longer, or on a slow network it would never get through.
+/// The slowest transfer rate that is waited for. Large requests get extra time at this rate, or on
+/// a slow network they would never get through.
 const SLOWEST_BYTES_PER_MILLI: u64 = 2 << 10;
 
-pub(crate) struct Connection {
+pub(crate) struct NodeConnection {
     name: String,
     dialer: Dialer,
     route: Route,
@@ -40,24 +41,25 @@ pub(crate) struct Connection {
 enum Route {
     Direct(Node),
     Sentinel(Arc<Sentinels>),
-    Cluster(Cluster),
+    Cluster(ClusterRouter),
 }
 
 struct OpenConnection {
     socket: MultiplexedConnection,
-    /// Cancelled when the sentinels name another primary. The old one may go on taking writes.
-    deposed: CancellationToken,
+    /// Cancelled when the sentinels name another primary. No error would show that, because the old
+    /// primary may go on accepting writes.
+    primary_replaced: CancellationToken,
     _watcher: Option<AbortOnDropHandle<()>>,
 }
 
-impl Connection {
-    /// `key` is any key of the queue.
+impl NodeConnection {
+    /// `key` is any key of the queue. In a cluster it is used to find the queue's node.
     pub fn new(
         redis: &Redis,
         sentinels: &SharedSentinels,
         key: String,
     ) -> Result<Self, offramp_config::Error> {
-        let address = Address::parse(&redis.url.expose()?).map_err(|why| redis.url.error(why))?;
+        let address = RedisUrl::parse(&redis.url.expose()?).map_err(|why| redis.url.error(why))?;
         let dialer = Dialer::new(redis, &address)?;
         let nodes = Vec::from_iter(address.nodes.iter().map(Node::to_string)).join(",");
         let (name, route) = match &address.topology {
@@ -68,7 +70,7 @@ impl Connection {
                 (format!("Redis {service} of the sentinels"), route)
             }
             Topology::Cluster => {
-                ("Redis Cluster".to_owned(), Route::Cluster(Cluster::new(address.nodes, key)))
+                ("Redis Cluster".to_owned(), Route::Cluster(ClusterRouter::new(address.nodes, key)))
             }
         };
         Ok(Self { name: format!("{name} at {nodes}"), dialer, route, open: Mutex::new(None) })
@@ -82,7 +84,7 @@ impl Connection {
         self.query_waiting(command, Duration::ZERO).await
     }
 
-    /// The same, for a command that blocks for up to `limit`.
+    /// Sends a command that blocks in Redis for up to `limit`.
     pub async fn query_waiting<T: FromRedisValue>(
         &self,
         command: &Cmd,
@@ -91,14 +93,14 @@ impl Connection {
         self.send(limit, |mut socket| async move { socket.req_packed_command(command).await }).await
     }
 
-    /// Sends the commands at once, and gives each one's reply. The first error fails them all.
+    /// Sends the commands as a pipeline, and returns each one's reply. Any error fails the call.
     pub async fn query_all<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, Error> {
         let size = |arg: Arg<&[u8]>| if let Arg::Simple(bytes) = arg { bytes.len() } else { 0 };
         let bytes: usize = commands.cmd_iter().flat_map(Cmd::args_iter).map(size).sum();
         self.query_bulk(commands, bytes as u64).await
     }
 
-    /// The same, for commands that move about so many bytes.
+    /// Like [`Self::query_all`], with extra time to transfer about `bytes`.
     pub async fn query_bulk<T: FromRedisValue>(
         &self,
         commands: &Pipeline,
@@ -111,29 +113,31 @@ impl Connection {
         .await
     }
 
-    async fn send<T: FromRedisValue, ExchangeReply: Future<Output = RedisResult<Value>>>(
+    async fn send<T: FromRedisValue, Reply: Future<Output = RedisResult<Value>>>(
         &self,
         extra_time: Duration,
-        request: impl Fn(MultiplexedConnection) -> ExchangeReply,
+        request: impl Fn(MultiplexedConnection) -> Reply,
     ) -> Result<T, Error> {
         let mut may_follow = !matches!(self.route, Route::Direct(_));
         loop {
-            let link = self.link().await?;
-            let mut socket = link.socket.clone();
+            let current = self.connected().await?;
+            let mut socket = current.socket.clone();
             socket.set_response_timeout(TIMEOUT + extra_time);
-            let error = match link.deposed.run_until_cancelled(request(socket)).await {
+            let error = match current.primary_replaced.run_until_cancelled(request(socket)).await {
                 Some(reply) => match reply.and_then(Value::extract_error) {
                     Ok(value) => return convert(value),
                     Err(error) => error,
                 },
                 None => return Err(Error::NoPrimary("the sentinels are replacing it".to_owned())),
             };
-            // A slot that migrates is waited for: scripts could not run on either node meanwhile.
+            // These errors leave the connection usable. `ASK` is not followed, because scripts
+            // cannot run on either node while a slot migrates; the caller tries again later.
             if matches!(error.code(), Some("NOSCRIPT" | "OOM" | "ASK" | "TRYAGAIN")) {
                 return Err(error.into());
             }
-            // After a time-out or `READONLY` the other end may be dead or demoted, with its socket open.
-            self.open().take_if(|open| Arc::ptr_eq(open, &link));
+            // After a time-out or `READONLY` the node may be dead or demoted though its socket is
+            // still open, so the connection is dropped.
+            self.open().take_if(|open| Arc::ptr_eq(open, &current));
             let has_moved = matches!(error.code(), Some("MOVED" | "READONLY"));
             if !(has_moved && std::mem::take(&mut may_follow)) {
                 return Err(error.into());
@@ -141,30 +145,30 @@ impl Connection {
         }
     }
 
-    async fn link(&self) -> Result<Arc<OpenConnection>, Error> {
-        let is_current = |link: &Arc<OpenConnection>| !link.deposed.is_cancelled();
-        if let Some(link) = self.open().clone().filter(is_current) {
-            return Ok(link);
+    async fn connected(&self) -> Result<Arc<OpenConnection>, Error> {
+        let is_current = |open: &Arc<OpenConnection>| !open.primary_replaced.is_cancelled();
+        if let Some(current) = self.open().clone().filter(is_current) {
+            return Ok(current);
         }
-        // No lock is held meanwhile, so that callers do not wait out each other's time-outs.
+        // No lock is held while connecting, so that callers do not wait out each other's time-outs.
         let made = Box::pin(self.connect()).await?;
         let mut open = self.open();
-        open.take_if(|link| !is_current(link));
+        open.take_if(|old| !is_current(old));
         Ok(open.get_or_insert_with(|| Arc::new(made)).clone())
     }
 
     async fn connect(&self) -> Result<OpenConnection, Error> {
-        let deposed = CancellationToken::new();
+        let primary_replaced = CancellationToken::new();
         let (socket, watcher) = match &self.route {
             Route::Direct(node) => (self.dialer.dial(node).await?, None),
             Route::Cluster(cluster) => (cluster.connect(&self.dialer).await?, None),
             Route::Sentinel(sentinels) => {
                 let (socket, primary) = sentinels.connect(&self.dialer).await?;
-                let watching = sentinels.clone().watch(primary, deposed.clone());
+                let watching = sentinels.clone().watch(primary, primary_replaced.clone());
                 (socket, Some(AbortOnDropHandle::new(tokio::spawn(watching))))
             }
         };
-        Ok(OpenConnection { socket, deposed, _watcher: watcher })
+        Ok(OpenConnection { socket, primary_replaced, _watcher: watcher })
     }
 
     fn open(&self) -> MutexGuard<'_, Option<Arc<OpenConnection>>> {
@@ -172,7 +176,7 @@ impl Connection {
     }
 }
 
-/// What is locked here stays whole even if a holder panics.
+/// Locks a mutex and ignores poisoning. The values locked here stay valid even if a holder panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -182,7 +186,7 @@ pub(crate) fn convert<T: FromRedisValue>(value: Value) -> Result<T, Error> {
     T::from_redis_value(value).map_err(|_| Error::damaged("reply"))
 }
 
-impl fmt::Debug for Connection {
+impl fmt::Debug for NodeConnection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
     }

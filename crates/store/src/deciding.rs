@@ -1,4 +1,8 @@
-//! The prioritizer's calls.
+//! The prioritizer's calls to Redis: taking over a queue, loading its state, storing decisions and
+//! expiring workers' leases.
+//!
+//! Decisions put runs, which are lists of ready messages, into lanes, from which workers claim
+//! them. There is one lane for each priority, and one for dead letters.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,13 +14,13 @@ use offramp_core::{
 use offramp_protocol::Stored;
 use redis::Value;
 
-use crate::inbox::PAGE;
+use crate::inbox::PAGE_SIZE;
 use crate::keys::usage_field;
-use crate::script::{Call, DECIDE, EXPIRE_LEASES, TAKE_OVER};
+use crate::script::{DECIDE, EXPIRE_LEASES, ScriptCall, TAKE_OVER};
 use crate::session::worker_of;
 use crate::{Error, InboxId, Presence, Store, new_token};
 
-/// A prioritizer's hold on the queue.
+/// The result of becoming the active prioritizer. Its next write must present `token`.
 #[derive(Debug)]
 pub struct TakeOver {
     pub token: Token,
@@ -24,10 +28,10 @@ pub struct TakeOver {
     pub state_lost: bool,
 }
 
-/// What a look at the workers' sessions has found.
+/// The result of checking the workers' leases.
 #[derive(Debug)]
 pub struct LeaseCheck {
-    /// How many claims of silent workers were revoked.
+    /// How many claims were revoked because their worker's lease had expired.
     pub revoked: u64,
     /// Each worker, and when it was last heard from.
     pub workers: Vec<(u32, Timestamp)>,
@@ -35,15 +39,16 @@ pub struct LeaseCheck {
     pub is_checked: bool,
 }
 
-/// Decisions, ready to be sent as often as it takes.
+/// Decisions encoded as a script call, which is safe to send again after an error.
 pub struct PackedDecisions {
-    call: Call,
+    call: ScriptCall,
     pub next: Token,
 }
 
 impl Store {
-    /// Fences the last prioritizer and clears the lanes. `None` if another holds the lease.
-    /// With `restart`, all state is dropped, and the committer opens the queue from Kafka's commit.
+    /// Fences the previous prioritizer and clears the lanes. Returns `None` if another prioritizer
+    /// holds the lease. With `restart`, all state is dropped, and the committer reopens the queue
+    /// from Kafka's commit.
     pub async fn take_over(
         &self,
         presence: &Presence,
@@ -64,8 +69,9 @@ impl Store {
         Ok(taken.then_some(TakeOver { token, state_lost }))
     }
 
-    /// Reads the whole queue, and the id of the last event in it. Unless the caller has just taken
-    /// over, the parts may disagree about messages that moved meanwhile.
+    /// Reads the queue's whole state, and the id of the last inbox event that it includes. The
+    /// reads are not atomic, so unless the caller has just taken over, they may disagree about
+    /// messages that moved meanwhile.
     pub async fn snapshot(&self) -> Result<(Snapshot, Option<InboxId>), Error> {
         let mut snapshot =
             Snapshot { summary: self.live_summary().await?.summary, ..Snapshot::default() };
@@ -89,7 +95,7 @@ impl Store {
         let mut last: Option<InboxId> = None;
         loop {
             let (events, id) = self.read_inbox(last.as_ref().map_or("0", |id| &id.0), None).await?;
-            let more = events.len() == PAGE;
+            let more = events.len() == PAGE_SIZE;
             snapshot.inbox.extend(events);
             last = id.or(last);
             if !more {
@@ -100,8 +106,9 @@ impl Store {
     }
 
     /// Under `order = "auto"` the ingestor exempts a message with a delay of its own from its key's
-    /// order. This does so for what was staged under another order, where it can be told: a due time
-    /// is the message's own if the queue has no `delay`.
+    /// order. This does the same for batches that were staged under another order. It works only if
+    /// the queue has no `delay`, since only then does a due time show that the delay is the
+    /// message's own.
     async fn exempt_own_delays(&self, snapshot: &mut Snapshot) -> Result<(), Error> {
         if self.0.queue.order != Order::Auto || !self.0.queue.delay.is_zero() {
             return Ok(());
@@ -162,7 +169,8 @@ impl Store {
         }
         call.arg(decisions.runs.len());
         for (n, run) in decisions.runs.iter().enumerate() {
-            // Runs of one score are ordered by their ids.
+            // Redis orders runs with equal scores by their ids, so an id starts with the first
+            // offset.
             let unique = next.0.wrapping_add(n as u64);
             let id = [run.header.first_offset.to_be_bytes(), unique.to_be_bytes()].concat();
             call.arg(score(run.header.lane, run.header.position)).bytes(id).bytes(run.encode());
@@ -193,7 +201,8 @@ impl Store {
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
-        // Under at-most-once a request starts a round at once, so only a commit that can move makes one.
+        // Under at-most-once a request wakes the committer at once, so a commit is requested only
+        // if it would advance.
         let is_due = |progress: &Progress| {
             self.0.queue.delivery != Delivery::AtMostOnce
                 || progress.unfinished.commit() > progress.confirmed_commit
@@ -202,8 +211,8 @@ impl Store {
         PackedDecisions { call, next }
     }
 
-    /// Stores the decisions, and returns where the lanes began before that. `None` if they were
-    /// refused, in which case the prioritizer must take over again.
+    /// Stores the decisions, and returns each lane's first run from before the new runs were added.
+    /// Returns `None` if Redis refused them, in which case the prioritizer must take over again.
     pub async fn decide(&self, packed: &PackedDecisions) -> Result<Option<LaneFronts>, Error> {
         let (stored, first_runs): (bool, Vec<(u64, Vec<u8>)>) = self.run(&packed.call).await?;
         let mut fronts = LaneFronts::default();
@@ -216,7 +225,7 @@ impl Store {
         Ok(stored.then_some(fronts))
     }
 
-    /// Revokes the claims of silent workers; `None` if the token is not current.
+    /// Revokes the claims of workers whose lease has expired. Returns `None` if `token` is stale.
     pub async fn expire_leases(&self, token: Token) -> Result<Option<LeaseCheck>, Error> {
         let mut call = EXPIRE_LEASES.call();
         call.arg(token.to_string()).arg(self.lease_millis());
@@ -228,13 +237,14 @@ impl Store {
         Ok(current.then_some(LeaseCheck { revoked, workers, is_checked }))
     }
 
-    /// The calls whose end is unknown, as far as the prioritizer has heard of them.
+    /// The handler calls that may still be running, as far as the prioritizer has heard of them.
     pub(crate) async fn unsettled_calls(&self) -> Result<Vec<UnsettledCall>, Error> {
         let all = self.scan(self.keys().unsettled()).await?;
         Ok(all.values().map(|call| UnsettledCall::decode(call)).collect::<Result<_, _>>()?)
     }
 
-    /// A whole hash, read in steps that are short for Redis.
+    /// Reads a whole hash in small steps, so that Redis is never blocked for long. The marker
+    /// field, whose name is empty, is left out.
     pub(crate) async fn scan(&self, key: String) -> Result<HashMap<String, Vec<u8>>, Error> {
         let (mut all, mut cursor) = (HashMap::new(), 0_u64);
         loop {

@@ -1,4 +1,4 @@
-//! What can go wrong with Redis, and what to do about it.
+//! This crate's error type, which describes a Redis failure and suggests a remedy to the operator.
 
 use std::fmt::Display;
 
@@ -6,7 +6,8 @@ use redis::{ErrorKind, RedisError};
 
 use crate::OtherOwner;
 
-/// All of these may pass, so services wait and try again. None holds a secret.
+/// A failed call to Redis. Any of these may be temporary, so services wait and try again. None
+/// holds a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}", describe(.0))]
@@ -24,7 +25,8 @@ pub enum Error {
     Format(#[from] offramp_protocol::Error),
 }
 
-// Not `#[from]`: as a source, the server's own words would be printed too.
+// `#[from]` would make the Redis error the source of this one, and the server's raw text, which may
+// quote a command's arguments, would be printed too.
 impl From<RedisError> for Error {
     fn from(error: RedisError) -> Self {
         Self::Redis(error)
@@ -37,7 +39,7 @@ impl Error {
         matches!(self, Self::Redis(error) if error.code() == Some("OOM"))
     }
 
-    /// Redis answers, but not to this user or password.
+    /// Redis has refused the login, or a command that this user may not run.
     pub fn is_denied(&self) -> bool {
         self.cause().is_some_and(|error| is_login(error) || is_forbidden(error))
     }
@@ -80,7 +82,8 @@ impl Error {
             }
             Some(_) => "see Redis's log",
             None if says("peer certificate") => {
-                "name its authority in redis.ca_file, and use a host name that is in its certificate"
+                "name its authority in redis.ca_file, and use a host name that is in its \
+                 certificate"
             }
             None if says("alert") => "give a certificate that it trusts in redis.cert_file",
             None if matches!(self, Self::Announced { .. }) => {
@@ -88,7 +91,8 @@ impl Error {
             }
             None if error.is_connection_refusal() => "start Redis, or correct redis.url",
             None => {
-                "check redis.url and that it is running (TLS needs rediss://, and often redis.cert_file)"
+                "check redis.url and that it is running (TLS needs rediss://, and often \
+                 redis.cert_file)"
             }
         }
     }
@@ -110,8 +114,8 @@ impl Error {
         Self::Announced { node: node.to_string(), error }
     }
 
-    /// Of the failures of several nodes, one from a node that answered, if any did.
-    pub(crate) fn most_telling(failures: Vec<Self>) -> Self {
+    /// Picks one of several nodes' failures to report, preferring that of a node that answered.
+    pub(crate) fn most_informative(failures: Vec<Self>) -> Self {
         let answered = |failure: &Self| {
             matches!(failure, Self::Announced { .. })
                 || failure.cause().is_none_or(|error| error.code().is_some())
@@ -126,7 +130,7 @@ fn is_login(error: &RedisError) -> bool {
 }
 
 fn is_forbidden(error: &RedisError) -> bool {
-    // Within a script, Redis says so only in words.
+    // An ACL failure inside a script has no error code of its own, so the text is searched.
     let says = |words| error.detail().is_some_and(|detail| detail.contains(words));
     error.code() == Some("NOPERM") || says("ACL failure") || says("The user executing the script")
 }
@@ -136,7 +140,7 @@ fn describe(error: &RedisError) -> String {
         (Some("NOAUTH"), _) => "it asks for a password".to_owned(),
         _ if is_login(error) => "it refused the user and password".to_owned(),
         (Some("ASK" | "TRYAGAIN"), _) => "the queue's slot is migrating".to_owned(),
-        // Redis quotes the arguments of a command that it does not know.
+        // Redis quotes the arguments of an unknown command. They may hold secrets, so they are cut.
         (Some(code), Some(detail)) => {
             format!("{code} {}", detail.split(", with args").next().unwrap_or_default())
         }

@@ -1,4 +1,5 @@
-//! The inbox, through which everyone speaks to the prioritizer.
+//! The inbox is the Redis stream through which ingestors, workers, the committer and operators send
+//! events to the prioritizer. This module appends to it and reads it.
 
 use std::time::Duration;
 
@@ -12,19 +13,19 @@ use crate::script::POST_EVENTS;
 use crate::{Error, Store};
 
 /// How many events one read takes. Each holds at most a few batches' worth of bookkeeping.
-pub(crate) const PAGE: usize = 256;
+pub(crate) const PAGE_SIZE: usize = 256;
 const REPLY_POLL: Duration = Duration::from_millis(5);
 
-/// The place of an event in the inbox.
+/// The stream id of an event in the inbox.
 #[derive(Clone, Debug)]
 pub struct InboxId(pub(crate) String);
 
 /// A page of events, and the id of the last.
-pub(crate) type Page = (Vec<Event>, Option<InboxId>);
+pub(crate) type EventPage = (Vec<Event>, Option<InboxId>);
 
 impl Store {
     /// The oldest events. If there are none, waits up to `limit` for one.
-    pub async fn await_events(&self, limit: Duration) -> Result<Page, Error> {
+    pub async fn await_events(&self, limit: Duration) -> Result<EventPage, Error> {
         self.read_inbox("0", Some(limit)).await
     }
 
@@ -41,15 +42,15 @@ impl Store {
         self.run::<Value>(&call).await.map(drop)
     }
 
-    /// Sends the prioritizer a command. `None` if it has not replied within `patience`, in which
-    /// case the command stays in the inbox until a prioritizer handles it.
+    /// Sends the prioritizer a command. Returns `None` if it has not replied within `timeout`, in
+    /// which case the command stays in the inbox until a prioritizer handles it.
     pub async fn command(
         &self,
         command: &Command,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<CommandReply>, Error> {
         self.post_events(std::slice::from_ref(command)).await?;
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         loop {
             let reply = self.pop(self.keys().reply(command.id)).await?;
             if reply.is_some() || Instant::now() >= deadline {
@@ -63,9 +64,9 @@ impl Store {
         &self,
         after: &str,
         block: Option<Duration>,
-    ) -> Result<Page, Error> {
+    ) -> Result<EventPage, Error> {
         let mut command = redis::cmd("XREAD");
-        command.arg("COUNT").arg(PAGE);
+        command.arg("COUNT").arg(PAGE_SIZE);
         let connection = match block.filter(|limit| !limit.is_zero()) {
             Some(limit) => {
                 command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);
@@ -74,7 +75,7 @@ impl Store {
             None => &self.0.connection,
         };
         command.arg("STREAMS").arg(self.keys().inbox()).arg(after);
-        // One stream, as [[name, entries]] or, under RESP3, as a map.
+        // The reply holds one stream, as [[name, entries]] or, under RESP3, as a map.
         let entries = match connection.query_waiting(&command, block.unwrap_or_default()).await? {
             Value::Array(streams) => {
                 streams.into_iter().find_map(|s| s.into_sequence().ok()?.pop())

@@ -34,12 +34,12 @@ pub use offramp_core::Scope;
 
 use crate::clock::Clock;
 pub use crate::commits::{PartitionOpening, RoundStart};
-use crate::connection::Connection;
+use crate::connection::NodeConnection;
 pub use crate::deciding::{LeaseCheck, PackedDecisions, TakeOver};
 pub use crate::error::Error;
 pub use crate::inbox::InboxId;
-use crate::keys::Keys;
-pub use crate::overview::{LiveSummary, Memory, Overview};
+use crate::keys::QueueKeys;
+pub use crate::overview::{LiveSummary, Overview, RedisMemory};
 pub use crate::owner::OtherOwner;
 use crate::owner::Ownership;
 pub use crate::payloads::PayloadRange;
@@ -53,14 +53,14 @@ pub use crate::stores::Stores;
 
 /// One queue in Redis. Clones share their connections, which are made when first needed.
 #[derive(Clone, Debug)]
-pub struct Store(Arc<Shared>);
+pub struct Store(Arc<StoreInner>);
 
 #[derive(Debug)]
-struct Shared {
-    connection: Connection,
-    /// A blocking read would stall everything else on its connection.
-    blocking: Connection,
-    keys: Keys,
+struct StoreInner {
+    connection: NodeConnection,
+    /// A second connection for blocking reads, which would stall every other command on the first.
+    blocking: NodeConnection,
+    keys: QueueKeys,
     clock: Clock,
     queue: Arc<Queue>,
     ownership: Ownership,
@@ -76,10 +76,10 @@ impl Store {
     fn with_stores(stores: &Stores, queue: &Arc<Queue>) -> Result<Self, offramp_config::Error> {
         let (config, sentinels) = (&stores.0.config, &stores.0.sentinels);
         let redis = &config.redis;
-        let keys = Keys::new(&redis.prefix, &queue.name);
-        Ok(Self(Arc::new(Shared {
-            connection: Connection::new(redis, sentinels, keys.inbox())?,
-            blocking: Connection::new(redis, sentinels, keys.inbox())?,
+        let keys = QueueKeys::new(&redis.prefix, &queue.name);
+        Ok(Self(Arc::new(StoreInner {
+            connection: NodeConnection::new(redis, sentinels, keys.inbox())?,
+            blocking: NodeConnection::new(redis, sentinels, keys.inbox())?,
             keys,
             clock: Clock::default(),
             queue: queue.clone(),
@@ -98,7 +98,7 @@ impl Store {
         self.0.connection.name()
     }
 
-    /// Redis's time, as of its last reply and the time since. It may lag, and never leads.
+    /// Redis's time: that of its last reply, plus the time since. It may lag but is never ahead.
     pub fn now(&self) -> Timestamp {
         self.0.clock.now()
     }
@@ -108,8 +108,8 @@ impl Store {
         (self.0.queue.lease / 4).min(Duration::from_secs(1))
     }
 
-    /// How long a service that has nothing to do may wait before it is heard from, or looks again.
-    /// All such waits of a process end together, since waking up costs more than looking.
+    /// How long a service with nothing to do may wait before it renews its lease or looks for work.
+    /// All such waits of a process end together, since waking up costs more than the calls do.
     pub fn idle_interval(&self) -> Duration {
         let elapsed = self.0.stores.0.created.elapsed();
         let period = (self.0.queue.lease / 4).min(Duration::from_secs(4));
@@ -117,7 +117,7 @@ impl Store {
         if left < period / 8 { left + period } else { left }
     }
 
-    fn keys(&self) -> &Keys {
+    fn keys(&self) -> &QueueKeys {
         &self.0.keys
     }
 
@@ -126,9 +126,10 @@ impl Store {
     }
 }
 
-/// A token that nobody else will pick.
+/// A random token, for fencing and for ids that must be unique across processes.
 pub fn new_token() -> Token {
-    // `fastrand` seeds itself from the time and the thread, which two containers may share.
+    // `fastrand` is not used, because it seeds itself from the time and the thread id, which two
+    // containers may share.
     use std::hash::{BuildHasher, RandomState};
     Token(RandomState::new().hash_one(0_u8))
 }

@@ -1,4 +1,4 @@
-//! Reading how a queue stands, for those who only look.
+//! Read-only views of a queue's state, for `offramp status`, the console and the lag monitor.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,12 @@ use crate::keys::read_usage;
 use crate::script::READ_SUMMARY;
 use crate::{Error, Store};
 
-/// The few figures that are cheap to read, all of one moment.
+/// The figures that are cheap to read, all taken in one atomic step.
 #[derive(Clone, Debug, Default)]
 pub struct LiveSummary {
     pub summary: Summary,
     pub paused: bool,
-    /// The next start that a rate limit has not given out.
+    /// The next start time that the rate limit has not given to a worker.
     pub next_start: Timestamp,
     /// When the committer last compared Redis with Kafka.
     pub checked: Timestamp,
@@ -24,31 +24,32 @@ pub struct LiveSummary {
     pub awaits_check: bool,
     /// How many events the prioritizer has yet to handle.
     pub inbox: u64,
-    /// For each lane that has runs, the one near its front that has waited longest.
+    /// For each priority with ready messages, the run (a list of such messages) near the front of
+    /// its lane that has waited longest.
     pub heads: Vec<RunHeader>,
 }
 
-/// Everything but the batches.
+/// All of a queue's state except its batches of messages.
 #[derive(Clone, Debug, Default)]
 pub struct Overview {
     pub now: Timestamp,
     pub cursors: BTreeMap<Partition, Cursors>,
     pub live: LiveSummary,
-    /// The parts that are paused; `vitals` says whether the whole is.
+    /// The topics and partitions that are paused. `live` says whether the whole queue is.
     pub pauses: Pauses,
     pub progress: Vec<Progress>,
     pub usage: Vec<Usage>,
-    /// What each claim has yet to report.
+    /// For each claim, the messages whose outcome the worker has not reported yet.
     pub claims: Vec<Run>,
     pub processes: Vec<ProcessRecord>,
     pub notices: Vec<Problem>,
     pub unsettled: Vec<UnsettledCall>,
-    pub memory: Memory,
+    pub memory: RedisMemory,
 }
 
 /// What `INFO` says of Redis. Managed services may leave any of it out.
 #[derive(Clone, Debug, Default)]
-pub struct Memory {
+pub struct RedisMemory {
     pub version: Option<String>,
     pub used: Option<u64>,
     pub limit: Option<u64>,
@@ -56,10 +57,10 @@ pub struct Memory {
     pub evicting: Option<String>,
 }
 
-/// The summary, whether paused, the next start and the last check.
-type State = (Option<Vec<u8>>, Option<String>, Option<f64>, Option<u64>);
+/// The fields read from the `state` hash: `summary`, `paused`, `next_start` and `checked`.
+type StateFields = (Option<Vec<u8>>, Option<String>, Option<f64>, Option<u64>);
 /// The reply of `read_summary.lua`.
-type SummaryReply = (State, u64, Vec<Vec<u8>>, bool);
+type SummaryReply = (StateFields, u64, Vec<Vec<u8>>, bool);
 
 impl Store {
     pub async fn live_summary(&self) -> Result<LiveSummary, Error> {
@@ -67,7 +68,8 @@ impl Store {
             self.run(&READ_SUMMARY.call()).await?;
         let header = |run: &Vec<u8>| Run::decode(run).map(|run| run.header);
         let mut heads = heads.iter().map(header).collect::<Result<Vec<_>, _>>()?;
-        // A retry that has just fallen due goes to the front, and would hide the wait behind it.
+        // Keep each lane's oldest run rather than its first. A retry that has just fallen due goes
+        // to the front, and would hide how long the runs behind it have waited.
         heads.dedup_by(|later, kept| {
             if later.lane == kept.lane && later.ready_at < kept.ready_at {
                 std::mem::swap(later, kept);
@@ -86,12 +88,13 @@ impl Store {
     }
 
     pub async fn overview(&self) -> Result<Overview, Error> {
-        // Cursors first: a message that is staged meanwhile then counts twice rather than never.
+        // The cursors, which say what is still unread, are read first. A message that is staged
+        // meanwhile is then counted twice rather than not at all.
         let cursors = self.all_cursors().await?;
         let live = self.live_summary().await?;
         let mut usage = redis::cmd("HGETALL");
         usage.arg(self.keys().usage());
-        let (usage, claims, pauses, progress, processes, notices, unsettled, memory) = tokio::try_join!(
+        let replies = tokio::try_join!(
             self.0.connection.query(&usage),
             self.claims(),
             self.pauses(),
@@ -101,6 +104,7 @@ impl Store {
             self.unsettled_calls(),
             async { Ok(self.memory().await.unwrap_or_default()) },
         )?;
+        let (usage, claims, pauses, progress, processes, notices, unsettled, memory) = replies;
         Ok(Overview {
             now: self.now(),
             cursors,
@@ -140,14 +144,14 @@ impl Store {
         Ok(alive)
     }
 
-    /// Uses `INFO`, since managed services deny `CONFIG`.
-    pub async fn memory(&self) -> Result<Memory, Error> {
+    /// Reads Redis's version and memory use. It uses `INFO`, since managed services deny `CONFIG`.
+    pub async fn memory(&self) -> Result<RedisMemory, Error> {
         let info: String =
             self.0.connection.query(redis::cmd("INFO").arg("server").arg("memory")).await?;
         let field =
             |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
         let bytes = |name| field(name).and_then(|bytes| bytes.parse::<u64>().ok());
-        Ok(Memory {
+        Ok(RedisMemory {
             version: field("redis_version").map(str::to_owned),
             used: bytes("used_memory"),
             limit: bytes("maxmemory").filter(|&limit| limit > 0),

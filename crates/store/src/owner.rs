@@ -1,7 +1,8 @@
-//! Which deployment a queue belongs to.
+//! Checks which deployment a queue's state in Redis belongs to.
 //!
-//! Two deployments may share a Redis and a queue's name by mistake. So every script is told the
-//! owner that its caller has accepted as its own deployment, and does nothing under any other.
+//! Two deployments may share a Redis and a queue's name by mistake. So Redis records an owner, with
+//! a stamp that changes whenever the owner does. Every script is sent the stamp that its caller has
+//! accepted as its own deployment's, and does nothing if the stored stamp differs.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,18 +14,18 @@ use offramp_protocol::{Code, Owner, Problem, Stored};
 use crate::script::{BEGIN_ROUND, SET_OWNER};
 use crate::{Error, Store, new_token};
 
-/// A stamp that no owner has.
+/// A stamp that matches no owner, so that the script returns the stored owner to be checked.
 const NO_SUCH_OWNER: &str = "?";
 
 /// The owner as Redis has it. Its stamp changes whenever it does.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Recorded {
+pub(crate) struct RecordedOwner {
     stamp: String,
     /// `None` until a committer has opened a partition.
     owner: Option<Owner>,
 }
 
-/// Why this process may not use the queue.
+/// The queue belongs to another deployment, so this process may not use it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("its queue {queue} belongs to another deployment, which has {theirs} and not {ours}")]
 pub struct OtherOwner {
@@ -32,36 +33,38 @@ pub struct OtherOwner {
     theirs: String,
     ours: String,
     stamp: String,
-    kinship: Kinship,
+    relation: OwnerRelation,
 }
 
-/// Whether the owner may be this very deployment, before a change of its settings.
+/// How a different owner relates to this deployment. It may be this same deployment from before a
+/// change of its settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kinship {
+enum OwnerRelation {
     Unrelated,
-    /// The same group and cluster. What is staged is of topics that are no longer read.
+    /// The group and cluster are the same, but the staged messages are of topics that this
+    /// deployment does not read.
     OtherTopics,
-    /// The same, except that `redis.deployment` has been added or removed.
-    Renamed,
+    /// The only difference is that `redis.deployment` has been added or removed.
+    DeploymentChanged,
 }
 
-/// This process's deployment, and what it has made of the owners that it has met.
+/// The identity of this process's deployment, and the results of comparing stored owners with it.
 #[derive(Debug)]
 pub(crate) struct Ownership {
     queue: Arc<Queue>,
     deployment: Option<String>,
     brokers: String,
     cluster: ClusterId,
-    judged: Mutex<Judged>,
+    checks: Mutex<OwnerChecks>,
 }
 
 #[derive(Debug, Default)]
-struct Judged {
-    accepted: Option<Recorded>,
+struct OwnerChecks {
+    accepted: Option<RecordedOwner>,
     refused: Option<(OtherOwner, Instant)>,
 }
 
-impl Recorded {
+impl RecordedOwner {
     pub fn read((stamp, origin, record): (String, String, Option<Vec<u8>>)) -> Result<Self, Error> {
         let rest = record.as_deref().map(Owner::decode).transpose()?.unwrap_or_default();
         Ok(Self { stamp, owner: rest.with_origin(&origin) })
@@ -69,12 +72,13 @@ impl Recorded {
 }
 
 impl OtherOwner {
-    pub const REMEDY: &str = "give each deployment its own redis.prefix or queue name; or, once the \
-        other has stopped for good, take the queue over with offramp seek";
+    pub const REMEDY: &str = "give each deployment its own redis.prefix or queue name; or, once \
+        the other has stopped for good, take the queue over with offramp seek";
 
-    /// Whether the queue passes to this deployment by itself, if the owner has stopped.
+    /// Whether the owner may be this deployment under earlier settings. If so, the committer takes
+    /// the queue over by itself once the owner has stopped.
     pub fn may_be_earlier_settings(&self) -> bool {
-        self.kinship != Kinship::Unrelated
+        self.relation != OwnerRelation::Unrelated
     }
 
     pub fn difference(&self) -> String {
@@ -99,66 +103,73 @@ impl Ownership {
             deployment: config.redis.deployment.clone(),
             brokers: config.kafka.brokers.to_string(),
             cluster: config.kafka.cluster_id.clone(),
-            judged: Mutex::default(),
+            checks: Mutex::default(),
         }
     }
 
     /// The stamp to send with a script.
     pub fn accepted_stamp(&self) -> String {
-        // The cluster's id may have become known since the owner was accepted.
-        let is_still_ours = |recorded: &&Recorded| {
+        // The Kafka cluster's id may have become known since the owner was accepted, so it is
+        // compared again.
+        let is_still_ours = |recorded: &&RecordedOwner| {
             recorded.owner.as_ref().is_none_or(|owner| self.other_cluster(owner).is_none())
         };
-        let judged = self.judged();
-        let accepted = judged.accepted.as_ref().filter(is_still_ours);
+        let checks = self.checks();
+        let accepted = checks.accepted.as_ref().filter(is_still_ours);
         accepted.map_or(NO_SUCH_OWNER, |recorded| &recorded.stamp).to_owned()
     }
 
-    /// Gives the owner's stamp, unless it is another deployment.
-    pub fn accept(&self, recorded: Recorded) -> Result<String, Error> {
-        let mut judged = self.judged();
-        judged.accepted = None;
+    /// Accepts the stored owner and returns its stamp, or fails if it is another deployment.
+    pub fn accept(&self, recorded: RecordedOwner) -> Result<String, Error> {
+        let mut checks = self.checks();
+        checks.accepted = None;
         if let Some(other) = self.compare(&recorded) {
-            judged.refused = Some((other.clone(), Instant::now()));
+            checks.refused = Some((other.clone(), Instant::now()));
             return Err(Error::OtherOwner(other.into()));
         }
-        // When Redis has been emptied, the owner gets the time to record itself again.
-        let patience = self.queue.lease * 2 + Duration::from_secs(5);
-        if let (None, Some((other, when))) = (&recorded.owner, &judged.refused)
-            && when.elapsed() < patience
+        // If Redis was emptied just after another owner was seen, that owner gets time to record
+        // itself again before this deployment may use the queue.
+        let grace_period = self.queue.lease * 2 + Duration::from_secs(5);
+        if let (None, Some((other, when))) = (&recorded.owner, &checks.refused)
+            && when.elapsed() < grace_period
         {
             return Err(Error::OtherOwner(other.clone().into()));
         }
-        *judged = Judged { accepted: Some(recorded.clone()), refused: None };
+        *checks = OwnerChecks { accepted: Some(recorded.clone()), refused: None };
         Ok(recorded.stamp)
     }
 
-    fn compare(&self, recorded: &Recorded) -> Option<OtherOwner> {
+    fn compare(&self, recorded: &RecordedOwner) -> Option<OtherOwner> {
         let (owner, queue) = (recorded.owner.as_ref()?, &self.queue);
-        let other = |theirs, ours, kinship| {
+        let other = |theirs, ours, relation| {
             let (queue, stamp) = (queue.name.clone(), recorded.stamp.clone());
-            Some(OtherOwner { queue, theirs, ours, stamp, kinship })
+            Some(OtherOwner { queue, theirs, ours, stamp, relation })
         };
         let name = |deployment: &Option<String>| match deployment {
             Some(name) => format!("redis.deployment = {name:?}"),
             None => "an unset redis.deployment".to_owned(),
         };
-        // Where only the origin is stored, the topics and the deployment are unknown.
-        let is_whole = !owner.topics.is_empty();
-        let is_renamed = is_whole && owner.deployment != self.deployment;
+        // A record without topics comes from the `origin` key alone, which holds only the group and
+        // the cluster. The topics and the deployment cannot be compared then.
+        let is_complete = !owner.topics.is_empty();
+        let deployment_differs = is_complete && owner.deployment != self.deployment;
         let shares_a_topic = owner.topics == queue.topics.canonical()
             || owner.found_topics.iter().any(|topic| queue.topics.matches(topic));
         if owner.group != queue.group {
-            other(format!("group {}", owner.group), queue.group.clone(), Kinship::Unrelated)
+            other(format!("group {}", owner.group), queue.group.clone(), OwnerRelation::Unrelated)
         } else if let Some(ours) = self.other_cluster(owner) {
-            other(format!("Kafka cluster {}", owner.cluster), ours.to_string(), Kinship::Unrelated)
-        } else if is_renamed && owner.deployment.is_some() && self.deployment.is_some() {
-            other(name(&owner.deployment), name(&self.deployment), Kinship::Unrelated)
-        } else if is_whole && !shares_a_topic {
+            other(
+                format!("Kafka cluster {}", owner.cluster),
+                ours.to_string(),
+                OwnerRelation::Unrelated,
+            )
+        } else if deployment_differs && owner.deployment.is_some() && self.deployment.is_some() {
+            other(name(&owner.deployment), name(&self.deployment), OwnerRelation::Unrelated)
+        } else if is_complete && !shares_a_topic {
             let theirs = format!("the topics {}", owner.topics);
-            other(theirs, queue.topics.canonical(), Kinship::OtherTopics)
-        } else if is_renamed {
-            other(name(&owner.deployment), name(&self.deployment), Kinship::Renamed)
+            other(theirs, queue.topics.canonical(), OwnerRelation::OtherTopics)
+        } else if deployment_differs {
+            other(name(&owner.deployment), name(&self.deployment), OwnerRelation::DeploymentChanged)
         } else {
             None
         }
@@ -180,8 +191,8 @@ impl Ownership {
         }
     }
 
-    fn judged(&self) -> MutexGuard<'_, Judged> {
-        self.judged.lock().unwrap_or_else(PoisonError::into_inner)
+    fn checks(&self) -> MutexGuard<'_, OwnerChecks> {
+        self.checks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -196,20 +207,20 @@ impl Store {
 
     /// The owner that was last found to be this deployment, if one is recorded.
     pub fn accepted_owner(&self) -> Option<Owner> {
-        self.0.ownership.judged().accepted.as_ref()?.owner.clone()
+        self.0.ownership.checks().accepted.as_ref()?.owner.clone()
     }
 
-    /// Records this deployment as the owner, unless it is already. Only the active committer may,
-    /// and the cluster's id must be known.
+    /// Records this deployment as the owner, unless it is already. Only the active committer may
+    /// call this, and only once the Kafka cluster's id is known.
     pub async fn record_owner(&self, found_topics: Vec<String>) -> Result<(), Error> {
         let ours = self.0.ownership.ours(found_topics);
         if self.accepted_owner().as_ref() != Some(&ours) {
-            self.run::<redis::Value>(&self.own(&ours, "update", None)).await?;
+            self.run::<redis::Value>(&self.set_owner_call(&ours, "update", None)).await?;
         }
         Ok(())
     }
 
-    /// When any process of the owner was last heard from, in a form that is only to be compared.
+    /// When any of the owner's processes was last heard from. Use it only to detect a change.
     pub async fn owners_last_heartbeat(&self) -> Result<u64, Error> {
         let mut command = redis::cmd("HGET");
         command.arg(self.keys().state()).arg("seen");
@@ -221,20 +232,26 @@ impl Store {
         self.0.connection.query(redis::cmd("EXISTS").arg(self.keys().lease("committer"))).await
     }
 
-    /// Takes the queue from another owner, and drops what that has staged. False if its committer is
-    /// running, or if it has been heard from since `silent_since`. The cluster's id must be known.
+    /// Takes the queue from another owner, and drops its state unless only `redis.deployment`
+    /// differs. Returns false if that owner's committer is running, or if any of its processes has
+    /// been heard from since `silent_since`. The Kafka cluster's id must be known.
     pub async fn replace_owner(
         &self,
         other: &OtherOwner,
         silent_since: Option<u64>,
     ) -> Result<bool, Error> {
         let ours = self.0.ownership.ours(self.0.ownership.queue.topics.names().to_vec());
-        let mode = if other.kinship == Kinship::Renamed { "keep" } else { "wipe" };
-        let call = self.own(&ours, mode, silent_since);
+        let mode = if other.relation == OwnerRelation::DeploymentChanged { "keep" } else { "wipe" };
+        let call = self.set_owner_call(&ours, mode, silent_since);
         Ok(matches!(self.run_under(redis::pipe(), &call, &other.stamp).await?, Ok((true,))))
     }
 
-    fn own(&self, owner: &Owner, mode: &str, silent_since: Option<u64>) -> crate::script::Call {
+    fn set_owner_call(
+        &self,
+        owner: &Owner,
+        mode: &str,
+        silent_since: Option<u64>,
+    ) -> crate::script::ScriptCall {
         let (keys, mut call) = (self.keys(), SET_OWNER.call());
         call.key(keys.lease("committer")).key(keys.lease("prioritizer")).key(keys.processes());
         call.key(keys.pauses()).key(keys.confirmed()).key(keys.notices()).key(keys.unsettled());

@@ -1,4 +1,5 @@
-//! Pausing the queue or parts of it, and stopping it at a drain's boundary.
+//! Operators' calls to pause and resume the queue or parts of it, and to stop it at a drain's
+//! boundary, which is an offset for each partition.
 
 use offramp_core::{DrainBoundary, Partition, Pauses, Scope};
 use offramp_protocol::{BOUNDARY_FIELD, Stored, decode_pauses, scope_field};
@@ -8,7 +9,7 @@ use crate::script::PAUSE;
 use crate::{Error, Store, new_token};
 
 impl Store {
-    /// Pauses or resumes a part of the queue. Calls that have been claimed still finish.
+    /// Pauses or resumes a part of the queue. Messages that workers have claimed still finish.
     ///
     /// Resuming lifts the pauses within the scope and none that is wider. Resuming the whole queue
     /// also ends a drain.
@@ -22,11 +23,13 @@ impl Store {
             fields.push((scope_field(scope), vec![b'1']));
         }
         self.change_pauses(scope.is_whole().then_some(paused), fields).await?;
-        // The commit records a resume, so that an old snapshot cannot bring the pause back.
+        // A resume is recorded in the commit metadata, so that restoring an old Redis snapshot
+        // cannot bring the pause back.
         if paused { Ok(()) } else { self.request_commit().await }
     }
 
-    /// Lifts every pause that covers one of these partitions, and no other.
+    /// Lifts the pauses that cover any of these partitions, including that of the whole queue, and
+    /// ends any drain.
     pub async fn lift_pauses(&self, partitions: &[&Partition]) -> Result<(), Error> {
         let scopes = self.pauses().await?.scopes.into_iter();
         let covering = scopes.filter(|scope| partitions.iter().any(|of| scope.covers(of)));
@@ -35,8 +38,8 @@ impl Store {
         self.change_pauses(Some(false), deleted).await
     }
 
-    /// Lets only what is below the boundary run, or with `paused` not even that. Once the inbox
-    /// has been empty after this call, the progress covers everything that was reported before it.
+    /// Lets only messages below the boundary run, or none at all with `paused`. Once the inbox has
+    /// been empty after this call, the stored progress covers every outcome reported before it.
     pub async fn stop_at(&self, boundary: &DrainBoundary, paused: bool) -> Result<(), Error> {
         let fields = vec![(BOUNDARY_FIELD.to_owned(), boundary.encode())];
         self.change_pauses(Some(paused), fields).await

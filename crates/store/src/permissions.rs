@@ -1,8 +1,10 @@
-//! What Offramp's Redis user must be allowed.
+//! Lists the Redis commands that Offramp needs, and checks them against the user's ACL for
+//! `offramp check`.
 
 use crate::{Error, Store};
 
-/// Each command that is sent or called from a script, in a form that Redis can judge. `@` is a key.
+/// Each command that this crate or its scripts use, with placeholder arguments so that Redis can
+/// check it against the ACL. `@` stands for a key.
 const COMMANDS: &[&str] = &[
     "blpop @ 1",
     "del @",

@@ -1,4 +1,5 @@
-//! Each service's heartbeat: that it is alive, what is in its way, and its role's lease.
+//! The heartbeat that every service sends to Redis. It shows that the process is alive, carries its
+//! problems to `offramp status`, and holds the lease of a service that has one active copy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,25 +15,25 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::script::HEARTBEAT;
 use crate::{Error, Store, new_token};
 
-/// How long a process that is stopping tries to hand its role back.
+/// How long a process that is stopping tries to release its lease.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// One copy of a service, known to Redis for as long as this lives.
+/// Registers one copy of a service in Redis, and sends its heartbeats until this is dropped.
 #[derive(Debug)]
 pub struct Presence {
-    shared: Arc<Shared>,
+    shared: Arc<PresenceInner>,
     stop: CancellationToken,
     beating: AbortOnDropHandle<()>,
 }
 
 #[derive(Debug)]
-struct Shared {
+struct PresenceInner {
     store: Store,
     id: String,
     /// Only one copy of the service may be active.
     exclusive: bool,
     process: watch::Sender<ProcessRecord>,
-    /// Until when the lease is surely ours.
+    /// Until when this process is certain to hold the service's lease.
     held_until: watch::Sender<Option<Instant>>,
 }
 
@@ -53,7 +54,7 @@ impl Presence {
         let active = !exclusive;
         let process =
             ProcessRecord { service, name, active, settings, slots, problems: Vec::new() };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(PresenceInner {
             store: store.clone(),
             id: new_token().to_string(),
             exclusive,
@@ -65,18 +66,19 @@ impl Presence {
         Self { shared, stop, beating }
     }
 
-    /// Whether it holds its role's lease at this moment.
+    /// Whether this process holds the service's lease, and so is the active copy.
     pub fn leads(&self) -> bool {
-        is_ahead(&self.shared.held_until.borrow())
+        is_in_future(&self.shared.held_until.borrow())
     }
 
-    /// Waits until it holds its role's lease.
+    /// Waits until this process holds the service's lease.
     pub async fn lead(&self) {
-        // The sender lives as long as `self`.
-        let _ = self.shared.held_until.subscribe().wait_for(is_ahead).await;
+        // The wait cannot fail, because the sender lives as long as `self`.
+        let _ = self.shared.held_until.subscribe().wait_for(is_in_future).await;
     }
 
-    /// Replaces this process's problems of the given kinds. One that goes on keeps its start.
+    /// Replaces this process's problems of the given kinds. A problem that persists keeps its start
+    /// time.
     pub fn report(&self, kinds: &[Code], mut problems: Vec<Problem>) {
         self.shared.process.send_if_modified(|process| {
             problems
@@ -87,14 +89,15 @@ impl Presence {
                 problem.since = old.map_or(problem.since, |old| old.since);
             }
             let subjects = problems.iter().map(Problem::subject);
-            let news = !subjects.eq(process.problems.iter().map(Problem::subject));
-            // New words can wait for the next beat.
+            let has_changed = !subjects.eq(process.problems.iter().map(Problem::subject));
+            // Only a problem that appears or ends triggers a heartbeat. A changed text waits for
+            // the next one.
             process.problems = problems;
-            news
+            has_changed
         });
     }
 
-    /// Hands the role back, so that the next copy need not wait for the lease to end.
+    /// Releases the lease, so that the next copy need not wait for it to expire.
     pub async fn leave(self) {
         self.stop.cancel();
         let _ = time::timeout(LEAVE_TIMEOUT, self.beating).await;
@@ -109,18 +112,18 @@ impl Presence {
     }
 }
 
-fn is_ahead(until: &Option<Instant>) -> bool {
+fn is_in_future(until: &Option<Instant>) -> bool {
     until.is_some_and(|until| until > Instant::now())
 }
 
-impl Shared {
+impl PresenceInner {
     async fn beat(self: Arc<Self>, stop: CancellationToken) {
         let mut changes = self.process.subscribe();
         while !stop.is_cancelled() {
             let sent = Instant::now();
             changes.mark_unchanged();
             let mut is_active = false;
-            // The service's own calls fail too, and name the server.
+            // An error is ignored here, because the service's own calls fail too and report it.
             if let Ok(holds) = self.heartbeat(if self.exclusive { "lead" } else { "serve" }).await {
                 self.held_until.send_replace(holds.then_some(sent + self.store.0.queue.lease));
                 is_active = holds || !self.exclusive;
@@ -128,9 +131,14 @@ impl Shared {
                     std::mem::replace(&mut process.active, is_active) != is_active
                 });
             }
-            // One that stands by keeps asking, and one with a problem keeps its words fresh.
-            let is_calm = is_active && self.process.borrow().problems.is_empty();
-            let pause = if is_calm { self.store.idle_interval() } else { self.store.heartbeat() };
+            // A standby beats at the faster rate so that it gets the lease soon, and a process with
+            // a problem does so to keep the problem's text up to date.
+            let is_active_and_healthy = is_active && self.process.borrow().problems.is_empty();
+            let pause = if is_active_and_healthy {
+                self.store.idle_interval()
+            } else {
+                self.store.heartbeat()
+            };
             stop.run_until_cancelled(time::timeout(pause, changes.changed())).await;
         }
         let _ = self.heartbeat("leave").await;
@@ -150,7 +158,8 @@ impl Shared {
     }
 }
 
-/// The settings on which the processes of a queue must agree for its promises to hold.
+/// The settings on which all processes of a queue must agree for its guarantees to hold. They are
+/// published so that a mismatch can be reported.
 fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
     let settings = [
         ("group", queue.group.clone()),

@@ -1,4 +1,4 @@
-//! The lag monitor's latest decisions.
+//! Stores and reads the lag monitor's latest decision on how many replicas each service needs.
 
 use offramp_core::Timestamp;
 use offramp_protocol::{Scale, Stored, StoredScale};
@@ -12,7 +12,7 @@ impl Store {
     pub async fn scales(&self) -> Result<Vec<(Scale, Timestamp)>, Error> {
         let stored: Vec<Vec<u8>> =
             self.0.connection.query(redis::cmd("HVALS").arg(self.keys().scales())).await?;
-        // Only a script's reply carries the time.
+        // This call is made to update the clock, since only a script's reply carries Redis's time.
         self.live_summary().await?;
         let decisions =
             stored.iter().map(|bytes| StoredScale::decode(bytes).map(|of| (of.0, of.1)));

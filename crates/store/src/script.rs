@@ -1,11 +1,14 @@
-//! Calling the scripts of `lua/`.
+//! Assembles the Lua scripts of `lua/` and calls them.
+//!
+//! Every script starts with `prelude.lua`, which checks that the queue belongs to the caller's
+//! deployment. Every successful reply starts with Redis's time, which updates the store's clock.
 
 use std::sync::LazyLock;
 
 use redis::{Cmd, FromRedisValue, Pipeline, ToRedisArgs, Value};
 
 use crate::connection::convert;
-use crate::owner::Recorded;
+use crate::owner::RecordedOwner;
 use crate::{Error, Store};
 
 pub(crate) struct Script {
@@ -16,7 +19,10 @@ pub(crate) struct Script {
 macro_rules! scripts {
     ($($name:ident: $($file:literal)+,)*) => {$(
         pub(crate) static $name: LazyLock<Script> = LazyLock::new(|| {
-            let source = concat!(include_str!("../lua/prelude.lua"), $(include_str!(concat!("../lua/", $file))),+);
+            let source = concat!(
+                include_str!("../lua/prelude.lua"),
+                $(include_str!(concat!("../lua/", $file))),+
+            );
             Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
         });
     )*};
@@ -43,19 +49,19 @@ scripts! {
 }
 
 /// The keys and arguments of one call, beyond the common keys.
-pub(crate) struct Call {
+pub(crate) struct ScriptCall {
     script: &'static Script,
     keys: Vec<String>,
     args: Vec<Vec<u8>>,
 }
 
 impl Script {
-    pub fn call(&'static self) -> Call {
-        Call { script: self, keys: Vec::new(), args: Vec::new() }
+    pub fn call(&'static self) -> ScriptCall {
+        ScriptCall { script: self, keys: Vec::new(), args: Vec::new() }
     }
 }
 
-impl Call {
+impl ScriptCall {
     pub fn key(&mut self, key: String) -> &mut Self {
         self.keys.push(key);
         self
@@ -66,7 +72,7 @@ impl Call {
         self
     }
 
-    /// An argument that need not be copied.
+    /// Adds an argument without copying it.
     pub fn bytes(&mut self, arg: Vec<u8>) -> &mut Self {
         self.args.push(arg);
         self
@@ -90,17 +96,17 @@ impl Call {
 }
 
 impl Store {
-    /// Runs a script, and gives the tuple that follows the time in its reply. It is refused if the
+    /// Runs a script, and returns the values that follow the time in its reply. It fails if the
     /// queue belongs to another deployment.
-    pub(crate) async fn run<T: FromRedisValue>(&self, call: &Call) -> Result<T, Error> {
+    pub(crate) async fn run<T: FromRedisValue>(&self, call: &ScriptCall) -> Result<T, Error> {
         self.run_after(redis::pipe(), call).await
     }
 
-    /// The same, in one round trip with the commands before it.
+    /// Like [`Self::run`], but sends the commands of `before` first, in the same round trip.
     pub(crate) async fn run_after<T: FromRedisValue>(
         &self,
         mut before: Pipeline,
-        call: &Call,
+        call: &ScriptCall,
     ) -> Result<T, Error> {
         let mut stamp = self.0.ownership.accepted_stamp();
         loop {
@@ -111,18 +117,20 @@ impl Store {
         }
     }
 
-    /// Runs a script if the owner has this stamp, and otherwise gives the owner that there is.
+    /// Runs a script if the stored owner has this stamp. Otherwise the inner `Err` holds that
+    /// owner.
     pub(crate) async fn run_under<T: FromRedisValue>(
         &self,
         mut before: Pipeline,
-        call: &Call,
+        call: &ScriptCall,
         stamp: &str,
-    ) -> Result<Result<T, Recorded>, Error> {
+    ) -> Result<Result<T, RecordedOwner>, Error> {
         let (connection, common) = (&self.0.connection, &self.keys().common);
         before.add_command(call.command(common, "EVALSHA", &call.script.hash, stamp));
         let reply = match connection.query_all(&before).await {
             Ok(Value::Array(mut replies)) => replies.pop(),
-            // Unlike SCRIPT LOAD, EVAL needs no other node of a cluster.
+            // Redis does not have the script yet. EVAL loads it and, unlike SCRIPT LOAD, involves
+            // no other node of a cluster.
             Err(Error::Redis(error)) if error.code() == Some("NOSCRIPT") => {
                 let command = call.command(common, "EVAL", call.script.source, stamp);
                 Some(connection.query(&command).await?)
@@ -135,7 +143,7 @@ impl Store {
                 self.0.clock.set(micros as u64);
                 convert(Value::Array(reply)).map(Ok)
             }
-            _ => Recorded::read(convert(Value::Array(reply))?).map(Err),
+            _ => RecordedOwner::read(convert(Value::Array(reply))?).map(Err),
         }
     }
 }

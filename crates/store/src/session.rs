@@ -1,4 +1,9 @@
-//! The calls of whoever claims runs: a worker, or the committer for dead letters.
+//! Claiming messages and reporting their outcomes, as workers do for jobs and the committer does
+//! for dead letters.
+//!
+//! Ready messages wait in lanes: one for each priority, and one for dead letters. A lane holds
+//! runs, which are lists of chains, and a chain is the messages of one key that must run in order.
+//! A claim is the part of a run that one session has taken.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,30 +12,31 @@ use offramp_core::{Outcome, Probe, Report, Run, SettledCall, Token, UnsettledCal
 use offramp_protocol::{InboxEvent, Stored, decode_claim};
 use redis::Value;
 
-use crate::script::{Call, EXCHANGE};
+use crate::script::{EXCHANGE, ScriptCall};
 use crate::{Error, Store, new_token};
 
-/// What stands for the worker in the names of sessions on the dead lane.
+/// The worker id of the committer's sessions, which claim only dead letters.
 const NO_WORKER: u32 = 0;
 
-/// One lease, the claims held under it, and the outcomes that Redis has yet to hear.
+/// One lease, the claims held under it, and the outcomes that have not been sent to Redis yet.
 ///
-/// Its calls are numbered. Redis therefore knows a resend, and refuses the session if it has
-/// revoked it or has lost any of its calls.
+/// A session numbers its calls. Redis can therefore recognize a repeated call, and refuses the
+/// session if it has revoked it or has lost any of its calls.
 #[derive(Debug)]
 pub struct Session {
-    /// Its upper half names the worker, and stays when a session is refused and starts again.
+    /// The upper half identifies the worker, and is kept when a refused session starts again.
     id: Token,
     calls: u64,
     letters: bool,
-    claims: HashMap<ClaimId, Unreported>,
+    claims: HashMap<ClaimId, OpenClaim>,
     report: Report,
-    /// The calls whose end has become unknown, or known, since the last report.
+    /// The handler calls whose end has become unknown (`unsettled`) or known (`settled`) since the
+    /// last report.
     unsettled: Vec<UnsettledCall>,
     settled: Vec<SettledCall>,
 }
 
-/// A session's name, a call's number and a place in its reply.
+/// Identifies a claim by its session, the number of the call, and its place in that call's reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClaimId(Token, u64, usize);
 
@@ -41,8 +47,8 @@ pub struct Claim {
 }
 
 #[derive(Debug)]
-struct Unreported {
-    /// A bit for each ticket that has an outcome.
+struct OpenClaim {
+    /// A bit for each entry of the claimed run, set once the entry has an outcome.
     reported: Vec<u8>,
     left: usize,
     changed: bool,
@@ -61,13 +67,14 @@ pub struct ClaimRequest {
 pub enum ClaimMode {
     #[default]
     Work,
-    /// The worker is quiet enough for a message that must run alone.
+    /// The worker is idle enough to take a message that is suspected of crashing workers, and that
+    /// must therefore run alone.
     Alone,
     Probe(Probe),
 }
 
-/// A call, ready to be sent as often as it takes.
-pub struct Exchange(Call);
+/// An encoded call to `exchange.lua`, which is safe to send again after an error.
+pub struct Exchange(ScriptCall);
 
 #[derive(Debug)]
 pub struct ClaimResult {
@@ -82,19 +89,19 @@ pub struct ClaimResult {
 pub enum LaneBacklog {
     Nothing,
     More,
-    /// The next message must run alone.
+    /// The next message is suspected of crashing workers, and must run alone.
     Suspect,
-    /// The rate limit gives out no start yet.
+    /// Messages are waiting, but the rate limit allows no start yet.
     Limited,
 }
 
 impl Session {
-    /// A session on the work lanes.
+    /// A worker's session, which claims from the priorities' lanes.
     pub fn for_work() -> Self {
         Self::new(false, new_token().0 as u32 | 1)
     }
 
-    /// A session on the dead lane.
+    /// The committer's session, which claims from the lane of dead letters.
     pub fn for_letters() -> Self {
         Self::new(true, NO_WORKER)
     }
@@ -111,8 +118,8 @@ impl Session {
         }
     }
 
-    /// Notes the outcomes of a claim's tickets, by position. False if the claim is not this
-    /// session's: it was refused, and someone else will run its messages.
+    /// Records outcomes for a claim's entries, each given by its index. Returns false if the
+    /// session was refused since it made the claim, in which case another will run those messages.
     pub fn add_outcomes(
         &mut self,
         claim: &Claim,
@@ -121,7 +128,7 @@ impl Session {
         let Some(open) = self.claims.get_mut(&claim.id) else { return false };
         for (entry, outcome) in outcomes {
             let (byte, bit) = (&mut open.reported[entry / 8], 1 << (entry % 8));
-            assert!(*byte & bit == 0, "a ticket has one outcome");
+            assert!(*byte & bit == 0, "an entry has only one outcome");
             *byte |= bit;
             open.left -= 1;
             open.changed = true;
@@ -135,7 +142,8 @@ impl Session {
         &mut self.report
     }
 
-    /// Must come no later than the outcome of the call's message.
+    /// Records a handler call that may still be running. Call this no later than its message's
+    /// outcome is added, or the key's next message could start while the call runs.
     pub fn note_unsettled(&mut self, call: UnsettledCall) {
         self.unsettled.push(call);
     }
@@ -144,7 +152,7 @@ impl Session {
         self.settled.push(SettledCall { id, succeeded });
     }
 
-    /// Whether there is anything for [`Self::exchange`] to tell.
+    /// Whether [`Self::exchange`] has anything to report.
     pub fn has_news(&self) -> bool {
         !(self.report.is_empty() && self.unsettled.is_empty() && self.settled.is_empty())
     }
@@ -154,7 +162,8 @@ impl Session {
         !self.claims.is_empty()
     }
 
-    /// Packs the next call. It must be answered before another is packed.
+    /// Builds the next call, which reports and claims. Its reply must be received before another
+    /// call is built.
     pub fn exchange(&mut self, store: &Store, want: ClaimRequest) -> Exchange {
         let mut report = std::mem::take(&mut self.report);
         report.letters = self.letters;
@@ -180,21 +189,21 @@ impl Session {
         self.end(call, want)
     }
 
-    /// The same, but the outcomes stay for a later call.
+    /// Like [`Self::exchange`], but only claims, and keeps the outcomes for a later call.
     pub fn claim(&mut self, store: &Store, want: ClaimRequest) -> Exchange {
         let mut call = self.begin(store);
         call.arg(0).arg(0);
         self.end(call, want)
     }
 
-    fn begin(&mut self, store: &Store) -> Call {
+    fn begin(&mut self, store: &Store) -> ScriptCall {
         self.calls += 1;
         let mut call = EXCHANGE.call();
         call.arg(self.id.to_string()).arg(self.calls).arg(store.lease_millis());
         call
     }
 
-    fn end(&self, mut call: Call, want: ClaimRequest) -> Exchange {
+    fn end(&self, mut call: ScriptCall, want: ClaimRequest) -> Exchange {
         let (mode, probe) = match want.mode {
             _ if self.letters => ("dead", 0.0),
             ClaimMode::Work => ("work", 0.0),
@@ -206,8 +215,8 @@ impl Session {
         Exchange(call)
     }
 
-    /// Takes in Redis's answer. `None` if the session was refused: it then starts again under a
-    /// new name, and whatever it had claimed is no longer its own.
+    /// Applies Redis's reply. Returns `None` if the session was refused: it then starts again under
+    /// a new id, and no longer owns its earlier claims.
     pub fn receive(&mut self, reply: ExchangeReply) -> Option<ClaimResult> {
         let Some(left) = reply.left else {
             *self = Self::new(self.letters, (self.id.0 >> 32) as u32);
@@ -217,7 +226,7 @@ impl Session {
             let (id, left) = (ClaimId(self.id, self.calls, n + 1), run.entries.len());
             self.claims.insert(
                 id,
-                Unreported { reported: vec![0; left.div_ceil(8)], left, changed: false },
+                OpenClaim { reported: vec![0; left.div_ceil(8)], left, changed: false },
             );
             Claim { id, run }
         };
@@ -251,13 +260,13 @@ impl Store {
         Ok(ExchangeReply { runs, left, pace: (interval_nanos > 0).then_some(pace) })
     }
 
-    /// Waits until the work lanes may have something, or for `limit`. Whoever is woken must call
-    /// [`Self::exchange`], which wakes the next.
+    /// Waits until there may be messages to claim, or for `limit`. Only one worker is woken, and it
+    /// must call [`Self::exchange`], which wakes the next if messages remain.
     pub async fn await_work(&self, limit: Duration) -> Result<(), Error> {
         self.await_wake(self.keys().wake_workers(), limit).await
     }
 
-    /// The same for the dead lane.
+    /// Waits until there may be dead letters to claim, or for `limit`.
     pub async fn await_letters(&self, limit: Duration) -> Result<(), Error> {
         self.await_wake(self.keys().wake_committer(), limit).await
     }
@@ -277,7 +286,7 @@ impl Store {
             .map(drop)
     }
 
-    /// What every claim has yet to report, at one moment.
+    /// For each claim, the messages whose outcome has not been reported, read in one atomic step.
     pub(crate) async fn claims(&self) -> Result<Vec<Run>, Error> {
         let fields: HashMap<String, Vec<u8>> =
             self.0.connection.query(redis::cmd("HGETALL").arg(self.keys().claims())).await?;
@@ -293,11 +302,11 @@ impl Store {
     }
 }
 
-/// The worker that a session of this name belongs to.
+/// The id of the worker that has this session, or `None` for a session of the committer.
 pub(crate) fn worker_of(session: &str) -> Option<u32> {
     u32::from_str_radix(session.get(..8)?, 16).ok().filter(|worker| *worker != NO_WORKER)
 }
 
-fn add_event<E: InboxEvent>(call: &mut Call, event: &E) {
+fn add_event<E: InboxEvent>(call: &mut ScriptCall, event: &E) {
     call.arg(E::KIND).bytes(event.encode());
 }

@@ -1,4 +1,5 @@
-//! The ingestor's calls.
+//! The ingestor's calls to Redis. To stage is to store batches of records and, in the same step, to
+//! move the partition's cursors, which hold the offsets that are still to be read.
 
 use std::time::Duration;
 
@@ -10,17 +11,20 @@ use crate::keys::{read_usage, usage_field};
 use crate::script::STAGE;
 use crate::{Error, Store};
 
-/// How long a payload outlives an ingestor that died between setting it and the script.
+/// The expiry of a new payload, which the script removes. It cleans up after an ingestor that dies
+/// between setting the payload and running the script.
 const ORPHAN_SECONDS: u32 = 60;
 
-/// One partition's part of a call.
+/// What to stage for one partition.
 #[derive(Debug)]
 pub struct StageRequest {
     pub partition: Partition,
-    /// The token that its cursors were computed from, and the one that they get.
+    /// The token under which the cursors were read, and the `next` one to store with them. Redis
+    /// refuses the request if another process has replaced the token meanwhile.
     pub token: Token,
     pub next: Token,
-    /// `None` only checks the token, which must then be `next` too.
+    /// The new cursors, and the event for the prioritizer. With `None` the request only checks the
+    /// token, and `next` must equal `token`.
     pub moved: Option<(Cursors, IngestPosition)>,
     /// The leader epoch of the last record that was read.
     pub leader_epoch: Option<i32>,
@@ -29,13 +33,14 @@ pub struct StageRequest {
 
 #[derive(Debug)]
 pub struct StageReply {
-    /// For each partition, whether it was stored. If not, its cursors must be read again.
+    /// For each request, whether it was stored. If not, the partition's cursors must be read again.
     pub stored: Vec<bool>,
     pub usage: Vec<Usage>,
     pub room: RoomSignal,
 }
 
-/// The last time that room was made, or a partition opened, as far as the caller knows.
+/// The id of the last signal that the caller has seen. Redis signals whenever staged bytes are
+/// freed or a partition is opened.
 #[derive(Clone, Debug)]
 pub struct RoomSignal(String);
 
@@ -76,7 +81,8 @@ impl Store {
             for (index, payload) in &stage.batches {
                 let key = self.keys().payload(index.id);
                 let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);
-                // NX: a resend must not put an expiry on what the first try has stored for good.
+                // NX keeps a repeated call from putting an expiry on a payload that the first try
+                // has already stored permanently.
                 set.arg("SET")
                     .arg(&key)
                     .arg(payload.as_slice())
@@ -93,7 +99,8 @@ impl Store {
         Ok(StageReply { stored, usage: read_usage(usage), room: RoomSignal(room) })
     }
 
-    /// Waits until room is made or a partition is opened, or for `limit`. True if so.
+    /// Waits until staged bytes are freed or a partition is opened, and returns true. Returns false
+    /// after `limit`.
     pub async fn await_room(&self, since: &RoomSignal, limit: Duration) -> Result<bool, Error> {
         let mut command = redis::cmd("XREAD");
         command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);

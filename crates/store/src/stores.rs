@@ -1,4 +1,4 @@
-//! What the stores of one process have in common.
+//! [`Stores`] opens the [`Store`] of each queue, and holds what the stores of one process share.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,10 +11,10 @@ use crate::connection::SharedSentinels;
 /// Opens the [`Store`] of each queue. A process makes one and passes clones to its services, so
 /// that all their stores poll Redis Sentinel together and end their idle waits together.
 #[derive(Clone, Debug)]
-pub struct Stores(pub(crate) Arc<Common>);
+pub struct Stores(pub(crate) Arc<StoresInner>);
 
 #[derive(Debug)]
-pub(crate) struct Common {
+pub(crate) struct StoresInner {
     pub config: Config,
     pub sentinels: SharedSentinels,
     /// Idle waits end at whole periods after this instant.
@@ -25,7 +25,7 @@ impl Stores {
     /// This cannot fail, because the settings are only checked when a store is opened.
     pub fn new(config: &Config) -> Self {
         let (config, sentinels) = (config.clone(), SharedSentinels::default());
-        Self(Arc::new(Common { config, sentinels, created: Instant::now() }))
+        Self(Arc::new(StoresInner { config, sentinels, created: Instant::now() }))
     }
 
     /// Each store has connections of its own, which are made when first needed.

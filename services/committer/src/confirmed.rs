@@ -1,4 +1,6 @@
-//! What the workers must know of the group's offsets, to prune receipts and to notice a replay.
+//! Prepares what exactly-once workers must know of the group's offsets. They use the confirmed
+//! commits to prune their receipts, and a partition's generation (its life between two seeks or
+//! re-creations) to notice a replay.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +8,8 @@ use offramp_config::Queue;
 use offramp_core::{CommitStep, Delivery, OpenCause, Partition, Timestamp, UnfinishedOffsets};
 use offramp_protocol::Confirmed;
 
-/// What Kafka holds once it has taken the commits of these steps.
-pub(crate) fn of<E>(
+/// The commits that Kafka holds after these steps, leaving out the partitions that `failed`.
+pub(crate) fn after_steps<E>(
     steps: &BTreeMap<Partition, CommitStep>,
     stored: &BTreeMap<Partition, UnfinishedOffsets>,
     failed: &BTreeMap<Partition, E>,
@@ -23,9 +25,10 @@ pub(crate) fn of<E>(
     steps.iter().filter_map(confirmed).collect()
 }
 
-/// Receipts outlive both Redis and the group's offsets, and workers tell a replay by its newer
-/// generation. So one that has no predecessor to count on from takes the time as its number.
-pub(crate) fn date_new_generations(
+/// Under exactly-once, numbers a generation that has no known predecessor with the time in seconds.
+/// Workers' receipts outlive both Redis and the group's offsets, and workers recognize a replay by
+/// its higher generation, so the numbering must not restart from zero.
+pub(crate) fn number_new_generations_by_time(
     queue: &Queue,
     steps: &mut BTreeMap<Partition, CommitStep>,
     now: Timestamp,

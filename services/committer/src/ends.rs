@@ -1,7 +1,7 @@
-//! Where the partitions' logs end.
+//! Finds where each partition's log ends, which the committer needs to detect a truncated log.
 //!
 //! A leader that has been replaced may go on answering with its old end, and no error. That would
-//! look like a truncated log, so an answer counts only if its leader epoch is the newest known.
+//! look like a truncation, so an answer counts only if its leader epoch is the newest known.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,36 +9,39 @@ use offramp_core::{Offset, Partition, TopicId};
 use offramp_kafka::Bound;
 use tracing::debug;
 
-use crate::Committer;
+use crate::CommitterService;
 use crate::round::RoundError;
 use crate::views::OffsetViews;
 
 #[derive(Default)]
-pub(crate) struct Ends(HashMap<Partition, Known>);
+pub(crate) struct LogEnds(HashMap<Partition, KnownEnd>);
 
-/// The last answer that counted.
-struct Known {
+/// The last accepted answer for a partition.
+struct KnownEnd {
     topic_id: TopicId,
     end: Offset,
     leader_epoch: Option<i32>,
 }
 
-impl Ends {
-    /// Leaves out the partitions whose present leader has not answered. `sides` must be read first.
+impl LogEnds {
+    /// Reads the log ends, leaving out the partitions whose current leader has not answered.
+    /// `views` must be read before this, or an offset in it could lie past the end of a healthy
+    /// log.
     pub async fn read(
         &mut self,
-        committer: &Committer,
+        committer: &CommitterService,
         partitions: &BTreeMap<Partition, TopicId>,
         views: &OffsetViews,
     ) -> Result<BTreeMap<Partition, Offset>, RoundError> {
-        let Committer { store, cluster, .. } = committer;
+        let CommitterService { store, cluster, .. } = committer;
         let list = Vec::from_iter(partitions.keys().cloned());
         let staged_epochs = store.leader_epochs(&list).await?;
         let mut listed = cluster.offsets_with_epochs(&list, Bound::End).await?;
         let (mut ends, mut met_old_leader) = (BTreeMap::new(), false);
         for ((partition, &topic_id), staged) in partitions.iter().zip(staged_epochs) {
             let Some((end, leader_epoch)) = listed.remove(partition) else { continue };
-            // A topic that is made again counts its epochs from zero, and only its id shows that.
+            // A re-created topic counts its leader epochs from zero again, so an earlier epoch is
+            // compared only if the topic id is the same.
             let is_same = |id: TopicId| id == topic_id && id != TopicId::default();
             let stored = views.stored.get(partition);
             let staged = staged.filter(|_| stored.is_some_and(|stored| is_same(stored.topic_id)));
@@ -52,7 +55,7 @@ impl Ends {
                 met_old_leader = true;
                 continue;
             }
-            self.0.insert(partition.clone(), Known { topic_id, end, leader_epoch });
+            self.0.insert(partition.clone(), KnownEnd { topic_id, end, leader_epoch });
             ends.insert(partition.clone(), end);
         }
         if met_old_leader {
@@ -61,7 +64,7 @@ impl Ends {
         Ok(ends)
     }
 
-    /// Forgets a partition that is gone, and gives where it was last seen to end.
+    /// Forgets a deleted partition, and returns its last known end.
     pub fn take(&mut self, partition: &Partition) -> Option<Offset> {
         self.0.remove(partition).map(|known| known.end)
     }

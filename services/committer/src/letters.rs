@@ -1,4 +1,6 @@
-//! Dead letters. A message is finished only when the broker has confirmed its letter.
+//! The committer's dead-letter loop. It claims the messages that were given up on, as a worker
+//! claims jobs, and writes each to the dead-letter topic. A message is finished only when the
+//! broker has confirmed its dead letter.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -13,33 +15,34 @@ use offramp_store::{Claim, ClaimRequest, ClaimResult, LaneBacklog, PayloadRange,
 use tokio::time::{Instant, timeout};
 use tracing::{debug, warn};
 
-use crate::Committer;
+use crate::CommitterService;
 
-const WANT: ClaimRequest =
+const CLAIM_REQUEST: ClaimRequest =
     ClaimRequest { mode: offramp_store::ClaimMode::Work, chains: 512, messages: 0, bytes: 8 << 20 };
-/// How long a letter that could not be written waits for its next try.
-const PAUSE: Duration = Duration::from_secs(5);
-/// How long letters that are on their way may hold up the end of the process.
-const LAST_WRITE: Duration = Duration::from_secs(1);
-const SHOWN: usize = 10;
+/// How long a dead letter that could not be written waits for its next try.
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+/// How long dead letters that are being written may delay the shutdown.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_PROBLEMS_SHOWN: usize = 10;
 
-pub(crate) struct Letters<'a> {
-    committer: &'a Committer,
+pub(crate) struct DeadLetterWriter<'a> {
+    committer: &'a CommitterService,
     session: Session,
-    /// Made, with the topic, when the first letter needs it.
+    /// Created, with the topic if that is missing, when the first dead letter needs it.
     producer: Option<TopicProducer>,
     failing: BTreeMap<MessageRef, (Problem, Instant)>,
 }
 
-/// A producer, and the id of the topic that it has written to. It cannot go on with a new topic of
-/// the same name.
+/// A producer, and the id of the topic that it has written to. An idempotent producer cannot go on
+/// with a re-created topic of the same name, so it is replaced when the id changes.
 type TopicProducer = (Producer, Option<TopicId>);
 
-/// How one letter went: `None` if its payload is not in Redis.
-type Written = Option<Result<(), (Error, i64)>>;
+/// The result of writing one dead letter, or `None` if its payload is not in Redis. An error comes
+/// with the message's offset.
+type WriteResult = Option<Result<(), (Error, i64)>>;
 
-impl<'a> Letters<'a> {
-    pub fn new(committer: &'a Committer) -> Self {
+impl<'a> DeadLetterWriter<'a> {
+    pub fn new(committer: &'a CommitterService) -> Self {
         Self {
             committer,
             session: Session::for_letters(),
@@ -49,16 +52,16 @@ impl<'a> Letters<'a> {
     }
 
     pub async fn run(mut self) {
-        let Committer { cx, store, presence, redis, .. } = self.committer;
+        let CommitterService { cx, store, presence, redis, .. } = self.committer;
         let mut work = pin!(async {
             while cx.stop.run_until_cancelled(presence.lead()).await.is_some() {
-                let Some(answer) = self.exchange(WANT).await else { continue };
+                let Some(answer) = self.exchange(CLAIM_REQUEST).await else { continue };
                 self.report();
                 if !answer.claims.is_empty() {
                     self.deliver(&answer.claims).await;
                 } else if answer.left == LaneBacklog::Nothing {
                     let woken =
-                        cx.stop.run_until_cancelled(store.await_letters(self.pause())).await;
+                        cx.stop.run_until_cancelled(store.await_letters(self.wait_limit())).await;
                     woken.map(|woken| redis.observe(woken));
                 }
             }
@@ -67,19 +70,20 @@ impl<'a> Letters<'a> {
             }
         });
         if cx.stop.run_until_cancelled(&mut work).await.is_none() {
-            let _ = timeout(LAST_WRITE, work).await;
+            let _ = timeout(SHUTDOWN_TIMEOUT, work).await;
         }
     }
 
-    /// How long to wait for letters before the next report.
-    fn pause(&self) -> Duration {
+    /// How long to wait for new dead letters before the problems are reported again.
+    fn wait_limit(&self) -> Duration {
         let store = &self.committer.store;
         if self.failing.is_empty() { store.idle_interval() } else { store.heartbeat() }
     }
 
-    /// `None` if Redis has refused the session.
+    /// Reports outcomes, renews the lease and claims. Returns `None` if Redis has refused the
+    /// session.
     async fn exchange(&mut self, want: ClaimRequest) -> Option<ClaimResult> {
-        let Committer { store, redis, .. } = self.committer;
+        let CommitterService { store, redis, .. } = self.committer;
         let call = self.session.exchange(store, want);
         self.session.receive(redis.persist(|| store.exchange(&call)).await)
     }
@@ -87,7 +91,7 @@ impl<'a> Letters<'a> {
     async fn deliver(&mut self, claims: &[Claim]) {
         let (committer, producer) = (self.committer, self.producer.take());
         let mut writing = pin!(write_all(committer, producer, claims));
-        // The broker may take longer than the lease.
+        // The broker may take longer than the lease, so the lease is renewed while waiting.
         let written = loop {
             match timeout(committer.store.heartbeat(), &mut writing).await {
                 Ok((producer, written)) => {
@@ -99,14 +103,15 @@ impl<'a> Letters<'a> {
         };
         let mut written = written.into_iter();
         for claim in claims {
-            let judge = |(entry, written)| self.judge(&claim.run, entry, written);
-            let outcomes: Vec<_> = claim.run.entries.iter().zip(&mut written).map(judge).collect();
+            let outcome_of = |(entry, written)| self.outcome_of(&claim.run, entry, written);
+            let outcomes: Vec<_> =
+                claim.run.entries.iter().zip(&mut written).map(outcome_of).collect();
             self.session.add_outcomes(claim, outcomes.into_iter().enumerate());
         }
     }
 
-    fn judge(&mut self, run: &Run, entry: &RunEntry, written: Written) -> Outcome {
-        let Committer { queue, store, metrics, .. } = self.committer;
+    fn outcome_of(&mut self, run: &Run, entry: &RunEntry, written: WriteResult) -> Outcome {
+        let CommitterService { queue, store, metrics, .. } = self.committer;
         let (message, partition) = (run.message(entry), &run.header.partition);
         let known = self.failing.remove(&message).is_some();
         match written {
@@ -122,43 +127,45 @@ impl<'a> Letters<'a> {
                     "the dead letter of {partition}/{offset} cannot be written to {}: {}",
                     queue.dead_letter, problem.message
                 );
-                if self.failing.len() < SHOWN {
+                if self.failing.len() < MAX_PROBLEMS_SHOWN {
                     if !known {
                         warn!("{problem}");
                     }
                     self.failing.insert(message, (problem.at(partition, offset), Instant::now()));
                 }
-                Outcome::Busy { after: Some(PAUSE), error: error.to_string() }
+                Outcome::Busy { after: Some(RETRY_DELAY), error: error.to_string() }
             }
         }
     }
 
     fn report(&mut self) {
-        // One that has not come back was dealt with by an operator.
-        self.failing.retain(|_, (_, failed)| failed.elapsed() < 2 * PAUSE);
+        // A failing dead letter is retried after `RETRY_DELAY`. One that has not come back in twice
+        // that time was dealt with by an operator.
+        self.failing.retain(|_, (_, failed)| failed.elapsed() < 2 * RETRY_DELAY);
         let problems = self.failing.values().map(|(problem, _)| problem.clone()).collect();
         self.committer.presence.report(&[Code::DeadLetterFailing], problems);
     }
 }
 
-/// Writes the letter of every ticket. The producer comes back only if the topic is in order.
+/// Writes a dead letter for every entry of the claims. The producer is returned for reuse only if
+/// no error suggests a problem with the topic.
 async fn write_all(
-    committer: &Committer,
+    committer: &CommitterService,
     producer: Option<TopicProducer>,
     claims: &[Claim],
-) -> (Option<TopicProducer>, Vec<Written>) {
-    let Committer { cx, queue, store, cluster, redis, .. } = committer;
+) -> (Option<TopicProducer>, Vec<WriteResult>) {
+    let CommitterService { cx, queue, store, cluster, redis, .. } = committer;
     let entries: Vec<_> = claims
         .iter()
         .flat_map(|claim| claim.run.entries.iter().map(|entry| (&claim.run, entry)))
         .collect();
-    let span = |(run, entry): &(&Run, &RunEntry)| PayloadRange {
+    let range_of = |(run, entry): &(&Run, &RunEntry)| PayloadRange {
         payload: run.payload(entry),
         range: entry.start..entry.start + entry.bytes,
     };
-    let spans: Vec<_> = entries.iter().map(span).collect();
-    let payloads = redis.persist(|| store.read(&spans)).await;
-    // The topic may have been deleted, or set to compact, since the last letter.
+    let ranges: Vec<_> = entries.iter().map(range_of).collect();
+    let payloads = redis.persist(|| store.read(&ranges)).await;
+    // The topic is checked each time, as it may have been deleted or set to compact meanwhile.
     let producer = cluster.ensure_archive(&queue.dead_letter, queue).await.and_then(|topic| {
         match producer.filter(|(_, id)| id.is_some() && *id == topic.id) {
             Some(producer) => Ok(producer),
@@ -168,25 +175,26 @@ async fn write_all(
     let write_one =
         |n: usize| write(committer, &producer, entries[n].0, entries[n].1, &payloads[n]);
     let mut written = join_all((0..entries.len()).map(write_one)).await;
-    // The broker refuses a whole batch for one record that is too large or invalid.
+    // The broker refuses a whole record batch if one record is too large or invalid, so the refused
+    // records are sent again one at a time.
     for (n, written) in written.iter_mut().enumerate().filter(|_| entries.len() > 1) {
         if let Some(Err((Error::TooLarge { .. } | Error::Invalid { .. }, _))) = written {
             *written = write_one(n).await;
         }
     }
-    let is_sound = |written: &Written| {
+    let can_reuse_producer = |written: &WriteResult| {
         matches!(written, None | Some(Ok(()) | Err((Error::TooLarge { .. }, _))))
     };
-    (producer.ok().filter(|_| written.iter().all(is_sound)), written)
+    (producer.ok().filter(|_| written.iter().all(can_reuse_producer)), written)
 }
 
 async fn write(
-    committer: &Committer,
+    committer: &CommitterService,
     producer: &Result<TopicProducer, Error>,
     run: &Run,
     entry: &RunEntry,
     payload: &Bytes,
-) -> Written {
+) -> WriteResult {
     let (queue, header) = (&committer.queue, &run.header);
     let record = Record::read(payload).ok()?;
     let about = header.letters.iter().find(|letter| letter.message == run.message(entry))?;

@@ -29,20 +29,22 @@ use offramp_store::{Presence, Store, Stores};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
 
-use crate::letters::Letters;
+use crate::letters::DeadLetterWriter;
 use crate::metrics::Metrics;
 use crate::round::Rounds;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How long the last commit may take. If it fails, Redis still knows what is finished.
-const LAST_ROUND: Duration = Duration::from_millis(1500);
+/// How long the last commit may delay the shutdown. If it fails, Redis still knows what is
+/// finished.
+const LAST_ROUND_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// What the committer's two loops share.
-struct Committer {
+/// What the commit loop and the dead-letter loop share.
+struct CommitterService {
     cx: Context,
     queue: Arc<Queue>,
     store: Store,
-    /// The blocking connection of `store` is busy waiting for dead letters.
+    /// A second store on which to wait for commit requests, because the blocking connection of
+    /// `store` is busy waiting for dead letters.
     requests: Store,
     cluster: Cluster,
     presence: Presence,
@@ -51,7 +53,8 @@ struct Committer {
     metrics: Metrics,
 }
 
-/// Commits or stands by until it is stopped, and then commits once more.
+/// Runs the committer, active or on standby, until it is stopped. The active one then commits once
+/// more.
 pub async fn run(
     cx: Context,
     queue: Arc<Queue>,
@@ -59,7 +62,7 @@ pub async fn run(
     cluster: Cluster,
 ) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
-    let committer = Committer {
+    let committer = CommitterService {
         presence: Presence::exclusive(&store, &queue, Service::Committer.name(), instance_name()),
         requests: stores.open(&queue)?,
         redis: cx.health.watch(store.name()),
@@ -70,15 +73,15 @@ pub async fn run(
         store,
         cluster,
     };
-    tokio::join!(committer.commit(), Letters::new(&committer).run());
+    tokio::join!(committer.commit(), DeadLetterWriter::new(&committer).run());
     committer.presence.leave().await;
     Ok(())
 }
 
-impl Committer {
+impl CommitterService {
     async fn commit(&self) {
         let mut rounds = Rounds::new(self);
-        // A round that is cut short is no worse than a crash, and the last one mends it.
+        // Cancelling a round midway is no worse than a crash, and the last round below repairs it.
         self.cx
             .stop
             .run_until_cancelled(async {
@@ -86,18 +89,19 @@ impl Committer {
                     self.lead().await;
                     rounds.run().await;
                     self.serve_seeks().await;
-                    self.pause(rounds.is_settled()).await;
+                    self.wait_for_next_round(rounds.is_settled()).await;
                 }
             })
             .await;
-        if self.presence.leads() && timeout(LAST_ROUND, rounds.run()).await.is_err() {
+        if self.presence.leads() && timeout(LAST_ROUND_TIMEOUT, rounds.run()).await.is_err() {
             warn!("stopping without a last commit; the next committer will make it");
         }
     }
 
-    /// Waits for the next round, which after one that found nothing to do comes late unless it is
-    /// asked for. Under at-most-once work waits for it, so a request is served at once.
-    async fn pause(&self, is_settled: bool) {
+    /// Waits for the next round. After a round that found nothing to do, the wait is longer unless
+    /// a commit is requested. Under at-most-once a message runs only after its commit, so a request
+    /// starts the round at once.
+    async fn wait_for_next_round(&self, is_settled: bool) {
         let began = Instant::now();
         let is_urgent = self.queue.delivery == Delivery::AtMostOnce;
         let limit = if is_settled { self.store.idle_interval().max(INTERVAL) } else { INTERVAL };

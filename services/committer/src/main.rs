@@ -1,4 +1,5 @@
-//! `offramp-committer`: the same as `offramp run --only committer`.
+//! `offramp-committer`, the committer as a program of its own. It does the same as
+//! `offramp run --only committer`.
 
 use offramp_kafka::Cluster;
 use offramp_store::Stores;

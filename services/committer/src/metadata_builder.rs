@@ -1,14 +1,16 @@
-//! What a commit's metadata says beside the unfinished offsets.
+//! Builds the metadata that is committed with each offset. Besides the unfinished offsets, it
+//! records when the partition was last resumed, so that restoring an old Redis snapshot cannot
+//! bring back a pause.
 
 use offramp_core::{Commit, CommitMetadata, Partition, Pauses, Timestamp, UnfinishedOffsets};
 use offramp_store::RoundStart;
 use tracing::info;
 
-use crate::Committer;
+use crate::CommitterService;
 use crate::round::RoundError;
 use crate::views::OffsetViews;
 
-/// Makes the marks of one round.
+/// Builds the commit metadata for one round of the committer.
 pub(crate) struct MetadataBuilder<'a> {
     queue: &'a str,
     views: &'a OffsetViews,
@@ -18,31 +20,33 @@ pub(crate) struct MetadataBuilder<'a> {
 }
 
 impl<'a> MetadataBuilder<'a> {
-    /// Also lifts the pauses that an older state of Redis has brought back.
+    /// Reads the pauses, and lifts those that an older state of Redis has brought back.
     pub async fn new(
-        committer: &'a Committer,
+        committer: &'a CommitterService,
         start: &'a RoundStart,
         views: &'a OffsetViews,
         awaits_offsets: bool,
     ) -> Result<Self, RoundError> {
-        let Committer { store, queue, .. } = committer;
+        let CommitterService { store, queue, .. } = committer;
         let pauses = store.pauses().await?;
-        let metadata_builder = Self { queue: &queue.name, views, start, pauses, awaits_offsets };
-        let was_resumed = |of: &&Partition| {
-            metadata_builder.is_paused(of) && metadata_builder.unpaused_at(of) > start.pauses_at
+        let builder = Self { queue: &queue.name, views, start, pauses, awaits_offsets };
+        let was_resumed = |partition: &&Partition| {
+            builder.is_paused(partition) && builder.unpaused_at(partition) > start.pauses_at
         };
         let resumed = Vec::from_iter(views.commits.keys().filter(was_resumed));
-        // An operator may have paused since the round began.
+        // The time of the last change is read again, because an operator may have paused since the
+        // round began, and that pause must stay.
         if !resumed.is_empty() && store.begin_round().await?.pauses_at == start.pauses_at {
             store.lift_pauses(&resumed).await?;
             info!("Redis has come back with a pause that was lifted since, so it is lifted again");
         }
-        Ok(metadata_builder)
+        Ok(builder)
     }
 
-    pub fn of(&self, partition: &Partition, unfinished: &UnfinishedOffsets) -> CommitMetadata {
+    pub fn build(&self, partition: &Partition, unfinished: &UnfinishedOffsets) -> CommitMetadata {
         let (committed, changed) = (self.unpaused_at(partition), self.start.pauses_at);
-        // A pause that is newer than the last resume must hold in whatever state Redis goes back to.
+        // A pause that is newer than the last resume clears the resume time, so that the pause is
+        // not lifted if Redis goes back to an older state.
         let is_paused_anew = self.is_paused(partition) && changed >= committed;
         CommitMetadata {
             awaits_offsets: self.awaits_offsets,
@@ -51,9 +55,9 @@ impl<'a> MetadataBuilder<'a> {
         }
     }
 
-    /// Whether Kafka's mark is out of date, although its offsets are not.
-    pub fn has_news(&self, partition: &Partition) -> bool {
-        self.committed(partition).is_some_and(|old| *old != self.of(partition, &old.unfinished))
+    /// Whether the metadata in Kafka is out of date, even if its offsets are not.
+    pub fn is_outdated(&self, partition: &Partition) -> bool {
+        self.committed(partition).is_some_and(|old| *old != self.build(partition, &old.unfinished))
     }
 
     fn committed(&self, partition: &Partition) -> Option<&CommitMetadata> {

@@ -1,4 +1,4 @@
-//! The committer's metrics.
+//! The committer's metrics, for its rounds of commits and for dead letters.
 
 use offramp_config::Queue;
 use offramp_core::{Reason, Run, RunEntry};

@@ -1,4 +1,5 @@
-//! What the committer says about what it finds.
+//! The wording of the problems and one-time notices that the committer logs and that
+//! `offramp status` shows. Each says what has happened and what to do about it.
 
 use offramp_config::Queue;
 use offramp_core::{Delivery, OpenCause, Partition, Timestamp, UnfinishedOffsets, count};
@@ -39,7 +40,8 @@ pub(crate) fn group_taken(queue: &Queue, other: &str, now: Timestamp) -> Problem
         queue.group
     );
     let remedy = format!(
-        "set queues.{}.group to another; or, if {other} is gone, reset the group's offsets to where they are",
+        "set queues.{}.group to another; or, if {other} is gone, reset the group's offsets to \
+         where they are",
         queue.name
     );
     Problem::new(Code::GroupInUse, now, message, remedy)
@@ -60,13 +62,14 @@ pub(crate) fn no_offset(queue: &Queue, partition: &Partition, now: Timestamp) ->
         queue.group
     );
     let remedy = format!(
-        "say where it starts: offramp seek {} --topic {} --partition {} --to-earliest, or --to-latest",
+        "say where it starts: offramp seek {} --topic {} --partition {} --to-earliest, or \
+         --to-latest",
         queue.name, partition.topic, partition.number
     );
     Problem::new(Code::NoOffsets, now, message, remedy).in_partition(partition)
 }
 
-/// `unread` is as of the last time that the topic was seen.
+/// `unread` is the number of unread records when the topic was last seen.
 pub(crate) fn topic_deleted(topic: &str, unread: u64, now: Timestamp) -> Problem {
     let problem = match unread {
         0 => Problem::new(
@@ -85,8 +88,9 @@ pub(crate) fn topic_deleted(topic: &str, unread: u64, now: Timestamp) -> Problem
     problem.in_topic(topic)
 }
 
-/// Under at-most-once, the offsets that were committed and may or may not have run.
-fn in_doubt(
+/// Under at-most-once, notices for the offsets that were committed before Redis lost its state, and
+/// whose messages may or may not have run.
+fn possibly_skipped(
     queue: &Queue,
     partition: &Partition,
     unfinished: &UnfinishedOffsets,
@@ -96,15 +100,22 @@ fn in_doubt(
     ranges.join_highest(5);
     let notice = |range: &std::ops::Range<i64>| {
         let message = format!(
-            "with Redis's state lost, offsets {} to {} of {partition} may not have run, and will not",
+            "with Redis's state lost, offsets {} to {} of {partition} may not have run, and will \
+             not",
             range.start,
             range.end - 1
         );
         let remedy = format!(
-            "those not known to be finished become dead letters; see offramp dead list {} --reason unknown",
+            "those not known to be finished become dead letters; see offramp dead list {} \
+             --reason unknown",
             queue.name
         );
-        warn!(lost_partition = %partition, lost_from = range.start, lost_until = range.end, "{message}");
+        warn!(
+            lost_partition = %partition,
+            lost_from = range.start,
+            lost_until = range.end,
+            "{message}"
+        );
         Problem {
             until: Some(range.end),
             ..Problem::new(Code::MessagesLost, now, message, remedy).at(partition, range.start)
@@ -113,7 +124,7 @@ fn in_doubt(
     ranges.ranges().iter().map(notice).collect()
 }
 
-/// Logs why partitions were opened, and gives what `status` should go on showing.
+/// Logs why partitions were opened, and returns the notices that `offramp status` should show.
 pub(crate) fn opened(
     queue: &Queue,
     causes: &[(Partition, OpenCause, UnfinishedOffsets)],
@@ -123,7 +134,7 @@ pub(crate) fn opened(
     for (partition, cause, unfinished) in causes {
         let offset = unfinished.position();
         if queue.delivery == Delivery::AtMostOnce {
-            notices.extend(in_doubt(queue, partition, unfinished, now));
+            notices.extend(possibly_skipped(queue, partition, unfinished, now));
         }
         let notice = match cause {
             OpenCause::New | OpenCause::Adopted | OpenCause::Seek => {
@@ -141,7 +152,8 @@ pub(crate) fn opened(
                 "Redis had lost the queue's state, so it restarted from Kafka's commit",
                 match queue.delivery {
                     Delivery::AtLeastOnce => {
-                        "nothing is lost, but the last seconds of work may have run twice; find out why Redis lost it"
+                        "nothing is lost, but the last seconds of work may have run twice; find \
+                         out why Redis lost it"
                     }
                     _ => "nothing runs twice; find out why Redis lost it",
                 },
@@ -150,7 +162,8 @@ pub(crate) fn opened(
                 Code::TopicRecreated,
                 now,
                 format!(
-                    "topic {} was re-created or truncated, so it is read from the first record that may be new",
+                    "topic {} was re-created or truncated, so it is read from the first record \
+                     that may be new",
                     partition.topic
                 ),
                 "whatever was unfinished in the old log is gone with it",

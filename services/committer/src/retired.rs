@@ -1,8 +1,8 @@
-//! Partitions that have state in Redis, but that the queue no longer reads.
+//! Handles retired partitions: those that have state in Redis, but that the queue no longer reads.
 //!
-//! What is staged of them still runs. If the topic has only left the settings, that work is committed
-//! as usual, so it does not run again when the topic comes back. If the topic was deleted, the loss
-//! is reported and the state removed.
+//! Their staged messages still run. If the topic was only removed from the settings, that work is
+//! committed as usual, so it does not run again when the topic comes back. If the topic was
+//! deleted, the loss is reported and the state removed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -13,38 +13,40 @@ use offramp_store::{PartitionOpening, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::ends::Ends;
+use crate::ends::LogEnds;
 use crate::round::RoundError;
 use crate::views::OffsetViews;
-use crate::{Committer, notices};
+use crate::{CommitterService, notices};
 
-/// A broker that has just started may not know every topic yet.
-const ABSENCE: Duration = Duration::from_secs(5);
+/// How long a topic must be missing to count as deleted. A broker that has just started may not
+/// know every topic yet.
+const DELETED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Retired {
-    /// Those whose topic exists, and which are therefore still committed.
+pub(crate) struct RetiredPartitions {
+    /// The retired partitions whose topic exists, and whose offsets are therefore still committed.
     pub kept: BTreeMap<Partition, TopicId>,
-    /// Since when each of the others has been missing from Kafka.
+    /// The retired partitions that are missing from Kafka, and since when.
     absent: HashMap<Partition, Instant>,
-    /// The absent ones whose loss has been reported.
+    /// The absent partitions whose loss has been reported.
     reported: BTreeSet<Partition>,
 }
 
-impl Retired {
+impl RetiredPartitions {
     /// Whether some partition's state has yet to be removed.
     pub fn has_absent(&self) -> bool {
         !self.absent.is_empty()
     }
 
-    /// Finds the retired partitions. True if there is a new one to commit, whose offset `sides` lacks.
+    /// Finds the retired partitions. Returns true if there is a new one to commit, in which case
+    /// `views` lacks its offset and must be read again.
     pub async fn update(
         &mut self,
-        committer: &Committer,
+        committer: &CommitterService,
         catalog: &Catalog,
         views: &OffsetViews,
     ) -> Result<bool, RoundError> {
-        let Committer { queue, cluster, .. } = committer;
+        let CommitterService { queue, cluster, .. } = committer;
         let retired = Vec::from_iter(views.stored.keys().filter(|of| is_retired(of, catalog)));
         let topics = retired.iter().map(|partition| partition.topic.to_string()).collect();
         let found =
@@ -53,7 +55,8 @@ impl Retired {
             (std::mem::take(&mut self.kept), std::mem::take(&mut self.absent));
         for partition in retired {
             match found.partitions.get(partition) {
-                // There a commit would release more messages, instead of recording finished ones.
+                // Under at-most-once a commit lets more messages run instead of recording finished
+                // ones, so a retired partition is not committed.
                 Some(_) if queue.delivery == Delivery::AtMostOnce => {}
                 Some(&id) => drop(self.kept.insert(partition.clone(), id)),
                 // A topic that the settings name is waited for, and reported as missing.
@@ -69,14 +72,15 @@ impl Retired {
         Ok(self.kept.keys().any(|partition| !kept_before.contains_key(partition)))
     }
 
-    /// Reports the partitions that were deleted, and removes their state once nothing of it is staged.
+    /// Reports the partitions that were deleted, and removes each one's state once it has no staged
+    /// messages left.
     pub async fn remove_deleted(
         &mut self,
-        committer: &Committer,
-        ends: &mut Ends,
+        committer: &CommitterService,
+        ends: &mut LogEnds,
     ) -> Result<(), RoundError> {
         let store = &committer.store;
-        let deleted = self.absent.iter().filter(|(_, since)| since.elapsed() >= ABSENCE);
+        let deleted = self.absent.iter().filter(|(_, since)| since.elapsed() >= DELETED_AFTER);
         let deleted = Vec::from_iter(deleted.map(|(partition, _)| partition.clone()));
         if deleted.is_empty() {
             return Ok(());
@@ -98,14 +102,14 @@ impl Retired {
     }
 }
 
-/// Under at-most-once, drops what is staged of retired partitions. No commit would ever release it,
-/// and the group's offset still lies before it.
+/// Under at-most-once, drops the staged messages of retired partitions that await a commit. That
+/// commit will never come, and nothing is lost, since the group's offset still lies before them.
 pub(crate) async fn drop_uncommitted(
-    committer: &Committer,
+    committer: &CommitterService,
     catalog: &Catalog,
     views: &OffsetViews,
 ) -> Result<(), RoundError> {
-    let Committer { store, queue, .. } = committer;
+    let CommitterService { store, queue, .. } = committer;
     for partition in views.awaiting_commit.iter().filter(|of| is_retired(of, catalog)) {
         let unfinished = &views.stored[partition];
         let opening = PartitionOpening {

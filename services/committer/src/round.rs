@@ -1,4 +1,8 @@
-//! One round: compare Kafka with Redis, commit, and open what needs opening.
+//! One round of the committer, which runs about once a second while there is work.
+//!
+//! A round reads the group's commits from Kafka and the unfinished offsets from Redis, and has
+//! [`reconcile`] pick a step for each partition. It then commits, and opens the partitions that are
+//! new, were moved by a seek, or have lost their state in Redis.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,13 +17,13 @@ use offramp_store::{PartitionOpening, RoundStart, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::ends::Ends;
+use crate::ends::LogEnds;
 use crate::metadata_builder::MetadataBuilder;
-use crate::retired::{self, Retired};
+use crate::retired::{self, RetiredPartitions};
 use crate::views::OffsetViews;
 
 use crate::traces::Traces;
-use crate::{Committer, confirmed, notices};
+use crate::{CommitterService, confirmed, notices};
 
 /// The kinds of problem that a round finds.
 pub(crate) const PROBLEMS: &[Code] = &[
@@ -30,20 +34,22 @@ pub(crate) const PROBLEMS: &[Code] = &[
     Code::NoOffsets,
     Code::CommitFailing,
 ];
-/// Kafka expires offsets that are not committed again, by default after a week.
-const RECOMMIT: Duration = Duration::from_secs(600);
-/// Matching a pattern lists every topic of the cluster.
+/// How often unchanged offsets are committed again. Kafka otherwise expires them, by default after
+/// a week.
+const RECOMMIT_INTERVAL: Duration = Duration::from_secs(600);
+/// How long the topics that match a pattern are cached. Matching lists every topic of the cluster.
 const PATTERN_REFRESH: Duration = Duration::from_secs(5);
-/// How many partitions are named as having no offset.
-const SHOWN: usize = 10;
+/// The most partitions that are reported one by one as having no offset.
+const MAX_PROBLEMS_SHOWN: usize = 10;
 
 pub(crate) struct Rounds<'a> {
-    committer: &'a Committer,
+    committer: &'a CommitterService,
     catalog: Option<(Catalog, Instant)>,
     starts: StartPolicy,
-    ends: Ends,
-    retired: Retired,
-    /// The group is not known to be empty. Once it is, a commit that fails will tell.
+    ends: LogEnds,
+    retired: RetiredPartitions,
+    /// The group may have members, so each round asks for them. Once it is known to be empty that
+    /// is unnecessary, because a new member would make the next commit fail.
     expects_members: bool,
     metadata_limit: usize,
     next_recommit: Instant,
@@ -83,13 +89,13 @@ impl From<Problem> for RoundError {
 }
 
 impl<'a> Rounds<'a> {
-    pub fn new(committer: &'a Committer) -> Self {
+    pub fn new(committer: &'a CommitterService) -> Self {
         Self {
             committer,
             catalog: None,
             starts: StartPolicy::new(committer.queue.start, &committer.queue.redrive_topic),
-            ends: Ends::default(),
-            retired: Retired::default(),
+            ends: LogEnds::default(),
+            retired: RetiredPartitions::default(),
             expects_members: true,
             metadata_limit: METADATA_LIMIT,
             next_recommit: Instant::now(),
@@ -100,18 +106,18 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Whether the last round had nothing to do, and nothing to complain of.
+    /// Whether the last round had nothing to do and found no problem.
     pub fn is_settled(&self) -> bool {
         self.agreed && self.problems.is_empty() && !self.retired.has_absent()
     }
 
     pub async fn run(&mut self) {
-        let Committer { store, queue, presence, redis, kafka, metrics, .. } = self.committer;
+        let CommitterService { store, queue, presence, redis, kafka, metrics, .. } = self.committer;
         let (began, known) = (store.now(), std::mem::take(&mut self.problems));
         let result = self.round().await;
         metrics.round.observe(store.now().since(began));
         metrics.round_failures.inc_by(result.is_err().into());
-        let is_sound = result.is_ok();
+        let succeeded = result.is_ok();
         match result {
             Ok(()) => {}
             Err(RoundError::Redis(error)) => return redis.failed(&error),
@@ -136,15 +142,16 @@ impl<'a> Rounds<'a> {
             warn!("{problem}");
         }
         presence.report(PROBLEMS, self.problems.clone());
-        // Someone else is handling these records.
+        // If the group has other consumers, they handle the same records, so the workers are
+        // halted.
         let must_halt = self.problems.iter().any(|problem| problem.code == Code::GroupInUse);
-        let halt = (must_halt || (is_sound && presence.leads())).then_some(must_halt);
+        let halt = (must_halt || (succeeded && presence.leads())).then_some(must_halt);
         self.expects_members = halt.unwrap_or(self.expects_members);
-        redis.observe(store.mark_checked(began, halt, self.compared.as_ref()).await);
+        redis.observe(store.record_check(began, halt, self.compared.as_ref()).await);
     }
 
     async fn round(&mut self) -> Result<(), RoundError> {
-        let Committer { store, queue, cluster, kafka, presence, .. } = self.committer;
+        let CommitterService { store, queue, cluster, kafka, presence, .. } = self.committer;
         let began = Instant::now();
         (self.agreed, self.compared) = (false, None);
         let catalog = self.catalog().await?;
@@ -180,26 +187,27 @@ impl<'a> Rounds<'a> {
                 && catalog.hidden().all(|topic| topic != &*partition.topic)
         };
         let compared = views.stored.keys().all(is_compared).then(|| start.clone());
-        // Until a partition is opened again, its old state is still there.
+        // A partition that must be reopened still has its old state in Redis, so the server counts
+        // as compared only once the steps below have succeeded.
         let reopens =
             views.stored.keys().any(|of| matches!(steps.get(of), Some(CommitStep::Open(..))));
         self.compared = compared.clone().filter(|_| !reopens);
-        confirmed::date_new_generations(queue, &mut steps, store.now());
+        confirmed::number_new_generations_by_time(queue, &mut steps, store.now());
         let recommit = began >= self.next_recommit;
-        let rests = steps.values().all(|step| *step == CommitStep::Nothing);
-        if self.act(steps, &views, &metadata_builder, recommit).await? {
-            (self.agreed, self.compared) = (rests, compared);
+        let nothing_to_do = steps.values().all(|step| *step == CommitStep::Nothing);
+        if self.apply_steps(steps, &views, &metadata_builder, recommit).await? {
+            (self.agreed, self.compared) = (nothing_to_do, compared);
             if recommit {
-                self.next_recommit = began + RECOMMIT;
+                self.next_recommit = began + RECOMMIT_INTERVAL;
             }
         }
         retired::drop_uncommitted(self.committer, &catalog, &views).await?;
         self.retired.remove_deleted(self.committer, &mut self.ends).await
     }
 
-    /// A step for each partition, unless the group is someone else's.
+    /// Picks a step for each partition. It fails if another queue or consumer uses the group.
     async fn plan(&mut self, catalog: &Catalog, views: &OffsetViews) -> Result<Steps, RoundError> {
-        let Committer { store, queue, cluster, .. } = self.committer;
+        let CommitterService { store, queue, cluster, .. } = self.committer;
         let partitions = self.partitions(catalog);
         let ends = self.ends.read(self.committer, &partitions, views).await?;
         let mut steps = self.steps(&partitions, views, &ends, None);
@@ -211,7 +219,8 @@ impl<'a> Rounds<'a> {
         let may_open =
             steps.values().any(|step| matches!(step, CommitStep::Open(..) | CommitStep::NoOffsets));
         if may_open || self.expects_members {
-            // Where the broker cannot say, the commit before opening finds any members too.
+            // If the broker cannot list the members, the round goes on. The commit that precedes
+            // each opening will fail if there are any.
             let members = cluster.members(&queue.group).await.unwrap_or_default();
             if !members.is_empty() {
                 return Err(notices::group_in_use(queue, &members, store.now()).into());
@@ -220,8 +229,9 @@ impl<'a> Rounds<'a> {
         if may_open {
             let list = Vec::from_iter(partitions.keys().cloned());
             let log_starts = cluster.offsets(&list, Bound::Start).await?;
-            // A consumer that has only just left has committed since, and a committer that was
-            // frozen may have been overtaken by another.
+            // The commits are read again, and a partition whose commit has changed waits for the
+            // next round. A consumer may have committed just before leaving the group, or another
+            // committer may have taken over while this one was frozen.
             let again = self.views(catalog).await?;
             steps = self.steps(&partitions, views, &ends, Some(&log_starts));
             for (partition, step) in &mut steps {
@@ -235,12 +245,13 @@ impl<'a> Rounds<'a> {
             self.problems.extend(refused.next().map(|_| notices::no_offsets(queue, store.now())));
         } else {
             let problem = |(partition, _)| notices::no_offset(queue, partition, store.now());
-            self.problems.extend(refused.take(SHOWN).map(problem));
+            self.problems.extend(refused.take(MAX_PROBLEMS_SHOWN).map(problem));
         }
         Ok(steps)
     }
 
-    /// The partitions that are committed.
+    /// The partitions whose offsets are committed: the queue's own, and the retired ones that
+    /// exist.
     fn partitions(&self, catalog: &Catalog) -> BTreeMap<Partition, TopicId> {
         self.retired.kept.clone().into_iter().chain(catalog.partitions.clone()).collect()
     }
@@ -251,7 +262,7 @@ impl<'a> Rounds<'a> {
     }
 
     async fn catalog(&mut self) -> Result<Catalog, RoundError> {
-        let Committer { queue, cluster, .. } = self.committer;
+        let CommitterService { queue, cluster, .. } = self.committer;
         match &self.catalog {
             Some((catalog, read))
                 if queue.topics.has_patterns() && read.elapsed() < PATTERN_REFRESH =>
@@ -262,7 +273,8 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Only opening needs to know where the logs start.
+    /// Calls [`reconcile`] for each partition. `log_starts` is needed only to open a partition, so
+    /// most rounds save that request and pass `None`.
     fn steps(
         &self,
         partitions: &BTreeMap<Partition, TopicId>,
@@ -281,7 +293,7 @@ impl<'a> Rounds<'a> {
             };
             match reconcile(&self.committer.queue.name, self.starts.start_of(partition, log), found)
             {
-                // Another queue is welcome to a topic that this one no longer reads.
+                // Another queue may commit for a topic that this queue no longer reads.
                 CommitStep::Taken(_) if self.retired.kept.contains_key(partition) => None,
                 step => Some((partition.clone(), step)),
             }
@@ -289,32 +301,34 @@ impl<'a> Rounds<'a> {
         partitions.iter().filter_map(step).collect()
     }
 
-    /// Says whether every step was carried out.
-    async fn act(
+    /// Commits to Kafka and then opens partitions in Redis. Returns whether every step was carried
+    /// out.
+    async fn apply_steps(
         &mut self,
         steps: Steps,
         views: &OffsetViews,
         metadata_builder: &MetadataBuilder<'_>,
         recommit: bool,
     ) -> Result<bool, RoundError> {
-        let Committer { store, queue, cluster, .. } = self.committer;
+        let CommitterService { store, queue, cluster, .. } = self.committer;
         let commit = |(partition, step): (&Partition, &CommitStep)| {
             let unfinished = match step {
                 CommitStep::Commit(unfinished) | CommitStep::Open(unfinished, _) => unfinished,
-                CommitStep::Nothing if recommit || metadata_builder.has_news(partition) => {
+                CommitStep::Nothing if recommit || metadata_builder.is_outdated(partition) => {
                     views.stored.get(partition)?
                 }
                 _ => return None,
             };
             let metadata =
-                encode_metadata(&metadata_builder.of(partition, unfinished)).into_bytes();
+                encode_metadata(&metadata_builder.build(partition, unfinished)).into_bytes();
             Some((partition.clone(), GroupOffset { offset: unfinished.commit(), metadata }))
         };
         let failed =
             cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
 
-        // Before any opening: a worker must know where a generation began when it meets it.
-        store.confirm(&confirmed::of(&steps, &views.stored, &failed)).await?;
+        // The commits are stored before any partition is opened, because a worker must know where a
+        // generation began by the time it gets that generation's first message.
+        store.confirm(&confirmed::after_steps(&steps, &views.stored, &failed)).await?;
 
         let (mut openings, mut causes, mut positions) =
             (Vec::new(), Vec::<(_, OpenCause, _)>::new(), BTreeMap::new());

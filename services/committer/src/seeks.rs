@@ -1,12 +1,13 @@
-//! Seeks that others ask for. They are carried out between rounds, so no commit crosses one.
+//! Serves the seeks that operators request through Redis. The committer carries them out between
+//! its rounds, so that none of its commits can overwrite one.
 
 use offramp_protocol::SeekAnswer;
 use offramp_seek::Seeker;
 use tracing::info;
 
-use crate::Committer;
+use crate::CommitterService;
 
-impl Committer {
+impl CommitterService {
     pub(crate) async fn serve_seeks(&self) {
         let Self { queue, store, cluster, redis, presence, .. } = self;
         while presence.leads()

@@ -1,4 +1,5 @@
-//! The `commit` span of sampled messages: from their finish until the commit passes them.
+//! Records the `commit` span of traced messages, which lasts from a message's finish until the
+//! committed offset passes it.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,8 @@ use offramp_core::{Offset, Partition, TracePoint};
 use offramp_runtime::{Context, Service, Tracer, message_attributes};
 use offramp_store::{Error, Store};
 
-/// Behind a message that holds the commit, the newest are kept.
+/// The most spans that wait for a commit. When an unfinished message holds the commit back for
+/// long, the oldest are dropped.
 const MAX_WAITING: usize = 50_000;
 
 pub(crate) struct Traces {

@@ -1,4 +1,5 @@
-//! What the group and Redis each say of the queue's partitions.
+//! Reads the two views of a queue's offsets that each round of the committer compares: the group's
+//! commits in Kafka, and the unfinished offsets in Redis.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +7,12 @@ use offramp_core::{Commit, CommittedOffset, Delivery, Offset, Partition, Unfinis
 use offramp_kafka::GroupOffset;
 use offramp_protocol::{Code, Problem, decode_metadata, fit_metadata};
 
-use crate::Committer;
+use crate::CommitterService;
 use crate::round::RoundError;
 
 pub(crate) struct OffsetViews {
     pub commits: BTreeMap<Partition, Commit>,
-    /// What Redis has, in the form in which it would be committed.
+    /// The unfinished offsets in Redis, shortened to fit into a commit's metadata.
     pub stored: BTreeMap<Partition, UnfinishedOffsets>,
     /// Under at-most-once, the commits that the prioritizer knows of.
     pub known_commits: BTreeMap<Partition, Offset>,
@@ -20,13 +21,14 @@ pub(crate) struct OffsetViews {
 }
 
 impl OffsetViews {
-    /// Kafka first: a commit is never ahead of the progress that is read after it.
+    /// Reads Kafka before Redis. A commit is never ahead of progress that is read after it, so one
+    /// that is ahead shows that Redis has lost state.
     pub async fn read(
-        committer: &Committer,
+        committer: &CommitterService,
         partitions: &[Partition],
         metadata_limit: usize,
     ) -> Result<Self, RoundError> {
-        let Committer { store, queue, cluster, .. } = committer;
+        let CommitterService { store, queue, cluster, .. } = committer;
         let mut views = Self {
             commits: BTreeMap::new(),
             stored: BTreeMap::new(),
@@ -47,7 +49,7 @@ impl OffsetViews {
                     )
                     .into());
                 }
-                // Without a readable mark the offset still holds.
+                // If the metadata is unreadable, the committed offset is still valid.
                 metadata => metadata.ok().flatten(),
             };
             views.commits.insert(partition, Commit { offset, metadata });
@@ -68,8 +70,8 @@ impl OffsetViews {
         Ok(views)
     }
 
-    /// Under at-most-once, the commits of these partitions that the prioritizer has yet to hear of.
-    /// Kafka must have confirmed what is stored of them.
+    /// Under at-most-once, the commits that the prioritizer has not heard of yet. For each
+    /// partition in `confirmed`, Kafka must have confirmed the offsets in `stored`.
     pub fn new_commits<'a>(
         &self,
         confirmed: impl Iterator<Item = &'a Partition>,

@@ -1,4 +1,6 @@
-//! Batches in the making.
+//! Collects a partition's records into batches. A batch is the unit in which records are stored in
+//! Redis: one value with their payloads, and an index from which the prioritizer schedules them.
+//! Each cursor (the read position of one priority) fills batches of its own.
 
 use std::collections::BTreeMap;
 
@@ -9,34 +11,34 @@ use offramp_core::{
 use offramp_protocol::Record;
 use offramp_store::new_token;
 
-/// One partition's batches for the next call.
+/// Builds one partition's batches for the next call to Redis.
 #[derive(Debug)]
 pub(crate) struct BatchBuilder {
     partition: Partition,
     epoch: Token,
     batches: Vec<(BatchIndex, Vec<u8>)>,
-    open: Vec<Open>,
-    /// How large the last batch grew, as a guess for the next.
+    open: Vec<OpenBatch>,
+    /// The entries and bytes of the last full batch, used to size the buffers of the next.
     last_size: (usize, usize),
 }
 
-/// A batch that can take more.
+/// A batch that can take more records.
 #[derive(Debug)]
-struct Open {
+struct OpenBatch {
     rules_hash: u64,
     cursor: Priority,
-    /// Its position in `batches`.
+    /// The batch's index in `BatchBuilder::batches`.
     batch: usize,
-    /// [`Admitted::range_end`] of its last record.
+    /// [`Admitted::range_end`] of the batch's last record.
     range_end: Offset,
 }
 
-/// What was decided about a record.
-pub(crate) struct Labelled<'a> {
+/// The priority, key hash and due time that were worked out for a record.
+pub(crate) struct RecordLabels<'a> {
     pub admitted: Admitted<'a>,
     /// See [`IndexEntry::key`].
     pub key: u64,
-    /// Or why it must not run.
+    /// When the record may first run, or why it must not run at all.
     pub due: Result<Timestamp, Invalid>,
 }
 
@@ -45,18 +47,18 @@ impl BatchBuilder {
         Self { partition, epoch, batches: Vec::new(), open: Vec::new(), last_size: (0, 0) }
     }
 
-    /// Adds a record to the batch of its cursor, and gives the stored bytes that this adds.
-    /// A batch is closed when another such record would take it past `batch_bytes`.
+    /// Adds a record to the batch of its cursor, and returns how many stored bytes this adds. A
+    /// batch is closed when another record of the same size would take it past `batch_bytes`.
     #[inline]
     pub fn add(
         &mut self,
         record: &Record<'_>,
-        labelled: Labelled<'_>,
+        labels: RecordLabels<'_>,
         now: Timestamp,
         batch_bytes: u64,
     ) -> u64 {
-        let Labelled { admitted: Admitted { label, cursor_rules, hash, range_end }, key, due } =
-            labelled;
+        let RecordLabels { admitted: Admitted { label, cursor_rules, hash, range_end }, key, due } =
+            labels;
         let priority = label.priority;
         let cursor = if cursor_rules.single_cursor { Priority(0) } else { priority };
         let mut added = BatchIndex::ENTRY_OVERHEAD;
@@ -120,7 +122,12 @@ impl BatchBuilder {
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         };
-        self.open.push(Open { rules_hash: hash, cursor, batch: self.batches.len(), range_end: 0 });
+        self.open.push(OpenBatch {
+            rules_hash: hash,
+            cursor,
+            batch: self.batches.len(),
+            range_end: 0,
+        });
         self.batches.push((index, Vec::with_capacity(self.last_size.1.min(256 << 10))));
         self.open.len() - 1
     }

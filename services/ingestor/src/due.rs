@@ -1,4 +1,5 @@
-//! When a record may first run.
+//! Works out when a record may first run, from the queue's `delay` and the record's `offramp-delay`
+//! and `offramp-at` headers. The ingestor stores the result in the batch's index.
 
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use offramp_protocol::Record;
 
 const DELAY: &str = "offramp-delay";
 const AT: &str = "offramp-at";
-/// A number below this, taken as milliseconds, lies in 1973: it was meant as seconds.
+/// As milliseconds since 1970, a smaller number would lie in 1973 or before, so it was meant as
+/// seconds.
 const EARLIEST_MILLIS: u64 = 100_000_000_000;
 /// The start of the year 10000. A number from there on was meant as microseconds or nanoseconds.
 const LATEST: Timestamp = Timestamp(253_402_300_800_000);
@@ -18,16 +20,17 @@ pub(crate) fn has_own_delay(record: &Record<'_>) -> bool {
     record.headers.get(DELAY).is_some() || record.headers.get(AT).is_some()
 }
 
-/// The latest of the times that the queue and the headers ask for; zero if that is past. The error
-/// becomes the text of a dead letter.
+/// The latest of the times that the queue and the headers ask for, or zero if that time has passed.
+/// The error becomes the text of a dead letter.
 #[inline]
 pub(crate) fn due(
     record: &Record<'_>,
     queue_delay: Duration,
     now: Timestamp,
 ) -> Result<Timestamp, String> {
-    // A producer's clock that runs ahead must not hold its messages back, nor a timestamp in
-    // seconds let them through at once.
+    // Delays count from the record's timestamp, but from now if that is implausible. A producer's
+    // clock that runs ahead must not hold its messages back, and a timestamp in seconds must not
+    // let them run at once.
     let written = u64::try_from(record.timestamp).ok().filter(|&millis| millis >= EARLIEST_MILLIS);
     let written = written.map_or(now, |written| Timestamp(written).min(now));
     let mut due = if queue_delay.is_zero() { written } else { written + queue_delay };
@@ -70,7 +73,7 @@ mod tests {
 
     const NOW: u64 = 1_800_000_000_000;
 
-    /// How many milliseconds from now a record is due that was written `age` ago.
+    /// In how many milliseconds a record is due that was written `age` milliseconds ago.
     fn wait(age: i64, queue_delay: u64, headers: &[(&str, &str)]) -> Result<u64, String> {
         let mut writer = RecordWriter::default();
         let headers = writer

@@ -1,4 +1,9 @@
-//! One partition on its way into Redis.
+//! Turns one partition's Kafka records into batches that are ready to be staged in Redis.
+//!
+//! The partition has cursors, which hold the offsets that each priority has yet to stage. A pass
+//! reads on from one reader's position, gives each record its priority, due time and key hash, and
+//! moves the cursors of the priorities that have room. Room is counted by account: each priority
+//! level has its own part of `max_staged`.
 
 use std::time::{Instant, SystemTime};
 
@@ -7,13 +12,13 @@ use offramp_core::{
     Budget, CursorRules, Cursors, IngestPosition, Invalid, Label, Offset, Order, Partition,
     Priority, PriorityRules, Timestamp, Token, TraceContext, key_hash,
 };
-use offramp_kafka::{FetchedRecord, Item, Reader};
+use offramp_kafka::{FetchedRecord, ReadItem, Reader};
 use offramp_protocol::letter::DeadLetterHeaders;
 use offramp_protocol::{Headers, Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 use offramp_store::{StageRequest, new_token};
 
-use crate::batch_builder::{BatchBuilder, Labelled};
+use crate::batch_builder::{BatchBuilder, RecordLabels};
 use crate::due::{due, has_own_delay};
 use crate::oversized;
 
@@ -22,19 +27,19 @@ const PASS_RECORDS: usize = 4096;
 
 pub(crate) struct PartitionIngest {
     pub partition: Partition,
-    /// Ahead of the stored ones by what is in `drafts`.
+    /// These are ahead of the cursors in Redis by the records that are in `builder`.
     pub cursors: Cursors,
     token: Token,
     builder: BatchBuilder,
-    /// Redis has not heard of the last change.
+    /// The partition has changed since it was last sent to Redis.
     pub moved: bool,
-    /// What the prioritizer was last told.
+    /// Whether the prioritizer was last told to expect more records of the topic's own priority.
     pub more_coming: bool,
     /// A reader has met the end of the log at this offset.
     pub end: Option<Offset>,
     /// Nothing is staged from this offset on: the partition is paused, or being drained.
     pub limit: Offset,
-    /// When a reader last got something, or was given room to.
+    /// When a reader last got a record, or last regained room to read.
     pub last_read: Instant,
     pub could_read: bool,
     unknown_priorities: u64,
@@ -42,7 +47,7 @@ pub(crate) struct PartitionIngest {
     leader_epoch: Option<i32>,
 }
 
-/// What every pass needs.
+/// The settings, buffers and budget that the passes over all partitions share.
 pub(crate) struct ReadContext<'a> {
     pub queue: &'a Queue,
     pub tracer: &'a Tracer,
@@ -52,7 +57,7 @@ pub(crate) struct ReadContext<'a> {
     pub now: Timestamp,
 }
 
-/// What a pass came to.
+/// How many records a pass has looked at, how many bytes it has added, and why it failed.
 #[derive(Default)]
 pub(crate) struct PassResult {
     pub records: usize,
@@ -92,7 +97,7 @@ impl PartitionIngest {
         }
     }
 
-    /// Reads on from `position` for about a batch's worth, for every account that has room.
+    /// Reads about one batch's worth of records from `position`, for every account that has room.
     pub fn pass(
         &mut self,
         reader: &mut Reader,
@@ -109,16 +114,18 @@ impl PartitionIngest {
         let (mut passed, mut spent) = (PassResult::default(), [0; Priority::LIMIT]);
         reader.read(|item| {
             let fetched = match item {
-                Item::Record(fetched) if fetched.offset() >= *position => fetched,
-                Item::Record(_) => return true,
-                Item::End(offset) => {
+                ReadItem::Record(fetched) if fetched.offset() >= *position => fetched,
+                ReadItem::Record(_) => return true,
+                ReadItem::End(offset) => {
                     (*position, *end) = (offset.max(*position), Some(offset));
                     return true;
                 }
-                Item::OutOfRange { diverged } => {
+                ReadItem::OutOfRange { diverged } => {
                     return passed.error.replace(ReadError::OutOfRange { diverged }).is_some();
                 }
-                Item::Failed(why) => return passed.error.replace(ReadError::Failed(why)).is_some(),
+                ReadItem::Failed(why) => {
+                    return passed.error.replace(ReadError::Failed(why)).is_some();
+                }
             };
             *position = fetched.offset() + 1;
             passed.records += 1;
@@ -153,7 +160,8 @@ impl PartitionIngest {
                             .map_err(|error| Invalid::Header { error }),
                     ),
                 };
-                // A redriven message does not wait, so it has no reason to leave its key's order.
+                // Under `order = "auto"` a message with its own delay leaves its key's order. A
+                // redriven message is not delayed again, so it keeps its place.
                 let is_unordered =
                     queue.order == Order::Auto && letter.is_none() && has_own_delay(&record);
                 let key = key_hash(key.filter(|_| !is_unordered));
@@ -161,9 +169,10 @@ impl PartitionIngest {
                     None => (record, due),
                     Some(bytes) => oversized::stub(record, bytes, &mut stub_headers),
                 };
-                let labelled = Labelled { admitted, key, due };
-                let bytes = builder.add(&record, labelled, context.now, context.batch_bytes);
-                // Under older rules this may be the wrong account, until Redis's next reply.
+                let labels = RecordLabels { admitted, key, due };
+                let bytes = builder.add(&record, labels, context.now, context.batch_bytes);
+                // Under older cursor rules this may charge the wrong account. Redis's next reply
+                // corrects the budget.
                 spent[if cursor_rules.single_cursor { topic_account } else { label.priority }
                     .index()] += bytes;
                 passed.bytes += bytes;
@@ -181,13 +190,13 @@ impl PartitionIngest {
         passed
     }
 
-    /// Whether all that the log has is staged, and all that comes may be.
+    /// Whether the whole log is staged, and no pause or drain would hold back new records.
     pub fn is_at_end(&self) -> bool {
         self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursors.slowest())
     }
 
-    /// This partition's part of the next call.
-    pub fn take_stage(&mut self) -> StageRequest {
+    /// Takes this partition's batches and cursors for the next call to Redis.
+    pub fn take_request(&mut self) -> StageRequest {
         let (partition, token) = (self.partition.clone(), self.token);
         let moved = std::mem::take(&mut self.moved).then(|| {
             self.token = new_token();
@@ -205,8 +214,8 @@ impl PartitionIngest {
     }
 }
 
-/// Makes the `stage` span of a record that is traced: one whose producer says so, or, if it says
-/// nothing, one of the configured share.
+/// Records the `stage` span if the record is to be traced. Its `traceparent` header decides that;
+/// without one, the configured fraction of records is sampled.
 #[inline]
 fn sample(
     tracer: &Tracer,

@@ -1,4 +1,9 @@
-//! The ingestor's loop: read what has arrived, stage it in one call, and wait for more or for room.
+//! The ingestor's loop: read the records that have arrived, stage them in Redis in one call, and
+//! wait for more records or for room.
+//!
+//! Reading starts from each partition's cursors in Redis, the offsets that are still to be staged.
+//! Every call presents the token that came with the cursors. A seek, a pause or another ingestor
+//! replaces the token, and this ingestor then loads the cursors again.
 
 mod problems;
 mod reading;
@@ -19,18 +24,18 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::problems::ReadProblems;
+use crate::assignment::Assignment;
 use crate::ingest::PartitionIngest;
 use crate::metrics::Metrics;
 use crate::readers::Readers;
-use crate::share::Share;
 
-/// What the calls of all the queues of one process stage at once.
+/// The bytes per call that the queues of one process divide between them.
 const PROCESS_CALL_BYTES: u64 = 32 << 20;
-/// What one call stages at least, when Redis is short of memory.
+/// The size below which calls do not shrink when Redis is short of memory.
 const SMALLEST_CALL_BYTES: u64 = 8 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Ingestor<'a> {
+pub(crate) struct IngestorService<'a> {
     cx: &'a Context,
     queue: &'a Arc<Queue>,
     store: &'a Store,
@@ -40,38 +45,40 @@ pub(crate) struct Ingestor<'a> {
     tracer: Tracer,
     metrics: Metrics<'a>,
     cursor_rules: CursorRules,
-    share: watch::Receiver<Share>,
+    assignment: watch::Receiver<Assignment>,
     ingests: HashMap<Partition, PartitionIngest>,
-    /// Ours, but their cursors are not loaded.
+    /// The assigned partitions whose cursors are not loaded yet.
     unopened: BTreeSet<Partition>,
-    /// Those whose cursors have changed since their readers were placed.
+    /// The partitions whose cursors have changed since their readers were positioned.
     touched: HashSet<Partition>,
-    /// Those with a reader that waits for room to start.
+    /// The partitions with a reader that waits for room before it starts.
     waiting: HashSet<Partition>,
     readers: Readers,
     writer: RecordWriter,
-    /// Unknown until Redis has answered once.
+    /// The room left in Redis, and the last signal of new room. `None` until Redis has answered
+    /// once.
     budget: Option<(Budget, RoomSignal)>,
-    /// A blocking read cannot be called off, so it is kept until it returns.
+    /// A blocking read in Redis cannot be cancelled, so it is kept across waits until it returns.
     awaiting_room: Option<AbortOnDropHandle<bool>>,
     call_bytes: u64,
     full_pause: Duration,
     problems: ReadProblems,
-    /// When every token is next checked, if there is anything to wait for, and if not.
+    /// When all tokens are next checked: at `busy_check` if there is anything to wait for, and
+    /// otherwise at `idle_check`.
     busy_check: Instant,
     idle_check: Instant,
-    /// The last call only checked tokens.
-    is_dormant: bool,
+    /// The last call to Redis staged nothing, and only checked the tokens.
+    only_checked_tokens: bool,
 }
 
-impl<'a> Ingestor<'a> {
+impl<'a> IngestorService<'a> {
     pub fn new(
         cx: &'a Context,
         queue: &'a Arc<Queue>,
         store: &'a Store,
         cluster: &'a Cluster,
         presence: &'a Presence,
-        share: watch::Receiver<Share>,
+        assignment: watch::Receiver<Assignment>,
     ) -> Self {
         Self {
             cx,
@@ -83,7 +90,7 @@ impl<'a> Ingestor<'a> {
             tracer: cx.tracing.tracer(Service::Ingestor),
             metrics: Metrics::new(cx, queue),
             cursor_rules: queue.cursor_rules(),
-            share,
+            assignment,
             ingests: HashMap::default(),
             unopened: BTreeSet::new(),
             touched: HashSet::default(),
@@ -97,13 +104,13 @@ impl<'a> Ingestor<'a> {
             problems: ReadProblems::default(),
             busy_check: Instant::now(),
             idle_check: Instant::now(),
-            is_dormant: false,
+            only_checked_tokens: false,
         }
     }
 
     pub async fn run(mut self) -> anyhow::Result<()> {
         // Something has happened in Redis that this ingestor has not looked at.
-        let mut news = true;
+        let mut redis_changed = true;
         while !self.cx.stop.is_cancelled() {
             let check = Instant::now() >= self.next_check();
             if check {
@@ -111,24 +118,26 @@ impl<'a> Ingestor<'a> {
                 self.idle_check = Instant::now() + self.store.idle_interval();
                 self.touched.extend(self.ingests.keys().cloned());
             }
-            if self.take_share()? || news || check {
+            if self.apply_assignment()? || redis_changed || check {
                 self.open().await;
             }
             self.place_readers()?;
             let more = self.read()?;
             self.recover().await;
-            let stages = self.take_stages(check);
-            let called = !stages.is_empty() || news;
+            let requests = self.take_requests(check);
+            let called = !requests.is_empty() || redis_changed;
             if called {
-                self.is_dormant = check && stages.iter().all(|stage| stage.moved.is_none());
-                self.stage(&stages).await?;
+                self.only_checked_tokens =
+                    check && requests.iter().all(|request| request.moved.is_none());
+                self.stage(&requests).await?;
             }
             if check {
                 self.metrics.set_partitions(self.ingests.len());
                 self.report();
             }
-            // The answer may have brought room.
-            news = if more || called { false } else { self.wait().await };
+            // After a call the loop runs again without waiting, since the reply may have brought
+            // room.
+            redis_changed = if more || called { false } else { self.wait().await };
         }
         self.readers.close();
         Ok(())
@@ -142,14 +151,14 @@ impl<'a> Ingestor<'a> {
         if is_idle { self.idle_check } else { self.busy_check }
     }
 
-    /// Takes in a new assignment, and says whether there was one.
-    fn take_share(&mut self) -> anyhow::Result<bool> {
-        let share = self.share.borrow_and_update();
-        if !share.has_changed() {
+    /// Applies a new assignment, and returns whether there was one.
+    fn apply_assignment(&mut self) -> anyhow::Result<bool> {
+        let assignment = self.assignment.borrow_and_update();
+        if !assignment.has_changed() {
             return Ok(false);
         }
-        let ours = share.partitions.clone();
-        drop(share);
+        let ours = assignment.partitions.clone();
+        drop(assignment);
         let is_gone = |ingest: &&PartitionIngest| {
             ours.get(&ingest.partition).is_none_or(|id| id.contradicts(ingest.cursors.topic_id))
         };
@@ -180,12 +189,15 @@ impl<'a> Ingestor<'a> {
         if found.iter().all(Option::is_none) {
             return;
         }
-        // After the tokens, which a change of the pauses replaces.
+        // The pauses are read after the tokens. A change of the pauses replaces the tokens, so if
+        // one is missed here, the next call is refused and both are read again.
         let Some(pauses) = self.redis.observe(self.store.pauses().await) else { return };
         for (partition, found) in partitions.into_iter().zip(found) {
             let limit = pauses.limit(&partition);
-            let id = self.share.borrow().partitions.get(&partition).copied().unwrap_or_default();
-            // Cursors of a topic that was deleted would skip records of the new one.
+            let id =
+                self.assignment.borrow().partitions.get(&partition).copied().unwrap_or_default();
+            // Cursors left from a deleted topic would skip records of a new topic with the same
+            // name, so the partition waits for the committer to reopen it.
             if let Some((cursors, token)) =
                 found.filter(|(cursors, _)| !cursors.topic_id.contradicts(id))
             {
@@ -199,32 +211,34 @@ impl<'a> Ingestor<'a> {
         }
     }
 
-    /// What has moved; with `check`, the tokens of the rest too.
-    fn take_stages(&mut self, check: bool) -> Vec<StageRequest> {
+    /// A request for each partition that has changed. With `check`, the others get one too, which
+    /// only checks their token.
+    fn take_requests(&mut self, check: bool) -> Vec<StageRequest> {
         self.update_more_coming(check);
         if check {
-            return self.ingests.values_mut().map(PartitionIngest::take_stage).collect();
+            return self.ingests.values_mut().map(PartitionIngest::take_request).collect();
         }
-        let stage = |partition| {
+        let request = |partition| {
             self.ingests
                 .get_mut(partition)
                 .filter(|ingest| ingest.moved)
-                .map(PartitionIngest::take_stage)
+                .map(PartitionIngest::take_request)
         };
-        self.touched.iter().filter_map(stage).collect()
+        self.touched.iter().filter_map(request).collect()
     }
 
-    async fn stage(&mut self, stages: &[StageRequest]) -> anyhow::Result<()> {
-        let writes = stages.iter().any(|stage| !stage.batches.is_empty());
+    async fn stage(&mut self, requests: &[StageRequest]) -> anyhow::Result<()> {
+        let writes = requests.iter().any(|request| !request.batches.is_empty());
         let reply = loop {
-            // A call that is dropped is stored whole or not at all.
-            let Some(reply) = self.cx.stop.run_until_cancelled(self.store.stage(stages)).await
+            // Cancelling the call is safe, because each partition's request is stored whole or not
+            // at all.
+            let Some(reply) = self.cx.stop.run_until_cancelled(self.store.stage(requests)).await
             else {
                 return Ok(());
             };
             match reply {
                 Ok(reply) => break reply,
-                Err(error) if error.is_full() => return self.shrink_calls(stages).await,
+                Err(error) if error.is_full() => return self.shrink_calls(requests).await,
                 Err(error) => self.redis.failed(&error),
             }
             self.cx.stop.run_until_cancelled(sleep(Dependency::RETRY_PAUSE)).await;
@@ -235,11 +249,14 @@ impl<'a> Ingestor<'a> {
             self.call_bytes =
                 (self.call_bytes + self.call_bytes / 4).min(largest_call_bytes(self.cx));
         }
-        for (stage, _) in stages.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
-            stage.batches.iter().for_each(|(index, payloads)| self.metrics.staged(index, payloads));
+        for (request, _) in requests.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
+            request
+                .batches
+                .iter()
+                .for_each(|(index, payloads)| self.metrics.staged(index, payloads));
         }
-        let refused = stages.iter().zip(&reply.stored).filter(|(_, stored)| !**stored);
-        let refused: Vec<_> = refused.map(|(stage, _)| stage.partition.clone()).collect();
+        let refused = requests.iter().zip(&reply.stored).filter(|(_, stored)| !**stored);
+        let refused: Vec<_> = refused.map(|(request, _)| request.partition.clone()).collect();
         self.forget(&refused)?;
         let mut budget = Budget::new(
             &reply.usage,
@@ -247,7 +264,7 @@ impl<'a> Ingestor<'a> {
             self.queue.max_staged,
             self.queue.max_parked,
         );
-        budget.divide_among(self.share.borrow().ingestors);
+        budget.divide_among(self.assignment.borrow().ingestors);
         self.budget = Some((budget, reply.room));
         if !refused.is_empty() {
             self.open().await;
@@ -255,39 +272,42 @@ impl<'a> Ingestor<'a> {
         Ok(())
     }
 
-    /// Redis is full. The call may be larger than it will ever take, so a smaller one is read.
-    async fn shrink_calls(&mut self, stages: &[StageRequest]) -> anyhow::Result<()> {
+    /// Handles a full Redis. The call may be larger than Redis will ever accept, so its records are
+    /// discarded and read again for a smaller one.
+    async fn shrink_calls(&mut self, requests: &[StageRequest]) -> anyhow::Result<()> {
         self.call_bytes = (self.call_bytes / 4).max(SMALLEST_CALL_BYTES);
         self.problems.redis_full = Some(Instant::now());
         self.report();
-        self.forget(&Vec::from_iter(stages.iter().map(|stage| stage.partition.clone())))?;
-        // Each try fetches from Kafka again, so they grow rarer for as long as none succeeds.
+        self.forget(&Vec::from_iter(requests.iter().map(|request| request.partition.clone())))?;
+        // Each try fetches from Kafka again, so the pause doubles for as long as none succeeds.
         self.cx.stop.run_until_cancelled(sleep(self.full_pause)).await;
         self.full_pause = (self.full_pause * 2).min(LONGEST_PAUSE);
         self.open().await;
         Ok(())
     }
 
-    /// Waits until there may be something to do, and says whether Redis has news.
+    /// Waits until there may be something to do, and returns whether Redis may have changed.
     async fn wait(&mut self) -> bool {
         let stalled = self.readers.stalled();
         let needs_redis =
             stalled.is_some() || !self.waiting.is_empty() || !self.unopened.is_empty();
-        // Nothing else would tell one that is dormant of a seek before its next check.
-        let listens = needs_redis || self.is_dormant;
+        // An idle ingestor listens too, since it would otherwise not notice a seek until its next
+        // check.
+        let listens = needs_redis || self.only_checked_tokens;
         if let (true, None, Some((_, room))) = (listens, &self.awaiting_room, &self.budget) {
             let (store, room) = (self.store.clone(), room.clone());
             let limit = if needs_redis { store.heartbeat() } else { store.idle_interval() };
             self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-                // The call that follows meets the same error, and reports it.
-                let news = store.await_room(&room, limit).await;
-                if news.is_err() {
+                // An error counts as a change. The next call to Redis meets the same error and
+                // reports it.
+                let redis_changed = store.await_room(&room, limit).await;
+                if redis_changed.is_err() {
                     sleep(Dependency::RETRY_PAUSE).await;
                 }
-                news.unwrap_or(true)
+                redis_changed.unwrap_or(true)
             })));
         }
-        let patience =
+        let stall_deadline =
             stalled.map(|since| since + reading::STALL_LIMIT).filter(|end| *end > Instant::now());
         let next_check = self.next_check();
         let room = async {
@@ -297,16 +317,16 @@ impl<'a> Ingestor<'a> {
             }
         };
         tokio::select! {
-            news = room => {
+            redis_changed = room => {
                 self.awaiting_room = None;
-                if news && self.is_dormant {
+                if redis_changed && self.only_checked_tokens {
                     self.idle_check = Instant::now();
                 }
-                return news || needs_redis;
+                return redis_changed || needs_redis;
             }
             () = self.readers.arrived.notified() => {}
-            Ok(()) = self.share.changed() => self.share.mark_changed(),
-            () = sleep_until(patience.map_or(next_check, |end| end.min(next_check))) => {}
+            Ok(()) = self.assignment.changed() => self.assignment.mark_changed(),
+            () = sleep_until(stall_deadline.map_or(next_check, |end| end.min(next_check))) => {}
             () = self.cx.stop.cancelled() => {}
         }
         false

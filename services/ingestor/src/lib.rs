@@ -1,8 +1,10 @@
-//! The ingestor reads partitions, labels each record and stages batches in Redis.
-//! Internal: nothing here is a stable API.
+//! The ingestor reads Kafka partitions, gives each record its priority and due time, and stages the
+//! records in Redis in batches. Internal: nothing here is a stable API.
 //!
-//! It starts from the cursors in Redis and nothing else: it never reads or writes a group's offsets.
+//! It starts from the cursors in Redis, which hold the offsets still to be staged. It never reads
+//! or writes a group's offsets.
 
+mod assignment;
 mod batch_builder;
 mod due;
 mod ingest;
@@ -10,7 +12,6 @@ mod ingestor;
 mod metrics;
 mod oversized;
 mod readers;
-mod share;
 
 use std::sync::Arc;
 
@@ -21,10 +22,10 @@ use offramp_store::{Presence, Stores};
 use tokio::sync::watch;
 use tracing::Instrument;
 
-use crate::ingestor::Ingestor;
-use crate::share::Share;
+use crate::assignment::Assignment;
+use crate::ingestor::IngestorService;
 
-/// Stages this process's share of the queue's partitions until it is stopped.
+/// Stages the partitions that are assigned to this process until it is stopped.
 pub async fn run(
     cx: Context,
     queue: Arc<Queue>,
@@ -34,24 +35,25 @@ pub async fn run(
     let store = stores.open(&queue)?;
     let membership = Membership::new(&cx.config.kafka, &queue)?;
     let presence = Presence::shared(&store, &queue, Service::Ingestor.name(), instance_name());
-    let (shares, share) = watch::channel(Share::default());
-    let ingestor = Ingestor::new(&cx, &queue, &store, &cluster, &presence, share);
-    // If staging fails for good, the group must still be left.
+    let (assignments, assignment) = watch::channel(Assignment::default());
+    let ingestor = IngestorService::new(&cx, &queue, &store, &cluster, &presence, assignment);
+    // The assignment task has its own stop token, so that it also leaves the group when staging
+    // fails.
     let done = cx.stop.child_token();
     let staging = async {
         let result = ingestor.run().await;
         done.cancel();
         result
     };
-    let sharing = share::follow(
+    let following = assignment::follow(
         cx.with_stop(done.clone()),
         queue.clone(),
         cluster.clone(),
         membership,
-        shares,
+        assignments,
     );
-    let (sharing, staging) = tokio::join!(tokio::spawn(sharing.in_current_span()), staging);
+    let (following, staging) = tokio::join!(tokio::spawn(following.in_current_span()), staging);
     presence.leave().await;
-    sharing?;
+    following?;
     staging
 }

@@ -1,4 +1,5 @@
-//! `offramp-ingestor`: the same as `offramp run --only ingestor`.
+//! `offramp-ingestor`, the ingestor as a program of its own. It does the same as
+//! `offramp run --only ingestor`.
 
 use offramp_kafka::Cluster;
 use offramp_store::Stores;

@@ -7,13 +7,14 @@ use offramp_runtime::{Context, Counter, Gauge, Histogram};
 
 pub(crate) struct Metrics<'a> {
     queue: &'a Queue,
-    /// By the queue's levels of today, which bounds the labels whatever rules a batch has.
-    levels: Vec<Level>,
+    /// One for each priority level that is configured now. Counting batches from older rules under
+    /// these too keeps the number of label values bounded.
+    levels: Vec<PriorityMetrics>,
     bytes: Counter,
     partitions: Gauge,
 }
 
-struct Level {
+struct PriorityMetrics {
     messages: Counter,
     unread: Histogram,
 }
@@ -24,7 +25,7 @@ impl<'a> Metrics<'a> {
         let level = |level: &String| {
             let labels = [name, ("priority", level.as_str())];
             let unread = "From the timestamp of a batch's first record to its staging";
-            Level {
+            PriorityMetrics {
                 messages: metrics.counter("ingested", "Messages staged in Redis", &labels),
                 unread: metrics.histogram("unread_seconds", unread, &labels),
             }

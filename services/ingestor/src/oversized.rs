@@ -1,4 +1,5 @@
-//! Records that are too large to stage. A stub stands in for each, and is refused as invalid.
+//! Handles records that are too large to stage in Redis. The ingestor stages a stub without the
+//! value instead, and flags it as invalid so that it never runs and can become a dead letter.
 
 use offramp_core::{Invalid, Timestamp};
 use offramp_kafka::RECORD_LIMIT_BYTES;
@@ -8,8 +9,8 @@ use offramp_protocol::{Record, RecordWriter};
 /// The most that a stub keeps of the key, and of the headers.
 const KEPT_BYTES: usize = 64 << 10;
 
-/// The size of a record past the limit. A redriven stub counts as the record that it stands for,
-/// or it would run as a tombstone.
+/// The record's size, if it exceeds the limit. A redriven stub counts as the record that it stands
+/// for, or it would reach the handler as a tombstone.
 #[inline]
 pub(crate) fn size_if_refused(record: &Record<'_>) -> Option<usize> {
     let bytes = match record.value {
@@ -26,7 +27,7 @@ fn omitted(record: &Record<'_>) -> Option<usize> {
     str::from_utf8(record.headers.get(OMITTED)?).ok()?.parse().ok()
 }
 
-/// The record without its value, and the text of its dead letter.
+/// Returns the record without its value, and the error for its dead letter.
 #[cold]
 pub(crate) fn stub<'a>(
     record: Record<'a>,

@@ -1,4 +1,6 @@
-//! The Kafka consumers: one for each priority that has had to read by itself.
+//! The ingestor's Kafka consumers. Priorities whose cursors (their next offsets to stage) are at
+//! the same offset share one, and a priority gets its own when it has to read from elsewhere. The
+//! room in Redis is counted by priority too, in what the code calls accounts.
 
 use std::sync::Arc;
 
@@ -10,18 +12,18 @@ use offramp_runtime::Context;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-/// A reader that is at most this many offsets short of its cursor reads on rather than seeks.
-const NEAR: Offset = 50_000;
+/// A reader that is at most this many offsets short of its cursor reads on instead of seeking.
+const MAX_READ_ON_OFFSETS: Offset = 50_000;
 
-/// The reader of one account.
-pub(crate) struct Head {
+/// The Kafka consumer of one priority, and the state of its partitions.
+pub(crate) struct PriorityReader {
     pub reader: Reader,
     /// For each partition that it reads, the next offset.
     pub positions: HashMap<Partition, Offset>,
-    /// Since when its next record has been of a partition that has no room.
+    /// Since when the reader's next record has belonged to a partition that has no room.
     pub stalled: Option<Instant>,
     /// Partitions that it has stopped reading for lack of room.
-    pub resting: HashSet<Partition>,
+    pub suspended: HashSet<Partition>,
 }
 
 pub(crate) struct Readers {
@@ -29,11 +31,12 @@ pub(crate) struct Readers {
     group: String,
     queues: usize,
     pub arrived: Arc<Notify>,
-    pub heads: [Option<Head>; Priority::LIMIT],
+    pub by_priority: [Option<PriorityReader>; Priority::LIMIT],
 }
 
-/// Where each account's reader should be in a partition, and whether it may start there now.
-pub(crate) type Plan = [Option<(Offset, bool)>; Priority::LIMIT];
+/// For one partition, the offset at which each priority's reader should be, and whether it has room
+/// to start there now.
+pub(crate) type ReaderPlan = [Option<(Offset, bool)>; Priority::LIMIT];
 
 impl Readers {
     pub fn new(cx: &Context, group: &str) -> Self {
@@ -42,20 +45,25 @@ impl Readers {
             queues: cx.queue_count,
             group: group.to_owned(),
             arrived: Arc::default(),
-            heads: Default::default(),
+            by_priority: Default::default(),
         }
     }
 
-    /// Moves the readers to where the plans want them, and gives the partitions that wait for room.
-    pub fn follow(&mut self, plans: &[(Partition, Plan)]) -> Result<HashSet<Partition>, Error> {
+    /// Moves the readers to where the plans want them, and returns the partitions that wait for
+    /// room.
+    pub fn apply_plans(
+        &mut self,
+        plans: &[(Partition, ReaderPlan)],
+    ) -> Result<HashSet<Partition>, Error> {
         let mut waiting = HashSet::default();
-        for (account, head) in self.heads.iter_mut().enumerate() {
+        for (account, consumer) in self.by_priority.iter_mut().enumerate() {
             let (mut stop, mut start) = (Vec::new(), Vec::new());
             for (partition, plan) in plans {
-                let position = head.as_ref().and_then(|head| head.positions.get(partition));
+                let position =
+                    consumer.as_ref().and_then(|consumer| consumer.positions.get(partition));
                 match (position, plan[account]) {
                     (Some(position), Some((wanted, _)))
-                        if (0..=NEAR).contains(&(wanted - position)) =>
+                        if (0..=MAX_READ_ON_OFFSETS).contains(&(wanted - position)) =>
                     {
                         continue;
                     }
@@ -68,22 +76,22 @@ impl Readers {
                     None => {}
                 }
             }
-            if head.is_none() && !start.is_empty() {
+            if consumer.is_none() && !start.is_empty() {
                 let reader =
                     Reader::new(&self.kafka, &self.group, self.queues, self.arrived.clone())?;
-                *head = Some(Head {
+                *consumer = Some(PriorityReader {
                     reader,
                     positions: HashMap::default(),
                     stalled: None,
-                    resting: HashSet::default(),
+                    suspended: HashSet::default(),
                 });
             }
-            if let Some(head) = head {
-                head.stop(&stop)?;
-                head.reader.start(&start)?;
+            if let Some(consumer) = consumer {
+                consumer.stop(&stop)?;
+                consumer.reader.start(&start)?;
                 for (partition, offset) in start {
-                    head.resting.remove(&partition);
-                    head.positions.insert(partition, offset);
+                    consumer.suspended.remove(&partition);
+                    consumer.positions.insert(partition, offset);
                 }
             }
         }
@@ -93,31 +101,37 @@ impl Readers {
     /// Stops every reader of these partitions.
     pub fn stop(&mut self, partitions: &[Partition]) -> Result<(), Error> {
         let plans: Vec<_> =
-            partitions.iter().map(|partition| (partition.clone(), Plan::default())).collect();
-        self.follow(&plans).map(drop)
+            partitions.iter().map(|partition| (partition.clone(), ReaderPlan::default())).collect();
+        self.apply_plans(&plans).map(drop)
     }
 
-    pub fn is_resting(&self, partition: &Partition, account: Priority) -> bool {
-        self.heads[account.index()].as_ref().is_some_and(|head| head.resting.contains(partition))
+    pub fn is_suspended(&self, partition: &Partition, account: Priority) -> bool {
+        self.by_priority[account.index()]
+            .as_ref()
+            .is_some_and(|consumer| consumer.suspended.contains(partition))
     }
 
     /// When the longest stall began.
     pub fn stalled(&self) -> Option<Instant> {
-        self.heads.iter().flatten().filter_map(|head| head.stalled).min()
+        self.by_priority.iter().flatten().filter_map(|consumer| consumer.stalled).min()
     }
 
     /// The furthest end of the log that any reader has been told of.
     pub fn known_end(&self, partition: &Partition) -> Option<Offset> {
-        self.heads.iter().flatten().filter_map(|head| head.reader.known_end(partition)).max()
+        self.by_priority
+            .iter()
+            .flatten()
+            .filter_map(|consumer| consumer.reader.known_end(partition))
+            .max()
     }
 
-    /// Closing a consumer blocks, and nothing depends on it.
+    /// Closes the consumers in the background, because closing blocks and nothing depends on it.
     pub fn close(self) {
         tokio::task::spawn_blocking(|| drop(self));
     }
 }
 
-impl Head {
+impl PriorityReader {
     pub fn stop(&mut self, partitions: &[Partition]) -> Result<(), Error> {
         for partition in partitions {
             self.positions.remove(partition);

@@ -1,4 +1,5 @@
-//! Reading `redis.url`. No error repeats any of it, since any part may be a misplaced password.
+//! Parses `redis.url` into the nodes, topology and login that a connection needs. No error quotes
+//! the URL, since any part of it may be a misplaced password.
 
 use percent_encoding::percent_decode_str;
 use redis::{ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo};
@@ -6,7 +7,7 @@ use redis::{ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo};
 use super::dialer::Node;
 
 #[derive(Debug)]
-pub(super) struct Address {
+pub(super) struct RedisUrl {
     pub topology: Topology,
     /// Never empty.
     pub nodes: Vec<Node>,
@@ -22,9 +23,9 @@ pub(super) enum Topology {
     Cluster,
 }
 
-impl Address {
-    /// By hand, since URL parsers take neither several hosts nor a password with `/` or `#` in it,
-    /// as one from a variable may have.
+impl RedisUrl {
+    /// This does not use a URL parser, since those accept neither several hosts nor a password with
+    /// `/` or `#` in it, which one taken from an environment variable may have.
     pub fn parse(url: &str) -> Result<Self, &'static str> {
         let (scheme, rest) = url.split_once("://").ok_or("must start with redis://")?;
         let (base, kind) = scheme.split_once('+').unwrap_or((scheme, ""));
@@ -86,7 +87,7 @@ fn login(credentials: &str, database: &str) -> Result<RedisConnectionInfo, &'sta
         let number: u32 = database.parse().map_err(|_| "may end only with a database's number")?;
         login = login.set_db(number.into());
     }
-    // A lone word is the password, as for redis-cli.
+    // Credentials without a colon are the password, as they are for redis-cli.
     let (user, password) = credentials.split_once(':').unwrap_or(("", credentials));
     if !user.is_empty() {
         login = login.set_username(decode(user)?);
@@ -107,7 +108,7 @@ mod tests {
     use super::*;
 
     fn read(url: &str) -> String {
-        let Address { topology, nodes, tls, login } = Address::parse(url).unwrap();
+        let RedisUrl { topology, nodes, tls, login } = RedisUrl::parse(url).unwrap();
         let nodes = Vec::from_iter(nodes.iter().map(Node::to_string)).join(" ");
         let (user, password) = (login.username().unwrap_or("-"), login.password().unwrap_or("-"));
         format!("{topology:?} {nodes} {tls} {user} {password} {}", login.db())
@@ -139,7 +140,7 @@ mod tests {
             ("rediss://a/#insecure", "redis.ca_file"),
             ("redis://:%ff@a", "%25"),
         ] {
-            assert!(Address::parse(url).unwrap_err().contains(remedy), "{url}");
+            assert!(RedisUrl::parse(url).unwrap_err().contains(remedy), "{url}");
         }
     }
 }

@@ -10,17 +10,17 @@ use super::dialer::{Dialer, Node};
 use super::lock;
 use crate::Error;
 
-/// Nodes that disagree about a slot could send a client round in circles.
-const HOPS: usize = 4;
+/// The most redirects to follow. Nodes that disagree about a slot could redirect forever.
+const MAX_REDIRECTS: usize = 4;
 
-pub(super) struct Cluster {
+pub(super) struct ClusterRouter {
     seeds: Vec<Node>,
     key: String,
-    /// Asked too, since the seeds may have been retired since.
+    /// The node that last held the queue. It is tried too, as the seeds may have been retired.
     last_owner: Mutex<Option<Node>>,
 }
 
-impl Cluster {
+impl ClusterRouter {
     pub fn new(seeds: Vec<Node>, key: String) -> Self {
         Self { seeds, key, last_owner: Mutex::new(None) }
     }
@@ -39,12 +39,12 @@ impl Cluster {
                 Err(error) => failures.push(error),
             }
         }
-        Err(Error::most_telling(failures))
+        Err(Error::most_informative(failures))
     }
 
     async fn follow(&self, dialer: &Dialer, seed: &Node) -> Result<MultiplexedConnection, Error> {
         let mut node = seed.clone();
-        for _ in 0..HOPS {
+        for _ in 0..MAX_REDIRECTS {
             let mut socket = match dialer.dial(&node).await {
                 Err(error) if node != *seed => return Err(Error::announced(&node, error)),
                 dialled => dialled?,
@@ -65,7 +65,7 @@ impl Cluster {
     }
 }
 
-/// Reads "SLOT HOST:PORT". An empty host is the one that was asked.
+/// Parses the "SLOT HOST:PORT" of a `MOVED` error. An empty host means the host that was asked.
 fn redirect(asked: &Node, detail: &str) -> Option<Node> {
     let (host, port) = detail.split_once(' ')?.1.rsplit_once(':')?;
     let host = match asked {

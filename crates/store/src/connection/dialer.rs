@@ -1,4 +1,4 @@
-//! Opening a socket to any node, with the configured certificates and login.
+//! Opens sockets to Redis nodes and sentinels, with the configured certificates and login.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use redis::{
 };
 
 use super::TIMEOUT;
-use super::address::Address;
+use super::address::RedisUrl;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Node {
@@ -28,7 +28,7 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(redis: &Redis, address: &Address) -> Result<Self, offramp_config::Error> {
+    pub fn new(redis: &Redis, address: &RedisUrl) -> Result<Self, offramp_config::Error> {
         type ReadPem = fn(&Path) -> Result<Vec<u8>, offramp_pem::Error>;
         let read = |setting: &str, path: &Option<PathBuf>, read_pem: ReadPem| {
             let refuse = |problem: &dyn fmt::Display| {
@@ -47,7 +47,7 @@ impl Dialer {
             .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
         let tls = address.tls.then_some(TlsCertificates { client_tls, root_cert });
         let dialer = Self { tls, login: address.login.clone() };
-        // The parser's own message could quote a line of the key.
+        // The parser's error is discarded, because it could quote a line of the private key.
         dialer.client(&address.nodes[0]).map_err(|_| {
             redis.url.error("its ca_file, cert_file or key_file is damaged; copy the files again")
         })?;
@@ -73,7 +73,7 @@ impl Dialer {
                 ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
             }
         };
-        // Naming the library would take a permission more.
+        // `CLIENT SETINFO` is skipped, because it would need one more ACL permission.
         let info = (address.into_connection_info()?)
             .set_redis_settings(self.login.clone().set_skip_set_lib_name())
             .set_tcp_settings(TcpSettings::default().set_nodelay(true));

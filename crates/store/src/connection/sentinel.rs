@@ -16,10 +16,11 @@ use super::dialer::{Dialer, Node};
 use super::lock;
 use crate::Error;
 
-/// What is written to a deposed primary is lost, so this bounds what a failover repeats.
-const POLL: Duration = Duration::from_millis(250);
+/// How often the sentinels are polled. Writes to a replaced primary are lost, so this bounds how
+/// much work a failover repeats.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long the other sentinels are waited for after the first answer.
-const STRAGGLERS: Duration = Duration::from_millis(250);
+const LATE_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
 /// Lets the connections of one configuration share their [`Sentinels`], because every service of
 /// every queue would otherwise poll by itself. The sentinels' sockets close with the last of those
@@ -40,18 +41,20 @@ impl SharedSentinels {
 pub(super) struct Sentinels {
     service: String,
     dialer: Dialer,
-    /// With the primary's login, for sentinels that ask for one when none is configured.
+    /// A dialer with the primary's login, for sentinels that require a login when none is
+    /// configured for them.
     fallback: Option<Dialer>,
     nodes: Vec<(Node, Mutex<Option<MultiplexedConnection>>)>,
-    /// When a watcher last began to ask, and the last answer.
+    /// When the last poll began, and the primary that was last reported.
     polled: Mutex<(Instant, Option<Primary>)>,
 }
 
 #[derive(Clone)]
 pub(super) struct Primary {
     node: Node,
-    /// Each failover raises it, so a sentinel that has missed one can be overruled.
-    leader_epoch: u64,
+    /// Sentinel's `config-epoch`. Each failover raises it, so the answer of a sentinel that has
+    /// missed one can be overruled.
+    config_epoch: u64,
 }
 
 impl Sentinels {
@@ -97,25 +100,26 @@ impl Sentinels {
         Ok((socket, primary))
     }
 
-    /// Cancels `deposed` when a later failover has chosen another node. While no sentinel answers
-    /// there can be none, and the connection stays.
-    pub async fn watch(self: Arc<Self>, primary: Primary, deposed: CancellationToken) {
-        let succeeds = |latest: &Primary| {
-            latest.leader_epoch > primary.leader_epoch && latest.node != primary.node
+    /// Cancels `primary_replaced` when a later failover has chosen another node. While no sentinel
+    /// answers there can be no failover, so the connection is kept.
+    pub async fn watch(self: Arc<Self>, primary: Primary, primary_replaced: CancellationToken) {
+        let is_successor = |latest: &Primary| {
+            latest.config_epoch > primary.config_epoch && latest.node != primary.node
         };
-        while !lock(&self.polled).1.as_ref().is_some_and(succeeds) {
-            sleep(POLL / 5).await;
-            if self.take_turn() {
+        while !lock(&self.polled).1.as_ref().is_some_and(is_successor) {
+            sleep(POLL_INTERVAL / 5).await;
+            if self.try_begin_poll() {
                 let _ = self.ask_all().await;
             }
         }
-        deposed.cancel();
+        primary_replaced.cancel();
     }
 
-    /// Whether it is time to ask again. Only one of the watchers hears yes.
-    fn take_turn(&self) -> bool {
+    /// Whether the caller should poll now. Of the watchers that share these sentinels, only one
+    /// gets true in each interval.
+    fn try_begin_poll(&self) -> bool {
         let (began, _) = &mut *lock(&self.polled);
-        let is_due = began.elapsed() >= POLL;
+        let is_due = began.elapsed() >= POLL_INTERVAL;
         if is_due {
             *began = Instant::now();
         }
@@ -129,14 +133,14 @@ impl Sentinels {
             match asking.next().await {
                 Some(Ok(primary)) => break primary,
                 Some(Err(error)) => failures.push(error),
-                None => return Err(Error::most_telling(failures)),
+                None => return Err(Error::most_informative(failures)),
             }
         };
-        let deadline = Instant::now() + STRAGGLERS;
+        let deadline = Instant::now() + LATE_ANSWER_WAIT;
         while let Ok(Some(answer)) = timeout_at(deadline, asking.next()).await {
             latest = answer
                 .ok()
-                .filter(|other| other.leader_epoch > latest.leader_epoch)
+                .filter(|other| other.config_epoch > latest.config_epoch)
                 .unwrap_or(latest);
         }
         lock(&self.polled).1 = Some(latest.clone());
@@ -146,7 +150,8 @@ impl Sentinels {
     async fn ask(&self, number: usize) -> Result<Primary, Error> {
         let (node, idle) = &self.nodes[number];
         let failed = |error| Error::Sentinel { node: node.to_string(), error };
-        // Taken out meanwhile, so that one that has failed or hangs is not used again.
+        // The socket is put back only after a good answer, so one that fails or hangs is not
+        // reused.
         let known = lock(idle).take();
         let mut socket = match known {
             Some(socket) => socket,
@@ -168,17 +173,17 @@ impl Sentinels {
     }
 
     async fn query(&self, socket: &mut MultiplexedConnection) -> RedisResult<Primary> {
-        // During a failover the first reply has the new epoch beside the old address. Asked in
-        // this order, the address is never older than the epoch.
+        // During a failover, `SENTINEL MASTER` gives the new epoch with the old address. The
+        // address is therefore read by a second command, which makes it no older than the epoch.
         let about: HashMap<String, String> =
             redis::cmd("SENTINEL").arg("MASTER").arg(&self.service).query_async(socket).await?;
         let mut address = redis::cmd("SENTINEL");
         address.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.service);
         let (host, port) = address.query_async(socket).await?;
-        let leader_epoch = about
+        let config_epoch = about
             .get("config-epoch")
-            .and_then(|leader_epoch| leader_epoch.parse().ok())
+            .and_then(|config_epoch| config_epoch.parse().ok())
             .unwrap_or(0);
-        Ok(Primary { node: Node::Tcp(host, port), leader_epoch })
+        Ok(Primary { node: Node::Tcp(host, port), config_epoch })
     }
 }

@@ -1,48 +1,55 @@
-//! Placing the readers, and taking from them what there is room for.
+//! The reading half of the ingestor's loop: positioning the Kafka readers, and taking from them the
+//! records that Redis has room for.
+//!
+//! Room is counted by account: each priority level has its own part of `max_staged`. An account can
+//! have its own reader, so that urgent records are found beyond a backlog of others.
 
 use std::time::Duration;
 
 use offramp_core::Priority;
 use tokio::time::Instant;
 
-use super::Ingestor;
+use super::IngestorService;
 use crate::ingest::{ReadContext, ReadError};
-use crate::readers::Plan;
+use crate::readers::ReaderPlan;
 
-/// How long a partition without room may hold up the others of its reader. Stopping it throws
-/// away what was fetched ahead, so that is not done for a passing shortage.
+/// How long a partition without room may hold up the other partitions of its reader. Stopping it
+/// discards what was prefetched, so that is not done for a brief shortage.
 pub(super) const STALL_LIMIT: Duration = Duration::from_millis(50);
 /// How many records are looked at between two calls, however few of them are staged.
 const CALL_RECORDS: usize = 32_768;
-/// Each pass may begin batches, and a script takes only so many.
+/// The most passes of a reader for one call. Each pass may begin new batches, and a script accepts
+/// only so many.
 const CALL_PASSES: usize = 256;
 
-impl Ingestor<'_> {
+impl IngestorService<'_> {
     pub(super) fn place_readers(&mut self) -> anyhow::Result<()> {
         let Some((budget, _)) = &self.budget else { return Ok(()) };
         let mut plans = Vec::new();
         self.touched.extend(self.waiting.drain());
         for partition in self.touched.drain() {
             let Some(ingest) = self.ingests.get(&partition) else { continue };
-            // With shares, a full priority must not keep the lower ones from being read.
+            // With weights every priority gets a share of the work, so one that has no room must
+            // not keep the lower ones from being read.
             let leads =
                 |account| self.queue.weights.is_none() || budget.has_room(&partition, account);
             let wanted = ingest.cursors.readers(&partition.topic, leads);
-            let plan: Plan = std::array::from_fn(|number| {
+            let plan: ReaderPlan = std::array::from_fn(|number| {
                 let offset = wanted[number].filter(|offset| *offset < ingest.limit)?;
                 let account = Priority(number as u8);
-                Some(match self.readers.is_resting(&partition, account) {
+                Some(match self.readers.is_suspended(&partition, account) {
                     true => (offset, budget.has_ample_room(&partition, account)),
                     false => (offset, budget.has_room(&partition, account)),
                 })
             });
             plans.push((partition, plan));
         }
-        self.waiting = self.readers.follow(&plans)?;
+        self.waiting = self.readers.apply_plans(&plans)?;
         Ok(())
     }
 
-    /// Fills the drafts for one call, and says whether it stopped only because that is full.
+    /// Fills the batches for one call to Redis. Returns true if it stopped only because the call is
+    /// full.
     pub(super) fn read(&mut self) -> anyhow::Result<bool> {
         let Some((budget, _)) = &mut self.budget else { return Ok(false) };
         let batch_bytes = budget.batch_bytes().min(self.call_bytes).max(1);
@@ -50,32 +57,36 @@ impl Ingestor<'_> {
         let mut context =
             ReadContext { queue, tracer, writer: &mut self.writer, budget, batch_bytes, now };
         let (mut bytes, mut more) = (0, false);
-        for (number, head) in self.readers.heads.iter_mut().enumerate() {
-            let Some(head) = head else { continue };
-            let (account, stalled) = (Priority(number as u8), head.stalled.take());
+        for (number, consumer) in self.readers.by_priority.iter_mut().enumerate() {
+            let Some(consumer) = consumer else { continue };
+            let (account, stalled) = (Priority(number as u8), consumer.stalled.take());
             let (mut records, mut passes) = (0, 0);
-            while let Some(partition) = head.reader.next_partition() {
+            while let Some(partition) = consumer.reader.next_partition() {
                 let (Some(ingest), Some(position)) =
-                    (self.ingests.get_mut(&partition), head.positions.get_mut(&partition))
+                    (self.ingests.get_mut(&partition), consumer.positions.get_mut(&partition))
                 else {
-                    head.reader.read(|_| true);
+                    consumer.reader.read(|_| true);
                     continue;
                 };
                 if !context.budget.has_room(&partition, account) {
                     let since = stalled.filter(|_| passes == 0).unwrap_or_else(Instant::now);
                     let holds_up_others = || {
-                        head.positions.keys().any(|other| context.budget.has_room(other, account))
+                        consumer
+                            .positions
+                            .keys()
+                            .any(|other| context.budget.has_room(other, account))
                     };
                     if since.elapsed() < STALL_LIMIT || !holds_up_others() {
-                        head.stalled = Some(since);
+                        consumer.stalled = Some(since);
                         break;
                     }
-                    head.stop(std::slice::from_ref(&partition))?;
-                    head.resting.insert(partition.clone());
+                    consumer.stop(std::slice::from_ref(&partition))?;
+                    consumer.suspended.insert(partition.clone());
                     self.touched.insert(partition);
                     continue;
                 }
-                // Every reader gets a pass, so that look-ahead's search starves nobody.
+                // Every reader gets at least one pass, so that a long search for urgent records
+                // cannot starve the other readers.
                 if passes > 0
                     && (bytes >= self.call_bytes
                         || records >= CALL_RECORDS
@@ -84,14 +95,14 @@ impl Ingestor<'_> {
                     more = true;
                     break;
                 }
-                let passed = ingest.pass(&mut head.reader, position, &mut context);
+                let passed = ingest.pass(&mut consumer.reader, position, &mut context);
                 (bytes, records, passes) =
                     (bytes + passed.bytes, records + passed.records, passes + 1);
                 match passed.error {
                     Some(ReadError::OutOfRange { diverged }) => {
                         let replaced = diverged.map(|from| (partition.clone(), from..*position));
                         self.problems.replaced.extend(replaced);
-                        head.stop(std::slice::from_ref(&partition))?;
+                        consumer.stop(std::slice::from_ref(&partition))?;
                         if ingest.moved {
                             self.touched.insert(partition.clone());
                         }
@@ -107,8 +118,8 @@ impl Ingestor<'_> {
         Ok(more)
     }
 
-    /// Works out which topics have more coming, for which lower priorities are to wait. The word
-    /// is good for a lease, so it is repeated with each `check`.
+    /// Works out which partitions have more records coming, for which the prioritizer holds back
+    /// lower priorities. It trusts that for only one lease, so it is told again with each `check`.
     pub(super) fn update_more_coming(&mut self, check: bool) {
         let (Some((budget, _)), false) = (&self.budget, self.queue.rules.topics.is_empty()) else {
             return;
@@ -125,13 +136,14 @@ impl Ingestor<'_> {
                     && next < ingest.limit
                     && self.readers.known_end(partition).is_none_or(|end| next < end)
             };
-            let can_read =
-                budget.has_room(partition, account) && !self.readers.is_resting(partition, account);
+            let can_read = budget.has_room(partition, account)
+                && !self.readers.is_suspended(partition, account);
             if std::mem::replace(&mut ingest.could_read, can_read) != can_read && can_read {
                 ingest.last_read = std::time::Instant::now();
             }
-            // Nobody waits longer than a lease for a reader that gets nothing. And where a topic's
-            // room may be taken by lower messages, waiting for room would be waiting for them.
+            // Lower priorities wait no longer than a lease for a reader that gets nothing. They
+            // also don't wait for a topic that has no room if their own messages may be what fills
+            // it, since that would deadlock.
             let more_coming = next.is_some_and(is_unread)
                 && (can_read || !has_mixed_accounts)
                 && !self.problems.has(partition)

@@ -1,4 +1,6 @@
-//! Which partitions are this ingestor's: the queue's topics, shared out by Kafka's group protocol.
+//! Tracks which partitions this ingestor reads. A task looks up the queue's topics, takes part in
+//! the consumer group that divides them among the ingestors, and publishes the result to the
+//! ingestor's loop.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -13,40 +15,41 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-/// How often the topics are looked up, and how often while some are missing.
+/// How often the topics are looked up. `EAGER_REFRESH` applies while some are missing.
 const REFRESH: Duration = Duration::from_secs(5);
 const EAGER_REFRESH: Duration = Duration::from_secs(1);
-const LEAVING: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Share {
+pub(crate) struct Assignment {
     pub partitions: BTreeMap<Partition, TopicId>,
-    /// How many ingestors there must be, going by the size of this share.
+    /// An estimate of the number of ingestors, from the fraction of the partitions assigned to this
+    /// one.
     pub ingestors: u64,
-    /// Why the group will not have this member.
+    /// Why the group has refused this member, if it has.
     pub refusal: Option<String>,
 }
 
-/// Keeps `shares` up to date until it is stopped, and then leaves the group.
+/// Keeps `assignments` up to date until it is stopped, and then leaves the group.
 pub(crate) async fn follow(
     cx: Context,
     queue: Arc<Queue>,
     cluster: Cluster,
     mut membership: Membership,
-    shares: watch::Sender<Share>,
+    assignments: watch::Sender<Assignment>,
 ) {
     let kafka = cx.health.watch(cluster.name());
     let look_up = |pause| {
         let (cluster, queue) = (&cluster, &queue);
         async move {
             sleep(pause).await;
-            // With its id, Redis can tell whether the queue is this deployment's.
+            // The store needs the cluster's id to tell whether the queue is this deployment's.
             cluster.id().await?;
             cluster.sources(queue).await
         }
     };
     let mut looking = pin!(look_up(Duration::ZERO));
-    let (mut assignment, mut catalog) = (membership.assignment(), Catalog::default());
+    let (mut assigned, mut catalog) = (membership.assignment(), Catalog::default());
     let mut refusal: Option<Error> = None;
     loop {
         tokio::select! {
@@ -65,21 +68,25 @@ pub(crate) async fn follow(
                 }
                 refusal = Some(error);
             }
-            _ = assignment.changed() => refusal = refusal.filter(|_| membership.is_dead()),
+            _ = assigned.changed() => refusal = refusal.filter(|_| membership.is_dead()),
         }
-        let share = Share::of(&catalog, &assignment.borrow_and_update(), refusal.as_ref());
-        if share.partitions != shares.borrow().partitions {
-            info!(partitions = share.partitions.len(), of = catalog.partitions.len(), "assigned");
+        let assignment = Assignment::of(&catalog, &assigned.borrow_and_update(), refusal.as_ref());
+        if assignment.partitions != assignments.borrow().partitions {
+            info!(
+                partitions = assignment.partitions.len(),
+                of = catalog.partitions.len(),
+                "assigned"
+            );
         }
-        shares.send_if_modified(|old| std::mem::replace(old, share) != *old);
+        assignments.send_if_modified(|old| std::mem::replace(old, assignment) != *old);
     }
-    membership.leave(LEAVING).await;
+    membership.leave(LEAVE_TIMEOUT).await;
 }
 
-impl Share {
-    fn of(catalog: &Catalog, assignment: &BTreeSet<Partition>, refusal: Option<&Error>) -> Self {
+impl Assignment {
+    fn of(catalog: &Catalog, assigned: &BTreeSet<Partition>, refusal: Option<&Error>) -> Self {
         let mut partitions = catalog.partitions.clone();
-        partitions.retain(|partition, _| assignment.contains(partition));
+        partitions.retain(|partition, _| assigned.contains(partition));
         let ingestors = catalog.partitions.len().div_ceil(partitions.len().max(1)) as u64;
         Self { partitions, ingestors, refusal: refusal.map(Error::to_string) }
     }
