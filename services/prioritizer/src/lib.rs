@@ -1,6 +1,9 @@
-//! The prioritizer decides what may run next. Internal: nothing here is a stable API.
+//! The prioritizer decides which messages may run next. Internal: nothing here is a stable API.
 //!
-//! It is a thin loop around [`Scheduler`]. It never reads a payload and never talks to Kafka.
+//! It is a thin loop around [`Scheduler`]: it reads events from the inbox in Redis, passes them to
+//! the scheduler, and stores the decisions. Those fill the lanes, one for each priority, from which
+//! workers claim. One prioritizer is active for a queue, and any others stand by. It never reads a
+//! payload and never talks to Kafka.
 
 mod metrics;
 
@@ -23,14 +26,14 @@ use tracing::{info, warn};
 
 use crate::metrics::Metrics;
 
-const LAST_STEP: Duration = Duration::from_millis(500);
-/// How often it looks whether all workers have been heard from, after a loss of Redis's state.
+const LAST_STEP_TIMEOUT: Duration = Duration::from_millis(500);
+/// After a loss of Redis's state, how often to check whether all workers have been heard from.
 const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Leads the queue or stands by, until it is stopped.
+/// Runs the prioritizer, active or on standby, until it is stopped.
 pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
-    let prioritizer = Prioritizer {
+    let prioritizer = PrioritizerService {
         presence: Presence::exclusive(&store, &queue, Service::Prioritizer.name(), instance_name()),
         redis: cx.health.watch(store.name()),
         tracer: cx.tracing.tracer(Service::Prioritizer),
@@ -41,7 +44,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Resu
     };
     let overdue = async {
         prioritizer.cx.stop.cancelled().await;
-        sleep(LAST_STEP).await;
+        sleep(LAST_STEP_TIMEOUT).await;
     };
     tokio::select! {
         () = prioritizer.run() => {}
@@ -51,7 +54,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores) -> anyhow::Resu
     Ok(())
 }
 
-struct Prioritizer {
+struct PrioritizerService {
     cx: Context,
     queue: Arc<Queue>,
     store: Store,
@@ -63,39 +66,40 @@ struct Prioritizer {
 
 /// Why a term has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum End {
-    /// Another holds the lease, or this one is stopping.
-    Yield,
-    /// Redis is not as this prioritizer left it.
+enum TermEnd {
+    /// Another prioritizer holds the lease, or this one is stopping.
+    StandBy,
+    /// Redis is not as this prioritizer left it, so it must take over and load the queue again.
     Reload,
 }
 
-/// The time between a take-over and the loss of its token.
+/// The state of one term as the active prioritizer, from taking over until its token is refused.
 struct Term {
     scheduler: Scheduler,
     token: Token,
-    /// The last event that is handled and not yet dropped.
+    /// The last event that the scheduler has handled and that is still in the inbox.
     handled: Option<InboxId>,
-    /// What the last step has stored; `None` before the first.
+    /// The summary and the lowest claimable priority that were last stored, if any were.
     stored: Option<(Summary, Option<Priority>)>,
     /// The totals that the metrics have counted up to.
     totals: Totals,
-    /// A batch was found to be gone.
+    /// A batch is missing from Redis, so the next term must restart the queue from Kafka's commit.
     lost: bool,
 }
 
-impl Prioritizer {
+impl PrioritizerService {
     async fn run(&self) {
         let (mut restart, mut known_workers) = (false, KnownWorkers::default());
         while !self.cx.stop.is_cancelled() {
             let pause = match self.redis.observe(self.lead(&mut restart, &mut known_workers).await)
             {
-                Some(End::Reload) => continue,
-                Some(End::Yield) => {
+                Some(TermEnd::Reload) => continue,
+                Some(TermEnd::StandBy) => {
                     known_workers = KnownWorkers::default();
                     self.store.heartbeat()
                 }
-                // It loads everything again, which is right whatever Redis has kept.
+                // After an error the next term loads everything again, which is correct whether or
+                // not the failed write reached Redis.
                 None => Dependency::RETRY_PAUSE,
             };
             self.cx.stop.run_until_cancelled(sleep(pause)).await;
@@ -106,8 +110,8 @@ impl Prioritizer {
         &self,
         restart: &mut bool,
         known_workers: &mut KnownWorkers,
-    ) -> Result<End, Error> {
-        let Some(mut term) = self.take_over(restart).await? else { return Ok(End::Yield) };
+    ) -> Result<TermEnd, Error> {
+        let Some(mut term) = self.take_over(restart).await? else { return Ok(TermEnd::StandBy) };
         self.metrics.takeovers.inc();
         self.metrics.leading.set(1.0);
         let end = self.serve(&mut term, known_workers).await;
@@ -123,8 +127,10 @@ impl Prioritizer {
         };
         *restart = false;
         if taken.state_lost {
-            let message = "part of the queue was deleted or evicted from Redis, so it restarts from Kafka's commit";
-            let remedy = "nothing is lost, but recent work may repeat; set Redis's maxmemory-policy to noeviction";
+            let message = "part of the queue was deleted or evicted from Redis, so it restarts \
+                from Kafka's commit";
+            let remedy = "nothing is lost, but recent work may repeat; set Redis's \
+                maxmemory-policy to noeviction";
             warn!("{message}");
             store.notify(&Problem::new(Code::StateLost, store.now(), message, remedy)).await?;
         }
@@ -136,16 +142,21 @@ impl Prioritizer {
         Ok(Some(Term { scheduler, token: taken.token, handled, stored: None, totals, lost: false }))
     }
 
-    async fn serve(&self, term: &mut Term, known_workers: &mut KnownWorkers) -> Result<End, Error> {
+    async fn serve(
+        &self,
+        term: &mut Term,
+        known_workers: &mut KnownWorkers,
+    ) -> Result<TermEnd, Error> {
         let (store, stop) = (&self.store, &self.cx.stop);
-        // When it last looked at the workers, and when it next does if there is no message.
+        // When the workers' leases were last checked, and when to check next if the queue is empty.
         let (mut checked_at, mut idle_end) = (None, Instant::now());
-        // A blocking read cannot be called off, so one is kept across timers.
+        // A blocking read in Redis cannot be cancelled, so the same one is kept when a timer fires.
         let mut reading = pin!(store.await_events(store.idle_interval()));
         while self.decide(term).await? {
             self.redis.ok();
             let deadline = term.scheduler.next_deadline().unwrap_or(Timestamp(u64::MAX));
-            // Without messages there is no claim to revoke, and no lane to lose.
+            // An empty queue has no claim to revoke and no lane to lose, so it is checked less
+            // often.
             let is_empty =
                 term.stored.as_ref().is_some_and(|(summary, _)| summary.unfinished() == 0);
             let losses = term.scheduler.unsettled_losses();
@@ -163,7 +174,8 @@ impl Prioritizer {
                                 self.handle(term, page?);
                                 reading.set(store.await_events(store.idle_interval()));
                             }
-                            // A timer takes at least a millisecond, in which quick workers could empty the lanes.
+                            // A deadline that has passed skips the timer. A timer takes at least a
+                            // millisecond, in which quick workers could empty the lanes.
             () = std::future::ready(()), if deadline <= store.now() => {}
             () = sleep_until(wake) => {}
                         }
@@ -174,7 +186,8 @@ impl Prioritizer {
                     self.metrics.revoked_claims.inc_by(check.revoked);
                 }
                 if check.is_checked {
-                    // A worker may have made calls for a heartbeat longer than is known.
+                    // A worker may have started handler calls for up to one heartbeat after it was
+                    // last heard from, so it is remembered for that much longer.
                     let keep = self.queue.settle + store.heartbeat();
                     known_workers.observe(&check.workers, keep, store.now());
                     let ended =
@@ -186,15 +199,15 @@ impl Prioritizer {
                     (Some(Instant::now()), Instant::now() + store.idle_interval());
             }
         }
-        Ok(End::Reload)
+        Ok(TermEnd::Reload)
     }
 
-    /// Takes in the last outcomes, so that the last commit covers them.
-    async fn wind_down(&self, term: &mut Term) -> Result<End, Error> {
+    /// Handles the last outcomes before stopping, so that the last commit covers them.
+    async fn wind_down(&self, term: &mut Term) -> Result<TermEnd, Error> {
         self.handle(term, self.store.await_events(Duration::ZERO).await?);
         term.scheduler.hurry_progress();
         self.decide(term).await?;
-        Ok(End::Yield)
+        Ok(TermEnd::StandBy)
     }
 
     fn handle(&self, term: &mut Term, (events, last): (Vec<Event>, Option<InboxId>)) {
@@ -203,12 +216,13 @@ impl Prioritizer {
         term.handled = last;
     }
 
-    /// Stores what there is to store. False if the term is over.
+    /// Stores the scheduler's decisions, if there are any. Returns false if the term is over.
     async fn decide(&self, term: &mut Term) -> Result<bool, Error> {
         let began = Instant::now();
         let decisions = term.scheduler.take_decisions(self.store.now());
         if decisions.batch_lost {
-            // What looks like a loss may be another prioritizer's doing.
+            // Another prioritizer may have taken over and freed the batch, so it counts as lost
+            // only if this one's token is still current.
             term.lost = self.store.expire_leases(term.token).await?.is_some();
             return Ok(false);
         }

@@ -1,4 +1,5 @@
-//! `offramp-prioritizer`: the same as `offramp run --only prioritizer`.
+//! `offramp-prioritizer`, the prioritizer as a program of its own. It does the same as
+//! `offramp run --only prioritizer`.
 
 use offramp_store::Stores;
 

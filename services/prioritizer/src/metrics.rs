@@ -34,7 +34,8 @@ impl Metrics {
         }
     }
 
-    /// The totals in Redis outlive this process and die with Redis, so only their growth counts.
+    /// Records one step. The totals in Redis outlive this process and are reset if Redis loses its
+    /// state, so the counters add only their growth.
     pub fn stepped(&self, before: &Totals, after: &Totals, took: Duration) {
         self.done.inc_by(after.done.saturating_sub(before.done));
         self.dead.inc_by(after.dead.saturating_sub(before.dead));
