@@ -1,4 +1,4 @@
-//! Which part of a queue an operator means by `--topic` and `--partition`.
+//! Resolves an operator's `--topic` and `--partition` to a part of the queue, for seeks and pauses.
 
 use offramp_config::Queue;
 use offramp_core::Scope;
@@ -24,6 +24,7 @@ pub fn resolve_scope(queue: &Queue, scope: &Scope) -> Result<Scope, Error> {
 pub fn unknown_scope(Queue { name, topics, .. }: &Queue, scope: &Scope) -> Error {
     let scope = if scope.is_whole() { "any partition".to_owned() } else { scope.to_string() };
     Error::Refused(format!(
-        "the queue {name} does not read {scope}; its topics are {topics}, and offramp status lists their partitions"
+        "the queue {name} does not read {scope}; its topics are {topics}, and offramp status \
+         lists their partitions"
     ))
 }
