@@ -1,4 +1,4 @@
-//! Finding dead letters.
+//! Lists and filters a queue's dead letters by scanning its dead-letter topic in Kafka.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -34,7 +34,8 @@ pub struct LetterFilter {
     pub ids: Vec<String>,
 }
 
-/// A place in the list of letters, written as opaque text. Newer letters do not move it.
+/// A position in the list of letters, for paging. It is written as opaque text, and stays valid
+/// when newer letters arrive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct LetterCursor {
@@ -78,12 +79,13 @@ pub struct DeadLetter {
     pub truncated: bool,
     pub key_bytes: usize,
     pub value_bytes: usize,
-    /// The original record's.
+    /// The headers of the original record.
     #[serde(skip)]
     pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
 
-/// For the hash of each redriven message's id, when the newest letter that was copied had failed.
+/// The messages that have been redriven. It maps the hash of a message id to the failure time of
+/// the newest letter that was copied.
 #[derive(Default)]
 pub(crate) struct Redriven(HashMap<u128, Timestamp>);
 
@@ -98,7 +100,8 @@ impl Admin {
     ) -> Result<LetterPage, Error> {
         let (redriven, extent) = tokio::join!(self.redriven(report), self.letter_extent());
         let (extent, redriven) = match (extent?, redriven) {
-            // Whoever may not see the redrive topic cannot have redriven anything.
+            // A user who may not read the redrive topic can still list letters. None is then shown
+            // as redriven.
             (extent, Err(Error::Kafka(KafkaError::Denied { .. }))) => (extent, Redriven::default()),
             (extent, redriven) => (extent, redriven?),
         };
@@ -130,7 +133,7 @@ impl Admin {
         Ok(self.cluster.extent(&self.queue.dead_letter).await?)
     }
 
-    /// The redrive topic is itself the record of what was redriven, so Redis is not needed for it.
+    /// Reads which messages were redriven from the redrive topic itself, so Redis is not needed.
     pub(crate) async fn redriven(&self, report: OnProgress<'_>) -> Result<Redriven, Error> {
         let extent = self.cluster.extent(&self.queue.redrive_topic).await?;
         let mut copies = HashMap::new();

@@ -1,4 +1,5 @@
-//! What holds a queue back: what its services report, and what its figures show.
+//! Works out what holds a queue back, for `offramp status` and the dashboard. It combines the
+//! problems that the services report with those that the queue's figures reveal.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
@@ -14,10 +15,10 @@ use crate::{KafkaView, count, describe, roughly};
 
 /// How many partitions are named for one kind of problem.
 const SHOWN: usize = 10;
-/// Lower priorities always wait a little; after this long it is worth saying.
+/// Lower priorities always wait a little, so a wait is reported only once it is this long.
 const STARVING: Duration = Duration::from_secs(10);
 
-/// The worst first.
+/// Returns the queue's problems, the worst first.
 pub(crate) fn diagnose(
     queue: &Queue,
     redis: &Overview,
@@ -45,7 +46,8 @@ pub(crate) fn diagnose(
     problems.sort_by(|a, b| {
         (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))
     });
-    // Every worker reports the same outage; every missing service is a problem of its own.
+    // Every worker reports the same handler outage, so those are merged. Other problems are merged
+    // only if their remedies match, which keeps each missing service separate.
     problems.dedup_by(|a, b| {
         a.subject() == b.subject()
             && (a.code == Code::HandlerDown || (&a.remedy, a.until) == (&b.remedy, b.until))
@@ -172,11 +174,13 @@ impl Diagnosis<'_> {
         self.problems.extend(held.take(SHOWN));
         let holders = progress.iter().filter_map(|progress| {
             let holder = progress.holder.as_ref()?;
-            // The oldest message always holds the commit. That is news once the rest has moved on.
+            // The oldest unfinished message always holds back the commit. That is worth reporting
+            // only if later messages have finished, or the message itself is in trouble.
             let is_overtaken = progress.newest_finished > holder.offset;
             let is_news = match holder.waiting_for {
                 WaitingFor::Worker => {
-                    // In a backlog, the calls that run side by side overtake each other all the time.
+                    // With a backlog, concurrent calls overtake each other all the time, so being
+                    // overtaken by no more offsets than there are running calls is normal.
                     let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
                     progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
                         && self.is_lingering(holder, claimed.contains(&holder.message))
@@ -192,7 +196,8 @@ impl Diagnosis<'_> {
         self.problems.extend(holders);
     }
 
-    /// Whether a message has been out for long, and is running or is kept back by its priority.
+    /// Whether a message has been runnable for a whole lease, and is either still running or
+    /// possibly held back by its priority.
     fn is_lingering(&self, holder: &MessageDetails, is_claimed: bool) -> bool {
         let since = holder.staged_at.max(holder.history.due);
         self.redis.now.since(since) >= self.queue.lease

@@ -1,7 +1,8 @@
-//! Finishing the gaps above the commit, so that a plain consumer can take over.
+//! Stops a queue at a clean offset, so that a plain Kafka consumer can take over.
 //!
-//! A plain consumer knows one offset for each partition. So the queue is stopped, the point is found
-//! from which nothing has been touched, and only what is left below that boundary runs.
+//! Offramp finishes messages out of order, but a plain consumer knows only one offset for each
+//! partition. A drain therefore pauses the queue, finds the *boundary* from which no message has
+//! been handled, and then runs only the unfinished messages below it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,8 +17,9 @@ use tokio::time::{Instant, sleep};
 use crate::{Admin, Error, MessageAddress, OnProgress, Task, TaskProgress, describe};
 
 const POLL: Duration = Duration::from_millis(50);
-/// How long nothing must finish before parked messages count as being in the way. It is longer
-/// while gaps are unread, since they may only be waiting for an ingestor to join its group.
+/// How long no message must finish before the drain checks whether parked messages block it. The
+/// longer time applies while records below the boundary are unread, since an ingestor may only be
+/// waiting to join its group.
 const STALL: Duration = Duration::from_secs(3);
 const UNREAD_STALL: Duration = Duration::from_secs(30);
 const LISTED: usize = 20;
@@ -27,17 +29,18 @@ const LISTED: usize = 20;
 pub enum Drained {
     /// The queue is paused. Everything below these commits is finished, and nothing above them.
     At(BTreeMap<Partition, Offset>),
-    /// So many parked messages are in the way, of which these are the first, each with its story.
-    /// The queue goes on running the gaps, and nothing else.
+    /// `total` parked messages block the drain, and `first` describes some of them. The queue keeps
+    /// running the messages below the boundary, and no others.
     Blocked { total: u64, first: Vec<(MessageAddress, String)> },
 }
 
 impl Admin {
-    /// Waits for the queue's services to do the work. Safe to interrupt and to repeat.
+    /// Drains the queue, whose services must be running. It is safe to interrupt and to repeat.
     pub async fn drain(&self, report: OnProgress<'_>) -> Result<Drained, Error> {
         self.identify_cluster().await;
         self.name_server(self.seeker().require_empty_group().await)?;
-        // A dead letter may finish a message above the boundary, so it is looked for again.
+        // Writing a dead letter may finish a message above the boundary, so the boundary is
+        // computed again after each round.
         loop {
             let redis = self.halt(report).await?;
             let boundary = self.boundary(&redis).await?;
@@ -51,7 +54,7 @@ impl Admin {
         }
     }
 
-    /// Stops everything, and gives the queue once nothing runs and its progress is up to date.
+    /// Pauses the queue, and returns its state once nothing runs and its progress is up to date.
     async fn halt(&self, report: OnProgress<'_>) -> Result<Overview, Error> {
         let (nothing, task) = (DrainBoundary::new(), Task::AwaitingCalls);
         let is_quiet = |redis: &Overview| {
@@ -64,7 +67,7 @@ impl Admin {
         self.redis(self.store.request_commit().await)?;
         loop {
             let redis = self.look(&nothing, true).await?;
-            // Until the committer has looked at Kafka, the offsets may be about to move.
+            // Wait for the committer to check Kafka, where someone may have moved the offsets.
             if is_quiet(&redis) && redis.live.checked >= began {
                 if std::mem::replace(&mut was_quiet, true) {
                     return Ok(redis);
@@ -80,12 +83,14 @@ impl Admin {
         }
     }
 
+    /// Finds, for each partition, the offset from which no message has been handled.
     async fn boundary(&self, redis: &Overview) -> Result<DrainBoundary, Error> {
         let kafka = self.kafka_view().await?;
         if let Some(problem) = kafka.catalog.missing_topics(&self.queue, redis.now).pop() {
             return Err(Error::Refused(problem.to_string()));
         }
-        // The standing may have forgotten the highest finished messages.
+        // The unfinished offsets may have been coarsened to fit in a commit, which hides the
+        // highest finished messages. `newest_finished` still has them.
         let touched = |of: &Progress| of.unfinished.furthest().max(of.newest_finished + 1);
         let furthest: BTreeMap<_, _> =
             redis.progress.iter().map(|of| (&of.partition, touched(of))).collect();
@@ -93,7 +98,7 @@ impl Admin {
             // No plain consumer will read the redrive topic, so all of it has to run.
             let least = match *partition.topic == self.queue.redrive_topic {
                 true => Some(*kafka.ends.get(partition)?),
-                // At-most-once commits ahead of the work.
+                // Under at-most-once the commit is ahead of the work, and must not move back.
                 false => kafka.committed.get(partition).copied(),
             };
             Some(least.max(furthest.get(partition).copied()).unwrap_or(0))
@@ -105,7 +110,8 @@ impl Admin {
         kafka.catalog.list().into_iter().map(of).collect()
     }
 
-    /// Runs what is below the boundary. `None` once that is finished.
+    /// Runs the messages below the boundary. Returns `None` once all are finished, or else the
+    /// parked messages that block the drain.
     async fn fill(
         &self,
         boundary: &DrainBoundary,
@@ -188,7 +194,8 @@ impl Admin {
         }
     }
 
-    /// The queue, unless the drain cannot go on.
+    /// Reads the queue's state. Fails if someone else has changed its pause or its boundary, or a
+    /// service reports a problem that would keep the drain from ending.
     async fn look(&self, boundary: &DrainBoundary, paused: bool) -> Result<Overview, Error> {
         let redis = self.redis(self.store.overview().await)?;
         if redis.pauses.boundary.as_ref() != Some(boundary) || redis.live.paused != paused {

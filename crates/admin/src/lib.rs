@@ -40,7 +40,7 @@ pub use crate::status_report::StatusReport;
 pub use crate::superseded::Superseded;
 pub use crate::words::{describe, roughly};
 
-/// One queue, from outside.
+/// An operator's handle on one queue. Each module of this crate adds its operations as methods.
 #[derive(Clone)]
 pub struct Admin {
     pub queue: Arc<Queue>,
@@ -86,7 +86,7 @@ pub struct TaskProgress {
     pub total: u64,
 }
 
-/// Hears of each stride; `&|_| {}` for a caller that does not care.
+/// A callback for a long task's progress. Pass `&|_| {}` to ignore it.
 pub type OnProgress<'a> = &'a (dyn Fn(TaskProgress) + Sync);
 
 #[derive(Debug, thiserror::Error)]
@@ -95,13 +95,14 @@ pub enum Error {
     Redis { server: String, error: offramp_store::Error },
     #[error(transparent)]
     Kafka(#[from] offramp_kafka::Error),
-    /// The request makes no sense as the queue stands.
+    /// The request is not possible in the queue's current state.
     #[error("{0}")]
     Refused(String),
 }
 
 impl Admin {
-    /// Contacts no server yet. Queues may share a `cluster`.
+    /// Opens the queue with a new Redis client of its own, which suits a command that acts on one
+    /// queue. No server is contacted yet. Use [`Self::over`] to share an existing client.
     pub fn new(
         config: &Config,
         queue: &Arc<Queue>,
@@ -110,14 +111,15 @@ impl Admin {
         Ok(Self::over(config, queue, cluster, &Store::new(config, queue)?))
     }
 
-    /// For a service, which has its connections already.
+    /// Like [`Self::new`], but uses the caller's `store` and its Redis connections instead of
+    /// creating new ones, and so cannot fail.
     pub fn over(config: &Config, queue: &Arc<Queue>, cluster: &Cluster, store: &Store) -> Self {
         let kafka = config.kafka.clone();
         Self { queue: queue.clone(), store: store.clone(), cluster: cluster.clone(), kafka }
     }
 
-    /// Asks Kafka for its cluster's id, by which Redis refuses a queue of another deployment. An
-    /// operator must be able to act while Kafka is down, so this does not insist.
+    /// Fetches the Kafka cluster's id, which the store needs to detect that a queue belongs to
+    /// another deployment. Failure is ignored, since operators must be able to act without Kafka.
     async fn identify_cluster(&self) {
         if self.kafka.cluster_id.get().is_none() {
             let _ = tokio::time::timeout(Duration::from_secs(2), self.cluster.id()).await;
@@ -128,7 +130,7 @@ impl Admin {
         Seeker { queue: &self.queue, store: &self.store, cluster: &self.cluster }
     }
 
-    /// Names the server in an error of a seek, if it is from Redis.
+    /// Converts the error of a seek to this crate's, adding the server's name if Redis failed.
     pub fn name_server<T>(&self, result: Result<T, offramp_seek::Error>) -> Result<T, Error> {
         match result {
             Ok(value) => Ok(value),

@@ -1,4 +1,4 @@
-//! One message: where it is, and acting on it.
+//! Finds out the state of a single message, and retries or dead-letters it on request.
 
 use std::fmt;
 use std::str::FromStr;
@@ -40,7 +40,7 @@ impl fmt::Display for MessageAddress {
     }
 }
 
-/// Where a message is.
+/// The state of a message. `words` describes it for an operator.
 #[derive(Clone, Debug)]
 pub struct MessageLocation {
     pub words: String,
@@ -96,7 +96,8 @@ impl Admin {
         let reply = if processes.iter().any(|of| of.service == "prioritizer" && of.active) {
             self.redis(self.store.command(&command, REPLY_TIMEOUT).await)?
         } else {
-            // Nobody would hear a later refusal, so the prioritizer's rules are applied here first.
+            // With no prioritizer running, the command is queued and nobody would see a later
+            // refusal. So it is first checked here, by the prioritizer's own rules.
             let ((snapshot, _), selector) =
                 (self.redis(self.store.snapshot().await)?, command.selector.clone());
             match self.ask_scheduler(snapshot, move |view| view.refusal(&selector, action)).await {

@@ -1,4 +1,5 @@
-//! What `status` says when key order, or a check of Redis, holds work back.
+//! The part of the diagnosis that explains why workers are idle although messages wait: key order
+//! holds the messages back, or Redis has yet to be checked after a restart.
 
 use offramp_config::Queue;
 use offramp_core::{Order, count};
@@ -35,7 +36,8 @@ fn settling(queue: &Queue, redis: &Overview) -> Option<Problem> {
     Some(Problem::new(Code::Settling, call.since, message, remedy))
 }
 
-/// Workers have free slots, and enough messages to fill them wait for their key's turn.
+/// Reports that workers have free slots, while enough messages to fill them wait behind earlier
+/// messages of their keys.
 fn few_keys(queue: &Queue, redis: &Overview, status: &QueueStatus) -> Option<Problem> {
     let slots: u64 = redis.processes.iter().filter_map(|process| process.slots).sum();
     let keys = status.ready + status.running;

@@ -1,4 +1,4 @@
-//! The parked messages of a queue.
+//! Lists a queue's parked messages, which wait for a time or an operator, for the dashboard.
 
 use crate::{Admin, Error, MessageAddress, MessageLocation, describe};
 

@@ -1,4 +1,4 @@
-//! Each partition of a queue, and what holds its commit.
+//! Describes each partition and the message that holds back its commit, for the dashboard.
 
 use std::collections::{HashMap, HashSet};
 

@@ -1,4 +1,5 @@
-//! Pausing and resuming.
+//! Pauses and resumes a queue, a topic or a partition, and reports pauses as problems in the
+//! status.
 
 use offramp_core::Scope;
 use offramp_protocol::{Code, Problem};
@@ -8,11 +9,12 @@ use offramp_store::Overview;
 use crate::{Admin, Error};
 
 impl Admin {
-    /// Pauses a part of the queue, or all of it, and gives that part in its plainest form.
+    /// Pauses all or part of the queue, and returns the scope in its normalized form.
     pub async fn pause(&self, scope: &Scope) -> Result<Scope, Error> {
         let scope = self.name_server(resolve_scope(&self.queue, scope))?;
         self.identify_cluster().await;
-        // A typing error would pause nothing. But pausing must work while Kafka is down.
+        // A mistyped scope would silently pause nothing, so it is refused. But that check is
+        // skipped if Kafka does not answer, because pausing must work then too.
         if !scope.is_whole()
             && !self.redis(self.store.all_cursors().await)?.keys().any(|open| scope.covers(open))
             && let Ok(catalog) = self.cluster.sources(&self.queue).await

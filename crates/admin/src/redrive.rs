@@ -1,4 +1,5 @@
-//! Copying dead letters to the queue's redrive topic.
+//! Runs dead letters again (*redrives* them) by copying them to the queue's redrive topic, which
+//! the queue reads like any other of its topics.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 
@@ -16,7 +17,7 @@ use crate::dead::id_hash;
 use crate::superseded::Original;
 use crate::{Admin, Error, LetterCursor, LetterFilter, OnProgress, Superseded, Task, TaskProgress};
 
-/// How many letters are read at once, and how many copies may await the broker's word.
+/// How many letters are read at once, and how many copies may await the broker's acknowledgement.
 const RECORDS_PER_READ: usize = 256;
 const IN_FLIGHT: usize = 8192;
 
@@ -33,7 +34,7 @@ pub struct Redrive {
     pub dry_run: bool,
 }
 
-/// A message that is dead, and not redriven since.
+/// A message that has been dead-lettered and not redriven since.
 struct Waiting {
     id: String,
     original: Original,
@@ -46,7 +47,7 @@ struct Waiting {
 type Chosen = BTreeSet<(i32, Offset)>;
 
 impl Admin {
-    /// Has the messages of the matching letters run again. Safe to interrupt and to repeat.
+    /// Runs the messages of the matching letters again. It is safe to interrupt and to repeat.
     /// Letters that the filter names by id run even if they are superseded.
     pub async fn redrive(
         &self,
@@ -55,7 +56,8 @@ impl Admin {
         dry_run: bool,
         report: OnProgress<'_>,
     ) -> Result<Redrive, Error> {
-        // Two at once would each miss the other's copies.
+        // A lease in Redis allows one redrive at a time. Two at once would miss each other's copies
+        // and run messages twice.
         let mut turn = None;
         if !dry_run {
             self.identify_cluster().await;
@@ -90,7 +92,7 @@ impl Admin {
         result
     }
 
-    /// How many letters match, and the messages that are dead, each key's in their order.
+    /// Returns how many letters match, and all dead messages, sorted by partition, key and offset.
     async fn waiting_messages(
         &self,
         filter: &LetterFilter,
@@ -191,8 +193,12 @@ impl Admin {
     }
 }
 
-/// Letters are copied as they lie in their topic, where one of a message that has died twice may
-/// follow that of its key's next message. That next one then waits for a further pass.
+/// Splits the letters into passes over the dead-letter topic, so that each key's copies keep their
+/// original order.
+///
+/// One pass copies letters in the order in which they are stored. If a message has failed twice,
+/// its newest letter may come after that of its key's next message, which must then wait for a
+/// later pass.
 fn passes(messages: &[&Waiting]) -> Vec<Chosen> {
     let mut passes = Vec::<Chosen>::new();
     let same_key = |Waiting { original: a, .. }: &&Waiting,
@@ -213,7 +219,7 @@ fn passes(messages: &[&Waiting]) -> Vec<Chosen> {
     passes
 }
 
-/// A letter that outlives its reader's buffer.
+/// A letter's bytes, copied so that they outlive the reader's buffer.
 struct Owned {
     key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,

@@ -1,4 +1,4 @@
-//! Reading a queue's staged messages from outside the prioritizer.
+//! Reads the messages that a queue has in Redis, without the help of a running prioritizer.
 
 use offramp_core::{MessageDetails, MessageView, Scheduler, SchedulerSettings, Snapshot};
 use offramp_store::PayloadRange;
@@ -6,14 +6,15 @@ use offramp_store::PayloadRange;
 use crate::{Admin, Error};
 
 impl Admin {
-    /// The prioritizer's own rules say where each message is.
+    /// Loads the snapshot into a private scheduler and queries it, so that the answer follows the
+    /// same rules as the prioritizer's.
     pub(crate) async fn ask_scheduler<T: Send + 'static>(
         &self,
         snapshot: Snapshot,
         ask: impl FnOnce(MessageView<'_>) -> T + Send + 'static,
     ) -> T {
         let (settings, now) = (SchedulerSettings::from(&*self.queue), self.store.now());
-        // It visits every staged message, which must not hold up the services of this process.
+        // Loading visits every staged message, which must not block this process's async tasks.
         let asking = tokio::task::spawn_blocking(move || {
             let mut scheduler = Scheduler::load(settings, snapshot, 0, now);
             scheduler.advance(now);
@@ -22,7 +23,7 @@ impl Admin {
         asking.await.expect("loading a snapshot does not panic")
     }
 
-    /// One for each message; `None` where its batch was freed or copied meanwhile.
+    /// Reads each message's payload. It is `None` if its batch was freed or copied meanwhile.
     pub(crate) async fn payloads(
         &self,
         messages: &[&MessageDetails],

@@ -1,4 +1,4 @@
-//! A queue's figures.
+//! Measures a queue: reads Kafka and Redis, and computes the figures of its status.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -12,7 +12,7 @@ use offramp_store::Overview;
 use crate::diagnosis::diagnose;
 use crate::{Admin, Error};
 
-/// Producers keep a transaction open for a moment all the time. After this long it is worth saying.
+/// Producers open short transactions all the time, so only one that is this old is reported.
 const LONG_TRANSACTION: Duration = Duration::from_secs(3);
 
 /// What Kafka says of a queue.
@@ -24,11 +24,11 @@ pub struct KafkaView {
     pub ends: BTreeMap<Partition, Offset>,
     /// Where each log ends for a reader of committed records, which stops at an open transaction.
     pub stable_ends: BTreeMap<Partition, Offset>,
-    /// The partitions in which that transaction has been open for long.
+    /// The partitions in which a transaction has been open for more than a few seconds.
     pub long_transactions: Vec<Partition>,
 }
 
-/// All that was read to make a status.
+/// A queue's status, with the data from Redis and Kafka that it was computed from.
 #[derive(Clone, Debug)]
 pub struct Survey {
     pub redis: Overview,
@@ -37,7 +37,8 @@ pub struct Survey {
 }
 
 impl Admin {
-    /// Fails only without Redis. Without Kafka, what only Kafka knows is unknown.
+    /// Measures the queue. This fails only if Redis does. If Kafka fails, the figures that depend
+    /// on it are `None`.
     pub async fn survey(&self) -> Result<Survey, Error> {
         let kafka = self.kafka_view().await;
         let redis = self.redis(self.store.overview().await)?;
@@ -63,7 +64,8 @@ impl Admin {
             cluster.offsets(&partitions, Bound::Start),
             cluster.offsets(&partitions, Bound::End),
         )?;
-        // Asked second, so that only a transaction can put it below the end.
+        // The stable end is fetched after the end, so that only an open transaction, and not a
+        // newly produced record, can make it the lower of the two.
         let stable_ends = cluster.offsets(&partitions, Bound::StableEnd).await?;
         ends.retain(|partition, end| {
             *end = stable_ends.get(partition).map_or(*end, |stable| *stable.max(end));

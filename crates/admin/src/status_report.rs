@@ -37,7 +37,7 @@ impl Admin {
                 }
                 StatusReport::Measured(Box::new(self.assess(redis, kafka)))
             }
-            // What Redis has is the other deployment's, so none of it is shown as this one's.
+            // The state in Redis belongs to another deployment, so none of it is shown.
             Err(offramp_store::Error::OtherOwner(other)) => {
                 let mut survey = self.assess(Overview { now: time, ..Overview::default() }, kafka);
                 survey.status.problems = vec![other.problem(time)];
@@ -51,7 +51,7 @@ impl Admin {
         }
     }
 
-    /// A setting of the dead-letter topic that would erase letters.
+    /// Reports a setting of the dead-letter topic that would erase letters.
     async fn unsafe_dead_letters(&self, now: Timestamp) -> Option<Problem> {
         let topic = &self.queue.dead_letter;
         let risk = match self.cluster.archive(topic).await {

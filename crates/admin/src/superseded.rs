@@ -1,4 +1,5 @@
-//! Dead letters that would put a key's old value back if they ran now.
+//! Finds the dead letters that a later record of the same key has superseded. A redrive leaves them
+//! out by default, since running them would overwrite newer data.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -22,7 +23,7 @@ pub struct Superseded {
     pub by_offset: Offset,
 }
 
-/// The record that a letter is of.
+/// Identifies the record that a dead letter was made from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Original {
     pub partition: Partition,
@@ -33,8 +34,8 @@ pub(crate) struct Original {
 }
 
 impl Admin {
-    /// For each of the records that is superseded, the offset of what supersedes it. `dead` are all
-    /// the records whose letters wait.
+    /// For each of `records` that is superseded, the offset of the newest record of its key. A
+    /// record in `dead` supersedes nothing, because it has not taken effect either.
     pub(crate) async fn superseding<'a>(
         &self,
         records: &[&'a Original],
@@ -49,7 +50,7 @@ impl Admin {
             }
             logs.extend(self.cluster.extent(topic).await?);
         }
-        // In a topic that was made again, every record is later.
+        // If the topic was re-created, all its records are later than the original.
         let first_later = |of: &Original| match ids.get(&of.partition) {
             Some(&id) if of.topic_id.contradicts(id) => 0,
             _ => of.offset + 1,

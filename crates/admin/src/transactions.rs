@@ -1,4 +1,5 @@
-//! What `status` says of producers' transactions that keep records from being read.
+//! The part of the diagnosis that reports producers' open transactions, which keep the records
+//! behind them from being read.
 
 use offramp_core::{Timestamp, count};
 use offramp_protocol::{Code, Problem};

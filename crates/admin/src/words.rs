@@ -1,4 +1,4 @@
-//! Figures and states, as people read them.
+//! Puts durations and message states into words, for the command line and the dashboard.
 
 use std::time::Duration;
 

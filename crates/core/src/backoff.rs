@@ -1,4 +1,4 @@
-//! How long a failed message waits.
+//! How long a failed message waits before its next attempt. The scheduler asks after each failure.
 
 use std::time::Duration;
 
@@ -9,14 +9,15 @@ impl RetryPolicy {
         self.max_attempts != 0 && attempts >= self.max_attempts
     }
 
-    /// The wait that a handler has asked for, within bounds. Zero is what servers send when they
-    /// have no opinion, and obeying it would spend all attempts at once.
+    /// Caps the wait that a handler has asked for. A wait of zero is ignored: servers send it when
+    /// they have no opinion, and obeying it would spend all attempts at once.
     pub(crate) fn granted(&self, asked: Option<Duration>) -> Option<Duration> {
         asked.filter(|wait| !wait.is_zero()).map(|wait| wait.min(self.max_retry_after))
     }
 
     /// The wait after `attempts` failures. `jitter`, from 0 to 1, adds up to a quarter, so that
-    /// messages that failed together do not return together. At `max_backoff` it takes away instead.
+    /// messages that failed together are not retried together. Where that would exceed
+    /// `max_backoff`, the jitter is subtracted instead.
     pub(crate) fn wait(&self, attempts: u32, jitter: f64) -> Duration {
         let doubled = self.backoff.saturating_mul(1 << attempts.saturating_sub(1).min(31));
         let base = doubled.min(self.max_backoff);

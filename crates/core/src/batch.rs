@@ -1,4 +1,7 @@
-//! What is stored about a batch besides its payloads: its index, and what has become of it.
+//! What Redis stores about a batch besides its payloads.
+//!
+//! A batch is a group of records from one partition that an ingestor has *staged*, that is, copied
+//! to Redis. The ingestor writes its [`BatchIndex`], and the prioritizer its [`BatchState`].
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,15 +16,15 @@ pub struct BatchIndex {
     pub partition: Partition,
     /// The [`crate::Cursors::epoch`] that it was staged in.
     pub epoch: Token,
-    /// The [`crate::CursorRules::hash`] that it was staged under, and the levels of those rules.
+    /// The [`crate::CursorRules::hash`] that it was staged under. `levels` are those rules' levels.
     pub rules_hash: u64,
     pub levels: Vec<String>,
-    /// The level whose share of `max_staged` pays for the batch.
+    /// The priority level whose share of `max_staged` the batch counts against.
     pub account: String,
     pub staged_at: Timestamp,
     /// In the order of their offsets, which is also that of their ordinals and their payloads.
     pub entries: Vec<IndexEntry>,
-    /// By ordinal, the messages that are given up without a call.
+    /// The messages that are given up without calling the handler, by ordinal.
     pub invalid: BTreeMap<u16, Invalid>,
     /// By ordinal, the `stage` span of each sampled message.
     pub traces: BTreeMap<u16, TraceContext>,
@@ -64,12 +67,13 @@ impl fmt::Display for Invalid {
 impl BatchIndex {
     /// The most messages that a batch holds.
     pub const MAX_ENTRIES: usize = 1024;
-    /// What Redis spends on a batch's keys and fields, and on a message in the index and in a run.
+    /// Estimates of the bytes that Redis needs for a batch's keys and fields, and for each
+    /// message's entries in the index and in a run.
     pub const BATCH_OVERHEAD: u64 = 512;
     pub const ENTRY_OVERHEAD: u64 = 32;
 
-    /// The ordinal for one more entry. All offsets between neighbouring ordinals are committed as
-    /// unfinished, so an ordinal is skipped where finished messages lie before the entry.
+    /// The ordinal for one more entry. The commit treats all offsets between two consecutive
+    /// ordinals as unfinished, so an ordinal is skipped if finished messages lie before the entry.
     pub fn next_ordinal(&self, follows_finished: bool) -> u16 {
         self.entries.last().map_or(0, |last| last.ordinal + 1 + u16::from(follows_finished))
     }
@@ -86,7 +90,7 @@ impl BatchIndex {
     }
 }
 
-/// What has become of a batch's messages. None is stored for a batch until something happens to it.
+/// Which of a batch's messages have finished or failed. A new batch has no stored state.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BatchState {
     /// A bit for each entry of the index.
@@ -111,7 +115,7 @@ pub struct BudgetCharge {
 }
 
 impl BudgetCharge {
-    /// What the ingestor counted when it staged the batch.
+    /// The charge that the ingestor recorded when it staged the batch.
     pub fn fresh(index: &BatchIndex) -> Self {
         Self { parked: false, bytes: index.stored_bytes() }
     }

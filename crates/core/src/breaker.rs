@@ -1,4 +1,8 @@
-//! Backing off from a handler that is down, so that an outage does not spend messages' attempts.
+//! A circuit breaker that stops a worker from claiming messages while its handler is down.
+//!
+//! Without it, an outage would use up the attempts of every message in the queue. After enough
+//! failures in a row the breaker opens, and the worker claims only single messages, called probes,
+//! at growing intervals. The first success closes it again.
 
 use std::time::Duration;
 
@@ -7,13 +11,14 @@ use crate::{Outcome, Timestamp};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
-/// One worker's opinion of its handler.
+/// One worker's circuit breaker. `failures` and `successes` count consecutive calls.
 #[derive(Debug, Default)]
 pub struct Breaker {
     failures: u32,
     successes: u32,
-    /// How often the first probes proved it wrong. Each time doubles its patience, so that a long
-    /// run of bad messages is crossed quickly.
+    /// How often the breaker opened and then closed within two probes, which suggests bad messages
+    /// rather than an outage. Each time doubles the failures needed to open it, so that a long
+    /// series of bad messages does not keep stopping the worker.
     false_alarms: u32,
     outage: Option<Outage>,
 }
@@ -34,7 +39,8 @@ pub enum Admission {
     NothingUntil(Timestamp),
 }
 
-/// Which one message tests the handler. Not the next in line: it may be one of a run of bad ones.
+/// Which message to claim as a probe. The next one in line is a poor test, because it may belong to
+/// the same series of bad messages that opened the breaker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probe {
     Newest,
@@ -45,11 +51,13 @@ impl Breaker {
     /// How many calls must fail in a row before the handler is taken to be down.
     pub(crate) const THRESHOLD: u32 = 20;
 
+    /// Updates the breaker with the outcome of a call. `attempt` counts from 1.
     pub fn record(&mut self, outcome: &Outcome, attempt: u32, now: Timestamp) {
         match outcome {
-            // A rejection is an answer too.
+            // A handler that rejects a message is up and answering.
             Outcome::Done | Outcome::Reject { .. } => self.succeed(),
-            // A message that failed before says nothing about the handler.
+            // Only a first attempt counts. A message that has failed before is likely to fail
+            // again, however healthy the handler is.
             Outcome::Retry { error, .. } if attempt == 1 => self.fail(error, now),
             Outcome::Busy { error, .. } | Outcome::Unreached { error } => self.fail(error, now),
             _ => {}
@@ -65,7 +73,7 @@ impl Breaker {
         }
     }
 
-    /// Notes that a probe was claimed.
+    /// Records that a probe was claimed, and doubles the pause before the next, up to a limit.
     pub fn probed(&mut self, now: Timestamp) {
         if let Some(outage) = &mut self.outage {
             outage.probes = outage.probes.saturating_add(1);

@@ -1,14 +1,20 @@
-//! Whether a partition may stage more.
+//! The limits on how much of a queue is copied from Kafka into Redis (*staged*).
+//!
+//! `max_staged` is split evenly into *accounts*, one for each priority, so that a backlog of low
+//! priority cannot use up the room for urgent messages. *Parked* messages, which wait for a time or
+//! an operator, count against `max_parked` instead, and only the excess is charged to the accounts.
+//! An ingestor builds a [`Budget`] from the usage in Redis and asks it before staging.
 
 use foldhash::HashMap;
 
 use crate::{CursorRules, Partition, Priority};
 
-/// A partition may hold this many times what is still free in an account. One that does not drain
-/// therefore never takes the last of it, and those that hold the fewest bytes go on longest.
+/// A partition may stage more only while it holds less than this many times the account's free
+/// space. A stuck partition therefore stops before the account is full, and the partitions that
+/// hold the fewest bytes are the last to stop.
 const FREE_SPACE_FACTOR: u64 = 8;
 
-/// Stored bytes of one partition in one account, or a change to them.
+/// The bytes that one partition has stored in one account, or a change to that number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Usage {
     pub partition: Partition,
@@ -17,7 +23,7 @@ pub struct Usage {
     pub bytes: i64,
 }
 
-/// `max_staged`, shared out among the priorities, and what each partition holds of it.
+/// How much of its share of `max_staged` each account uses, in total and for each partition.
 #[derive(Debug)]
 pub struct Budget {
     share: u64,
@@ -33,6 +39,8 @@ impl Budget {
         max_parked: u64,
     ) -> Self {
         let rules = &cursor_rules.rules;
+        // With a single cursor, a batch is charged to its topic's priority. Levels that no topic
+        // has would never use their share, so they get none.
         let pays = |account: &Priority| {
             !cursor_rules.single_cursor
                 || *account == rules.default
@@ -51,7 +59,8 @@ impl Budget {
         let mut overflow = budget.share_out_overflow(&parked, max_parked);
         for usage in usage.iter().filter(|usage| usage.parked) {
             let account = rules.level(&usage.level);
-            // Taken from what remains, so that rounding loses nothing.
+            // Each partition's charge is a fraction of the overflow that is still unassigned, so
+            // the charges add up exactly despite rounding.
             let (overflow, parked) = (&mut overflow[account.index()], &mut parked[account.index()]);
             let charged = part(*overflow, bytes(usage), *parked);
             *overflow -= charged;
@@ -61,18 +70,21 @@ impl Budget {
         budget
     }
 
-    /// The size of a full batch, which is also about how far an ingestor may overshoot.
+    /// The size of a full batch, which is also about how far an ingestor may exceed the budget.
     pub fn batch_bytes(&self) -> u64 {
-        // Redis rounds a value up by as much as a quarter, but not one just under a power of two.
+        // Redis's allocator rounds a value up by as much as a quarter. A size just under a power of
+        // two wastes almost nothing.
         let class = 1 << (self.share / 32).clamp(1, 256 << 10).ilog2();
         class - class / 64
     }
 
+    /// Whether the partition may stage another batch in this account.
     pub fn has_room(&self, partition: &Partition, account: Priority) -> bool {
         self.holding(partition, account) < FREE_SPACE_FACTOR.saturating_mul(self.free(account))
     }
 
-    /// Whether there is enough room to be worth starting a stopped reader for.
+    /// Whether a stopped reader should start again. This asks for twice the free space that
+    /// [`Self::has_room`] does, so that a reader does not stop and start for every batch.
     pub fn has_ample_room(&self, partition: &Partition, account: Priority) -> bool {
         self.holding(partition, account)
             < (FREE_SPACE_FACTOR / 2).saturating_mul(self.free(account))
@@ -83,12 +95,14 @@ impl Budget {
         self.free(account) <= self.share / FREE_SPACE_FACTOR
     }
 
+    /// Records that the partition has staged `bytes` more in this account.
     pub fn spend(&mut self, partition: &Partition, account: Priority, bytes: u64) {
         self.used[account.index()] += bytes;
         self.held.entry(partition.clone()).or_default()[account.index()] += bytes;
     }
 
-    /// Leaves this ingestor only its part of what is free, since the others see the same room.
+    /// Reduces the free space to this ingestor's part of it. All ingestors see the same free space,
+    /// and would exceed the budget together if each used all of it.
     pub fn divide_among(&mut self, ingestors: u64) {
         for used in &mut self.used {
             let free = self.share.saturating_sub(*used);
@@ -96,9 +110,12 @@ impl Budget {
         }
     }
 
-    /// What does not fit in `max_parked` is charged to those who parked it, in proportion. What
-    /// that would put past an account's share falls to the other accounts that park, least urgent
-    /// first, or they could go on parking at the expense of one that has already stopped.
+    /// Charges the parked bytes that exceed `max_parked` to the accounts, in proportion to what
+    /// each has parked.
+    ///
+    /// No account is charged more than its free space. The rest goes to the other accounts with
+    /// parked bytes, least urgent first. Otherwise they could keep parking while the excess was
+    /// charged to an account that has already stopped.
     fn share_out_overflow(
         &self,
         parked: &[u64; Priority::LIMIT],
@@ -126,7 +143,7 @@ impl Budget {
     }
 }
 
-/// `amount` × `some` ÷ `all`, rounded down.
+/// `amount` × `numerator` ÷ `denominator`, rounded down and without overflow in the product.
 fn part(amount: u64, some: u64, all: u64) -> u64 {
     (u128::from(amount) * u128::from(some) / u128::from(all.max(1))) as u64
 }

@@ -1,4 +1,4 @@
-//! What an operator can ask the prioritizer to do, and its answer.
+//! The commands that an operator can send to the prioritizer about a message, and its replies.
 
 use crate::{Offset, Partition, Token};
 

@@ -1,4 +1,9 @@
-//! What the committer does about a partition, given what Kafka and Redis each say of it.
+//! Decides what the committer does with a partition, by comparing Redis with Kafka.
+//!
+//! Normally Redis is ahead, and its unfinished offsets are committed to Kafka. If Redis has lost
+//! its state, the offset was moved or the topic was re-created, the partition is *opened* instead:
+//! its state in Redis starts afresh. A seek or a re-creation also starts a new *generation*, and
+//! offsets from different generations cannot be compared. [`reconcile`] holds the whole decision.
 
 use crate::{Offset, Progress, Start, Timestamp, TopicId, UnfinishedOffsets};
 
@@ -10,7 +15,8 @@ pub struct CommitMetadata {
     /// Under `start = "committed"`, some partitions that the queue began with still have no offset.
     /// A restart must not take those for partitions that have appeared later.
     pub awaits_offsets: bool,
-    /// The last change of the queue's pauses after which this partition was not paused; or zero.
+    /// When the queue's pauses last changed, if that change left this partition unpaused. Zero if
+    /// that is unknown or the partition is paused.
     pub unpaused_at: Timestamp,
 }
 
@@ -26,8 +32,8 @@ impl CommitMetadata {
 }
 
 impl Progress {
-    /// Under at-most-once, keeps the commit from going back. A prioritizer that has just taken over
-    /// does not know how far ahead its predecessor had the commit go.
+    /// Under at-most-once, keeps the commit from moving backwards. The commit is ahead of the work
+    /// there, and a prioritizer that has just taken over does not know by how much.
     pub fn keep_ahead_of(&mut self, commit: Option<&Commit>) {
         let committed = commit.and_then(|commit| commit.metadata.as_ref()).map(|of| &of.unfinished);
         if let Some(committed) = committed.filter(|of| of.generation == self.unfinished.generation)
@@ -42,11 +48,11 @@ impl Progress {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
     pub offset: Offset,
-    /// Absent if something else than Offramp committed.
+    /// `None` if another consumer or a tool made the commit.
     pub metadata: Option<CommitMetadata>,
 }
 
-/// A partition as its broker has it.
+/// The identity and the offset range of a partition's log, as its broker reports them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartitionLog {
     pub topic_id: TopicId,
@@ -55,8 +61,10 @@ pub struct PartitionLog {
     pub end: Option<Offset>,
 }
 
-/// All that is known of a partition. Read `commit`, then `stored`, then `log`: each follows the
-/// next, and one that was read too late would look as if Redis or the log had gone back.
+/// What Redis (`stored`) and Kafka (`commit` and `log`) say about a partition.
+///
+/// Read `commit` first, then `stored`, then `log`. The commit trails Redis, and Redis trails the
+/// log, so in another order normal progress could look as if Redis or the log had lost data.
 #[derive(Clone, Copy, Debug)]
 pub struct PartitionFacts<'a> {
     pub stored: Option<&'a UnfinishedOffsets>,
@@ -67,12 +75,13 @@ pub struct PartitionFacts<'a> {
 /// What to do about a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CommitStep {
-    /// Kafka has nothing to learn.
+    /// Kafka's commit is up to date.
     Nothing,
     Commit(UnfinishedOffsets),
-    /// Commit this, and only then open the partition with it.
+    /// Commit these offsets, and only then open the partition in Redis with them. After a crash
+    /// between the two steps, the next round finds the commit and opens the partition from it.
     Open(UnfinishedOffsets, OpenCause),
-    /// The commit carries the mark of this other queue.
+    /// The commit's metadata names this other queue, so the group is not ours to change.
     Taken(String),
     /// There is no commit, and `start` forbids choosing one.
     NoOffsets,
@@ -89,15 +98,18 @@ pub enum OpenCause {
     Adopted,
     /// Redis has forgotten it.
     StateLost,
-    /// Its offset was moved.
+    /// A seek or an outside tool has moved the group's offset.
     Seek,
-    /// It is not the log that was being read.
+    /// The topic was re-created, or its log was truncated.
     Recreated,
 }
 
+/// Decides the committer's next step for one partition of `queue`. `start` applies only if neither
+/// Redis nor Kafka knows the partition.
 pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> CommitStep {
     let PartitionFacts { stored, commit, log } = found;
-    // A tool that moves an offset may leave the metadata; the mark then no longer matches.
+    // A tool that moves an offset may leave the old metadata in place. Metadata that does not match
+    // the committed offset is therefore ignored.
     let metadata = commit.and_then(|commit| {
         commit.metadata.as_ref().filter(|metadata| metadata.unfinished.commit() == commit.offset)
     });
@@ -112,11 +124,13 @@ pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> Commit
         if log.end.is_some() { CommitStep::Open(unfinished, cause) } else { CommitStep::Wait }
     };
     let end = log.end.unwrap_or(Offset::MAX);
+    // Offsets are invalid if they belong to another topic id or lie beyond the end of the log.
     let is_void = |unfinished: &UnfinishedOffsets| {
         unfinished.topic_id.contradicts(log.topic_id)
             || unfinished.furthest().max(unfinished.committed_ahead) > end
     };
-    // The same log, cut short, has had everything below the standing handled already.
+    // If the topic id is unchanged, the log was only truncated. Everything below the lowest
+    // unfinished offset has been handled, so reading resumes there and not at the log's start.
     let restart = |unfinished: &UnfinishedOffsets| match unfinished.topic_id == log.topic_id
         && log.topic_id != TopicId::default()
     {
@@ -129,6 +143,7 @@ pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> Commit
     };
 
     match (stored, commit, ours) {
+        // A commit without our metadata was made by another consumer or by a tool.
         (_, Some(commit), None) if commit.offset > end => anew(log.start, OpenCause::Recreated),
         (None, Some(commit), None) => anew(commit.offset, OpenCause::Adopted),
         (Some(_), Some(commit), None) => anew(commit.offset, OpenCause::Seek),
@@ -137,7 +152,7 @@ pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> Commit
             follow(ours, OpenCause::Seek)
         }
         (Some(stored), ..) if is_void(stored) => restart(stored),
-        // Redis came back with an older state than was committed from it.
+        // The commit is newer than the state in Redis, so Redis was restored or has failed over.
         (Some(stored), _, Some(ours))
             if ours.generation == stored.generation
                 && (ours.position() > stored.position() || ours.version > stored.version) =>

@@ -1,8 +1,12 @@
-//! How far each priority of a partition is staged, and look-ahead.
+//! Tracks which records of a partition have been copied into Redis (*staged*).
 //!
-//! A cursor is the set of offsets at which its priority is still to be staged. Any reader that
-//! reads on from at or before a cursor may move it, so which reader runs where is a matter of
-//! speed and never of correctness.
+//! Each priority has a *cursor*: the set of offsets at which records of that priority are still to
+//! be staged. Separate cursors allow *look-ahead*. When the budget (*account*) of a low priority is
+//! full, its cursor stays behind, and a reader goes on to find urgent records further on.
+//!
+//! An ingestor calls [`Cursors::begin`], then [`Cursors::admit`] for each record that it reads,
+//! then [`Cursors::advance`]. Any reader that starts at or before a cursor may move it, so the
+//! placement of readers affects only speed and never correctness.
 
 use std::collections::BTreeMap;
 
@@ -13,11 +17,12 @@ use crate::{
     UnfinishedOffsets,
 };
 
-/// How records are shared out among a partition's cursors.
+/// The rules that assign each record of a partition to a cursor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CursorRules {
     pub rules: PriorityRules,
-    /// One cursor serves all priorities: there is no look-ahead.
+    /// One cursor serves all priorities, so there is no look-ahead. Ordering and at-most-once need
+    /// records staged in offset order, and priorities by topic never differ within a partition.
     pub single_cursor: bool,
 }
 
@@ -29,11 +34,11 @@ impl CursorRules {
         Self { rules, single_cursor }
     }
 
-    /// Tells rules apart where there is no room for the rules themselves. Kafka's commits hold this
-    /// number, so the text that it is made from is spelled out here and must never change.
+    /// Identifies the rules where there is no room to store them. Kafka's commits hold this number,
+    /// so the text that is hashed is spelled out here and must never change.
     pub fn hash(&self) -> u64 {
         let PriorityRules { levels, default, header, field, values, topics } = &self.rules;
-        // The names are sorted in both maps, whatever features serde_json is built with.
+        // The names stay sorted whether or not serde_json is built with `preserve_order`.
         let numbers = |map: &BTreeMap<String, Priority>| {
             Value::from_iter(map.iter().map(|(name, priority)| (name.as_str(), priority.0)))
         };
@@ -54,7 +59,7 @@ impl CursorRules {
         if self.single_cursor { 1 } else { self.rules.levels.len() }
     }
 
-    /// The level whose share of `max_staged` pays for what a cursor stages.
+    /// The priority level whose share of `max_staged` is charged for what this cursor stages.
     pub fn account(&self, cursor: usize, topic: &str) -> &str {
         let priority =
             if self.single_cursor { self.rules.of_topic(topic) } else { Priority(cursor as u8) };
@@ -62,7 +67,10 @@ impl CursorRules {
     }
 }
 
-/// The offsets below `end` that no earlier era covers, and the rules that label them.
+/// A range of offsets with its own rules and cursors. It starts where the previous span ends.
+///
+/// A change of the priority settings starts a new span, because the existing cursors make sense
+/// only under the rules that moved them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuleSpan {
     pub cursor_rules: CursorRules,
@@ -71,42 +79,47 @@ pub struct RuleSpan {
     pub cursors: Vec<Offsets>,
 }
 
-/// A partition's cursors. Only the last era is endless; older ones last until they are staged.
+/// All cursors of one partition. The last rule span has no end, and an older one is dropped once
+/// all its records are staged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursors {
     pub generation: u32,
-    /// Names this opening of the partition. Batches of any other opening are void.
+    /// A random token that changes whenever the committer opens the partition, that is, resets its
+    /// state in Redis. Batches from any other epoch are discarded.
     pub epoch: Token,
     pub topic_id: TopicId,
     pub spans: Vec<RuleSpan>,
-    /// How many records look-ahead has passed over that are still to be staged.
+    /// How many records look-ahead has skipped that are still to be staged.
     pub passed_over: u64,
     /// [`UnfinishedOffsets::committed_ahead`] and [`UnfinishedOffsets::version`] when the partition was opened.
     pub committed_ahead: Offset,
     pub version: u64,
 }
 
-/// One stretch of reading, with the cursors that it may move.
+/// One read of consecutive records, from [`Cursors::begin`] to [`Cursors::advance`].
 #[derive(Debug)]
 pub struct ReadPass {
-    /// For each era, a bit for each cursor, and the topic's priority under that era's rules.
+    /// For each rule span: a bit for each cursor that this pass moves, and the topic's priority
+    /// under that span's rules.
     spans: Vec<(u8, Priority)>,
     furthest: Offset,
 }
 
-/// A record that a pass stages.
+/// A record that a [`ReadPass`] has accepted for staging.
 #[derive(Clone, Copy, Debug)]
 pub struct Admitted<'a> {
     pub label: Label,
-    /// The labelling that holds at its offset, and that labelling's hash.
+    /// The rules that apply at the record's offset. `hash` is their hash.
     pub cursor_rules: &'a CursorRules,
     pub hash: u64,
-    /// Where its range of the cursor ends. Between two records that differ in this lie messages that
-    /// were finished before the partition was opened.
+    /// The end of the cursor's range that contains the record. If two records differ in this, the
+    /// messages between their ranges were finished before the partition was opened.
     pub range_end: Offset,
 }
 
 impl Cursors {
+    /// The cursors of a newly opened partition, which stage everything that is `unfinished`. If the
+    /// rules have changed since those offsets were recorded, every cursor gets all of them.
     pub fn open(unfinished: &UnfinishedOffsets, cursor_rules: &CursorRules, epoch: Token) -> Self {
         let (hash, count) = (cursor_rules.hash(), cursor_rules.cursor_count());
         let all = Offsets::union(&unfinished.by_cursor);
@@ -133,8 +146,8 @@ impl Cursors {
         opened
     }
 
-    /// Applies other rules from the furthest cursor on. The old ones serve below it, so that no
-    /// record is skipped or staged twice.
+    /// Applies new rules from the furthest cursor on. The old rules still apply below that offset,
+    /// so that no record is skipped or staged twice.
     pub fn relabel(&mut self, cursor_rules: &CursorRules) {
         if self.current().cursor_rules == *cursor_rules {
             return;
@@ -155,8 +168,8 @@ impl Cursors {
         self.drop_finished_spans();
     }
 
-    /// Where each account's reader should be. Accounts at one offset share the reader of the most
-    /// urgent of them for which `leads` holds.
+    /// The offset at which each account needs a reader of its own, if it needs one. An account
+    /// needs none if a more urgent account for which `leads` is true is at the same offset.
     pub fn readers(
         &self,
         topic: &str,
@@ -180,7 +193,8 @@ impl Cursors {
         next
     }
 
-    /// Starts a stretch of reading at `position`, for the accounts that have room.
+    /// Starts a pass at `position`. It moves the cursors that are not behind that offset and whose
+    /// account has room.
     pub fn begin(
         &self,
         topic: &str,
@@ -197,8 +211,8 @@ impl Cursors {
         ReadPass { spans, furthest: self.furthest() }
     }
 
-    /// Decides whether the record at `offset` is staged by this pass, and under which labelling.
-    /// `label` gets the rules that hold there and the topic's priority.
+    /// Returns the record at `offset` if this pass should stage it. `label` finds the record's
+    /// priority, given the rules that apply at that offset and the topic's priority.
     pub fn admit(
         &mut self,
         pass: &ReadPass,
@@ -211,6 +225,7 @@ impl Cursors {
         let cursor = if span.cursor_rules.single_cursor { 0 } else { label.priority.index() };
         let range = span.cursors[cursor].range_of(offset).filter(|_| moving & (1 << cursor) != 0);
         let staged = range.is_some();
+        // A record is counted when a pass first skips it, and uncounted when a later one stages it.
         if staged && offset < pass.furthest {
             self.passed_over = self.passed_over.saturating_sub(1);
         } else if !staged && offset >= pass.furthest && moving != 0 {
@@ -236,7 +251,8 @@ impl Cursors {
         self.drop_finished_spans();
     }
 
-    /// Gives up what retention took below `log_start`, and says how many offsets that was.
+    /// Moves the cursors past the records below `log_start`, which Kafka's retention has deleted.
+    /// Returns how many unstaged offsets were lost.
     pub fn skip_to(&mut self, log_start: Offset) -> u64 {
         let lost = Offsets::union(self.all()).count_below(log_start);
         for span in &mut self.spans {
@@ -246,8 +262,8 @@ impl Cursors {
         lost
     }
 
-    /// What is not staged yet. Older eras count for every priority, since the form has room for
-    /// one labelling only.
+    /// The offsets that are not staged yet. [`UnfinishedOffsets`] can describe only one set of
+    /// rules, so what is left of older rule spans is added to every current cursor.
     pub fn unstaged(&self) -> UnfinishedOffsets {
         let (current, older) = self.spans.split_last().expect("there is always an era");
         let with_older = |cursor| {
@@ -265,22 +281,24 @@ impl Cursors {
         }
     }
 
+    /// The lowest offset that is still to be staged.
     pub fn slowest(&self) -> Offset {
         self.all().filter_map(Offsets::first).min().unwrap_or(0)
     }
 
+    /// The offset from which no record has been staged.
     pub fn furthest(&self) -> Offset {
         self.current().cursors.iter().filter_map(Offsets::last_start).max().unwrap_or(0)
     }
 
-    /// How many records of a log that ends at `end` are not staged. Zero only if none is.
+    /// Estimates the unstaged records of a log that ends at `end`. It is zero only if none is left.
     pub fn unread(&self, end: Offset) -> u64 {
         let furthest = self.furthest();
         let behind = self.passed_over.max(u64::from(self.slowest() < furthest));
         behind + u64::try_from(end - furthest).unwrap_or(0)
     }
 
-    /// Whether cursors that were read from Redis are as the methods above leave them.
+    /// Checks the invariants that the other methods rely on, for cursors that were read from Redis.
     pub fn is_sound(&self) -> bool {
         let is_sound = |span: &RuleSpan| {
             let rules = &span.cursor_rules.rules;
@@ -302,8 +320,10 @@ impl Cursors {
         self.spans.iter().flat_map(|span| &span.cursors)
     }
 
-    /// Era, cursor, account and first offset of each cursor that may move. A united cursor waits
-    /// for the older eras, or a key's later messages could be staged before its earlier ones.
+    /// The span index, cursor index, account and first offset of each cursor that may move.
+    ///
+    /// A single cursor waits until all older spans are staged. Otherwise a key's later messages
+    /// could be staged before its earlier ones.
     fn movable(&self, topic: &str) -> impl Iterator<Item = (usize, usize, Priority, Offset)> {
         let rules = &self.current().cursor_rules.rules;
         let spans = self.spans.iter().enumerate();

@@ -1,11 +1,15 @@
-//! Everything that can happen to a queue, as its scheduler hears of it.
+//! The events that drive a queue's scheduler, which runs in the prioritizer.
+//!
+//! The scheduler publishes lists of ready messages (*runs*) to a *lane* for each priority, from
+//! which workers claim them. These events tell it about new messages and what became of old ones.
 
 use crate::{
     BatchIndex, Command, LaneFronts, MessageRef, Offset, Partition, Pauses, Report, Run,
     SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
 };
 
-/// All but the last two of these come through the inbox, a stream in Redis.
+/// An input to the scheduler. All but the last two variants arrive through the inbox, a Redis
+/// stream.
 ///
 /// An unfinished message is in exactly one place: with the prioritizer, in a lane, in a claim, or
 /// named by an event in the inbox. Redis moves it from one to the next in a single step.
@@ -25,11 +29,11 @@ pub enum Event {
     Command(Command),
     Unsettled(UnsettledCall),
     Settled(SettledCall),
-    /// All the pauses that hold from now on.
+    /// The complete set of pauses that applies from now on.
     PausesChanged(Pauses),
     /// The prioritizer's own settings have changed.
     SettingsChanged(Box<SchedulerSettings>),
-    /// Redis's answer to the last decisions.
+    /// The first run of each lane, as Redis reported it when it stored the last decisions.
     LanesObserved(Box<LaneFronts>),
 }
 

@@ -1,8 +1,8 @@
-//! The workers that a prioritizer has seen, remembered across a loss of Redis.
+//! The workers that a prioritizer has seen, remembered across a loss of Redis's state.
 //!
-//! When Redis loses its state, nobody knows which calls were open, so ordered messages wait for
-//! `settle`. But a worker names its open calls when it next gets through. Once every worker has,
-//! there is no need to wait any longer.
+//! After such a loss nobody knows which handler calls were in progress, so ordered messages wait
+//! for the `settle` time. But each worker reports its open calls when it next reaches Redis. Once
+//! every known worker has done so, the wait can end early.
 
 use std::time::Duration;
 
@@ -13,14 +13,14 @@ use crate::Timestamp;
 /// When each worker was last heard from.
 #[derive(Debug, Default)]
 pub struct KnownWorkers {
-    /// Since when it has known all the workers.
+    /// When the list of workers was first observed. It says nothing about earlier workers.
     complete_since: Option<Timestamp>,
     last_heard: HashMap<u32, Timestamp>,
 }
 
 impl KnownWorkers {
-    /// Takes in the workers of a state that agrees with Kafka, and forgets those that have been
-    /// silent for longer than `keep`.
+    /// Records the workers that Redis lists, and forgets those that have been silent for longer
+    /// than `keep`. Call it only while the state in Redis agrees with Kafka.
     pub fn observe(&mut self, workers: &[(u32, Timestamp)], keep: Duration, now: Timestamp) {
         self.complete_since.get_or_insert(now);
         for &(worker, heard) in workers {

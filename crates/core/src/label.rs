@@ -1,4 +1,4 @@
-//! The priority and the key of a record.
+//! Finds a record's priority and hashes its key. The ingestor does both for every record.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use crate::{Priority, PriorityRules};
 
-/// What the rules made of a record.
+/// The priority that the rules gave to a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
     pub priority: Priority,
@@ -62,7 +62,8 @@ impl PriorityRules {
     }
 }
 
-/// The scalar at a JSON pointer, as text. What lies beside the path is skipped, not built.
+/// The scalar at a JSON pointer, as text. Values beside the path are skipped and not built, since
+/// this runs for every record.
 fn field<'a>(json: &'a str, pointer: &str) -> Option<Cow<'a, str>> {
     let mut text = json.trim();
     for step in pointer.split('/').skip(1) {
@@ -81,7 +82,7 @@ fn field<'a>(json: &'a str, pointer: &str) -> Option<Cow<'a, str>> {
     }
 }
 
-/// What stands for a key in a batch's index. Only a null key gives zero.
+/// The hash that represents a key in a batch's index. Only a null key gives zero.
 pub fn key_hash(key: Option<&[u8]>) -> u64 {
     key.map_or(0, |key| xxhash_rust::xxh3::xxh3_64(key).max(1))
 }

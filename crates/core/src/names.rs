@@ -1,4 +1,4 @@
-//! What partitions, batches and messages are called.
+//! The identifiers of partitions, topics, batches and messages, which all services share.
 
 use std::fmt;
 use std::sync::Arc;
@@ -39,7 +39,8 @@ impl TopicId {
     }
 }
 
-/// A random name for one version of a piece of state. A counter would repeat after a failover.
+/// A random identifier for one version of a piece of state. A counter would not do, because it
+/// could repeat a value after Redis fails over to an older copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
@@ -49,11 +50,11 @@ impl fmt::Display for Token {
     }
 }
 
-/// The random name of a batch.
+/// The random identifier of a batch, a group of records that is stored in Redis as one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BatchId(pub u64);
 
-/// One edition of a batch's payloads. Copying a mostly finished batch makes the next edition.
+/// One revision of a batch's payloads. Copying a mostly finished batch makes the next revision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PayloadId {
     pub batch: BatchId,
@@ -66,7 +67,7 @@ impl fmt::Display for PayloadId {
     }
 }
 
-/// A staged message. Its slot stays the same in every edition of the batch.
+/// A staged message. Its ordinal stays the same in every revision of the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageRef {
     pub batch: BatchId,

@@ -1,4 +1,5 @@
-//! Sets of offsets, kept as ranges.
+//! Sets of offsets, kept as ranges. Messages finish out of order, so a single offset cannot say
+//! which are still to be staged or finished.
 
 use std::ops::Range;
 
@@ -63,10 +64,10 @@ impl Offsets {
         sets.into_iter().flat_map(|set| set.0.iter().cloned()).collect()
     }
 
-    /// Joins the highest ranges until at most `limit` are left, so the set only grows.
+    /// Joins the highest ranges until at most `limit` are left. No offset leaves the set.
     ///
-    /// For unfinished offsets, this forgets all finished work from some offset upwards. Filling any
-    /// other gaps would run a key's old message again without its later ones.
+    /// For unfinished offsets, this forgets all finished work from some offset upwards. Joining any
+    /// other ranges could run a key's old message again without its later ones.
     pub fn join_highest(&mut self, limit: usize) {
         let Some(end) = self.0.last().map(|last| last.end) else { return };
         self.0.truncate(limit.max(1));

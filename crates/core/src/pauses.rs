@@ -1,4 +1,5 @@
-//! The parts of a queue that an operator has stopped.
+//! The topics and partitions that an operator has paused or is draining. Both come down to an
+//! offset limit for each partition, which the ingestor and the scheduler obey.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -44,14 +45,16 @@ impl fmt::Display for Scope {
     }
 }
 
-/// Where a drain stops each partition. One that it does not name does not run at all.
+/// The offset at which a drain stops each partition. A partition that is absent does not run at
+/// all.
 pub type DrainBoundary = BTreeMap<Partition, Offset>;
 
-/// What is stopped short of the whole queue, whose pause only the workers' claims obey.
+/// The paused parts of a queue. A pause of the whole queue is stored separately, and only stops
+/// workers from claiming.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pauses {
     pub scopes: Vec<Scope>,
-    /// While there is one, it alone decides.
+    /// While a drain has set a boundary, `scopes` is ignored.
     pub boundary: Option<DrainBoundary>,
 }
 

@@ -1,4 +1,5 @@
-//! What the prioritizer reports about a queue, its partitions and single messages.
+//! What the prioritizer reports about a queue, its partitions and single messages. The committer
+//! makes its commits from it, and `offramp status` shows it.
 
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub struct Progress {
     pub first_held: Option<MessageDetails>,
     /// The highest offset that is known to be finished, or -1.
     pub newest_finished: Offset,
-    /// Under at-most-once, the highest commit that the prioritizer has been told of.
+    /// Under at-most-once, the highest commit that the prioritizer knows Kafka to have confirmed.
     pub confirmed_commit: Offset,
 }
 
@@ -60,8 +61,9 @@ pub struct MessageDetails {
 pub enum WaitingFor {
     /// A worker must claim it or, if one has, finish its call.
     Worker,
-    /// This other message of its key must finish, or a call of it whose end is unknown must settle.
-    /// The message's own offset stands for the calls that were open when Redis lost its state.
+    /// The message at `offset`, which has the same key, must finish, or a call of it with an
+    /// unknown outcome must end. If `offset` is the waiting message's own, it waits for the calls
+    /// that were in progress when Redis lost its state.
     EarlierMessage {
         offset: Offset,
         parked: bool,
@@ -75,7 +77,7 @@ pub enum WaitingFor {
     Resume,
 }
 
-/// The queue in numbers.
+/// The message counts of a whole queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     pub totals: Totals,
@@ -111,7 +113,7 @@ pub struct Totals {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PriorityCounts {
     pub name: String,
-    /// Ready or running. The prioritizer does not hear of claims, so it cannot tell which.
+    /// Ready or running. Workers claim directly from Redis, so the prioritizer cannot tell which.
     pub runnable: u64,
     pub blocked: u64,
     pub parked: u64,
@@ -119,7 +121,7 @@ pub struct PriorityCounts {
     pub dead_lettering: u64,
 }
 
-/// A moment in the life of a sampled message.
+/// A timestamp and trace context of a sampled message, from which a later span is made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TracePoint {
     pub context: TraceContext,

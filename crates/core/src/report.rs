@@ -1,4 +1,4 @@
-//! What a worker reports about the messages that it has claimed.
+//! What a worker reports to the prioritizer about the messages that it has claimed.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub enum Outcome {
     Reject {
         error: String,
     },
-    /// It was not started.
+    /// The worker gave the message back without starting it.
     Returned,
     /// The worker ended its call, as at a shutdown.
     Cancelled,
@@ -53,7 +53,7 @@ impl Outcome {
         !matches!(self, Self::Returned | Self::Missing { .. })
     }
 
-    /// Whether the call failed in a way that calls for another.
+    /// Whether the call failed in a way that allows a retry.
     pub(crate) fn is_retried(&self) -> bool {
         matches!(self, Self::Retry { .. } | Self::Busy { .. } | Self::Unreached { .. })
     }
@@ -62,12 +62,12 @@ impl Outcome {
 /// Outcomes of claimed messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// Nearly every outcome is "done", so those are kept small: a position in `batches`, and the
-    /// message's ordinal.
+    /// Nearly every outcome is "done", so those are stored compactly: each item of `done` is a
+    /// position in `batches` and the message's ordinal in that batch.
     pub batches: Vec<BatchId>,
     pub done: Vec<(u32, u16)>,
     pub others: Vec<(MessageRef, Outcome)>,
-    /// The claims were of dead letters, so "done" means that Kafka has the letter.
+    /// The committer is reporting on dead letters, so "done" means that Kafka has the letter.
     pub letters: bool,
     /// When each sampled message's call began.
     pub starts: Vec<(MessageRef, Timestamp)>,

@@ -1,4 +1,5 @@
-//! The history of a message that has failed, and what is to become of it.
+//! The attempts and the last error of a message that has failed, and what happens to it next. The
+//! prioritizer stores this with the state of the message's batch.
 
 use crate::Timestamp;
 
@@ -10,13 +11,15 @@ pub struct RetryState {
     pub losses: u8,
     /// It must not run before this. It replaces the due time in the batch's index.
     pub due: Timestamp,
-    /// How many messages of the queue had succeeded when its handler last answered "busy";
-    /// `u64::MAX` if no call since its last failure has reached the handler.
+    /// How many messages of the queue had succeeded when the handler last answered "busy" to this
+    /// one. A further "busy" costs an attempt only if others have succeeded in between. The value
+    /// is `u64::MAX` if no call since the message's last failure has reached the handler.
     pub busy_at: Option<u64>,
     pub failed_at: Timestamp,
     pub error: String,
     pub disposition: Disposition,
-    /// Under exactly-once: since it was given up, a worker has seen that it has no receipt.
+    /// Under exactly-once: a worker has checked, after the message was given up, that the database
+    /// has no receipt for it. A receipt would prove that the message did take effect.
     pub lacks_receipt: bool,
 }
 

@@ -1,4 +1,8 @@
-//! Runs: lists of messages that are published for workers to claim.
+//! The form in which the prioritizer hands messages to workers.
+//!
+//! A *run* is a list of ready messages from one partition. It waits in the *lane* of its priority
+//! until workers claim it, whole or in parts. Consecutive messages of one key form a *chain*, which
+//! one worker handles in order. A run holds no payloads, only their byte ranges in staged batches.
 
 use crate::{MessageRef, Offset, Partition, PayloadId, Priority, Reason, Timestamp, TopicId};
 
@@ -18,7 +22,8 @@ pub struct RunOrder {
 }
 
 impl RunOrder {
-    /// Positions are below this, so that a lane and a position fit exactly in a score of Redis.
+    /// Positions stay below this, so that a lane and a position fit exactly in the floating-point
+    /// score of a Redis sorted set.
     pub const POSITION_LIMIT: u64 = 1 << 44;
 }
 

@@ -1,4 +1,4 @@
-//! The settings that the rules depend on.
+//! The queue settings that this crate's rules depend on. `offramp-config` fills them in.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -38,8 +38,8 @@ impl Order {
         }
     }
 
-    /// What the messages that run one after another share, given one's key hash. `None` for a
-    /// message that is unordered.
+    /// The value shared by all messages that must run in order with this one, given its key hash.
+    /// `None` for a message that is unordered.
     #[inline]
     pub(crate) fn chain_key(self, key: u64) -> Option<u64> {
         match self {

@@ -1,5 +1,8 @@
-//! Calls whose end is unknown: the worker has hung up or died, but a server may still carry them
-//! out. Until such a call settles, the other messages of its key wait.
+//! Handler calls whose outcome is unknown, because the worker timed out or died while a server may
+//! still be carrying them out.
+//!
+//! The other messages of the same key wait until such a call *settles*: it is either known to have
+//! ended, or the `settle` time has passed. Otherwise they could overtake it.
 
 use std::time::Duration;
 
@@ -39,12 +42,12 @@ pub struct SettledCall {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settling {
     pub settle: Duration,
-    /// The handler is a server, which goes on when the worker hangs up or dies.
+    /// The handler is a server, which may continue a call after the worker disconnects or dies.
     pub outlives_worker: bool,
 }
 
 impl Settling {
-    /// When the call is taken to have ended, if nobody says so before.
+    /// When the call is assumed to have ended, unless a [`SettledCall`] arrives earlier.
     pub fn deadline(self, call: &UnsettledCall) -> Timestamp {
         match call.of {
             None if !self.outlives_worker => call.since + self.settle.min(CANCELLING),

@@ -16,7 +16,7 @@ pub enum Start {
     Committed,
 }
 
-/// What the committer has found in one round.
+/// What the committer has read about the consumer group in one round.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupFacts<'a> {
     pub partitions: &'a BTreeSet<Partition>,
@@ -97,8 +97,8 @@ impl StartPolicy {
         self.is_unknown_group
     }
 
-    /// Whether a partition that the queue began with may still be refused for want of an offset.
-    /// Commits record this, so that after a restart it does not pass for a new partition.
+    /// Whether a partition that the queue began with may still be waiting for an offset. Commits
+    /// record this, so that the partition is not mistaken for a new one after a restart.
     pub fn awaits_offsets(&self) -> bool {
         self.awaits_offsets
     }

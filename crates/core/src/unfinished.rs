@@ -1,4 +1,8 @@
 //! The offsets at which a partition may have unfinished messages.
+//!
+//! Messages finish out of order, but Kafka commits a single offset. The committer commits the
+//! lowest unfinished one and puts the whole set in the commit's metadata, so that finished messages
+//! need not run again if Redis loses its state.
 
 use crate::{Offset, Offsets, TopicId};
 
@@ -10,12 +14,12 @@ pub struct UnfinishedOffsets {
     pub topic_id: TopicId,
     /// The [`crate::CursorRules::hash`] that says which records belong to which cursor.
     pub rules_hash: u64,
-    /// For each cursor, the offsets at which one of its records may be unfinished. The last range
-    /// of each has no end.
+    /// For each cursor (one per priority, or one for all), the offsets at which one of its records
+    /// may be unfinished. The last range of each has no end.
     pub by_cursor: Vec<Offsets>,
     /// Under at-most-once, unfinished messages below this offset may have run. Otherwise zero.
     pub committed_ahead: Offset,
-    /// Grows with each finished message, which shows the older of two states of one generation.
+    /// Grows with each finished message, and so tells which of two states of a generation is newer.
     pub version: u64,
 }
 

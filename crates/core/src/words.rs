@@ -1,6 +1,6 @@
-//! Figures, as people read them.
+//! Formats numbers for people, as in the autoscaler's reasons and `offramp status`.
 
-/// 1234567 as "1,234,567".
+/// Writes a number with thousands separators: 1234567 becomes "1,234,567".
 pub fn count(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),

@@ -1,4 +1,5 @@
-//! A commit that Kafka has confirmed, for the processes that do not talk to Kafka.
+//! A commit that Kafka has confirmed. The committer stores it in Redis for the processes that do
+//! not talk to Kafka.
 
 use offramp_core::{Offset, TopicId, UnfinishedOffsets};
 

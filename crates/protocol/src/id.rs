@@ -1,4 +1,5 @@
-//! The message id, which handlers use as an idempotency key.
+//! The message id, which handlers use as an idempotency key. It depends only on the consumer group
+//! and the record, so every attempt at a message has the same id.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -14,7 +15,7 @@ impl IdPrefix {
         let (topic, number) = (partition.topic.as_bytes(), partition.number.to_le_bytes());
         let source = [&topic_id.0[..], &number, topic, b"/", group.as_bytes()].concat();
         let hash = xxhash_rust::xxh3::xxh3_128(&source).to_le_bytes();
-        // A leading letter, so that no command takes an id for an option.
+        // The id starts with a letter, because a command would take a leading `-` for an option.
         Self(format!("m{}", BASE64_URL_SAFE_NO_PAD.encode(&hash[..12])))
     }
 

@@ -1,5 +1,7 @@
-//! A batch's index: the version, a header, and then the entries. Each entry's offset and ordinal
-//! are stored as the step from the one before, which takes a byte each.
+//! The stored form of a batch's index, which lists the batch's messages for the prioritizer.
+//!
+//! It is a version byte, a header and the entries. Each entry's offset and ordinal are stored as
+//! the difference from the previous entry's, which usually takes one byte each.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +14,7 @@ use crate::stored::{Format, append};
 use crate::{Error, Stored};
 
 const FORMAT: Format = Format { what: "batch index", version: 1 };
-/// Version 1 stores only the error of an invalid record, and this start marks one that is too large.
+/// Version 1 stores only the error text of an invalid record. This prefix means "too large".
 const TOO_LARGE: &str = "the record is too large ever to run";
 
 /// The fields of a [`BatchIndex`] other than its entries.
@@ -40,7 +42,7 @@ struct_layout!(IndexHeader as IndexHeaderV1 {
     traces: BTreeMap<u16, TraceContext>,
 });
 
-/// The steps of offset and ordinal, then the size, due time, priority and key hash.
+/// The differences in offset and ordinal, then the size, due time, priority and key hash.
 type EntryV1 = (u64, u16, u32, u64, u8, [u8; 8]);
 
 impl HasLayout for Invalid {
@@ -114,7 +116,7 @@ impl Stored for BatchIndex {
     }
 }
 
-/// `None` unless the entries are as an ingestor writes them.
+/// Returns `None` if the entries break a rule that every ingestor keeps, and so must be damaged.
 fn unpack(packed: &[EntryV1], levels: usize) -> Option<Vec<IndexEntry>> {
     let mut entries = Vec::with_capacity(packed.len());
     let (mut offset, mut ordinal, mut total) = (0_i64, 0_u16, 0_u32);

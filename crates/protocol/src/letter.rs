@@ -1,6 +1,8 @@
-//! Dead letters: the original record, byte for byte, and headers that say what happened.
+//! The format of dead letters: the original record, byte for byte, plus headers that say why it
+//! failed. The committer writes them.
 //!
-//! A redriven message is a plain copy of its letter, so the same headers say what it once was.
+//! Redriving copies a letter unchanged to the redrive topic, so the same headers also identify the
+//! original of a redriven message.
 
 use offramp_core::{DeadLetterInfo, Offset, Partition, RunEntry, RunHeader, TopicId};
 
@@ -16,7 +18,7 @@ const FAILED_AT: &str = "offramp-failed-at";
 const ATTEMPTS: &str = "offramp-attempts";
 const REASON: &str = "offramp-reason";
 const ERROR: &str = "offramp-error";
-/// Only on the letter of a record that was too large, whose value it lacks: that record's size.
+/// The header that gives the size of a record that was too large. Its letter has no value.
 pub const OMITTED: &str = "offramp-omitted";
 const PRIORITY: &str = "offramp-priority";
 const TOPIC_ID: &str = "offramp-topic-id";
@@ -80,7 +82,8 @@ impl<'a> DeadLetterHeaders<'a> {
             ID, QUEUE, TOPIC, PARTITION, OFFSET, TIMESTAMP, FAILED_AT, ATTEMPTS, REASON, ERROR,
             PRIORITY, TOPIC_ID,
         ];
-        // The last, since the original may itself have been another queue's letter.
+        // Offramp's headers start at the last id, since the original record may itself have been
+        // another queue's dead letter.
         let (own, added) = headers.split_before_last(ID)?;
         let mut texts = [""; NAMES.len()];
         for (name, value) in added {
@@ -90,7 +93,8 @@ impl<'a> DeadLetterHeaders<'a> {
         }
         let [id, queue, topic, partition, offset, timestamp, failed_at, rest @ ..] = texts;
         let [attempts, reason, error, priority, topic_id] = rest;
-        // These two reach handlers' headers and environments.
+        // The id and the topic are passed to handlers in HTTP headers and environment variables, so
+        // they must be short and free of special characters.
         let is_name = |text: &str, limit: usize| {
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
             (1..=limit).contains(&text.len()) && text.bytes().all(is_plain)
@@ -112,7 +116,7 @@ impl<'a> DeadLetterHeaders<'a> {
         })
     }
 
-    /// The message that a `copy` of this letter stands for.
+    /// Rebuilds the original record from `copy`, this letter's copy in the redrive topic.
     pub fn original_record(&self, copy: Record<'a>, buffer: &'a mut Vec<u8>) -> Record<'a> {
         let origin = Some(Origin::pack(self, copy.offset, buffer));
         Record { offset: self.offset, timestamp: self.timestamp, headers: self.own, origin, ..copy }

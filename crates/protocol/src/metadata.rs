@@ -1,5 +1,8 @@
-//! A commit's metadata: `offramp:`, then in base64 a version byte, the queue's standing, and the
-//! mark's other fields if one of them is set. A reader ignores whatever follows the fields it knows.
+//! The text that the committer puts in the metadata of a Kafka commit.
+//!
+//! It is `offramp:` followed by base64 of a version byte, the queue's name and unfinished offsets,
+//! and the optional fields if one of them is set. A reader ignores whatever follows the fields that
+//! it knows.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -13,10 +16,11 @@ pub const METADATA_LIMIT: usize = 4000;
 const PREFIX: &str = "offramp:";
 const FORMAT: Format = Format { what: "commit's metadata", version: 1 };
 
-/// Queue, generation, topic id, labelling, how far the commit is ahead, version and, for each
-/// cursor, the steps from one edge of its ranges to the next. The last range has no end.
+/// The queue, generation, topic id, hash of the cursor rules, `committed_ahead`, version and each
+/// cursor's ranges. Ranges are stored as the distances from one edge to the next, and the last one
+/// has no end.
 type Packed = (String, u32, [u8; 16], [u8; 8], Offset, u64, Vec<Vec<u64>>);
-/// Whether offsets are awaited, and when the partition was last unpaused.
+/// `awaits_offsets` and `unpaused_at`.
 type Rest = (bool, u64);
 
 pub fn encode_metadata(metadata: &CommitMetadata) -> String {
@@ -84,8 +88,8 @@ pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error>
     }))
 }
 
-/// Forgets finished work from some offset upwards, until a mark of the standing fits in `limit`
-/// characters, whatever its other fields are.
+/// Forgets finished work from some offset upwards, until commit metadata with these unfinished
+/// offsets fits in `limit` characters, whatever its optional fields hold.
 pub fn fit_metadata(queue: &str, unfinished: &mut UnfinishedOffsets, limit: usize) {
     let length = |unfinished: &UnfinishedOffsets| {
         let metadata = CommitMetadata::new(queue, unfinished.clone());

@@ -1,4 +1,4 @@
-//! Where a redriven message first came from.
+//! Where a redriven message first came from. It is stored in that message's payload as:
 //!
 //! ```text
 //! topic id | partition i32 | offset of the copy i64 | topic size u8 | topic | message id
@@ -8,7 +8,8 @@ use offramp_core::{Offset, TopicId};
 
 use crate::letter::DeadLetterHeaders;
 
-/// The part of a redriven message's payload that its run, which names the redrive topic, lacks.
+/// The original topic, partition and id of a redriven message. A worker has no other source for
+/// them, because the message is handed out as a record of the redrive topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin<'a> {
     pub(crate) fixed: &'a [u8; 29],

@@ -1,4 +1,5 @@
-//! The deployment that a queue's state in Redis belongs to.
+//! The deployment that a queue's state in Redis belongs to. It is recorded so that two deployments
+//! that share a Redis and a queue name by mistake do not mix their messages.
 
 use serde::{Deserialize, Serialize};
 

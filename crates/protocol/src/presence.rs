@@ -1,4 +1,4 @@
-//! What a running service says about itself.
+//! The record that each running service keeps in Redis about itself, for `offramp status`.
 
 use std::collections::BTreeMap;
 
@@ -23,6 +23,6 @@ pub struct ProcessRecord {
     /// For a worker, its `concurrency`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u64>,
-    /// What is in its way now. These end with the process.
+    /// The problems that the process has now. They disappear when it ends.
     pub problems: Vec<Problem>,
 }

@@ -1,4 +1,5 @@
-//! Whatever holds a queue back, in words, with its remedy.
+//! A problem that holds a queue back, with its remedy. Services report problems through Redis, and
+//! `offramp status` and the dashboard show them.
 
 use std::fmt;
 
@@ -149,13 +150,14 @@ impl Problem {
         Self { offset: Some(offset), ..self.in_partition(partition) }
     }
 
-    /// Problems with the same subject are one problem, whatever their words.
+    /// What the problem is about. Two problems with the same subject are the same problem, even if
+    /// their messages differ.
     pub fn subject(&self) -> (Code, Option<&str>, Option<i32>) {
         (self.code, self.topic.as_deref(), self.partition)
     }
 }
 
-/// A time in the form that is shown as RFC 3339.
+/// Converts a time to the type that is displayed and serialized as RFC 3339.
 pub fn instant(time: Timestamp) -> jiff::Timestamp {
     let millis = i64::try_from(time.0).unwrap_or(i64::MAX);
     jiff::Timestamp::from_millisecond(millis).unwrap_or(jiff::Timestamp::MAX)

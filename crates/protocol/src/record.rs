@@ -1,4 +1,5 @@
-//! One message's payload. A batch's value is these, back to back; the index has their sizes.
+//! The stored form of one Kafka record, which ingestors write and workers read. A batch is one
+//! Redis value of such payloads, back to back, and the batch's index has their sizes.
 //!
 //! ```text
 //! version u8 | flags u8 | offset i64 | timestamp i64 | key size u32 | headers size u32
@@ -118,7 +119,8 @@ impl<'a> Record<'a> {
         Some(Self { offset, timestamp, trace, key, headers, value, origin })
     }
 
-    /// Its offset in the partition that its run names, which for a redriven one is the copy's.
+    /// The record's offset in the partition that it was read from. For a redriven message that is
+    /// the offset of the copy in the redrive topic.
     #[inline]
     pub fn position(&self) -> Offset {
         self.origin.map_or(self.offset, Origin::copy_offset)
@@ -126,7 +128,7 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Headers<'a> {
-    /// Their names and values, and eight bytes for each.
+    /// The stored size: all names and values, plus eight bytes for each header.
     #[inline]
     pub fn bytes(self) -> usize {
         self.0.len()

@@ -1,4 +1,5 @@
-//! A run, in a form that the claim script can cut without understanding it.
+//! The stored form of a run, a list of ready messages that workers claim. Entries have a fixed
+//! size, so that the Lua script that claims them can split a run without decoding its header.
 //!
 //! ```text
 //! version u8 | flags u8 | mean payload size u32 | where the entries start u32 | header | entries

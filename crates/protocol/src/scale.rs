@@ -1,4 +1,5 @@
-//! How many replicas a service wants, as it is stored and as it crosses NATS.
+//! The lag monitor's decision on how many replicas a service needs, as it is stored in Redis and as
+//! it is sent to the scaler over NATS.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! A seek, which anyone may ask of the queue's committer, and its answer.
+//! A request to move a queue's offsets, and its answer. Both pass through Redis, because only the
+//! committer may change the group's offsets.
 
 use offramp_core::{Offset, Partition, Scope, Timestamp, Token};
 use serde::{Deserialize, Serialize};
@@ -26,7 +27,7 @@ pub struct SeekRequest {
     #[serde(with = "crate::layout")]
     pub scope: Scope,
     pub target: SeekTarget,
-    /// Nobody waits for it after this, so it must not be carried out.
+    /// The requester stops waiting at this time, so the seek must not be carried out later.
     #[serde(with = "crate::layout")]
     pub expires: Timestamp,
 }

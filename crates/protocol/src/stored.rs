@@ -35,7 +35,7 @@ impl Format {
         Error::Damaged { what: self.what }
     }
 
-    /// What follows the version byte, if that is this format's.
+    /// Checks the version byte, and returns the bytes after it.
     #[inline]
     pub fn body(self, bytes: &[u8]) -> Result<&[u8], Error> {
         match bytes.split_first() {

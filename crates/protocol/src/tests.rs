@@ -1,4 +1,4 @@
-//! Every format gives back what went in, and refuses damage without a panic.
+//! Property tests: every format decodes to what was encoded, and damaged bytes never cause a panic.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

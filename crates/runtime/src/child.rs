@@ -1,4 +1,5 @@
-//! Child processes that end gracefully, and never outlive this one.
+//! Child processes that are stopped gracefully and never outlive this process. The scaler and the
+//! demo start theirs this way.
 
 use std::io;
 use std::path::Path;
@@ -22,7 +23,7 @@ impl BoundChild {
             let parent = rustix::process::getpid();
             let tether = move || {
                 rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
-                // The parent may have died before the signal was asked for.
+                // The parent may have died before the death signal was set up.
                 let is_orphan = rustix::process::getppid() != Some(parent);
                 if is_orphan { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
             };
@@ -44,12 +45,12 @@ impl BoundChild {
         self.0.wait().await
     }
 
-    /// Sends SIGTERM, and after `grace` SIGKILL to its whole group. False if it came to that.
+    /// Sends SIGTERM, and after `grace` SIGKILL to its whole group. Returns false if it was killed.
     pub async fn stop(mut self, grace: Duration) -> bool {
         let Some(id) = self.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) else {
             return true;
         };
-        // These fail only if it is gone.
+        // Sending a signal fails only if the child has already ended.
         let _ = kill_process(id, Signal::TERM);
         let ended = tokio::time::timeout(grace, self.wait()).await.is_ok();
         if !ended {

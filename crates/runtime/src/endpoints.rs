@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! The HTTP endpoints that probes and Prometheus call: `/healthz`, `/readyz` and `/metrics`.
 
 use axum::Router;
 use axum::extract::State;

@@ -1,4 +1,5 @@
-//! The way to the collector, as the configuration and the standard `OTEL_*` variables describe it.
+//! Exports spans to an OpenTelemetry collector, over gRPC or HTTP, as the configuration and the
+//! standard `OTEL_*` variables direct.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -20,7 +21,7 @@ use crate::otel_env::{Destination, Protocol, TlsFiles, unusable, variable};
 use crate::otlp_http::HttpExporter;
 use crate::{CancellationToken, Dependency, Service, instance_name};
 
-/// Spans beyond this many wait for nobody: they are dropped.
+/// How many spans may wait for export. Further ones are dropped, so that work is never blocked.
 const QUEUE_SPANS: usize = 16_384;
 
 pub(crate) struct Collector {
@@ -78,7 +79,8 @@ impl Collector {
             KeyValue::new("service.instance.id", instance_name()),
         ]);
         let processor = BatchSpanProcessor::builder(exporter).with_batch_config(batches.build());
-        // The ingestor samples once for all services; a span that is asked for is wanted.
+        // The ingestor makes the sampling decision for all services, so every span that is created
+        // must be exported.
         Ok(SdkTracerProvider::builder()
             .with_sampler(Sampler::AlwaysOn)
             .with_resource(resource.build())
@@ -116,7 +118,7 @@ enum Otlp {
     Http(HttpExporter),
 }
 
-/// Says when the collector is down, which the SDK would keep to itself.
+/// Wraps the OTLP exporter to log when the collector is down, which the SDK would not report.
 #[derive(Debug)]
 struct Exporter {
     otlp: Otlp,
@@ -126,7 +128,8 @@ struct Exporter {
 
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        // The SDK polls this on a plain thread, where the client would find no timers.
+        // The SDK polls this future on a plain thread, but the client needs tokio's timers, so each
+        // poll enters the runtime.
         let mut export = pin!(async {
             match &self.otlp {
                 Otlp::Grpc(grpc) => Ok(grpc.export(batch).await?),

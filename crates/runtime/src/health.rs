@@ -1,4 +1,5 @@
-//! Which servers this process is waiting for.
+//! Tracks which servers a process cannot reach, for `/readyz` and for the log. It also has the
+//! helpers with which services retry a call to such a server.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,7 +10,8 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 const REMIND_AFTER: Duration = Duration::from_secs(10);
-/// A server that fails for one user and serves another must not flood the log.
+/// The least time between two logged outages of one server. A server that fails for one caller and
+/// works for another would otherwise flood the log.
 const RELAPSE_AFTER: Duration = Duration::from_secs(1);
 
 /// The dependencies of a process; `/readyz` names those that are down.
@@ -67,12 +69,13 @@ impl Dependency {
         }
     }
 
-    /// Notes how a call went, and gives its value if it has one.
+    /// Records whether a call succeeded, and returns its value if it did.
     pub fn observe<T>(&self, result: Result<T, impl Display>) -> Option<T> {
         result.inspect(|_| self.ok()).inspect_err(|error| self.failed(error)).ok()
     }
 
-    /// Notes how a call goes, and pauses if it fails, so that the caller may try again at once.
+    /// Like [`Self::observe`], but pauses after a failure, so that a caller's retry loop cannot
+    /// spin.
     pub async fn attempt<T>(
         &self,
         call: impl Future<Output = Result<T, impl Display>>,
@@ -96,14 +99,14 @@ impl Dependency {
         }
     }
 
-    /// Cheap enough to call after every success.
+    /// Records a success. This is cheap enough to call every time.
     pub fn ok(&self) {
         if self.0.down.load(Ordering::Relaxed) && self.recover() {
             info!(parent: None, "{} is back", self.0.what);
         }
     }
 
-    /// Whether to log it.
+    /// Records a failure, and returns whether it should be logged.
     fn fail_at(&self, error: &str, now: Instant) -> bool {
         let mut outage = lock(&self.0.outage);
         self.0.down.store(true, Ordering::Relaxed);
@@ -116,7 +119,7 @@ impl Dependency {
         due
     }
 
-    /// Whether to log it.
+    /// Records a recovery, and returns whether to log it, which is only if the outage was logged.
     fn recover(&self) -> bool {
         let mut outage = lock(&self.0.outage);
         self.0.down.store(false, Ordering::Relaxed);
@@ -130,7 +133,8 @@ impl Dependency {
     }
 }
 
-/// What this crate locks stays whole even if a holder panics.
+/// Locks a mutex even if it is poisoned. The data that this crate guards stays valid if a holder
+/// panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

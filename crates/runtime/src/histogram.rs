@@ -1,4 +1,4 @@
-//! A Prometheus histogram of durations.
+//! The Prometheus histogram in which services record durations.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use prometheus_client::metrics::{MetricType, TypedMetric};
 
 use crate::Gauge;
 
-/// From a handler that does nothing to a backlog of a day; the encoder reads `MAX` as infinity.
+/// The buckets range from a no-op handler to a day's backlog. The encoder writes `MAX` as `+Inf`.
 #[rustfmt::skip]
 const BOUNDS_SECONDS: [f64; 22] = [
     0.0001, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
     60.0, 300.0, 900.0, 3600.0, 21_600.0, 86_400.0, f64::MAX,
 ];
 
-/// Durations, in seconds. Unlike the library's own, it records a whole batch in one step.
+/// Durations, in seconds. Unlike the library's histogram, it can record many equal values at once.
 #[derive(Clone, Debug, Default)]
 pub struct Histogram(Arc<Buckets>);
 

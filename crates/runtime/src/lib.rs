@@ -56,8 +56,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// A context that changes nothing global, for services inside someone else's program.
-    /// If tracing is set up wrongly, it says so and goes without.
+    /// A context that changes nothing global, for services inside someone else's program. If the
+    /// tracing settings are wrong, it logs a warning and turns tracing off.
     pub fn new(config: impl Into<Arc<Config>>, stop: CancellationToken) -> Self {
         let config = config.into();
         let tracing = Tracing::new(&config.telemetry).unwrap_or_else(|error| {

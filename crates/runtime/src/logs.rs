@@ -1,4 +1,4 @@
-//! Logs on standard error.
+//! Installs the global logger, which writes text or JSON to standard error.
 
 use std::io::{self, IsTerminal};
 
@@ -9,13 +9,13 @@ use tracing_subscriber::{EnvFilter, Layer};
 use crate::traces::HANDLE_TARGET;
 use crate::{LogFormat, Stderr, Tracing};
 
-/// Libraries speak only of trouble: the services name what they wait for themselves.
+/// Libraries log only warnings and errors, since the services log their own connection state.
 const USUAL: &str = "warn,offramp=info";
 
-/// The first call in a process wins.
+/// Installs the logger. Only the first call in a process has an effect.
 pub(crate) fn install(format: LogFormat, tracing: &Tracing) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
-    // The span that carries the trace id stays on, whatever else is asked for.
+    // The `handle` span puts the trace id in log lines, so it stays on whatever `RUST_LOG` says.
     let filter = EnvFilter::builder()
         .with_default_directive(LevelFilter::WARN.into())
         .parse_lossy(format!("{},{HANDLE_TARGET}=error", wanted.as_deref().unwrap_or(USUAL)));

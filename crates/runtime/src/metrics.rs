@@ -21,8 +21,8 @@ pub type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
 
 type Labels = Vec<(String, String)>;
 
-/// Hands out metrics; the same name and labels give the same one. Asking takes a lock, so keep
-/// what you get. Names gain the prefix `offramp_`, and counters the suffix `_total`.
+/// A registry that returns the same metric for the same name and labels. A look-up takes a lock, so
+/// keep the result. Names gain the prefix `offramp_`, and counters the suffix `_total`.
 #[derive(Clone, Default)]
 pub struct Metrics(Arc<Mutex<Families>>);
 
@@ -51,7 +51,7 @@ impl Metrics {
         self.gauge("leading", "1 if this replica is the active one, 0 if it stands by", &labels)
     }
 
-    /// Sets a gauge that no scrape ever finds at 0 first.
+    /// Creates and sets a gauge in one step, so that no scrape sees its initial 0.
     pub fn set_gauge(&self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
         self.with(name, help, |family: &Family<Labels, Gauge>| {
             family.get_or_create(&label_set(labels)).set(value);
@@ -80,7 +80,7 @@ impl Metrics {
         })
     }
 
-    /// No scrape runs during `act`.
+    /// Runs `act` on the named family with the registry locked, so that no scrape runs meanwhile.
     fn with<M, T>(&self, name: &str, help: &str, act: impl FnOnce(&Family<Labels, M>) -> T) -> T
     where
         M: EncodeMetric + TypedMetric + Clone + Debug + Default + Send + Sync + 'static,
@@ -97,7 +97,7 @@ impl Metrics {
 }
 
 fn label_set(labels: &[(&str, &str)]) -> Labels {
-    // The encoder writes label values as they are.
+    // The encoder does not escape label values.
     let escape = |v: &str| v.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     let mut labels: Labels = labels.iter().map(|&(k, v)| (k.to_owned(), escape(v))).collect();
     labels.sort();

@@ -1,4 +1,4 @@
-//! What Offramp's clients have in common: whom they trust, and when they use a proxy.
+//! The TLS trust settings and the proxy rule that Offramp's network clients share.
 
 use std::error::Error;
 use std::path::Path;
@@ -60,7 +60,9 @@ fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().expect("one was just installed").clone()
 }
 
-/// `openssl req -x509` marks a server's certificate as an authority, and rustls refuses that.
+/// A verifier that also accepts a server certificate that is itself listed in the `ca_file`.
+/// `openssl req -x509` marks a self-signed certificate as an authority, and rustls's own verifier
+/// refuses such a certificate from a server.
 #[derive(Debug)]
 struct Verifier {
     listed: Vec<CertificateDer<'static>>,
@@ -79,7 +81,8 @@ impl Verifier {
     }
 }
 
-/// As in curl and psql, the common name counts only if there are no alternative names.
+/// Checks the dates and the host name of a listed certificate. As in curl and psql, the common name
+/// counts only if there are no alternative names.
 fn verify_listed(
     der: &CertificateDer<'_>,
     name: &ServerName<'_>,

@@ -1,4 +1,5 @@
-//! What the standard `OTEL_*` variables say. They override the `[telemetry]` table.
+//! Reads the standard `OTEL_*` variables for the span exporter. They override the `[telemetry]`
+//! table of the configuration.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -51,7 +52,7 @@ impl Destination {
             let insecure = otlp_variable("INSECURE").is_some_and(|(_, value)| is_true(&value));
             url = format!("{}://{url}", if insecure { "http" } else { "https" });
         }
-        // Only the variable for traces names the whole path.
+        // The traces-only variable gives a complete URL. Any other endpoint needs the path added.
         if protocol == Protocol::Http && variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").is_none() {
             url = format!("{}/v1/traces", url.trim_end_matches('/').trim_end_matches("/v1/traces"));
         }

@@ -1,6 +1,8 @@
-//! OTLP over HTTP, which most other SDKs default to, so platforms set it for every process.
+//! Exports spans as OTLP over HTTP. Most other SDKs default to this protocol, so platforms often
+//! set it for every process.
 //!
-//! The exporter crate's own transport would add its whole metrics SDK to the build.
+//! It is implemented here because the exporter crate's own HTTP transport would add its whole
+//! metrics SDK to the build.
 
 use std::time::Duration;
 
@@ -58,7 +60,7 @@ impl HttpExporter {
         let resource_spans = group_spans_by_resource_and_scope(spans, &self.resource);
         let body = ExportTraceServiceRequest { resource_spans }.encode_to_vec();
         let sent = self.client.post(self.url.clone()).body(body).send().await;
-        // The URL may hold a password.
+        // The URL is removed from the error, because it may hold a password.
         sent.and_then(reqwest::Response::error_for_status).map_err(reqwest::Error::without_url)?;
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The life of a process, from its arguments to its exit status.
+//! Start-up and exit for every Offramp binary: it reads the arguments, sets up logs, traces and
+//! signals, runs the work, and turns the result into an exit status.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -61,14 +62,14 @@ impl ProcessArgs {
     }
 }
 
-/// Runs a process's work and reports its end: status 2 if the configuration or the call is to
-/// blame, else 1 for a failure.
+/// Runs a process's work and exits: with status 0 on success, 2 if the configuration or the command
+/// line is wrong, and 1 for any other failure.
 pub fn block_on(work: impl AsyncFnOnce(&Process) -> anyhow::Result<()>) -> ! {
     install_tls_provider();
     let process = Process { telemetry: OnceLock::new() };
     let result = tokio::runtime::Runtime::new().context("cannot start threads").and_then(|tokio| {
         let result = tokio.block_on(work(&process));
-        // Dropping it would wait for every blocking call, some of which never return.
+        // Dropping the runtime would wait for every blocking call, and some never return.
         tokio.shutdown_background();
         result
     });
@@ -84,8 +85,8 @@ pub fn block_on(work: impl AsyncFnOnce(&Process) -> anyhow::Result<()>) -> ! {
     exit(exit_status(&error))
 }
 
-/// Ends the process at once. Returning from `main`, like `std::process::exit`, would run the C
-/// libraries' clean-up under the feet of librdkafka's threads, which can crash.
+/// Ends the process at once. Returning from `main` or calling `std::process::exit` would run the C
+/// libraries' exit handlers while librdkafka's threads still use them, which can crash.
 pub fn exit(status: u8) -> ! {
     // SAFETY: this is the signature in POSIX, and the function has no preconditions.
     #[allow(unsafe_code)]
@@ -134,7 +135,7 @@ impl Process {
 }
 
 impl Context {
-    /// Binds the address, and gives what serves health and metrics there until it is dropped.
+    /// Binds the address, and returns a future that serves health and metrics until it is dropped.
     pub async fn listen(
         &self,
         address: SocketAddr,
@@ -162,7 +163,7 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     if error.chain().any(|cause| cause.is::<offramp_config::Error>()) { 2 } else { 1 }
 }
 
-/// The chain of causes, without those that their effect already quotes.
+/// Joins an error and its causes into one line, leaving out any cause that is already quoted.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |&cause| cause.source()) {

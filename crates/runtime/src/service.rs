@@ -1,4 +1,4 @@
-//! The services, by name.
+//! The list of Offramp's services, with their names on the command line and as binaries.
 
 use std::fmt;
 

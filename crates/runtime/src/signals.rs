@@ -10,11 +10,12 @@ use tracing::{error, info};
 
 use crate::CancellationToken;
 
-/// Wrappers such as `timeout` deliver one signal twice: to the process and to its group.
+/// A second signal within this time is ignored, because wrappers such as `timeout` deliver one
+/// signal twice: to the process and to its group.
 const ECHO: Duration = Duration::from_millis(50);
 
-/// A signal cancels `stop`. Once it is cancelled, by whatever, the process ends within `grace`.
-/// This has a thread and a runtime of its own, so that no blocked service can hold it up.
+/// Cancels `stop` on a signal. Once `stop` is cancelled for any reason, the process ends within
+/// `grace`. This has its own thread and runtime, so that a blocked service cannot delay it.
 pub(crate) fn watch(stop: CancellationToken, grace: Duration) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut signals = {

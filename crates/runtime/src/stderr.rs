@@ -1,7 +1,7 @@
-//! Standard error that never stops the work.
+//! A writer for standard error that cannot block the services.
 //!
-//! A thread does the writing. While nobody reads, its buffer fills, and further lines are dropped
-//! and counted.
+//! A separate thread does the writing. If nothing reads standard error, the buffer fills, and
+//! further lines are dropped and counted.
 
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
@@ -13,7 +13,8 @@ use crate::Counter;
 use crate::health::lock;
 
 const BUFFER_BYTES: usize = 128 << 10;
-/// A reader that takes a whole buffer within this time is waited for, so that a burst loses nothing.
+/// How long a full buffer may block a caller. A reader that is merely slow gets this long to catch
+/// up, so that a burst of lines loses nothing.
 const READER_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// This is a static because a process has one standard error. The global logger, the handlers'
@@ -58,7 +59,7 @@ impl Write for Stderr {
     }
 }
 
-/// The first call in a process wins.
+/// Starts the writing thread. Only the first call in a process has an effect.
 pub(crate) fn start(dropped: Counter) -> io::Result<()> {
     if WRITER.set(Writer { state: Mutex::default(), changed: Condvar::new(), dropped }).is_ok() {
         std::thread::Builder::new().name("stderr".to_owned()).spawn(|| WRITER.wait().run())?;

@@ -1,4 +1,4 @@
-//! Services that run side by side and fail together.
+//! Runs a process's services as concurrent tasks, and stops them all if one fails.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +31,7 @@ impl Tasks {
     ) where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        // At this level the span shows beside warnings too, however quiet the log.
+        // The span has the error level, so that it shows in log lines under any log filter.
         let span = error_span!("task", %service, queue = %queue.name);
         let task = run(cx.clone(), Arc::clone(queue)).instrument(span);
         self.spawn(format!("{service} of queue {}", queue.name), task);
@@ -54,7 +54,8 @@ impl Tasks {
     /// Waits for all, and gives the first failure.
     pub async fn join(mut self) -> anyhow::Result<()> {
         let Some(first) = self.next_failure().await else { return Ok(()) };
-        // The rest may be slow, or never stop; the cause must not wait for them.
+        // The other tasks may be slow to stop, or never stop, so the cause is logged after a second
+        // without waiting for them.
         if tokio::time::timeout(Duration::from_secs(1), self.drain()).await.is_err() {
             error!("stopping, because of the {first:#}");
             self.drain().await;

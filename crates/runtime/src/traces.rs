@@ -1,4 +1,5 @@
-//! Spans. Making one only queues it, and a full queue drops it, so no collector can slow the work.
+//! The API with which services create trace spans. A finished span is only queued for export, and
+//! is dropped if the queue is full, so a slow collector cannot slow the work.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
@@ -43,7 +44,7 @@ impl Tracing {
         let Some(collector) = Collector::new(telemetry)? else { return Ok(Self::default()) };
         let sampling = Sampling::new(telemetry)?;
         let shared = Shared { tracers: Mutex::default(), collector, sampling };
-        // Whatever is wrong with the exporter's settings shows now.
+        // Build one tracer now, so that wrong exporter settings are reported at start-up.
         shared.tracer(Service::Worker)?;
         Ok(Self(Some(Arc::new(shared))))
     }
@@ -104,7 +105,7 @@ pub struct Tracer {
 struct Active {
     sdk: SdkTracer,
     sampling: Sampling,
-    /// For a program whose own subscriber exports no spans.
+    /// A private subscriber, used if the host program's own subscriber exports no spans.
     fallback: OnceLock<Dispatch>,
 }
 
@@ -162,7 +163,7 @@ impl Tracer {
     ) -> (Span, TraceContext) {
         let context = remote(parent);
         let trace_id = context.span().span_context().trace_id();
-        // At this level the span shows beside warnings too, however quiet the log.
+        // The span has the error level, so that it shows in log lines under any log filter.
         let open = || tracing::error_span!(target: HANDLE_TARGET, "handle", %trace_id, otel.kind = "consumer");
         let mut span = open();
         if span.set_parent(context.clone()).is_err() {
@@ -226,7 +227,8 @@ mod tests {
         }
     }
 
-    /// `stage` under a producer's span and a failed `handle` under that, as they were exported.
+    /// Records a `stage` span under a producer's span and a failed `handle` span under that, and
+    /// checks what is exported.
     fn check_one_trace(subscriber: impl FnOnce(SdkTracer) -> Dispatch) {
         let kept = Kept::default();
         let provider = SdkTracerProvider::builder().with_simple_exporter(kept.clone()).build();

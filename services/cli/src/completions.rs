@@ -1,4 +1,4 @@
-//! `offramp completions`
+//! `offramp completions`: prints a shell's completion script, generated from the argument parser.
 
 use clap_complete::Shell;
 
@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, mut command: clap::Command) -> anyhow::Result<()> {
-    // The generator panics if a write fails, so it does not get the pipe itself.
+    // The generator panics if a write fails, so it writes to a buffer and not to standard output.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "offramp", &mut script);
     output::line(String::from_utf8_lossy(&script).trim_end())

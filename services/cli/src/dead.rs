@@ -1,4 +1,5 @@
-//! `offramp dead`.
+//! `offramp dead`: lists and redrives dead letters. This file has the flags and the output, and
+//! `offramp-admin` does the work.
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;

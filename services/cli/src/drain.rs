@@ -1,4 +1,5 @@
-//! `offramp drain`.
+//! `offramp drain`: stops a queue at a clean offset, so that a plain consumer can take over.
+//! `offramp-admin` does the work, and this file shows progress and runs any missing service.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +15,7 @@ use crate::meter::Meter;
 use crate::target::Named;
 use crate::{output, stand_ins};
 
-/// How often a drain that goes on looks for what holds it back.
+/// How often a running drain checks for problems that hold it back.
 const DIAGNOSIS: Duration = Duration::from_secs(5);
 
 /// Stop at a clean offset, so that a plain consumer can take over
@@ -77,7 +78,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     }
 }
 
-/// Says once what stops the work, such as a handler that is down.
+/// Prints each kind of error that stops the work, such as a handler that is down, once.
 async fn name_problems(admin: &Admin, meter: &Meter) -> Infallible {
     let mut said = Vec::new();
     loop {

@@ -1,4 +1,5 @@
-//! Many services in one process, started and stopped in the order that spares repeats.
+//! Runs many services in one process, for `offramp run`. They start and stop in an order that keeps
+//! finished messages from running again.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use offramp_store::Stores;
 use crate::clients::Clients;
 use crate::gate::Gate;
 
-/// Services that stop together. Each stage runs until the one before it has ended.
+/// Services that stop together. A group keeps running until the previous group has ended.
 struct Stage {
     cx: Context,
     tasks: Tasks,
@@ -37,8 +38,8 @@ impl Stage {
     }
 }
 
-/// Workers, ingestors and what scales them, then prioritizers, which take in the last outcomes,
-/// then committers, which commit them.
+/// The running services, in three groups that stop in turn. Workers, ingestors and the scaling
+/// services stop first. Prioritizers then record the last outcomes, and committers commit them.
 pub struct Fleet([Stage; 3]);
 
 impl Fleet {
@@ -53,7 +54,7 @@ impl Fleet {
         let has_scaler = cx.config.scaler.is_some();
         let wanted = |service| match service {
             _ if !only.is_empty() => only.contains(&service),
-            // Where there is a scaler, the workers are the scaler's.
+            // If there is a scaler, it starts the workers.
             Service::Worker => !has_scaler,
             Service::Scaler => has_scaler,
             _ => true,
@@ -63,7 +64,8 @@ impl Fleet {
         }
         host.residents = Service::ALL.into_iter().filter(|&service| wanted(service)).collect();
         let is_built_in = |queue: &Arc<Queue>| !matches!(queue.handler, Handler::Rust);
-        // Where a worker is asked for and no queue has one, its check says why.
+        // If `--only` asks for a worker but no queue has a built-in handler, the worker's check is
+        // run anyway, because its error explains the mistake.
         let insists = only.contains(&Service::Worker) && !queues.iter().any(is_built_in);
         let starts_workers = wanted(Service::Worker)
             || wanted(Service::Scaler) && matches!(cx.config.scaler, Some(Scaler::Process));
@@ -108,7 +110,7 @@ impl Fleet {
                 third.spawn(Service::Committer, queue, &early, run);
             }
         }
-        // Last to stop, so that an operator can watch the rest finish.
+        // The console stops last, so that an operator can watch the other services finish.
         if wanted(Service::Console) {
             let is_asked_for = !only.is_empty();
             let (cx, stores, cluster) =

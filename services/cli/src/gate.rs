@@ -1,4 +1,5 @@
-//! What a service of `offramp run` waits for before it starts.
+//! The checks that a service of `offramp run` waits for before it starts. They keep it from working
+//! on another deployment's queue, or from offsets that were moved while it was stopped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +13,10 @@ use tokio::time::{Instant, sleep};
 #[derive(Clone)]
 pub struct Gate {
     pub stores: Stores,
-    /// Set if the process reads Kafka, whose cluster's id can tell it from another deployment.
+    /// Set if the process reads Kafka. The cluster's id tells this deployment from another.
     pub cluster: Option<Cluster>,
-    /// The process has a committer.
+    /// Whether to wait until a committer has compared Redis with Kafka. This is set only for
+    /// workers and scalers, and only if the process runs a committer itself.
     pub needs_check: bool,
 }
 
@@ -32,8 +34,9 @@ impl Gate {
     }
 }
 
-/// Waits until it is known whether the queue's owner reads the same Kafka cluster. While Kafka is
-/// down, the same `brokers` are taken for that, so that staged work can go on.
+/// Waits for the Kafka cluster's id, which shows whether the queue's recorded owner reads the same
+/// cluster. While Kafka is down, an equal `brokers` setting is accepted instead, so that the
+/// messages already in Redis can still run.
 async fn await_cluster_id(cx: &Context, cluster: &Cluster, store: &Store, redis: &Dependency) {
     let kafka = cx.health.watch(cluster.name());
     while kafka.attempt(cluster.id()).await.is_none() {
@@ -50,10 +53,11 @@ async fn await_cluster_id(cx: &Context, cluster: &Cluster, store: &Store, redis:
 /// Waits until a committer has looked at Kafka since `began`, so that an offset that was moved while
 /// Offramp was stopped takes effect before any work starts.
 async fn await_check(store: &Store, redis: &Dependency, began: Instant) {
-    // The active committer may be another process's, and in a lull.
+    // The active committer may be idle in another process, so it is woken.
     redis.observe(store.request_commit().await);
     let mut pause = Duration::from_millis(2);
-    // Redis's clock is known only once it has answered, so the start is counted back from it.
+    // `checked` is on Redis's clock, which is known only once Redis has answered. So ages are
+    // compared, and not times.
     let is_recent =
         |checked| store.now().since(checked) <= began.elapsed() + Duration::from_millis(2);
     while !redis.observe(store.live_summary().await).is_some_and(|live| is_recent(live.checked)) {

@@ -1,4 +1,4 @@
-//! `offramp init`
+//! `offramp init`: writes a commented configuration file to start from.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};

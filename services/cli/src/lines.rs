@@ -1,4 +1,5 @@
-//! Lines as people save them: any line ending, a byte-order mark, UTF-16 from PowerShell.
+//! Splits the input of `offramp produce` into lines. It accepts any line ending, a byte order mark,
+//! and the UTF-16 that PowerShell writes.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
@@ -47,7 +48,8 @@ impl<R: BufRead> Lines<R> {
             self.input.by_ref().take(2).read_until(b'\n', &mut line)?;
             self.start.clone_from(&line);
         }
-        // This leaves room for a byte order mark, the ending and the byte that shows the excess.
+        // The extra bytes allow for a byte order mark, the line ending, and one byte that shows
+        // that the line is too long.
         let most = self.limit_bytes + 6;
         if let Some(line_feed) = text::utf16_line_feed(&self.start) {
             line = self.read_utf16(line_feed, most)?;

@@ -1,4 +1,4 @@
-//! The `offramp` command.
+//! The `offramp` command. It parses the arguments and calls the module of the chosen subcommand.
 
 mod check;
 mod clients;

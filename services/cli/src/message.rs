@@ -1,4 +1,4 @@
-//! `offramp message`.
+//! `offramp message`: shows, retries or dead-letters a single message, through `offramp-admin`.
 
 use offramp_admin::{MessageAddress, MessageLocation};
 use offramp_core::Action;
@@ -84,7 +84,7 @@ fn show(address: &MessageAddress, located: &MessageLocation) -> anyhow::Result<(
 
 fn excerpt(bytes: Option<&[u8]>) -> String {
     let Some(bytes) = bytes else { return "(null)".to_owned() };
-    // Text that is cut inside a character would pass for binary.
+    // Text is cut between characters, or it would be invalid UTF-8 and be shown as binary.
     let end = str::from_utf8(bytes)
         .map_or(bytes.len().min(SHOWN_BYTES), |text| text.floor_char_boundary(SHOWN_BYTES));
     let (shown, rest) = bytes.split_at(end);

@@ -1,4 +1,5 @@
-//! Showing how far something long has come: a bar at a terminal, and otherwise a line now and then.
+//! Shows the progress of a long command: as a bar on a terminal, and otherwise as an occasional
+//! line.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use offramp_admin::{TaskProgress, count};
 
 use crate::output;
 
-/// What ends sooner than this shows nothing.
+/// A task that ends sooner than this shows no bar.
 const QUIET: Duration = Duration::from_millis(500);
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -41,7 +42,7 @@ impl Meter {
         }
     }
 
-    /// A line on standard error that does not tear the bar.
+    /// Writes a line to standard error without garbling the bar.
     pub fn note(&self, text: impl std::fmt::Display) {
         self.bar.suspend(|| output::note(text));
     }

@@ -1,11 +1,12 @@
-//! Times, as people type them.
+//! Parses the times that flags such as `--since` and `--to-time` take.
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use offramp_config::parse_duration;
 
-/// A number below this, taken as milliseconds, lies in 1973: it was meant as seconds, or as a year.
+/// Smaller numbers are refused. As milliseconds they would mean 1973 or earlier, so the user
+/// probably meant seconds or a year.
 const EARLIEST_MILLIS: i64 = 100_000_000_000;
 
 pub fn parse(text: &str) -> Result<Timestamp, &'static str> {

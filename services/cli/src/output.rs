@@ -1,4 +1,5 @@
-//! Printing. `println!` panics when the reader has gone, as after `| head`; these do not.
+//! Printing for all subcommands. `println!` panics when the reader has gone, as after `| head`, and
+//! these functions do not.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -19,12 +20,12 @@ pub fn note(text: impl Display) {
     let _ = offramp_runtime::Stderr.write_all(format!("{text}\n").as_bytes());
 }
 
-/// "1 broker", "2 brokers".
+/// A count with its noun, such as "1 broker" or "2 brokers".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", offramp_admin::count(count as u64), if count == 1 { "" } else { "s" })
 }
 
-/// Text from a record or a handler, with nothing left in it that a terminal would obey.
+/// Escapes control characters, so that text from a record or a handler cannot control the terminal.
 pub fn printable(text: &str) -> String {
     let is_hidden =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

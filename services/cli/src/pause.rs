@@ -1,4 +1,4 @@
-//! `offramp pause` and `offramp resume`.
+//! `offramp pause` and `offramp resume`: stop and restart a queue, a topic or a partition.
 
 use offramp_core::Scope;
 

@@ -1,4 +1,4 @@
-//! `offramp produce`
+//! `offramp produce`: sends each line of standard input to a topic, for trying out a queue.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -73,7 +73,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         output::note("Type one message a line; Ctrl-D ends.");
     }
 
-    // Reading has a thread of its own, so a refusal shows at once while the input is silent.
+    // Input is read on its own thread, so that a broker's error is reported at once even while that
+    // thread waits for a line.
     let (queued, mut confirmations) = mpsc::channel(UNCONFIRMED_LINES);
     let (sender, runtime) = (Arc::clone(&producer), Handle::current());
     std::thread::spawn(move || runtime.block_on(enqueue_lines(&args, &headers, &sender, queued)));
@@ -83,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         match confirm(queued).await {
             Ok(line) => (sent, last_sent) = (sent + 1, line),
             Err(error) => {
-                // What is already on its way is still counted, so that the report is true.
+                // Stop reading, but still count the lines already sent, so that the total is right.
                 confirmations.close();
                 failure.get_or_insert((error, sent));
             }
@@ -100,7 +101,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Err(error)
 }
 
-/// A line's number, and the broker's word to come.
+/// A line's number, and the pending acknowledgement from the broker.
 type Queued = anyhow::Result<(u64, Confirmation)>;
 
 async fn confirm(queued: Queued) -> anyhow::Result<u64> {
@@ -125,7 +126,7 @@ async fn enqueue_lines(
     };
     let mut lines = Lines::new(io::stdin().lock(), RECORD_LIMIT_BYTES);
     while let Some(line) = lines.next_line().transpose() {
-        // Taking the place first means that no line is sent without being counted.
+        // Room in the channel is reserved before sending, so that every line sent is also counted.
         let Ok(place) = queued.reserve().await else { return };
         let enqueue = async {
             let (number, value) = line?;

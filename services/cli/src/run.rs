@@ -1,4 +1,4 @@
-//! `offramp run`.
+//! `offramp run`: loads the configuration from a file or from flags, and runs the services.
 
 use offramp_config::{FlagHandler, FlagQueue, Loader};
 use offramp_runtime::{Process, ProcessArgs, Service};
@@ -65,7 +65,8 @@ impl Args {
             flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
         let command =
             self.command.first().map(|_| "--".to_owned()).into_iter().chain(self.command.clone());
-        // A flag is taken as it stands, while a variable is searched for `${NAME}`.
+        // The URL is passed on in a variable. Unlike a flag, a variable has `${NAME}` expanded, so
+        // that is escaped.
         let redis = self.servers.redis.iter().map(|url| url.replace("${", "$${"));
         Host {
             log_format: self.process.log_format,

@@ -1,4 +1,4 @@
-//! `offramp schema`
+//! `offramp schema`: prints the JSON Schema of the configuration file, for editors.
 
 use crate::output;
 

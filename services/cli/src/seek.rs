@@ -1,4 +1,5 @@
-//! `offramp seek`.
+//! `offramp seek`: previews a move of a queue's offsets, asks for confirmation, and has the
+//! committer carry it out.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::meter::Meter;
 use crate::target::{Named, Part};
 use crate::{moment, output, stand_ins};
 
-/// How long a committer gets to take the request, once a dead one's lease has ended.
+/// How long a committer gets to take the request, beyond the time for a dead one's lease to end.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Move a queue's offsets, to skip messages or to run them again
@@ -77,7 +78,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
                 .await?
         }
     };
-    // The queue may have gone on since the question.
+    // The queue may have advanced since the preview, so the actual moves are shown if they differ.
     if args.yes || moves != preview {
         show(&moves)?;
     }

@@ -1,4 +1,5 @@
-//! Services that a command runs by itself for as long as it needs them, where the fleet has none.
+//! Lets `offramp drain` and `offramp seek` work while Offramp is stopped, by running the services
+//! that they need inside the command for as long as it takes.
 
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ pub async fn during<T>(
         error = supply(&cx, admin, services, meter, &mut running) => error,
         () = cx.stop.cancelled() => Err(anyhow::anyhow!("interrupted; it is safe to run this again")),
     };
-    // From here on, a service that will not stop is not waited for beyond the usual time.
+    // Cancelling starts the shutdown timeout, which ends the process if a service will not stop.
     cx.stop.cancel();
     running.sort_by_key(|of| services.iter().position(|service| *service == of.service));
     let mut ended = Ok(());
@@ -48,7 +49,8 @@ pub async fn during<T>(
     ended.and(result)
 }
 
-/// Goes on looking, since a process that was killed is listed until its lease ends.
+/// Starts each needed service that no process runs, and returns only on a failure. It keeps
+/// checking, since a killed process stays listed until its lease ends.
 async fn supply<T>(
     cx: &Context,
     admin: &Admin,
@@ -59,9 +61,10 @@ async fn supply<T>(
     let Admin { store, queue, .. } = admin;
     let clients = Clients::of_admin(&cx.config, admin);
     while !running.iter().any(|of| of.stop.is_cancelled()) {
-        // The work meets the same errors, and reports them.
+        // Errors from Redis are ignored here, because the command's own work reports them.
         if let (Ok(live), Ok(processes)) = (store.live_summary().await, store.processes().await) {
-            // The handler is not started without need, nor while the boundary is unknown.
+            // A worker calls the user's handler, so one is started only once a drain has set its
+            // boundary and messages are ready.
             let has_work = !live.paused
                 && !live.heads.is_empty()
                 && store.pauses().await.is_ok_and(|pauses| pauses.boundary.is_some());

@@ -1,4 +1,5 @@
-//! `offramp status`.
+//! `offramp status`: measures each queue through `offramp-admin`, and prints the result as text or
+//! JSON, once or every second.
 
 mod problems;
 mod table;

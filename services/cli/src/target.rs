@@ -1,4 +1,5 @@
-//! How a command finds its queues: in the file, or from `--topic`.
+//! The flags with which subcommands find their servers and queues, either in the configuration file
+//! or from `--topic`.
 
 use std::path::PathBuf;
 use std::sync::Arc;

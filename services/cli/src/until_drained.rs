@@ -1,4 +1,5 @@
-//! `offramp run --until-drained`: showing progress, and knowing when all is done.
+//! `offramp run --until-drained`: shows progress, and detects when every message is finished and
+//! committed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +34,7 @@ struct Watched {
     began: Instant,
     /// Where the logs end, if all are known, and when that was asked.
     ends: Option<(BTreeMap<Partition, Offset>, Instant)>,
-    /// The totals at the first look, and at the last.
+    /// The totals at the first poll and at the latest.
     totals: Option<(Totals, Totals)>,
     looked_drained: bool,
     left: u64,
@@ -73,7 +74,7 @@ impl UntilDrained {
         loop {
             let mut drained = true;
             for queue in &mut self.queues {
-                // The services name a server that is down.
+                // Errors are ignored here, because the services log a server that is down.
                 drained &= queue.look().await.unwrap_or(false);
             }
             if drained {
@@ -98,7 +99,7 @@ impl UntilDrained {
             bar.set_length(finished + left);
             bar.set_position(finished);
             bar.set_message(remark);
-            // Looking takes time from the work, so it is done often only near the end.
+            // Polling slows the work down, so it is frequent only near the end.
             let rest =
                 self.began.elapsed().mul_f64((left as f64 / finished.max(1) as f64).min(1.0));
             sleep((rest / 4).clamp(POLL, SLOWEST_POLL)).await;
@@ -145,7 +146,8 @@ impl Watched {
     /// Whether the queue is drained; `None` if that cannot be told now.
     async fn look(&mut self) -> Option<bool> {
         let store = &self.admin.store;
-        // In this order, a message that moves on meanwhile is seen twice rather than never.
+        // The cursors are read before the summary. A message that is staged between the two reads
+        // is then counted twice, and not missed.
         let cursors = store.all_cursors().await.ok()?;
         let live = store.live_summary().await.ok()?;
         let (totals, unfinished) = (live.summary.totals, live.summary.unfinished());
@@ -156,7 +158,8 @@ impl Watched {
             ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()
         };
         let is_idle = unfinished == 0 && live.inbox == 0;
-        // Kafka is asked again as soon as the queue looks drained, but not for as long as it does.
+        // The ends of the logs are refreshed at once when the queue first looks drained, and
+        // otherwise only at the usual interval.
         let looks_drained =
             is_idle && self.ends.as_ref().is_some_and(|(ends, _)| unread(ends) == Some(0));
         let is_news = !std::mem::replace(&mut self.looked_drained, looks_drained) && looks_drained;
@@ -165,7 +168,7 @@ impl Watched {
         }
         self.left = unread(&self.ends.as_ref()?.0)? + unfinished;
         self.looked_drained &= self.left == 0;
-        // Until the committer has looked, the cursors may be about to move.
+        // Wait for the committer to check Kafka, where someone may have moved the offsets.
         let is_checked = store.now().since(live.checked) <= self.began.elapsed() + POLL;
         Some(self.left == 0 && is_idle && is_checked)
     }

@@ -1,4 +1,4 @@
-//! The dashboard's files, which are part of the binary.
+//! Serves the dashboard's files, which are compiled into the binary.
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;

@@ -1,4 +1,4 @@
-//! Dead letters: listing and redriving them.
+//! The API's handlers for listing and redriving dead letters, with their requests and responses.
 
 use axum::Json;
 use axum::extract::{Path, State};

@@ -1,4 +1,4 @@
-//! Every refusal is `{"error": "cause; remedy"}`.
+//! The API's error type. Every error response has the body `{"error": "cause; remedy"}`.
 
 use axum::Json;
 use axum::http::StatusCode;

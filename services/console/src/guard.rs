@@ -1,4 +1,5 @@
-//! Who may ask: the token, other pages in an operator's browser, and the size of a request.
+//! Middleware for every request to the console. It checks the token, refuses requests made by other
+//! web pages, limits the size of the body, and adds security headers.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -51,8 +52,9 @@ impl Guard {
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let forbid = |why: &str| Err(Failure(StatusCode::FORBIDDEN, why.to_owned()));
 
-        // Another site can point its own name at this address, and is then of the same origin.
-        // It cannot learn a token that way, since browsers keep that under the real name.
+        // This prevents DNS rebinding: another site can point its own name at this address and so
+        // become same-origin. A token is protection enough, since browsers store it under the
+        // console's real name.
         if self.token.is_none() && !text("host").is_none_or(is_local) {
             return forbid(
                 "without console.token the console answers only to localhost or an IP address; \
@@ -121,7 +123,7 @@ pub(crate) fn is_open(path: &str) -> bool {
     path.starts_with("/api/scale/")
 }
 
-/// Whether no name server has a say in where this host is.
+/// Whether the host is `localhost` or an IP address, which no outside DNS server can redirect.
 fn is_local(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);

@@ -1,4 +1,4 @@
-//! Reading requests, with refusals in the API's own form.
+//! Extractors for query strings and bodies. Unlike axum's own, they fail with the API's JSON error.
 
 use std::fmt::Display;
 
@@ -21,7 +21,8 @@ pub(crate) struct QueuePath {
 
 pub(crate) struct Query<T>(pub T);
 
-/// JSON, whatever its `Content-Type`, as `curl -d` sends it. No body is the default.
+/// A JSON body. `Content-Type` is ignored, so that plain `curl -d` works, and an empty body gives
+/// `T::default()`.
 pub(crate) struct Body<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
@@ -37,7 +38,8 @@ impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
-        // `?partition=3` or `?dry_run=true`, if ignored, would do far more than was meant.
+        // A query is refused, because ignoring `?partition=3` or `?dry_run=true` would do far more
+        // than the caller meant.
         if request.uri().query().is_some_and(|query| !query.is_empty()) {
             return Err(Failure::bad_request("an action takes no query; send a JSON body"));
         }

@@ -71,7 +71,7 @@ pub async fn run(
     }
 }
 
-/// Browsers refuse 0.0.0.0.
+/// Replaces an unspecified address such as 0.0.0.0, which browsers refuse, with localhost.
 fn for_a_browser(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());

@@ -1,4 +1,4 @@
-//! Single messages: where they are, what they hold, and acting on them.
+//! The API's handlers for listing parked messages, and for showing, retrying or dead-lettering one.
 
 use axum::Json;
 use axum::extract::{Path, State};

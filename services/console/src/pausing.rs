@@ -1,4 +1,4 @@
-//! Pausing and resuming a queue, or a part of it.
+//! The API's handlers for pausing and resuming a queue, a topic or a partition.
 
 use axum::extract::{Path, State};
 use offramp_core::Scope;

@@ -1,4 +1,6 @@
-//! The queues on show, each surveyed only when someone asks, and once for all who do.
+//! The state that the API's handlers share: the queues, each with a briefly cached status report.
+//!
+//! A queue is measured only on request, and concurrent requests share one measurement.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +19,8 @@ use tracing::info;
 
 use crate::failure::Failure;
 
-/// A little less than the dashboard's second, so that a lone viewer never gets a checkup twice.
+/// How long a status report is cached. The dashboard polls every second, so a single viewer never
+/// gets the same report twice.
 const FRESH_FOR: Duration = Duration::from_millis(750);
 
 pub(crate) struct Queues {
@@ -27,7 +30,7 @@ pub(crate) struct Queues {
 
 pub(crate) struct Watched {
     pub admin: Admin,
-    /// When it was made, and after how many actions.
+    /// The cached report, with when it was made and the value of `actions` at that time.
     latest: Mutex<Option<(Instant, u64, Arc<StatusReport>)>>,
     actions: AtomicU64,
     reading: Mutex<()>,
@@ -70,7 +73,8 @@ impl Queues {
 
 impl Watched {
     pub async fn status_report(&self) -> Arc<StatusReport> {
-        // Whoever comes during a survey waits here, and then finds it fresh.
+        // A request that arrives during a measurement waits for this lock, and then finds the new
+        // report in the cache.
         let mut latest = self.latest.lock().await;
         let actions = self.actions.load(Ordering::Relaxed);
         match &*latest {
@@ -86,18 +90,20 @@ impl Watched {
         }
     }
 
-    /// Listings read all that is staged or dead, so viewers take turns rather than multiply that.
+    /// A lock to hold while listing messages. A listing reads all staged messages or dead letters,
+    /// so only one runs at a time.
     pub async fn heavy_read(&self) -> MutexGuard<'_, ()> {
         self.reading.lock().await
     }
 
-    /// Notes an action and answers with it.
+    /// Records an action, and makes the response that describes it.
     pub fn acted(&self, result: String) -> Json<ActionResult> {
         self.note_action(&result);
         Json(ActionResult { result })
     }
 
-    /// Logs an action. The next checkup shows its effect.
+    /// Logs an action and invalidates the cached status report, so that the next one shows its
+    /// effect.
     pub fn note_action(&self, result: &str) {
         info!(queue = %self.admin.queue.name, "on an operator's request, {result}");
         self.actions.fetch_add(1, Ordering::Relaxed);

@@ -31,7 +31,7 @@ struct RecordHeader {
     value: Option<Excerpt>,
 }
 
-/// Without a `trace` of Offramp's own, the producer's is linked.
+/// Builds the API's view of a record. If Offramp has no `trace` for it, the producer's is linked.
 pub(crate) fn contents<'a>(
     queues: &Queues,
     key: Option<Excerpt>,
@@ -51,7 +51,7 @@ pub(crate) fn contents<'a>(
     RecordContents { key, value, headers: headers.collect(), trace_id, trace_url }
 }
 
-/// Found as the ingestor finds it: the last such header, whatever its letter case.
+/// Reads `traceparent` as the ingestor does: the last such header, whatever its letter case.
 fn producers_trace(headers: &[Header<'_>]) -> Option<TraceContext> {
     let (_, parent) =
         headers.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"))?;

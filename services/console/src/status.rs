@@ -1,4 +1,5 @@
-//! The answers that describe queues: their figures, settings, partitions and wanted replicas.
+//! The API's handlers that describe queues: their figures, settings, partitions and wanted
+//! replicas.
 
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ pub(crate) struct StatusQuery {
     partitions: Option<bool>,
 }
 
-// A checkup is shared by all requests, so its partitions are only left out while it is serialized.
+// All requests share one status report, so partitions are left out only while it is serialized.
 #[derive(JsonSchema)]
 #[schemars(transparent)]
 pub(crate) struct QueueView {

@@ -1,4 +1,5 @@
-//! Up at once, down after the cooldown, and always within bounds.
+//! Smooths the replica counts for the autoscaler: a count rises at once, falls only after the
+//! cooldown, and stays within the configured bounds.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -25,7 +26,7 @@ impl Cooldown {
         self.last
     }
 
-    /// Starts the cooldown anew, for the last count or else for `at_least`.
+    /// Restarts the cooldown for the last count, raised to `at_least` if it is lower.
     pub fn renew(&mut self, at_least: u32, now: Timestamp) {
         self.last = self.last.max(at_least);
         self.note(self.last, now);

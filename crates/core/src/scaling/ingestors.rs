@@ -1,9 +1,10 @@
-//! One more ingestor whenever the unread records grow although there is room to stage them.
+//! The autoscaler's rule for ingestors: add one whenever the number of unread records keeps growing
+//! although Redis has room for them.
 
 use super::meter::{Meter, Sample};
 use super::{HEADROOM, Need, QueueLoad, ScalePolicy, count, per_second, whole};
 
-/// For how many spans in a row the unread records must have grown.
+/// For how many measuring intervals in a row the unread records must have grown.
 const GROWING: usize = 3;
 
 #[derive(Debug, Default)]
@@ -31,13 +32,14 @@ impl IngestorRule {
             return Need::new(1, reason);
         }
         let staging = meter.rate(|sample| sample.load.totals.staged);
-        // Growth under another number of ingestors says nothing about this one.
+        // Growth that was measured with another number of ingestors says nothing about the current
+        // number.
         let is_behind = |(from, to): &(&Sample, &Sample)| {
             to.unread > from.unread
                 && !from.load.staging_full
                 && from.load.ingestors == load.ingestors
         };
-        // What a second's reading takes care of is only on its way.
+        // A backlog that takes less than a second to read is normal and is ignored below.
         let is_growing = meter.spans().take_while(is_behind).count() >= GROWING;
         if is_growing && staging > 0.0 && unread as f64 > staging && load.ingestors > 0 {
             self.capacity = Some(staging / f64::from(load.ingestors));

@@ -1,4 +1,5 @@
-//! Rates and handler time, from the differences between measurements.
+//! Derives message rates and the mean handler time from successive measurements of a queue, for the
+//! autoscaler's rules.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,10 +7,10 @@ use std::time::Duration;
 use super::QueueLoad;
 use crate::{Timestamp, Totals};
 
-/// A rate is the median over this many spans. A burst touches two at most, so it counts once, as
-/// backlog, and not again as a rate that will last.
+/// A rate is the median over this many intervals. A burst touches at most two of them, so it counts
+/// once, as backlog, and not again as a lasting rate.
 const SPANS: u32 = 5;
-/// How many calls the mean of a queue's whole life weighs, until there are newer ones.
+/// At start-up, the queue's lifetime mean of handler time is given the weight of this many calls.
 const PRIOR_CALLS: u64 = 10;
 
 #[derive(Debug)]
@@ -17,11 +18,11 @@ pub(super) struct Meter {
     span: Duration,
     /// Oldest first.
     samples: VecDeque<Sample>,
-    /// Sums in which older calls fade.
+    /// These three are sums in which the weight of older calls decays exponentially.
     calls: f64,
     seconds: f64,
     refusals: f64,
-    /// Since when every slot is taken and no call has ended.
+    /// Since when every worker slot has been busy without any call ending.
     stalled: Option<Timestamp>,
 }
 
@@ -32,7 +33,8 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    /// Every attempt that was ever due. Retries and delayed messages arrive when they fall due.
+    /// A running total of the attempts that have become due. Retries and delayed messages count as
+    /// arriving when their wait ends.
     pub fn arrived(&self) -> u64 {
         let QueueLoad { totals, ready, running, blocked, .. } = self.load;
         totals.handled + self.unread + ready + running + blocked
@@ -79,7 +81,8 @@ impl Meter {
         self.stalled = is_stalled.then(|| self.stalled.unwrap_or(now));
 
         self.samples.push_back(Sample { load: *load, unread });
-        // Enough for every span, also where measurements are further apart than a span.
+        // Keep enough samples for all intervals, even if measurements are more than one interval
+        // apart.
         while self.samples.len() > SPANS as usize + 1
             && now.since(self.samples[1].load.now) > self.span * SPANS * 2
         {
@@ -87,8 +90,8 @@ impl Meter {
         }
     }
 
-    /// Seconds for each message. Calls that have not ended take at least as long as they have run,
-    /// so jobs of an hour get more workers before the first of them ends.
+    /// The handler's seconds per message. A call in progress takes at least as long as it has run
+    /// so far, so hour-long jobs get more workers before the first of them ends.
     pub fn handler_time(&self) -> Option<f64> {
         let measured = (self.calls > 0.0).then(|| self.seconds / self.calls);
         let running = self.stalled.zip(self.samples.back());
@@ -101,7 +104,7 @@ impl Meter {
         if self.calls > 0.0 { self.refusals / self.calls } else { 0.0 }
     }
 
-    /// By how much a figure lastingly grows each second.
+    /// The median growth of a figure per second, or zero if it is shrinking.
     pub fn rate(&self, figure: impl Fn(&Sample) -> u64) -> f64 {
         let mut rates = [0.0; SPANS as usize];
         for (rate, (from, to)) in rates.iter_mut().zip(self.spans()) {
@@ -118,11 +121,12 @@ impl Meter {
         matches!((latest.next(), latest.next()), (Some(last), Some(before)) if last != before)
     }
 
-    /// The first and last sample of each span, newest span first.
+    /// The first and last sample of each interval, newest interval first.
     pub fn spans(&self) -> impl Iterator<Item = (&Sample, &Sample)> {
         let mut samples = self.samples.iter().rev();
         let mut to = samples.next();
-        // Measurements come a little early or late, which must not make a span a whole one longer.
+        // A measurement may come slightly early. Without this tolerance, its interval would stretch
+        // to the measurement after it.
         let least = self.span.mul_f64(0.9);
         let span = move || {
             let end = to?;

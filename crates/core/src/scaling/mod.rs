@@ -1,4 +1,5 @@
-//! How many workers and ingestors a queue wants, and why.
+//! Decides how many workers and ingestors a queue needs, and says why. The lag monitor feeds
+//! measurements to an [`Autoscaler`] and publishes the result.
 
 mod cooldown;
 mod ingestors;
@@ -14,9 +15,10 @@ use self::meter::Meter;
 use self::workers::WorkerRule;
 use crate::{Order, Timestamp, Totals, count};
 
-/// After this long without a measurement, nothing is known of the time between.
+/// A longer gap between measurements restarts the cooldown, since the load in the gap is unknown.
 const BLIND_AFTER: Duration = Duration::from_secs(10);
-/// Replicas go only if the rest have this much to spare, or a load near a whole number would flap.
+/// Replicas are removed only if the rest have this factor of spare capacity. Otherwise a load near
+/// a whole number of replicas would make the count flap.
 const HEADROOM: f64 = 1.15;
 
 /// The settings that bear on scaling.
@@ -50,7 +52,7 @@ pub struct QueueLoad {
     pub handler_down: bool,
     /// Nothing more can be staged until some work is finished.
     pub staging_full: bool,
-    /// What is unread waits for parked messages, and so not for workers.
+    /// `max_parked` is used up, so more workers would not help with the unread records.
     pub parked_full: bool,
 }
 
@@ -62,7 +64,8 @@ pub struct DesiredReplicas {
     pub reason: String,
 }
 
-/// `None` where all that could be said is a zero that nobody has measured.
+/// The decision for both services. A count is `None` if Kafka did not answer and no backlog is
+/// known, because "nothing to do" would then be a guess.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DesiredCounts {
     pub workers: Option<DesiredReplicas>,
@@ -83,7 +86,8 @@ pub struct Autoscaler {
 /// What one measurement calls for, before bounds and cooldown.
 struct Need {
     replicas: u32,
-    /// So many stay for now, without starting a cooldown.
+    /// Up to this many existing replicas are kept for now. Unlike `replicas`, it starts no
+    /// cooldown.
     kept: u32,
     reason: String,
 }
@@ -95,8 +99,9 @@ impl Need {
 }
 
 impl Autoscaler {
-    /// `workers` and `ingestors` are the counts that were last asked for, or 0. It keeps those,
-    /// and whatever it finds running, for a cooldown, so that a new monitor causes no dip.
+    /// `workers` and `ingestors` are the counts that were last asked for, or 0. They are kept for
+    /// one cooldown, as are the replicas found running, so that restarting the lag monitor does not
+    /// scale the queue down.
     pub fn new(policy: ScalePolicy, workers: u32, ingestors: u32) -> Self {
         Self {
             meter: Meter::new(policy.drain_within),
@@ -148,7 +153,7 @@ impl Autoscaler {
     }
 }
 
-/// Rounds up, but not for the sake of a rounding error.
+/// Rounds up to whole replicas, ignoring an excess that is only floating-point error.
 fn whole(replicas: f64) -> u32 {
     (replicas - 1e-6).ceil() as u32
 }

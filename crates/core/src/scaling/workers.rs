@@ -1,16 +1,18 @@
-//! Workers = handler time × (arrival rate + backlog ÷ `drain_within`) ÷ `concurrency`.
+//! The autoscaler's rule for workers:
+//!
+//! workers = handler time × (arrival rate + backlog ÷ `drain_within`) ÷ `concurrency`
 
 use super::meter::{Meter, Sample};
 use super::{HEADROOM, Need, QueueLoad, ScalePolicy, count, per_second, whole};
 use crate::{Order, Timestamp};
 
-/// A handler that says "busy" to more than this share of its calls gains nothing from more.
+/// If the handler answers "busy" to more than this share of calls, more workers will not help.
 const REFUSING: f64 = 0.1;
 
 #[derive(Debug, Default)]
 pub(super) struct WorkerRule {
-    /// The count that a backlog was given, and when it should be gone. Without this the count
-    /// would sink with the backlog, and the last of it would take many times `drain_within`.
+    /// The worker count that was chosen for a backlog, and the deadline for clearing it. Without
+    /// this the count would shrink with the backlog, which would take many times `drain_within`.
     promise: (u32, Timestamp),
 }
 
@@ -26,7 +28,7 @@ impl WorkerRule {
     ) -> Need {
         let unread = if load.parked_full { 0 } else { unread };
         let waiting = unread + load.ready + load.blocked;
-        // A trickle is seldom caught in the act, so what has just been handled counts too.
+        // A light load is often finished between two measurements, so recent calls count too.
         let is_active = waiting + load.running > 0 || meter.has_moved(|totals| totals.handled);
         let for_slots = |slots: f64| whole(slots / f64::from(policy.concurrency));
         if !is_active {
@@ -70,7 +72,7 @@ impl WorkerRule {
             reason += &format!("; only {} can run at once", count(at_once));
         }
         let flow = arriving.min(meter.rate(|sample| sample.load.totals.handled));
-        // Long calls show in no rate, yet stopping their workers would cut them short.
+        // Long calls barely show in the rates, but stopping their workers would cancel them.
         let long_calls = if seconds >= 1.0 { load.running } else { 0 };
         let in_use = (seconds * flow * HEADROOM).max(long_calls as f64);
         replicas = replicas.max(for_slots(in_use).min(last));
@@ -87,7 +89,8 @@ fn at_once(order: Order, load: &QueueLoad, unread: u64) -> u64 {
     let staged = load.ready + load.running;
     match order {
         Order::None => staged + unread,
-        // Where keys already wait their turn, the unread messages will mostly have those keys.
+        // If messages are already blocked by their keys, most unread ones will have the same keys
+        // and add no parallelism.
         Order::Auto | Order::Key if load.blocked > 0 => staged,
         Order::Auto | Order::Key => staged + unread,
         Order::Partition => (staged + unread).min(load.partitions.into()),

@@ -1,4 +1,4 @@
-//! Budgets bound what is stored, and say so when they hold a partition back.
+//! Tests that budgets bound what is stored in Redis, and report it when they hold a partition back.
 
 use offramp_core::{Budget, CursorRules, Partition, Priority, Usage};
 use proptest::collection::vec;

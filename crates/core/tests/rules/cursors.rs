@@ -1,4 +1,5 @@
-//! Whatever the readers do, and however the rules change, each record is staged once.
+//! Tests that each record is staged exactly once, whatever the readers do and however the priority
+//! rules change.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ pub const TOPIC: &str = "t";
 pub const END: Offset = 90;
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
-/// The priority header of each record. Absent offsets are markers, or compacted.
+/// The priority header of each record. Absent offsets are transaction markers, or were compacted.
 pub type PartitionLog = BTreeMap<Offset, &'static str>;
 
 pub fn logs() -> impl Strategy<Value = PartitionLog> {
@@ -34,7 +35,7 @@ pub fn labellings() -> impl Strategy<Value = CursorRules> {
     })
 }
 
-/// One stretch of reading: which reader, how far, and a bit for each account that has room.
+/// One read: which reader, how many offsets, and a bit for each account that has room.
 #[derive(Clone, Copy, Debug)]
 pub struct Read(usize, Offset, u8);
 
@@ -42,7 +43,7 @@ pub fn reads() -> impl Strategy<Value = Read> {
     (0..8usize, 1..25i64, any::<u8>()).prop_map(|(reader, length, room)| Read(reader, length, room))
 }
 
-/// The records that a read stages, with their labels and labellings.
+/// The records that a read stages, with their labels and the cursor rules that applied.
 pub fn read(
     cursors: &mut Cursors,
     log: &PartitionLog,
@@ -64,7 +65,7 @@ pub fn read(
     staged
 }
 
-/// Reads with room everywhere, where `readers` says, and every read must get somewhere.
+/// Reads to the end with room in every account, and checks that each read makes progress.
 pub fn read_the_rest(
     cursors: &mut Cursors,
     log: &PartitionLog,

@@ -1,4 +1,5 @@
-//! The rules one by one: properties from a fixed seed, and examples of scheduling.
+//! Tests of the crate's rules through its public API: property tests with a fixed seed, and
+//! examples of scheduling.
 
 mod budget;
 mod cursors;

@@ -1,4 +1,4 @@
-//! `Offsets` behaves as a plain set would.
+//! Tests that `Offsets` behaves like a plain set of numbers.
 
 use std::collections::BTreeSet;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! A boundary lets everything below it run, and nothing else.
+//! Tests of pauses and drains. A drain's boundary lets everything below it run, and nothing else.
 
 use offramp_core::{
     Event, IndexEntry, Lane, Order, Outcome, Partition, Pauses, Recall, Scheduler, Scope, Snapshot,

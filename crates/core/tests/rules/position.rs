@@ -1,4 +1,5 @@
-//! No commit passes an unfinished message, and whoever starts from it finds them all.
+//! Tests that no commit passes an unfinished message, and that a restart from any commit finds all
+//! unfinished messages again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -43,7 +44,7 @@ proptest! {
                 queue.report(offset, Outcome::Done);
                 unfinished.remove(&offset);
             }
-            // Long enough for stragglers to be copied.
+            // This waits long enough for mostly finished batches to be copied.
             last = queue.wait(1_000).progress.pop().or(last);
             let now = last.as_ref().expect("staging is progress").unfinished.position();
             assert!(position <= now && now <= unfinished.first().copied().unwrap_or(END));

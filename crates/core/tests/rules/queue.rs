@@ -1,4 +1,4 @@
-//! A scheduler with one partition, whose messages are called by their offsets.
+//! The fixture of these tests: a scheduler with one partition, whose messages are named by offset.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -30,7 +30,7 @@ pub fn rules() -> PriorityRules {
     }
 }
 
-/// Three attempts, and then the default for that order.
+/// Settings with three attempts, and the default `on_failure` for the given order.
 pub fn settings(order: Order) -> SchedulerSettings {
     let (backoff, lease) = (Duration::from_secs(1), Duration::from_secs(10));
     let holds = matches!(order, Order::Key | Order::Partition);

@@ -1,4 +1,5 @@
-//! From any state of Kafka and Redis, the committer settles at once and skips nothing.
+//! Tests that `reconcile` brings any state of Kafka and Redis into agreement in one step, without
+//! skipping a message.
 
 use offramp_core::{
     Commit, CommitMetadata, CommitStep, PartitionFacts, PartitionLog, Start, TopicId,
@@ -65,7 +66,7 @@ proptest! {
         if let CommitStep::Commit(next) | CommitStep::Open(next, _) = step(&stored, &Some(ours(before.clone()))) {
             assert!((next.generation, next.position()) >= (before.generation, before.position()));
             assert!(next.position() <= END && !next.topic_id.contradicts(LOG.topic_id));
-            // In a log that was cut short, it goes on at the first unfinished record that is left.
+            // In a truncated log, reading resumes at the first unfinished record that is left.
             let resumes = |old: &UnfinishedOffsets| {
                 old.furthest() > END && next.position() == old.position().clamp(LOG.start, END)
             };

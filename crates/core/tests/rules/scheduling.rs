@@ -1,4 +1,4 @@
-//! What runs next, by example.
+//! Examples of what the scheduler runs next, covering priorities, retries, key order and delivery.
 
 use std::time::Duration;
 
@@ -185,7 +185,8 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
         settings.retry.on_failure = offramp_core::OnFailure::DeadLetter;
         let mut queue = Queue::new(settings);
         let mut runs = queue.stage(&[message(0)]).runs;
-        // Two losses make it a suspect, three spend its attempts, and the last is of the look.
+        // Two lost workers make the message run alone, and three more use up its attempts. The
+        // sixth worker is lost while it checks for a receipt.
         for _ in 0..6 {
             queue.handle(Event::Revoked(runs.remove(0)));
             runs = queue.wait(2_000).runs;
@@ -215,7 +216,7 @@ fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() 
     }
     assert_eq!(ahead, 32);
 
-    // A free slot takes the commit further only if that leads to another key.
+    // An idle worker moves the commit further only if that releases a message of another key.
     queue.handle(Event::WorkersIdle);
     assert!(
         queue.decide().progress.iter().all(|progress| progress.unfinished.committed_ahead == 32)

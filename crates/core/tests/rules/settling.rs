@@ -1,4 +1,5 @@
-//! What waits for a call whose end is unknown, and who is blamed for a lost worker.
+//! Tests of which messages wait for a call whose outcome is unknown, and of which are suspected
+//! when a worker is lost.
 
 use offramp_core::{
     CalledMessage, Decisions, Event, IndexEntry, Offset, Order, Outcome, Partition,

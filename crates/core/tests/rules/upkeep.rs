@@ -1,4 +1,4 @@
-//! Copying, parking and missing batches, by example.
+//! Examples of how the scheduler copies mostly finished batches and notices missing ones.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use offramp_core::{Order, Outcome, Scheduler, Snapshot, Summary, Timestamp};
 
 use crate::queue::{Queue, message, settings, staged};
 
-/// Ten messages, of which 3 and 4 are still out.
+/// Ten messages, of which only 3 and 4 are unfinished.
 fn with_stragglers() -> Queue {
     let mut queue = Queue::new(settings(Order::None));
     queue.stage(&Vec::from_iter((0..10).map(message)));

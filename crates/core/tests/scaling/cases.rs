@@ -1,4 +1,4 @@
-//! What the rule says to one queue at a time.
+//! Examples of what the autoscaler decides for particular loads.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl Queue {
         totals.busy += Duration::from_millis(200 * count);
     }
 
-    /// Measures it a second later.
+    /// Advances the clock by a second, and asks the autoscaler.
     fn tick(&mut self) -> DesiredCounts {
         self.load.now = Timestamp(self.load.now.0 + 1000);
         self.autoscaler.decide(&self.load)
@@ -167,7 +167,7 @@ fn it_goes_to_zero_after_the_cooldown_and_back_for_one_message() {
     assert_eq!(queue.workers_after(1), 0);
     (queue.load.workers, queue.load.ready) = (0, 1);
     assert_eq!(queue.workers_after(1), 1);
-    // A trickle that no measurement catches in the act.
+    // A light load, which is always finished by the time of the next measurement.
     (queue.load.workers, queue.load.ready) = (1, 0);
     for _ in 0..10 {
         queue.finish(1);

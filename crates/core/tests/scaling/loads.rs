@@ -1,4 +1,5 @@
-//! CommitStep, ramp, spike and daily loads, against the usual rule of one worker for so much lag.
+//! Compares the autoscaler with the common rule of one worker per fixed amount of lag, under step,
+//! ramp, spike and daily loads.
 
 use std::collections::VecDeque;
 use std::f64::consts::TAU;

@@ -1,4 +1,4 @@
-//! The scaling rule: case by case, and in a closed loop with simulated loads.
+//! Tests of the autoscaler: single examples, and a closed loop with simulated loads.
 
 mod cases;
 mod loads;

@@ -1,4 +1,4 @@
-//! A queue and its workers, second by second, under any rule.
+//! Simulates a queue and its workers second by second, under any scaling rule.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub struct Plant {
     pub start_up: u64,
 }
 
-/// What became of a load.
+/// The cost and the waiting times of one simulation.
 pub struct Outcome {
     pub worker_seconds: u64,
     pub mean_wait: f64,
@@ -54,7 +54,7 @@ impl Plant {
 
     /// `arrivals` has an entry for each second. What is unfinished at the end waits until then.
     pub fn run(&self, arrivals: &[u64], mut rule: impl FnMut(&QueueLoad) -> u32) -> Outcome {
-        // When each worker can start, and when each second's messages came.
+        // `workers` holds when each worker is ready, and `queue` each second's unfinished arrivals.
         let (mut workers, mut queue) = (vec![0], VecDeque::<(u64, u64)>::new());
         let (mut totals, mut ready, mut waited, mut longest_wait) =
             (Totals::default(), 0, 0, 0_u64);

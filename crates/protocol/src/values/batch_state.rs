@@ -1,4 +1,5 @@
-//! What has become of a batch's messages, as the hash `marks` holds it.
+//! The stored layout of a batch's state: which messages have finished, and the retry state of those
+//! that have failed. The values are in the Redis hash `marks`.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! How far each partition is staged, and where a drain stops it.
+//! The stored layouts of cursors, which say how far a partition is staged, and of drain boundaries.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! What the prioritizer stores for the committer and for `offramp status`.
+//! The stored layouts of what the prioritizer reports to the committer and to `offramp status`.
 
 use std::time::Duration;
 

@@ -1,6 +1,7 @@
-//! The bytes that each release wrote still mean the same. They are in
-//! `tests/fixtures/VERSION/values.txt`, a line for each sample: its name, then its bytes,
-//! percent-encoded.
+//! Tests that the bytes written by each earlier release are still read correctly.
+//!
+//! They are in `tests/fixtures/VERSION/values.txt`, a line for each sample: its name, then its
+//! bytes, percent-encoded.
 
 mod samples;
 

@@ -26,7 +26,7 @@ type Check = Box<dyn Fn(&[u8])>;
 
 pub struct Sample {
     pub name: String,
-    /// As they are written today.
+    /// The value as the current code encodes it.
     pub bytes: Vec<u8>,
     /// Panics unless the given bytes are read as the sample's value.
     pub check: Check,
@@ -88,7 +88,8 @@ fn unfinished() -> UnfinishedOffsets {
 fn batches() -> Vec<Sample> {
     let entry = |offset, ordinal, key, due, priority| IndexEntry {
         offset,
-        // IngestPosition messages must stay in one chain with their key's later ones.
+        // The key hash must never change, or messages staged before an upgrade would lose their
+        // order with later messages of the same key.
         key: key_hash(key),
         due,
         bytes: 200 + u32::from(ordinal),
@@ -111,7 +112,8 @@ fn batches() -> Vec<Sample> {
         invalid: [(2, Invalid::TooLarge { detail: String::new() })].into(),
         traces: [(1023, TRACE)].into(),
     };
-    // What a batch without marks is taken to have cost, when it is freed.
+    // A batch without a stored state is refunded this charge when it is freed, so the formula is
+    // part of the format.
     let charge = BudgetCharge::fresh(&index);
     let dispositions = [Disposition::Hold(Reason::Crashed)]
         .into_iter()
@@ -191,7 +193,7 @@ fn cursors() -> Cursors {
         topics: [("emails".into(), Priority(1))].into(),
     };
     let apart = CursorRules { rules, single_cursor: false };
-    // The hash is stored too, and must stay that of these rules.
+    // The hash of the rules is stored too, so this sample also fails if the hash function changes.
     let unfinished = UnfinishedOffsets { rules_hash: apart.hash(), ..unfinished() };
     let mut cursors = Cursors::open(&unfinished, &apart, Token(5));
     cursors.relabel(&CursorRules { rules: PriorityRules::default(), single_cursor: true });

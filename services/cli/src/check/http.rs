@@ -1,5 +1,5 @@
-//! HTTP handlers: the connection and its certificate. No request is sent, since a handler may take
-//! any request for a message.
+//! The part of `offramp check` that tries the connection and certificate of each HTTP handler. No
+//! request is sent, since a handler might treat any request as a message.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Kafka: the login, each broker's address, and each queue's topics, groups and permissions.
+//! The part of `offramp check` that tries Kafka: the login, each broker's address, and each queue's
+//! topics, groups and permissions.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -146,7 +147,8 @@ impl QueueCheck<'_> {
         Ok(())
     }
 
-    /// Once it exists it is one of the sources. The queue runs without it.
+    /// Checks the redrive topic. The queue can run without it, and once it exists it is also
+    /// checked as one of the queue's source topics.
     async fn redrive(&mut self) -> Result<(), Error> {
         let Queue { name, redrive_topic, .. } = &**self.queue;
         match self.cluster.archive(redrive_topic).await {
@@ -160,7 +162,7 @@ impl QueueCheck<'_> {
         Ok(())
     }
 
-    /// Reports a permission that is missing.
+    /// Returns whether the operation is permitted, and reports a failure if it is not.
     async fn may(&mut self, resource: Resource, operation: Operation) -> Result<bool, Error> {
         let granted = match self.cluster.granted(&resource).await {
             Err(Error::Denied { .. }) => Some(BTreeSet::new()),

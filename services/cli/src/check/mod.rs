@@ -1,4 +1,5 @@
-//! `offramp check`: validates the settings, then tries each server, with a file for each.
+//! `offramp check`: validates the settings, then tries each server. Each kind of server has a
+//! module.
 //!
 //! It only reads: no message is delivered, and no offset, topic or key is changed.
 

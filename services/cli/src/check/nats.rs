@@ -1,4 +1,4 @@
-//! NATS: its address, its certificate and the login.
+//! The part of `offramp check` that tries NATS: its address, its certificate and the login.
 
 use offramp_config::Config;
 use offramp_nats::Server;

@@ -1,4 +1,5 @@
-//! PostgreSQL handlers: the connection, the statement and the tables of receipts. Nothing is run.
+//! The part of `offramp check` that tries each PostgreSQL handler: the connection, the statement
+//! and the tables of receipts. The statement is not executed.
 
 use std::sync::Arc;
 

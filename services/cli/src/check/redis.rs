@@ -1,5 +1,5 @@
-//! Redis: the login, the version, the permissions and the room. In a cluster each queue may be on
-//! another node, so each is tried.
+//! The part of `offramp check` that tries Redis: the login, version, permissions and memory. In a
+//! Redis Cluster each queue may be on another node, so each queue is tried.
 
 use std::sync::Arc;
 
@@ -56,7 +56,8 @@ async fn try_one(store: &Store, queue: &Queue) -> Result<Report, Error> {
     if report.failures() == 0
         && let Some(other) = store.other_owner().await?
     {
-        // An owner that has stopped may be this deployment before a change, and is then replaced.
+        // If the recorded owner has stopped, it may be this deployment under earlier settings. It
+        // would be replaced at the next start, so it is no failure.
         if other.may_be_earlier_settings() && !store.has_committer().await? {
             let (queue, change) = (&queue.name, other.difference());
             report.note(format_args!("queue {queue}: its state in {name} had {change}"));

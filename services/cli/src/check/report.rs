@@ -1,4 +1,4 @@
-//! What `check` found, a line for each thing.
+//! Collects and prints the findings of `offramp check`, one on each line.
 
 use std::fmt::Display;
 
@@ -55,7 +55,7 @@ impl Report {
         })
     }
 
-    /// Queues share servers, and what is true of a server is said once.
+    /// Skips a duplicate, since queues that share a server produce the same findings about it.
     fn add(&mut self, verdict: Verdict, text: impl Display) {
         let line = (verdict, text.to_string());
         if !self.0.contains(&line) {

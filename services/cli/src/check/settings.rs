@@ -1,4 +1,4 @@
-//! What can be found without a server.
+//! The part of `offramp check` that needs no server, and is all that `--offline` runs.
 
 use std::sync::Arc;
 
@@ -8,7 +8,8 @@ use offramp_store::Store;
 
 use super::Report;
 
-/// Builds what the services would build, since only that reads variables and files.
+/// Builds the clients and handlers that the services would build, because the variables and files
+/// that the settings refer to are read only then.
 pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
     config.nats.as_ref().map(offramp_nats::Server::new).transpose()?;
     if config.scaler.is_some() {
@@ -44,7 +45,8 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
     Ok(report)
 }
 
-/// The setting that keeps a queue from looking ahead for urgent records, if it has any.
+/// For a queue whose records carry priorities, the setting that prevents it from reading ahead in
+/// Kafka for urgent ones, if there is such a setting.
 fn limit_on_priority(queue: &Queue) -> Option<&'static str> {
     let by_record = queue.rules.header.is_some() || queue.rules.field.is_some();
     match (queue.order, queue.delivery) {

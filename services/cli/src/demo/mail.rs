@@ -1,4 +1,4 @@
-//! The demo's messages.
+//! The messages that the demo produces and its handler receives.
 
 use std::time::{Duration, SystemTime};
 

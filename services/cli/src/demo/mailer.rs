@@ -1,4 +1,4 @@
-//! The demo's HTTP handler: it pretends to send mail, and reports what it is really given.
+//! The demo's HTTP handler. It pretends to send mail, and prints what Offramp delivers to it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -20,7 +20,7 @@ use super::screen::{Screen, Tag, time};
 use crate::output::printable;
 
 const SENDING_TAKES: Duration = Duration::from_millis(50);
-/// The mail server turns an invoice away this many times.
+/// How many attempts at an invoice fail, to show retries.
 const FAILURES: u32 = 2;
 
 pub struct Mailer {
@@ -43,7 +43,7 @@ impl Mailer {
 
     /// Waits until so many mails are sent in all.
     pub async fn await_sent(&self, count: u64) {
-        // The sender lives as long as `self`.
+        // This cannot fail, because the sender lives as long as `self`.
         let _ = self.sent.subscribe().wait_for(|&sent| sent >= count).await;
     }
 
@@ -51,7 +51,7 @@ impl Mailer {
         axum::serve(listener, Router::new().route("/send", post(send)).with_state(self)).await
     }
 
-    /// Gives the response, unless the mail is sent.
+    /// Prints what is notable about a mail, and returns an error response if the mail is to fail.
     fn refuse(&self, mail: &Mail, attempt: u32, place: &str) -> Option<Response> {
         let (screen, age, to) = (&self.screen, time(mail.age()), printable(&mail.to));
         match mail.kind {

@@ -1,7 +1,7 @@
-//! `offramp demo`: a mail queue on private servers, under an ordinary `offramp run`.
+//! `offramp demo`: a mail queue on temporary servers, under an ordinary `offramp run`.
 //!
-//! The *story* only produces. Every line about what became of a message comes from the *mailer*,
-//! which is the queue's handler, or from *watching* Redis, Kafka and NATS.
+//! `workload` only produces messages. Every line about what became of a message comes from
+//! `mailer`, the queue's handler, or from `monitor`, which watches Redis, Kafka and NATS.
 
 mod mail;
 mod mailer;
@@ -58,7 +58,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
 
     let screen = Screen::new(cx.stop.clone());
     let mailer = Arc::new(Mailer::new(screen.clone()));
-    // It outlives the workers, which finish their calls when they are stopped.
+    // The handler must outlive the workers, which finish their calls when they are stopped.
     tokio::spawn(mailer.clone().serve(handler));
     let mut servers = Servers::new(&settings)?;
     let demo = async {
@@ -97,7 +97,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Ends only if something fails.
+/// Produces the workload and shows its effects. Returns only if something fails.
 async fn perform(
     cx: &Context,
     admin: &Admin,

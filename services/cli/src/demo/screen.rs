@@ -1,4 +1,5 @@
-//! The demo's lines. They only scroll, so they read the same in a terminal and in a file.
+//! Prints the demo's output. Lines are never redrawn, so they read the same in a terminal and in a
+//! file.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -12,7 +13,7 @@ use offramp_runtime::CancellationToken;
 const BAR_CELLS: usize = 20;
 const MESSAGES_PER_CELL: u64 = 200;
 
-// Select Graphic Rendition codes.
+// These are ANSI codes for text styles.
 const BOLD: &str = "1";
 const DIM: &str = "2";
 const GREEN: &str = "32";

@@ -1,4 +1,4 @@
-//! The demo's own Redis, NATS and `offramp run`, and the folder that they live in.
+//! Starts and stops the demo's own Redis, NATS and `offramp run`, in a temporary folder.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};
@@ -70,7 +70,7 @@ impl Servers {
         Ok(servers)
     }
 
-    /// The configuration.
+    /// The path of the configuration file.
     pub fn file(&self) -> PathBuf {
         self.folder.path().join("offramp.toml")
     }
@@ -113,7 +113,7 @@ impl Servers {
         Ok(())
     }
 
-    /// Waits until one of them ends, and says so with the end of its log.
+    /// Waits until one of the processes ends, and returns an error that quotes its log.
     pub async fn failure(&mut self) -> anyhow::Error {
         let waits = self.running.iter_mut().map(|(_, child)| child.wait().boxed());
         let (status, which, _) = select_all(waits).await;
@@ -130,7 +130,7 @@ impl Servers {
         anyhow!("the demo's {name} {problem}; its log ends:\n{last}")
     }
 
-    /// Offramp first, since it needs the others to stop cleanly.
+    /// Stops the processes in reverse order, since Offramp needs the servers to stop cleanly.
     pub async fn stop(self) -> anyhow::Result<()> {
         for (_, child) in self.running.into_iter().rev() {
             child.stop(GRACE).await;

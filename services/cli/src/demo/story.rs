@@ -1,4 +1,5 @@
-//! What the demo produces, and when. Each step waits for the last, however slow the machine.
+//! What the demo produces, and when. Each step waits for the effect of the previous one, so the
+//! demo also works on a slow machine.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -25,7 +26,7 @@ struct Story<'a> {
     screen: &'a Screen,
 }
 
-/// Round after round, until producing fails.
+/// Repeats the workload until producing fails.
 pub async fn tell(
     config: &Config,
     mailer: &Mailer,
@@ -45,7 +46,8 @@ pub async fn tell(
         }
         screen.heading("\nWith nothing to do, the workers go");
         screen.event(Tag::Produce, "no more receipts");
-        // Someone may keep the queue busy from the dashboard, or run a worker of their own.
+        // The wait is limited, because a user may keep the queue busy from the dashboard, or run a
+        // worker of their own.
         let idle = status.wait_for(|status| status.workers == 0);
         let _ = tokio::time::timeout(Duration::from_secs(30), idle).await;
         sleep(Duration::from_secs(2)).await;

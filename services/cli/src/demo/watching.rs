@@ -1,4 +1,4 @@
-//! What the demo sees in Redis, Kafka and NATS.
+//! Watches Redis, Kafka and NATS during the demo, and prints what changes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::output::{counted, printable};
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LOOKS_PER_ROW: u32 = 4;
 
-/// Waits until the partitions are open and the lag monitor has spoken.
+/// Waits until the partitions are open and the lag monitor has made its first decision.
 pub async fn await_services(admin: &Admin) {
     let store = &admin.store;
     while !store.all_cursors().await.is_ok_and(|open| open.len() >= PARTITIONS as usize)
@@ -45,7 +45,7 @@ pub async fn scale_events(
         let Ok(event) = event else { continue };
         let scale = event.data;
         if scale.service == Service::Worker.name() && scale.desired != last {
-            // What follows a semicolon is detail that the dashboard has room for.
+            // Only the reason's first clause fits on a line. The dashboard shows the rest.
             let reason = printable(scale.reason.split(';').next().unwrap_or_default());
             screen.event(Tag::Nats, format!("workers {last} → {}: {reason}", scale.desired));
             last = scale.desired;

@@ -1,4 +1,4 @@
-//! The status's problems, the worst first, each with its remedy.
+//! Renders the problems of `offramp status`, the worst first, each with its remedy.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -92,7 +92,8 @@ impl Screen {
     }
 }
 
-/// Whether `other` is the same message as `problem`, held for an operator, which says it all.
+/// Whether `other` says that the message of `problem` is held for an operator, which makes
+/// `problem` redundant.
 fn holds_key(other: &Problem, problem: &Problem) -> bool {
     other.subject() == (Code::KeyHeld, problem.topic.as_deref(), problem.partition)
         && other.offset == problem.offset

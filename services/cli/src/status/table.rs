@@ -1,4 +1,5 @@
-//! The status's table: a row for each queue and priority, and under `--watch` its pace.
+//! Renders the table of `offramp status`: a row for each queue and priority, with the throughput
+//! under `--watch`.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -16,7 +17,8 @@ const COLUMNS: [&str; 10] = [
     "UNREAD", "READY", "RUNNING", "BLOCKED", "PARKED", "DONE", "DEAD", "WAITING", "WORKERS",
     "DONE/S",
 ];
-/// The columns that a narrow terminal goes without, in the order in which it loses them.
+/// The columns that are dropped, in this order, to fit a narrow terminal. The one without a name is
+/// the chart of the rate.
 const DISPENSABLE: [&str; 6] = ["", "BLOCKED", "DONE", "WORKERS", "WAITING", "RUNNING"];
 
 type Cell = (String, Style);

@@ -1,4 +1,4 @@
-//! The status as people read it: the problems and then the table, fitted to the screen.
+//! Lays out the text of `offramp status`: the problems and then the table, fitted to the terminal.
 
 use std::collections::HashMap;
 use std::io::{IsTerminal, stdout};
@@ -14,7 +14,7 @@ pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
 pub const GREEN: Style = AnsiColor::Green.on_default();
 
-/// Where the status goes.
+/// The size and colour support of standard output.
 #[derive(Clone, Copy)]
 pub struct Screen {
     /// Columns and rows, if it is a terminal.
