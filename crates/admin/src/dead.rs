@@ -87,7 +87,7 @@ pub struct DeadLetter {
 /// The messages that have been redriven. It maps the hash of a message id to the failure time of
 /// the newest letter that was copied.
 #[derive(Default)]
-pub(crate) struct Redriven(HashMap<u128, Timestamp>);
+pub(crate) struct RedrivenMessages(HashMap<u128, Timestamp>);
 
 impl Admin {
     /// Up to `limit` letters that match, the newest first, from `after` on. It needs only Kafka.
@@ -102,7 +102,9 @@ impl Admin {
         let (extent, redriven) = match (extent?, redriven) {
             // A user who may not read the redrive topic can still list letters. None is then shown
             // as redriven.
-            (extent, Err(Error::Kafka(KafkaError::Denied { .. }))) => (extent, Redriven::default()),
+            (extent, Err(Error::Kafka(KafkaError::Denied { .. }))) => {
+                (extent, RedrivenMessages::default())
+            }
             (extent, redriven) => (extent, redriven?),
         };
         let matches = filter.matcher();
@@ -134,7 +136,7 @@ impl Admin {
     }
 
     /// Reads which messages were redriven from the redrive topic itself, so Redis is not needed.
-    pub(crate) async fn redriven(&self, report: OnProgress<'_>) -> Result<Redriven, Error> {
+    pub(crate) async fn redriven(&self, report: OnProgress<'_>) -> Result<RedrivenMessages, Error> {
         let extent = self.cluster.extent(&self.queue.redrive_topic).await?;
         let mut copies = HashMap::new();
         let visit = |_, letter: &DeadLetterHeaders<'_>, _: &FetchedRecord| {
@@ -142,7 +144,7 @@ impl Admin {
             *newest = letter.failed_at.max(*newest);
         };
         self.scan_letters(&extent, Task::ReadingRedrives, report, visit).await?;
-        Ok(Redriven(copies))
+        Ok(RedrivenMessages(copies))
     }
 
     /// Visits this queue's letters. Other queues, and anyone else, may write to the same topic.
@@ -170,7 +172,7 @@ impl Admin {
     }
 }
 
-impl Redriven {
+impl RedrivenMessages {
     /// Whether this letter was copied, or a later one of the same message.
     pub fn has(&self, letter: &DeadLetterHeaders<'_>) -> bool {
         self.0.get(&id_hash(letter)).is_some_and(|newest| *newest >= letter.failed_at)

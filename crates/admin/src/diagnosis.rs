@@ -14,9 +14,9 @@ use crate::transactions::open_transactions;
 use crate::{KafkaView, count, describe, roughly};
 
 /// How many partitions are named for one kind of problem.
-const SHOWN: usize = 10;
+const MAX_PARTITIONS_SHOWN: usize = 10;
 /// Lower priorities always wait a little, so a wait is reported only once it is this long.
-const STARVING: Duration = Duration::from_secs(10);
+const STARVED_AFTER: Duration = Duration::from_secs(10);
 
 /// Returns the queue's problems, the worst first.
 pub(crate) fn diagnose(
@@ -31,7 +31,7 @@ pub(crate) fn diagnose(
     match kafka {
         Ok(kafka) => {
             found.problems.extend(kafka.catalog.missing_topics(queue, redis.now));
-            found.problems.extend(open_transactions(kafka, redis.now).take(SHOWN));
+            found.problems.extend(open_transactions(kafka, redis.now).take(MAX_PARTITIONS_SHOWN));
         }
         Err(error) => found.problems.push(error.problem(Code::KafkaDown, redis.now)),
     }
@@ -39,7 +39,7 @@ pub(crate) fn diagnose(
     found.settings();
     found.messages();
     found.budgets();
-    found.pace();
+    found.throughput();
     found.problems.extend(crate::order_problems::find(queue, redis, status));
     found.problems.extend(crate::pause::problems(&queue.name, redis));
     let mut problems = found.problems;
@@ -171,34 +171,34 @@ impl Diagnosis<'_> {
             };
             Some(problem(Code::KeyHeld, progress, progress.first_held.as_ref()?, preface))
         });
-        self.problems.extend(held.take(SHOWN));
+        self.problems.extend(held.take(MAX_PARTITIONS_SHOWN));
         let holders = progress.iter().filter_map(|progress| {
             let holder = progress.holder.as_ref()?;
             // The oldest unfinished message always holds back the commit. That is worth reporting
             // only if later messages have finished, or the message itself is in trouble.
             let is_overtaken = progress.newest_finished > holder.offset;
-            let is_news = match holder.waiting_for {
+            let is_notable = match holder.waiting_for {
                 WaitingFor::Worker => {
                     // With a backlog, concurrent calls overtake each other all the time, so being
                     // overtaken by no more offsets than there are running calls is normal.
                     let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
                     progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
-                        && self.is_lingering(holder, claimed.contains(&holder.message))
+                        && self.is_overdue(holder, claimed.contains(&holder.message))
                 }
                 WaitingFor::Time(_) => is_overtaken || !holder.history.error.is_empty(),
                 WaitingFor::Operator(_) => true,
                 WaitingFor::DeadLetter(_) => now.since(holder.history.failed_at) >= queue.lease,
                 WaitingFor::EarlierMessage { .. } | WaitingFor::Resume => false,
             };
-            is_news.then(|| problem(Code::CommitHeld, progress, holder, String::new()))
+            is_notable.then(|| problem(Code::CommitHeld, progress, holder, String::new()))
         });
-        let holders: Vec<_> = holders.take(SHOWN).collect();
+        let holders: Vec<_> = holders.take(MAX_PARTITIONS_SHOWN).collect();
         self.problems.extend(holders);
     }
 
     /// Whether a message has been runnable for a whole lease, and is either still running or
     /// possibly held back by its priority.
-    fn is_lingering(&self, holder: &MessageDetails, is_claimed: bool) -> bool {
+    fn is_overdue(&self, holder: &MessageDetails, is_claimed: bool) -> bool {
         let since = holder.staged_at.max(holder.history.due);
         self.redis.now.since(since) >= self.queue.lease
             && (is_claimed || self.status.priorities.len() > 1)
@@ -245,7 +245,7 @@ impl Diagnosis<'_> {
         }
     }
 
-    fn pace(&mut self) {
+    fn throughput(&mut self) {
         let (queue, live, status) = (self.queue, &self.redis.live, self.status);
         if live.paused {
             self.add(
@@ -283,9 +283,14 @@ impl Diagnosis<'_> {
             .filter(|_| queue.weights.is_none() && status.workers > 0)
         {
             let waited = Duration::from_secs_f64(level.oldest_ready_age_seconds.unwrap_or(0.0));
-            let gate = live.summary.unread_priority.filter(|gate| gate.index() < number);
-            if waited >= STARVING.min(queue.lease) && (ahead > 0 || gate.is_some()) {
-                let more = if gate.is_some() { ", and more that are still unread" } else { "" };
+            let unread_priority = live
+                .summary
+                .unread_priority
+                .filter(|unread_priority| unread_priority.index() < number);
+            if waited >= STARVED_AFTER.min(queue.lease) && (ahead > 0 || unread_priority.is_some())
+            {
+                let more =
+                    if unread_priority.is_some() { ", and more that are still unread" } else { "" };
                 let message = format!(
                     "{} {} messages have waited {} behind {} more urgent ones{more}",
                     count(level.ready),

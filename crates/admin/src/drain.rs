@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_millis(50);
 /// waiting to join its group.
 const STALL: Duration = Duration::from_secs(3);
 const UNREAD_STALL: Duration = Duration::from_secs(30);
-const LISTED: usize = 20;
+const MAX_LISTED: usize = 20;
 
 /// How a drain ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,20 +42,20 @@ impl Admin {
         // Writing a dead letter may finish a message above the boundary, so the boundary is
         // computed again after each round.
         loop {
-            let redis = self.halt(report).await?;
+            let redis = self.pause_and_await_idle(report).await?;
             let boundary = self.boundary(&redis).await?;
-            if gaps(&redis, &boundary) == Some(0) {
+            if unfinished_below(&redis, &boundary) == Some(0) {
                 self.await_commits(&boundary, report).await?;
                 return Ok(Drained::At(boundary));
             }
-            if let Some(blocked) = self.fill(&boundary, report).await? {
+            if let Some(blocked) = self.finish_below(&boundary, report).await? {
                 return Ok(blocked);
             }
         }
     }
 
     /// Pauses the queue, and returns its state once nothing runs and its progress is up to date.
-    async fn halt(&self, report: OnProgress<'_>) -> Result<Overview, Error> {
+    async fn pause_and_await_idle(&self, report: OnProgress<'_>) -> Result<Overview, Error> {
         let (nothing, task) = (DrainBoundary::new(), Task::AwaitingCalls);
         let is_quiet = |redis: &Overview| {
             let dead_lettering: u64 =
@@ -66,7 +66,7 @@ impl Admin {
         let (began, mut total, mut was_quiet) = (self.store.now(), 0, false);
         self.redis(self.store.request_commit().await)?;
         loop {
-            let redis = self.look(&nothing, true).await?;
+            let redis = self.checked_overview(&nothing, true).await?;
             // Wait for the committer to check Kafka, where someone may have moved the offsets.
             if is_quiet(&redis) && redis.live.checked >= began {
                 if std::mem::replace(&mut was_quiet, true) {
@@ -112,7 +112,7 @@ impl Admin {
 
     /// Runs the messages below the boundary. Returns `None` once all are finished, or else the
     /// parked messages that block the drain.
-    async fn fill(
+    async fn finish_below(
         &self,
         boundary: &DrainBoundary,
         report: OnProgress<'_>,
@@ -120,8 +120,8 @@ impl Admin {
         self.redis(self.store.stop_at(boundary, false).await)?;
         let (mut total, mut last, mut since) = (0, None, Instant::now());
         loop {
-            let redis = self.look(boundary, false).await?;
-            let left = gaps(&redis, boundary);
+            let redis = self.checked_overview(boundary, false).await?;
+            let left = unfinished_below(&redis, boundary);
             if std::mem::replace(&mut last, left) != left {
                 since = Instant::now();
             }
@@ -143,7 +143,7 @@ impl Admin {
             let is_idle =
                 redis.live.summary.priorities.iter().all(|of| of.runnable + of.dead_lettering == 0);
             if is_idle && redis.live.inbox == 0 && since.elapsed() >= stall {
-                if let Some(blocked) = self.obstacles().await? {
+                if let Some(blocked) = self.blocking_messages().await? {
                     return Ok(Some(blocked));
                 }
                 since = Instant::now();
@@ -152,15 +152,15 @@ impl Admin {
         }
     }
 
-    async fn obstacles(&self) -> Result<Option<Drained>, Error> {
+    async fn blocking_messages(&self) -> Result<Option<Drained>, Error> {
         let ((snapshot, _), now) = (self.redis(self.store.snapshot().await)?, self.store.now());
         let list = move |view: MessageView<'_>| {
-            let tell = |(partition, message): (Partition, MessageDetails)| {
+            let with_description = |(partition, message): (Partition, MessageDetails)| {
                 let address = MessageAddress { partition, offset: message.offset };
                 (address, describe(&message, false, now))
             };
             let mut parked = view.delayed_or_held();
-            let first: Vec<_> = parked.by_ref().take(LISTED).map(tell).collect();
+            let first: Vec<_> = parked.by_ref().take(MAX_LISTED).map(with_description).collect();
             let total = (first.len() + parked.count()) as u64;
             (total > 0).then_some(Drained::Blocked { total, first })
         };
@@ -175,11 +175,11 @@ impl Admin {
         let partitions: Vec<_> = boundary.keys().cloned().collect();
         loop {
             let commits = self.cluster.committed(&self.queue.group, &partitions).await?;
-            let redis = self.look(&DrainBoundary::new(), true).await?;
-            let is_there = |(partition, edge): &(&Partition, &Offset)| {
+            let redis = self.checked_overview(&DrainBoundary::new(), true).await?;
+            let is_committed = |(partition, edge): &(&Partition, &Offset)| {
                 commits.get(partition).is_some_and(|commit| commit.offset == **edge)
             };
-            let (done, total) = (boundary.iter().filter(is_there).count(), boundary.len());
+            let (done, total) = (boundary.iter().filter(is_committed).count(), boundary.len());
             if done == total {
                 return Ok(());
             }
@@ -187,7 +187,7 @@ impl Admin {
                 boundary.get(&of.partition).is_some_and(|edge| *edge != of.unfinished.position())
             };
             if redis.progress.iter().any(has_moved) {
-                return Err(self.disturbed());
+                return Err(self.interrupted_error());
             }
             report(TaskProgress { task: Task::Committing, done: done as u64, total: total as u64 });
             sleep(POLL).await;
@@ -196,10 +196,14 @@ impl Admin {
 
     /// Reads the queue's state. Fails if someone else has changed its pause or its boundary, or a
     /// service reports a problem that would keep the drain from ending.
-    async fn look(&self, boundary: &DrainBoundary, paused: bool) -> Result<Overview, Error> {
+    async fn checked_overview(
+        &self,
+        boundary: &DrainBoundary,
+        paused: bool,
+    ) -> Result<Overview, Error> {
         let redis = self.redis(self.store.overview().await)?;
         if redis.pauses.boundary.as_ref() != Some(boundary) || redis.live.paused != paused {
-            return Err(self.disturbed());
+            return Err(self.interrupted_error());
         }
         let mut problems = redis.processes.iter().flat_map(|process| &process.problems);
         match problems.find(|problem| matches!(problem.code, Code::GroupInUse | Code::NoOffsets)) {
@@ -208,7 +212,7 @@ impl Admin {
         }
     }
 
-    fn disturbed(&self) -> Error {
+    fn interrupted_error(&self) -> Error {
         Error::Refused(format!(
             "the queue {} is not drained: it was paused, resumed or moved meanwhile, or Redis lost its state; drain it again",
             self.queue.name
@@ -217,7 +221,7 @@ impl Admin {
 }
 
 /// How many offsets below the boundary may be unfinished; `None` while a partition is not open.
-fn gaps(redis: &Overview, boundary: &DrainBoundary) -> Option<u64> {
+fn unfinished_below(redis: &Overview, boundary: &DrainBoundary) -> Option<u64> {
     let left: BTreeMap<_, _> =
         redis.progress.iter().map(|of| (&of.partition, &of.unfinished.by_cursor)).collect();
     let below = |(partition, edge): (_, &Offset)| {

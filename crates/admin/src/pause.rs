@@ -59,7 +59,7 @@ pub(crate) fn problems(queue: &str, redis: &Overview) -> Vec<Problem> {
     };
     let mut problems: Vec<_> = redis.pauses.scopes.iter().map(paused).collect();
     if redis.pauses.boundary.is_some() && !redis.live.paused {
-        let message = "a drain has begun, so only the gaps above the commit run";
+        let message = "a drain has begun, so only messages that precede finished ones run";
         let remedy = format!("offramp drain {queue} to finish it, or offramp resume {queue}");
         problems.push(Problem::new(Code::Paused, redis.now, message, remedy));
     }

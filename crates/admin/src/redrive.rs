@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::dead::id_hash;
-use crate::superseded::Original;
+use crate::superseded::OriginalRecord;
 use crate::{Admin, Error, LetterCursor, LetterFilter, OnProgress, Superseded, Task, TaskProgress};
 
 /// How many letters are read at once, and how many copies may await the broker's acknowledgement.
@@ -35,16 +35,16 @@ pub struct Redrive {
 }
 
 /// A message that has been dead-lettered and not redriven since.
-struct Waiting {
+struct DeadMessage {
     id: String,
-    original: Original,
+    original: OriginalRecord,
     newest_letter: LetterCursor,
     /// One of its letters matches the filter.
     is_wanted: bool,
 }
 
 /// The partition and offset of each letter to copy.
-type Chosen = BTreeSet<(i32, Offset)>;
+type LetterOffsets = BTreeSet<(i32, Offset)>;
 
 impl Admin {
     /// Runs the messages of the matching letters again. It is safe to interrupt and to repeat.
@@ -58,27 +58,28 @@ impl Admin {
     ) -> Result<Redrive, Error> {
         // A lease in Redis allows one redrive at a time. Two at once would miss each other's copies
         // and run messages twice.
-        let mut turn = None;
+        let mut lease = None;
         if !dry_run {
             self.identify_cluster().await;
             let name = format!("process {}", std::process::id());
-            let turn = turn.insert(Presence::exclusive(&self.store, &self.queue, "redrive", name));
-            while tokio::time::timeout(self.store.heartbeat(), turn.lead()).await.is_err() {
+            let lease =
+                lease.insert(Presence::exclusive(&self.store, &self.queue, "redrive", name));
+            while tokio::time::timeout(self.store.heartbeat(), lease.lead()).await.is_err() {
                 self.redis(self.store.live_summary().await)?;
                 report(TaskProgress { task: Task::AwaitingOtherRedrive, done: 0, total: 0 });
             }
         }
         let redrive = async {
             let extent = self.letter_extent().await?;
-            let (matched, waiting) = self.waiting_messages(filter, &extent, report).await?;
+            let (matched, waiting) = self.dead_messages(filter, &extent, report).await?;
             let mut wanted = Vec::from_iter(waiting.iter().filter(|message| message.is_wanted));
             let mut superseded = Vec::new();
             if !include_superseded && filter.ids.is_empty() && self.queue.order != Order::None {
                 superseded = self.leave_out_superseded(&mut wanted, &waiting, report).await?;
             }
-            if let Some(turn) = &turn {
+            if let Some(lease) = &lease {
                 for chosen in passes(&wanted) {
-                    self.copy(&chosen, extent.clone(), turn, report).await?;
+                    self.copy(&chosen, extent.clone(), lease, report).await?;
                 }
             }
             let redriven = wanted.len() as u64;
@@ -86,19 +87,19 @@ impl Admin {
             Ok(Redrive { matched, redriven, skipped, superseded, dry_run })
         };
         let result = redrive.await;
-        if let Some(turn) = turn {
-            turn.leave().await;
+        if let Some(lease) = lease {
+            lease.leave().await;
         }
         result
     }
 
     /// Returns how many letters match, and all dead messages, sorted by partition, key and offset.
-    async fn waiting_messages(
+    async fn dead_messages(
         &self,
         filter: &LetterFilter,
         extent: &OffsetRanges,
         report: OnProgress<'_>,
-    ) -> Result<(u64, Vec<Waiting>), Error> {
+    ) -> Result<(u64, Vec<DeadMessage>), Error> {
         let (redriven, matches) = (self.redriven(report).await?, filter.matcher());
         let (mut matched, mut messages) = (0, HashMap::new());
         let visit =
@@ -106,9 +107,9 @@ impl Admin {
                 let is_match = matches(letter);
                 matched += u64::from(is_match);
                 if !redriven.has(letter) {
-                    let message = messages.entry(id_hash(letter)).or_insert_with(|| Waiting {
+                    let message = messages.entry(id_hash(letter)).or_insert_with(|| DeadMessage {
                         id: letter.id.to_owned(),
-                        original: Original {
+                        original: OriginalRecord {
                             partition: Partition::new(letter.topic, letter.partition),
                             topic_id: letter.topic_id,
                             key: key_hash(record.key()),
@@ -129,14 +130,14 @@ impl Admin {
 
     async fn leave_out_superseded(
         &self,
-        wanted: &mut Vec<&Waiting>,
-        all: &[Waiting],
+        wanted: &mut Vec<&DeadMessage>,
+        all: &[DeadMessage],
         report: OnProgress<'_>,
     ) -> Result<Vec<Superseded>, Error> {
         let keyed = wanted.iter().map(|message| &message.original).filter(|of| of.key != 0);
         let dead = HashSet::from_iter(all.iter().map(|message| &message.original));
         let later = self.superseding(&Vec::from_iter(keyed), &dead, report).await?;
-        let describe = |Waiting { id, original, .. }: &Waiting| Superseded {
+        let describe = |DeadMessage { id, original, .. }: &DeadMessage| Superseded {
             topic: original.partition.topic.to_string(),
             partition: original.partition.number,
             offset: original.offset,
@@ -151,9 +152,9 @@ impl Admin {
 
     async fn copy(
         &self,
-        chosen: &Chosen,
+        chosen: &LetterOffsets,
         mut extent: OffsetRanges,
-        turn: &Presence,
+        lease: &Presence,
         report: OnProgress<'_>,
     ) -> Result<(), Error> {
         for (Partition { number, .. }, range) in &mut extent {
@@ -171,11 +172,11 @@ impl Admin {
             let mut letters = Vec::new();
             let keep = |partition: &Partition, record: &FetchedRecord| {
                 if chosen.contains(&(partition.number, record.offset())) {
-                    letters.push(Owned::from(record));
+                    letters.push(OwnedLetter::from(record));
                 }
             };
             more = scan.read(RECORDS_PER_READ, keep).await?;
-            if !turn.leads() {
+            if !lease.leads() {
                 let why = "the redrive lost its lease in Redis; run it again to copy the rest";
                 return Err(Error::Refused(why.to_owned()));
             }
@@ -199,20 +200,20 @@ impl Admin {
 /// One pass copies letters in the order in which they are stored. If a message has failed twice,
 /// its newest letter may come after that of its key's next message, which must then wait for a
 /// later pass.
-fn passes(messages: &[&Waiting]) -> Vec<Chosen> {
-    let mut passes = Vec::<Chosen>::new();
-    let same_key = |Waiting { original: a, .. }: &&Waiting,
-                    Waiting { original: b, .. }: &&Waiting| {
+fn passes(messages: &[&DeadMessage]) -> Vec<LetterOffsets> {
+    let mut passes = Vec::<LetterOffsets>::new();
+    let same_key = |DeadMessage { original: a, .. }: &&DeadMessage,
+                    DeadMessage { original: b, .. }: &&DeadMessage| {
         a.key != 0 && (&a.partition, a.key) == (&b.partition, b.key)
     };
     for of_key in messages.chunk_by(same_key) {
         let (mut pass, mut last) = (0, None::<LetterCursor>);
-        for &&Waiting { newest_letter: letter, .. } in of_key {
+        for &&DeadMessage { newest_letter: letter, .. } in of_key {
             let follows = |last: LetterCursor| {
                 last.partition == letter.partition && last.offset < letter.offset
             };
             pass += usize::from(!last.replace(letter).is_none_or(follows));
-            passes.resize_with(passes.len().max(pass + 1), Chosen::new);
+            passes.resize_with(passes.len().max(pass + 1), LetterOffsets::new);
             passes[pass].insert((letter.partition, letter.offset));
         }
     }
@@ -220,13 +221,13 @@ fn passes(messages: &[&Waiting]) -> Vec<Chosen> {
 }
 
 /// A letter's bytes, copied so that they outlive the reader's buffer.
-struct Owned {
+struct OwnedLetter {
     key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,
     headers: RecordWriter,
 }
 
-impl From<&FetchedRecord> for Owned {
+impl From<&FetchedRecord> for OwnedLetter {
     fn from(record: &FetchedRecord) -> Self {
         let mut headers = RecordWriter::default();
         headers.headers(record.headers());
@@ -234,7 +235,7 @@ impl From<&FetchedRecord> for Owned {
     }
 }
 
-impl Owned {
+impl OwnedLetter {
     async fn send(&self, producer: &Producer, topic: &str) -> Result<Confirmation, KafkaError> {
         let headers: Vec<_> = self.headers.packed().collect();
         let (key, value) = (self.key.as_deref(), self.value.as_deref());

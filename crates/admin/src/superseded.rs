@@ -25,7 +25,7 @@ pub struct Superseded {
 
 /// Identifies the record that a dead letter was made from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Original {
+pub(crate) struct OriginalRecord {
     pub partition: Partition,
     pub topic_id: TopicId,
     /// See [`offramp_core::key_hash`].
@@ -38,10 +38,10 @@ impl Admin {
     /// record in `dead` supersedes nothing, because it has not taken effect either.
     pub(crate) async fn superseding<'a>(
         &self,
-        records: &[&'a Original],
-        dead: &HashSet<&Original>,
+        records: &[&'a OriginalRecord],
+        dead: &HashSet<&OriginalRecord>,
         report: OnProgress<'_>,
-    ) -> Result<HashMap<&'a Original, Offset>, Error> {
+    ) -> Result<HashMap<&'a OriginalRecord, Offset>, Error> {
         let (mut ids, mut logs) = (BTreeMap::new(), OffsetRanges::new());
         for topic in HashSet::<&str>::from_iter(records.iter().map(|of| &*of.partition.topic)) {
             match self.cluster.topic(topic).await {
@@ -51,7 +51,7 @@ impl Admin {
             logs.extend(self.cluster.extent(topic).await?);
         }
         // If the topic was re-created, all its records are later than the original.
-        let first_later = |of: &Original| match ids.get(&of.partition) {
+        let first_later = |of: &OriginalRecord| match ids.get(&of.partition) {
             Some(&id) if of.topic_id.contradicts(id) => 0,
             _ => of.offset + 1,
         };
@@ -71,7 +71,7 @@ impl Admin {
                 return;
             };
             let (partition, topic_id) = (partition.clone(), ids[partition]);
-            if !dead.contains(&Original { partition, topic_id, key, offset }) {
+            if !dead.contains(&OriginalRecord { partition, topic_id, key, offset }) {
                 *newest = Some(offset);
             }
         };
@@ -82,7 +82,7 @@ impl Admin {
                 total,
             });
         }
-        let superseding = |&of: &&'a Original| {
+        let superseding = |&of: &&'a OriginalRecord| {
             let newest = (*newest.get(&of.partition)?.get(&of.key)?)?;
             (newest >= first_later(of)).then_some((of, newest))
         };

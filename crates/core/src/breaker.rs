@@ -20,11 +20,11 @@ pub struct Breaker {
     /// rather than an outage. Each time doubles the failures needed to open it, so that a long
     /// series of bad messages does not keep stopping the worker.
     false_alarms: u32,
-    outage: Option<Outage>,
+    outage: Option<HandlerOutage>,
 }
 
 #[derive(Debug)]
-struct Outage {
+struct HandlerOutage {
     since: Timestamp,
     error: String,
     probes: u32,
@@ -102,13 +102,13 @@ impl Breaker {
         self.successes = 0;
         self.failures = self.failures.saturating_add(1);
         if self.failures >= Self::THRESHOLD << self.false_alarms {
-            let begun = || Outage {
+            let new_outage = || HandlerOutage {
                 since: now,
                 error: String::new(),
                 probes: 0,
                 next_probe: now + FIRST_PAUSE,
             };
-            error.clone_into(&mut self.outage.get_or_insert_with(begun).error);
+            error.clone_into(&mut self.outage.get_or_insert_with(new_outage).error);
         }
     }
 }
@@ -151,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn a_false_alarm_doubles_the_patience() {
+    fn a_false_alarm_doubles_the_threshold() {
         let mut breaker = Breaker::default();
         fail(&mut breaker, 20, 1);
         breaker.record(&Outcome::Done, 1, Timestamp(0));

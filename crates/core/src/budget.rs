@@ -41,12 +41,12 @@ impl Budget {
         let rules = &cursor_rules.rules;
         // With a single cursor, a batch is charged to its topic's priority. Levels that no topic
         // has would never use their share, so they get none.
-        let pays = |account: &Priority| {
+        let has_share = |account: &Priority| {
             !cursor_rules.single_cursor
                 || *account == rules.default
                 || rules.topics.values().any(|mapped| mapped == account)
         };
-        let share = max_staged / rules.priorities().filter(pays).count() as u64;
+        let share = max_staged / rules.priorities().filter(has_share).count() as u64;
         let bytes = |usage: &Usage| u64::try_from(usage.bytes).unwrap_or(0);
         let mut budget = Self { share, used: [0; Priority::LIMIT], held: HashMap::default() };
         let mut parked = [0; Priority::LIMIT];
@@ -56,13 +56,13 @@ impl Budget {
                 false => budget.spend(&usage.partition, rules.level(&usage.level), bytes(usage)),
             }
         }
-        let mut overflow = budget.share_out_overflow(&parked, max_parked);
+        let mut overflow = budget.distribute_overflow(&parked, max_parked);
         for usage in usage.iter().filter(|usage| usage.parked) {
             let account = rules.level(&usage.level);
             // Each partition's charge is a fraction of the overflow that is still unassigned, so
             // the charges add up exactly despite rounding.
             let (overflow, parked) = (&mut overflow[account.index()], &mut parked[account.index()]);
-            let charged = part(*overflow, bytes(usage), *parked);
+            let charged = proportion(*overflow, bytes(usage), *parked);
             *overflow -= charged;
             *parked -= bytes(usage);
             budget.spend(&usage.partition, account, charged);
@@ -74,19 +74,19 @@ impl Budget {
     pub fn batch_bytes(&self) -> u64 {
         // Redis's allocator rounds a value up by as much as a quarter. A size just under a power of
         // two wastes almost nothing.
-        let class = 1 << (self.share / 32).clamp(1, 256 << 10).ilog2();
-        class - class / 64
+        let size_class = 1 << (self.share / 32).clamp(1, 256 << 10).ilog2();
+        size_class - size_class / 64
     }
 
     /// Whether the partition may stage another batch in this account.
     pub fn has_room(&self, partition: &Partition, account: Priority) -> bool {
-        self.holding(partition, account) < FREE_SPACE_FACTOR.saturating_mul(self.free(account))
+        self.held_by(partition, account) < FREE_SPACE_FACTOR.saturating_mul(self.free(account))
     }
 
     /// Whether a stopped reader should start again. This asks for twice the free space that
     /// [`Self::has_room`] does, so that a reader does not stop and start for every batch.
     pub fn has_ample_room(&self, partition: &Partition, account: Priority) -> bool {
-        self.holding(partition, account)
+        self.held_by(partition, account)
             < (FREE_SPACE_FACTOR / 2).saturating_mul(self.free(account))
     }
 
@@ -116,18 +116,19 @@ impl Budget {
     /// No account is charged more than its free space. The rest goes to the other accounts with
     /// parked bytes, least urgent first. Otherwise they could keep parking while the excess was
     /// charged to an account that has already stopped.
-    fn share_out_overflow(
+    fn distribute_overflow(
         &self,
         parked: &[u64; Priority::LIMIT],
         max_parked: u64,
     ) -> [u64; Priority::LIMIT] {
         let total: u64 = parked.iter().sum();
         let overflow = total.saturating_sub(max_parked);
-        let most = |account: usize| parked[account].min(self.free(Priority(account as u8)));
-        let mut charged = std::array::from_fn(|n| part(overflow, parked[n], total).min(most(n)));
+        let chargeable = |account: usize| parked[account].min(self.free(Priority(account as u8)));
+        let mut charged =
+            std::array::from_fn(|n| proportion(overflow, parked[n], total).min(chargeable(n)));
         let mut rest = overflow - charged.iter().sum::<u64>();
         for (account, charged) in charged.iter_mut().enumerate().rev() {
-            let more = rest.min(most(account) - *charged);
+            let more = rest.min(chargeable(account) - *charged);
             *charged += more;
             rest -= more;
         }
@@ -138,12 +139,12 @@ impl Budget {
         self.share.saturating_sub(self.used[account.index()])
     }
 
-    fn holding(&self, partition: &Partition, account: Priority) -> u64 {
+    fn held_by(&self, partition: &Partition, account: Priority) -> u64 {
         self.held.get(partition).map_or(0, |held| held[account.index()])
     }
 }
 
 /// `amount` × `numerator` ÷ `denominator`, rounded down and without overflow in the product.
-fn part(amount: u64, some: u64, all: u64) -> u64 {
-    (u128::from(amount) * u128::from(some) / u128::from(all.max(1))) as u64
+fn proportion(amount: u64, numerator: u64, denominator: u64) -> u64 {
+    (u128::from(amount) * u128::from(numerator) / u128::from(denominator.max(1))) as u64
 }

@@ -118,52 +118,57 @@ pub fn reconcile(queue: &str, start: Start, found: PartitionFacts<'_>) -> Commit
     }
     let ours = metadata.map(|metadata| &metadata.unfinished);
     let newest = stored.into_iter().chain(ours).map(|unfinished| unfinished.generation).max();
-    let anew = |offset, cause| {
+    let open_new_generation = |offset, cause| {
         let generation = newest.map_or(0, |generation| generation + 1);
         let unfinished = UnfinishedOffsets::at(offset, generation, log.topic_id);
         if log.end.is_some() { CommitStep::Open(unfinished, cause) } else { CommitStep::Wait }
     };
     let end = log.end.unwrap_or(Offset::MAX);
     // Offsets are invalid if they belong to another topic id or lie beyond the end of the log.
-    let is_void = |unfinished: &UnfinishedOffsets| {
+    let is_invalid = |unfinished: &UnfinishedOffsets| {
         unfinished.topic_id.contradicts(log.topic_id)
             || unfinished.furthest().max(unfinished.committed_ahead) > end
     };
     // If the topic id is unchanged, the log was only truncated. Everything below the lowest
     // unfinished offset has been handled, so reading resumes there and not at the log's start.
-    let restart = |unfinished: &UnfinishedOffsets| match unfinished.topic_id == log.topic_id
+    let open_changed_log = |unfinished: &UnfinishedOffsets| match unfinished.topic_id
+        == log.topic_id
         && log.topic_id != TopicId::default()
     {
-        true => anew(unfinished.commit().min(end).max(log.start), OpenCause::Recreated),
-        false => anew(log.start, OpenCause::Recreated),
+        true => {
+            open_new_generation(unfinished.commit().min(end).max(log.start), OpenCause::Recreated)
+        }
+        false => open_new_generation(log.start, OpenCause::Recreated),
     };
-    let follow = |ours: &UnfinishedOffsets, cause| match is_void(ours) {
-        true => restart(ours),
+    let open_from_commit = |ours: &UnfinishedOffsets, cause| match is_invalid(ours) {
+        true => open_changed_log(ours),
         false => CommitStep::Open(ours.clone(), cause),
     };
 
     match (stored, commit, ours) {
         // A commit without our metadata was made by another consumer or by a tool.
-        (_, Some(commit), None) if commit.offset > end => anew(log.start, OpenCause::Recreated),
-        (None, Some(commit), None) => anew(commit.offset, OpenCause::Adopted),
-        (Some(_), Some(commit), None) => anew(commit.offset, OpenCause::Seek),
-        (None, _, Some(ours)) => follow(ours, OpenCause::StateLost),
-        (Some(stored), _, Some(ours)) if ours.generation > stored.generation => {
-            follow(ours, OpenCause::Seek)
+        (_, Some(commit), None) if commit.offset > end => {
+            open_new_generation(log.start, OpenCause::Recreated)
         }
-        (Some(stored), ..) if is_void(stored) => restart(stored),
+        (None, Some(commit), None) => open_new_generation(commit.offset, OpenCause::Adopted),
+        (Some(_), Some(commit), None) => open_new_generation(commit.offset, OpenCause::Seek),
+        (None, _, Some(ours)) => open_from_commit(ours, OpenCause::StateLost),
+        (Some(stored), _, Some(ours)) if ours.generation > stored.generation => {
+            open_from_commit(ours, OpenCause::Seek)
+        }
+        (Some(stored), ..) if is_invalid(stored) => open_changed_log(stored),
         // The commit is newer than the state in Redis, so Redis was restored or has failed over.
         (Some(stored), _, Some(ours))
             if ours.generation == stored.generation
                 && (ours.position() > stored.position() || ours.version > stored.version) =>
         {
-            follow(ours, OpenCause::StateLost)
+            open_from_commit(ours, OpenCause::StateLost)
         }
         (Some(stored), _, Some(ours)) if stored == ours => CommitStep::Nothing,
         (Some(stored), ..) => CommitStep::Commit(stored.clone()),
         (None, None, None) => match start {
-            Start::Earliest => anew(log.start, OpenCause::New),
-            Start::Latest => anew(end, OpenCause::New),
+            Start::Earliest => open_new_generation(log.start, OpenCause::New),
+            Start::Latest => open_new_generation(end, OpenCause::New),
             Start::Committed => CommitStep::NoOffsets,
         },
     }

@@ -186,7 +186,7 @@ impl Cursors {
     /// The next offset to be staged for each account.
     pub fn next_by_account(&self, topic: &str) -> [Option<Offset>; Priority::LIMIT] {
         let mut next = [None; Priority::LIMIT];
-        for (_, _, account, first) in self.movable(topic) {
+        for (_, _, account, first) in self.movable_cursors(topic) {
             let lowest: &mut Option<Offset> = &mut next[account.index()];
             *lowest = Some(lowest.map_or(first, |lowest| lowest.min(first)));
         }
@@ -203,7 +203,7 @@ impl Cursors {
     ) -> ReadPass {
         let mut spans: Vec<_> =
             self.spans.iter().map(|span| (0, span.cursor_rules.rules.of_topic(topic))).collect();
-        for (span, cursor, account, first) in self.movable(topic) {
+        for (span, cursor, account, first) in self.movable_cursors(topic) {
             if first >= position && room(account) {
                 spans[span].0 |= 1 << cursor;
             }
@@ -254,7 +254,7 @@ impl Cursors {
     /// Moves the cursors past the records below `log_start`, which Kafka's retention has deleted.
     /// Returns how many unstaged offsets were lost.
     pub fn skip_to(&mut self, log_start: Offset) -> u64 {
-        let lost = Offsets::union(self.all()).count_below(log_start);
+        let lost = Offsets::union(self.all_cursors()).count_below(log_start);
         for span in &mut self.spans {
             span.cursors.iter_mut().for_each(|cursor| cursor.remove_below(log_start));
         }
@@ -265,7 +265,7 @@ impl Cursors {
     /// The offsets that are not staged yet. [`UnfinishedOffsets`] can describe only one set of
     /// rules, so what is left of older rule spans is added to every current cursor.
     pub fn unstaged(&self) -> UnfinishedOffsets {
-        let (current, older) = self.spans.split_last().expect("there is always an era");
+        let (current, older) = self.spans.split_last().expect("there is always a rule span");
         let with_older = |cursor| {
             Offsets::union(
                 older.iter().flat_map(|span| &span.cursors).chain(std::iter::once(cursor)),
@@ -283,7 +283,7 @@ impl Cursors {
 
     /// The lowest offset that is still to be staged.
     pub fn slowest(&self) -> Offset {
-        self.all().filter_map(Offsets::first).min().unwrap_or(0)
+        self.all_cursors().filter_map(Offsets::first).min().unwrap_or(0)
     }
 
     /// The offset from which no record has been staged.
@@ -313,10 +313,10 @@ impl Cursors {
     }
 
     fn current(&self) -> &RuleSpan {
-        self.spans.last().expect("there is always an era")
+        self.spans.last().expect("there is always a rule span")
     }
 
-    fn all(&self) -> impl Iterator<Item = &Offsets> {
+    fn all_cursors(&self) -> impl Iterator<Item = &Offsets> {
         self.spans.iter().flat_map(|span| &span.cursors)
     }
 
@@ -324,7 +324,10 @@ impl Cursors {
     ///
     /// A single cursor waits until all older spans are staged. Otherwise a key's later messages
     /// could be staged before its earlier ones.
-    fn movable(&self, topic: &str) -> impl Iterator<Item = (usize, usize, Priority, Offset)> {
+    fn movable_cursors(
+        &self,
+        topic: &str,
+    ) -> impl Iterator<Item = (usize, usize, Priority, Offset)> {
         let rules = &self.current().cursor_rules.rules;
         let spans = self.spans.iter().enumerate();
         spans.filter(|(index, span)| *index == 0 || !span.cursor_rules.single_cursor).flat_map(

@@ -55,7 +55,7 @@ mod tests {
     }
 
     #[test]
-    fn a_roster_that_began_after_the_loss_proves_nothing() {
+    fn workers_first_observed_after_the_loss_prove_nothing() {
         let mut known_workers = KnownWorkers::default();
         known_workers.observe(&[(1, Timestamp(60))], KEEP, Timestamp(70));
         assert!(!known_workers.all_heard_since(LOSS));

@@ -19,14 +19,14 @@ const FORMAT: Format = Format { what: "commit's metadata", version: 1 };
 /// The queue, generation, topic id, hash of the cursor rules, `committed_ahead`, version and each
 /// cursor's ranges. Ranges are stored as the distances from one edge to the next, and the last one
 /// has no end.
-type Packed = (String, u32, [u8; 16], [u8; 8], Offset, u64, Vec<Vec<u64>>);
+type RequiredFields = (String, u32, [u8; 16], [u8; 8], Offset, u64, Vec<Vec<u64>>);
 /// `awaits_offsets` and `unpaused_at`.
-type Rest = (bool, u64);
+type OptionalFields = (bool, u64);
 
 pub fn encode_metadata(metadata: &CommitMetadata) -> String {
     let CommitMetadata { queue, unfinished, awaits_offsets, unpaused_at } = metadata;
-    let steps = |by_cursor: &Offsets| {
-        let edges = by_cursor.ranges().iter().flat_map(|range| [range.start, range.end]);
+    let steps = |offsets: &Offsets| {
+        let edges = offsets.ranges().iter().flat_map(|range| [range.start, range.end]);
         let step =
             |last: &mut Offset, edge: Offset| Some(edge.abs_diff(std::mem::replace(last, edge)));
         edges.filter(|&edge| edge != Offset::MAX).scan(0, step).collect()
@@ -34,7 +34,7 @@ pub fn encode_metadata(metadata: &CommitMetadata) -> String {
     let UnfinishedOffsets { generation, topic_id, rules_hash, by_cursor, committed_ahead, version } =
         unfinished;
     let by_cursor = by_cursor.iter().map(steps).collect();
-    let packed: Packed = (
+    let packed: RequiredFields = (
         queue.to_owned(),
         *generation,
         topic_id.0,
@@ -43,9 +43,9 @@ pub fn encode_metadata(metadata: &CommitMetadata) -> String {
         *version,
         by_cursor,
     );
-    let (mut bytes, rest) = (FORMAT.encode_postcard(&packed), (*awaits_offsets, unpaused_at.0));
-    if rest != Rest::default() {
-        bytes = append(bytes, &rest);
+    let (mut bytes, optional) = (FORMAT.encode_postcard(&packed), (*awaits_offsets, unpaused_at.0));
+    if optional != OptionalFields::default() {
+        bytes = append(bytes, &optional);
     }
     format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
 }
@@ -56,10 +56,10 @@ pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error>
     let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
     let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
     let mut bytes = FORMAT.body(&bytes)?;
-    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor): Packed =
+    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor): RequiredFields =
         FORMAT.take(&mut bytes)?;
-    let (awaits_offsets, unpaused_at): Rest =
-        if bytes.is_empty() { Rest::default() } else { FORMAT.take(&mut bytes)? };
+    let (awaits_offsets, unpaused_at): OptionalFields =
+        if bytes.is_empty() { OptionalFields::default() } else { FORMAT.take(&mut bytes)? };
     let offsets = |steps: Vec<u64>| {
         let mut edges = vec![0_i64];
         for step in steps {
@@ -96,18 +96,14 @@ pub fn fit_metadata(queue: &str, unfinished: &mut UnfinishedOffsets, limit: usiz
         encode_metadata(&CommitMetadata { unpaused_at: Timestamp(u64::MAX), ..metadata }).len()
     };
     loop {
-        let most = unfinished
-            .by_cursor
-            .iter()
-            .map(|by_cursor| by_cursor.ranges().len())
-            .max()
-            .unwrap_or(0);
+        let most =
+            unfinished.by_cursor.iter().map(|offsets| offsets.ranges().len()).max().unwrap_or(0);
         if most <= 1 || length(unfinished) <= limit {
             return;
         }
         unfinished
             .by_cursor
             .iter_mut()
-            .for_each(|by_cursor| by_cursor.join_highest(most - most.div_ceil(8)));
+            .for_each(|offsets| offsets.join_highest(most - most.div_ceil(8)));
     }
 }

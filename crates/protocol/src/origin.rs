@@ -49,7 +49,7 @@ impl<'a> Origin<'a> {
         buffer.extend(copy.to_le_bytes());
         buffer.push(letter.topic.len() as u8);
         buffer.extend(letter.topic.bytes().chain(letter.id.bytes()));
-        Self::parse(buffer).expect("an envelope's names are short and plain")
+        Self::parse(buffer).expect("a dead letter's id and topic are short and plain")
     }
 
     #[cold]

@@ -172,7 +172,7 @@ proptest! {
     }
 
     #[test]
-    fn a_fitted_mark_keeps_the_position_and_all_unfinished_work(whole in unfinished(), damage in any::<Damage>()) {
+    fn fitted_metadata_keeps_the_position_and_all_unfinished_work(whole in unfinished(), damage in any::<Damage>()) {
         let mut fitted = whole.clone();
         fit_metadata("q", &mut fitted, METADATA_LIMIT);
         let unpaused_at = Timestamp(whole.version);

@@ -21,7 +21,7 @@ impl BoundChild {
         #[cfg(target_os = "linux")]
         {
             let parent = rustix::process::getpid();
-            let tether = move || {
+            let end_with_parent = move || {
                 rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
                 // The parent may have died before the death signal was set up.
                 let is_orphan = rustix::process::getppid() != Some(parent);
@@ -30,7 +30,7 @@ impl BoundChild {
             // SAFETY: the closure makes two system calls, and neither allocates nor locks.
             #[allow(unsafe_code)]
             unsafe {
-                command.pre_exec(tether);
+                command.pre_exec(end_with_parent);
             }
         }
         command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn().map(Self)

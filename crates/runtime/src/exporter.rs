@@ -24,7 +24,7 @@ use crate::{CancellationToken, Dependency, Service, instance_name};
 /// How many spans may wait for export. Further ones are dropped, so that work is never blocked.
 const QUEUE_SPANS: usize = 16_384;
 
-pub(crate) struct Collector {
+pub(crate) struct CollectorClient {
     destination: Destination,
     /// Not part of readiness, since work goes on without it.
     health: Dependency,
@@ -34,7 +34,7 @@ pub(crate) struct Collector {
     _running: DropGuard,
 }
 
-impl Collector {
+impl CollectorClient {
     /// `None` if tracing is off.
     pub fn new(telemetry: &Telemetry) -> Result<Option<Self>, Error> {
         let Some(destination) = Destination::new(telemetry)? else { return Ok(None) };

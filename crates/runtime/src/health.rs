@@ -12,7 +12,7 @@ use tracing::{info, warn};
 const REMIND_AFTER: Duration = Duration::from_secs(10);
 /// The least time between two logged outages of one server. A server that fails for one caller and
 /// works for another would otherwise flood the log.
-const RELAPSE_AFTER: Duration = Duration::from_secs(1);
+const MIN_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The dependencies of a process; `/readyz` names those that are down.
 #[derive(Clone, Debug, Default)]
@@ -36,17 +36,17 @@ impl Health {
 
 /// Something that a service needs. It counts as up until it fails.
 #[derive(Clone, Debug)]
-pub struct Dependency(Arc<Shared>);
+pub struct Dependency(Arc<DependencyState>);
 
 #[derive(Debug)]
-struct Shared {
+struct DependencyState {
     what: String,
     down: AtomicBool,
-    outage: Mutex<Outage>,
+    outage: Mutex<OutageLog>,
 }
 
 #[derive(Debug, Default)]
-struct Outage {
+struct OutageLog {
     error: String,
     last_logged: Option<Instant>,
     announced: bool,
@@ -58,7 +58,7 @@ impl Dependency {
 
     pub(crate) fn new(what: &str) -> Self {
         let (down, outage) = Default::default();
-        Self(Arc::new(Shared { what: what.to_owned(), down, outage }))
+        Self(Arc::new(DependencyState { what: what.to_owned(), down, outage }))
     }
 
     /// Logs the failure at once, and then at most every 10 s.
@@ -111,7 +111,7 @@ impl Dependency {
         let mut outage = lock(&self.0.outage);
         self.0.down.store(true, Ordering::Relaxed);
         error.clone_into(&mut outage.error);
-        let quiet = if outage.announced { REMIND_AFTER } else { RELAPSE_AFTER };
+        let quiet = if outage.announced { REMIND_AFTER } else { MIN_LOG_INTERVAL };
         let due = outage.last_logged.is_none_or(|last| now.duration_since(last) >= quiet);
         if due {
             (outage.last_logged, outage.announced) = (Some(now), true);

@@ -10,15 +10,15 @@ use crate::traces::HANDLE_TARGET;
 use crate::{LogFormat, Stderr, Tracing};
 
 /// Libraries log only warnings and errors, since the services log their own connection state.
-const USUAL: &str = "warn,offramp=info";
+const DEFAULT_FILTER: &str = "warn,offramp=info";
 
 /// Installs the logger. Only the first call in a process has an effect.
 pub(crate) fn install(format: LogFormat, tracing: &Tracing) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
     // The `handle` span puts the trace id in log lines, so it stays on whatever `RUST_LOG` says.
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::WARN.into())
-        .parse_lossy(format!("{},{HANDLE_TARGET}=error", wanted.as_deref().unwrap_or(USUAL)));
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).parse_lossy(
+        format!("{},{HANDLE_TARGET}=error", wanted.as_deref().unwrap_or(DEFAULT_FILTER)),
+    );
     let colour = io::stderr().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr);

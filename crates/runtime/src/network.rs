@@ -37,7 +37,7 @@ pub fn is_loopback(url: &Url) -> bool {
 pub fn trust_only(ca_file: &Path) -> Result<ClientConfig, String> {
     let listed =
         offramp_pem::read_certificates(ca_file).map_err(|error| format!("ca_file: {error}"))?;
-    let verifier = Verifier::new(listed.der).map_err(|error| {
+    let verifier = CaFileVerifier::new(listed.der).map_err(|error| {
         let path = ca_file.display();
         format!("ca_file: cannot use {path}: {error}; give a file of X.509 certificates")
     })?;
@@ -64,12 +64,12 @@ fn provider() -> Arc<CryptoProvider> {
 /// `openssl req -x509` marks a self-signed certificate as an authority, and rustls's own verifier
 /// refuses such a certificate from a server.
 #[derive(Debug)]
-struct Verifier {
+struct CaFileVerifier {
     listed: Vec<CertificateDer<'static>>,
     chains: Arc<WebPkiServerVerifier>,
 }
 
-impl Verifier {
+impl CaFileVerifier {
     fn new(listed: Vec<CertificateDer<'static>>) -> Result<Self, Box<dyn Error>> {
         let mut roots = RootCertStore::empty();
         listed.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
@@ -108,7 +108,7 @@ fn verify_listed(
     verify_server_name(&ParsedCertificate::try_from(der)?, name)
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CaFileVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

@@ -12,7 +12,7 @@ use crate::CancellationToken;
 
 /// A second signal within this time is ignored, because wrappers such as `timeout` deliver one
 /// signal twice: to the process and to its group.
-const ECHO: Duration = Duration::from_millis(50);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(50);
 
 /// Cancels `stop` on a signal. Once `stop` is cancelled for any reason, the process ends within
 /// `grace`. This has its own thread and runtime, so that a blocked service cannot delay it.
@@ -25,7 +25,7 @@ pub(crate) fn watch(stop: CancellationToken, grace: Duration) -> io::Result<()> 
     let watch = async move {
         if let Some(name) = stop.run_until_cancelled(signals.next()).await {
             stop.cancel();
-            let _ = timeout(ECHO, signals.next()).await;
+            let _ = timeout(DUPLICATE_WINDOW, signals.next()).await;
             info!("stopping on {name}; send it again to exit at once");
         }
         tokio::select! {

@@ -22,13 +22,13 @@ const READER_TIMEOUT: Duration = Duration::from_millis(250);
 static WRITER: OnceLock<Writer> = OnceLock::new();
 
 struct Writer {
-    state: Mutex<State>,
+    state: Mutex<OutputBuffer>,
     changed: Condvar,
     dropped: Counter,
 }
 
 #[derive(Default)]
-struct State {
+struct OutputBuffer {
     waiting: Vec<u8>,
     /// When the thread began the write that it is in.
     writing_since: Option<Instant>,
@@ -53,7 +53,8 @@ impl Write for Stderr {
 
     /// Waits until everything is written, unless nobody reads.
     fn flush(&mut self) -> io::Result<()> {
-        let is_written = |state: &State| state.waiting.is_empty() && state.writing_since.is_none();
+        let is_written =
+            |state: &OutputBuffer| state.waiting.is_empty() && state.writing_since.is_none();
         drop(WRITER.get().map(|writer| writer.await_reader(is_written)));
         Ok(())
     }
@@ -94,7 +95,10 @@ impl Writer {
     }
 
     /// Waits until the state is as wanted, or the reader has proved too slow.
-    fn await_reader(&self, is_wanted: impl Fn(&State) -> bool) -> std::sync::MutexGuard<'_, State> {
+    fn await_reader(
+        &self,
+        is_wanted: impl Fn(&OutputBuffer) -> bool,
+    ) -> std::sync::MutexGuard<'_, OutputBuffer> {
         let (mut state, began) = (lock(&self.state), Instant::now());
         while !is_wanted(&state)
             && let Some(left) =

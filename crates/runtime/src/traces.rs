@@ -21,7 +21,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::Service;
-use crate::exporter::Collector;
+use crate::exporter::CollectorClient;
 use crate::health::lock;
 use crate::otel_env::Sampling;
 
@@ -30,28 +30,28 @@ const FLUSH_WITHIN: Duration = Duration::from_secs(1);
 
 /// The traces of a process. The default is off.
 #[derive(Clone, Default)]
-pub struct Tracing(Option<Arc<Shared>>);
+pub struct Tracing(Option<Arc<TracerRegistry>>);
 
-struct Shared {
+struct TracerRegistry {
     /// One for each service, since a provider has one `service.name`.
     tracers: Mutex<BTreeMap<Service, (SdkTracerProvider, Tracer)>>,
-    collector: Collector,
+    collector: CollectorClient,
     sampling: Sampling,
 }
 
 impl Tracing {
     pub(crate) fn new(telemetry: &Telemetry) -> Result<Self, Error> {
-        let Some(collector) = Collector::new(telemetry)? else { return Ok(Self::default()) };
+        let Some(collector) = CollectorClient::new(telemetry)? else { return Ok(Self::default()) };
         let sampling = Sampling::new(telemetry)?;
-        let shared = Shared { tracers: Mutex::default(), collector, sampling };
+        let registry = TracerRegistry { tracers: Mutex::default(), collector, sampling };
         // Build one tracer now, so that wrong exporter settings are reported at start-up.
-        shared.tracer(Service::Worker)?;
-        Ok(Self(Some(Arc::new(shared))))
+        registry.tracer(Service::Worker)?;
+        Ok(Self(Some(Arc::new(registry))))
     }
 
     pub fn tracer(&self, service: Service) -> Tracer {
-        let Some(shared) = &self.0 else { return Tracer::default() };
-        let tracer = shared.tracer(service).unwrap_or_else(|error| {
+        let Some(registry) = &self.0 else { return Tracer::default() };
+        let tracer = registry.tracer(service).unwrap_or_else(|error| {
             tracing::warn!("the {service} goes without tracing: {error}");
             Tracer::default()
         });
@@ -60,9 +60,9 @@ impl Tracing {
 
     /// Sends what is queued, and blocks for a second at most.
     pub fn flush(&self) {
-        let Some(shared) = &self.0 else { return };
+        let Some(registry) = &self.0 else { return };
         let (working, all_done) = mpsc::channel::<()>();
-        for (provider, _) in lock(&shared.tracers).values() {
+        for (provider, _) in lock(&registry.tracers).values() {
             let (provider, working) = (provider.clone(), working.clone());
             let _ = std::thread::Builder::new().spawn(move || {
                 let _ = provider.force_flush();
@@ -82,7 +82,7 @@ impl Tracing {
     }
 }
 
-impl Shared {
+impl TracerRegistry {
     fn tracer(&self, service: Service) -> Result<Tracer, Error> {
         let mut tracers = lock(&self.tracers);
         if let Some((_, tracer)) = tracers.get(&service) {
@@ -98,11 +98,11 @@ impl Shared {
 /// Makes the spans of one service. The default makes none.
 #[derive(Clone, Default)]
 pub struct Tracer {
-    active: Option<Arc<Active>>,
+    active: Option<Arc<ActiveTracer>>,
     _exporting: Tracing,
 }
 
-struct Active {
+struct ActiveTracer {
     sdk: SdkTracer,
     sampling: Sampling,
     /// A private subscriber, used if the host program's own subscriber exports no spans.
@@ -112,7 +112,7 @@ struct Active {
 impl Tracer {
     fn new(provider: &SdkTracerProvider, sampling: Sampling) -> Self {
         let sdk = provider.tracer("offramp");
-        let active = Active { sdk, sampling, fallback: OnceLock::new() };
+        let active = ActiveTracer { sdk, sampling, fallback: OnceLock::new() };
         Self { active: Some(Arc::new(active)), _exporting: Tracing::default() }
     }
 
@@ -218,9 +218,9 @@ mod tests {
     use super::*;
 
     #[derive(Clone, Debug, Default)]
-    struct Kept(Arc<Mutex<Vec<SpanData>>>);
+    struct RecordingExporter(Arc<Mutex<Vec<SpanData>>>);
 
-    impl SpanExporter for Kept {
+    impl SpanExporter for RecordingExporter {
         async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
             lock(&self.0).extend(batch);
             Ok(())
@@ -230,8 +230,8 @@ mod tests {
     /// Records a `stage` span under a producer's span and a failed `handle` span under that, and
     /// checks what is exported.
     fn check_one_trace(subscriber: impl FnOnce(SdkTracer) -> Dispatch) {
-        let kept = Kept::default();
-        let provider = SdkTracerProvider::builder().with_simple_exporter(kept.clone()).build();
+        let exporter = RecordingExporter::default();
+        let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
         let tracer = Tracer::new(&provider, Sampling { ratio: 1.0, parent_based: true });
         let _default = tracing::dispatcher::set_default(&subscriber(provider.tracer("offramp")));
 
@@ -242,7 +242,7 @@ mod tests {
         Tracer::fail(&span, "HTTP 500");
         drop(span);
 
-        let spans = lock(&kept.0);
+        let spans = lock(&exporter.0);
         let [first, second] = &spans[..] else { panic!("expected two spans: {spans:?}") };
         assert_eq!((&*first.name, first.start_time, first.end_time), ("stage", start, end));
         assert_eq!(first.parent_span_id.to_bytes(), [7; 8]);

@@ -8,9 +8,9 @@ use offramp_admin::{
 };
 use offramp_core::Reason;
 
-use crate::meter::Meter;
-use crate::target::Named;
-use crate::{moment, output};
+use crate::progress::ProgressDisplay;
+use crate::target::QueueArgs;
+use crate::{output, time_flag};
 
 /// How many letters a list for people shows, and how much of each error.
 const PAGE: usize = 50;
@@ -25,16 +25,16 @@ const REASONS: [Reason; 5] =
   offramp dead redrive emails --error \"mailbox full\" --dry-run")]
 pub struct Args {
     #[command(subcommand)]
-    verb: Verb,
+    command: DeadCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
+enum DeadCommand {
     /// Show dead letters, the newest first
     #[command(after_help = "Example:\n  offramp dead list emails --since 2h --reason rejected")]
     List {
         #[command(flatten)]
-        which: Which,
+        filter_args: FilterArgs,
         /// Show at most this many [default: 50; no limit with --all or --json]
         #[arg(long, value_name = "N", conflicts_with = "all")]
         limit: Option<usize>,
@@ -50,7 +50,7 @@ enum Verb {
     )]
     Redrive {
         #[command(flatten)]
-        which: Which,
+        filter_args: FilterArgs,
         /// Also run those whose key has a newer message; this may overwrite newer data
         #[arg(long)]
         include_superseded: bool,
@@ -61,14 +61,14 @@ enum Verb {
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct FilterArgs {
     #[command(flatten)]
-    queue: Named,
+    queue: QueueArgs,
     /// Only those that failed at or after this time: RFC 3339, a UTC date, or an age such as 2h
-    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    #[arg(long, value_name = "TIME", value_parser = time_flag::parse)]
     since: Option<Timestamp>,
     /// Only those that failed before this time
-    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    #[arg(long, value_name = "TIME", value_parser = time_flag::parse)]
     until: Option<Timestamp>,
     /// Only those with this reason
     #[arg(long, ignore_case = true, value_parser = reasons())]
@@ -95,23 +95,28 @@ fn reasons() -> impl TypedValueParser<Value = Reason> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (Verb::List { which, .. } | Verb::Redrive { which, .. }) = &args.verb;
-    let Which { queue, since, until, reason, error, id, all, json } = which;
+    let (DeadCommand::List { filter_args, .. } | DeadCommand::Redrive { filter_args, .. }) =
+        &args.command;
+    let FilterArgs { queue, since, until, reason, error, id, all, json } = filter_args;
     let (error, ids) = (error.clone(), id.clone());
     let filter = LetterFilter { since: *since, until: *until, reason: *reason, error, ids };
-    let ((_, admin), meter) = (queue.open()?, Meter::new());
-    let report = move |progress| meter.show(progress);
-    match args.verb {
-        Verb::List { limit, after, .. } => {
+    let ((_, admin), display) = (queue.open()?, ProgressDisplay::new());
+    let report = move |progress| display.show(progress);
+    match args.command {
+        DeadCommand::List { limit, after, .. } => {
             let limit = limit.unwrap_or(if *all || *json { usize::MAX } else { PAGE });
             let page = admin.dead_letters(&filter, after, limit, &report).await?;
             drop(report);
             if *json { output::line(serde_json::to_string(&page)?) } else { list(&page) }
         }
-        Verb::Redrive { include_superseded, dry_run, .. } => {
+        DeadCommand::Redrive { include_superseded, dry_run, .. } => {
             let redrive = admin.redrive(&filter, include_superseded, dry_run, &report).await?;
             drop(report);
-            if *json { output::line(serde_json::to_string(&redrive)?) } else { sum_up(&redrive) }?;
+            if *json {
+                output::line(serde_json::to_string(&redrive)?)
+            } else {
+                print_summary(&redrive)
+            }?;
             anyhow::ensure!(
                 redrive.superseded.is_empty(),
                 "{} left out, as a later message of the same key has overtaken each; to run them \
@@ -126,11 +131,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 fn list(page: &LetterPage) -> anyhow::Result<()> {
     for letter in &page.letters {
         let DeadLetter { failed_at, topic, partition, offset, id, reason, attempts, .. } = letter;
-        let mark = if letter.redriven { "  (redriven)" } else { "" };
+        let suffix = if letter.redriven { "  (redriven)" } else { "" };
         let mut error: String = letter.error.chars().take(ERROR_CHARS).collect();
         error.extend((error.len() < letter.error.len()).then_some('…'));
         output::line(output::printable(&format!(
-            "{failed_at:.0}  {topic}/{partition}/{offset}  {id}  {reason}, attempt {attempts}{mark}: {error}"
+            "{failed_at:.0}  {topic}/{partition}/{offset}  {id}  {reason}, attempt {attempts}{suffix}: {error}"
         )))?;
     }
     let more = page.next.map(|next| format!("; for more, add --after {next}"));
@@ -144,7 +149,7 @@ fn list(page: &LetterPage) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn sum_up(redrive: &Redrive) -> anyhow::Result<()> {
+fn print_summary(redrive: &Redrive) -> anyhow::Result<()> {
     let Redrive { matched, redriven, skipped, dry_run, .. } = *redrive;
     for Superseded { topic, partition, offset, id, by_offset } in &redrive.superseded {
         output::line(format_args!(

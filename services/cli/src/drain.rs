@@ -11,49 +11,50 @@ use offramp_protocol::Severity;
 use offramp_runtime::Process;
 use offramp_runtime::Service::{Committer, Ingestor, Prioritizer, Worker};
 
-use crate::meter::Meter;
-use crate::target::Named;
-use crate::{output, stand_ins};
+use crate::progress::ProgressDisplay;
+use crate::target::QueueArgs;
+use crate::{output, temporary_services};
 
 /// How often a running drain checks for problems that hold it back.
-const DIAGNOSIS: Duration = Duration::from_secs(5);
+const DIAGNOSIS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Stop at a clean offset, so that a plain consumer can take over
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  offramp drain emails")]
 pub struct Args {
     #[command(flatten)]
-    queue: Named,
+    queue: QueueArgs,
 }
 
 pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let (config, admin) = args.queue.open()?;
-    let (meter, gaps) = (Meter::new(), AtomicU64::new(0));
+    let (display, most_unfinished) = (ProgressDisplay::new(), AtomicU64::new(0));
     let report = |progress: TaskProgress| {
         if progress.task == Task::FinishingEarlierMessages
-            && progress.total > gaps.fetch_max(progress.total, Ordering::Relaxed)
+            && progress.total > most_unfinished.fetch_max(progress.total, Ordering::Relaxed)
         {
-            meter.note(format_args!(
+            display.note(format_args!(
                 "up to {} to finish",
                 output::counted(progress.total as usize, "message")
             ));
         }
-        meter.show(progress);
+        display.show(progress);
     };
     let drain = async {
         tokio::select! {
             drained = admin.drain(&report) => Ok(drained?),
-            never = name_problems(&admin, &meter) => match never {},
+            never = print_problems(&admin, &display) => match never {},
         }
     };
     let services = [Worker, Ingestor, Prioritizer, Committer];
-    let drained = stand_ins::during(process, config, &admin, &services, &meter, drain).await?;
-    drop(meter);
+    let drained =
+        temporary_services::during(process, config, &admin, &services, &display, drain).await?;
+    drop(display);
     let (name, group) = (&admin.queue.name, &admin.queue.group);
     match drained {
         Drained::At(commits) => {
-            if gaps.into_inner() == 0 {
-                output::note("there were no gaps to finish");
+            if most_unfinished.into_inner() == 0 {
+                output::note("there were no earlier messages to finish");
             }
             for (partition, offset) in commits {
                 output::line(format_args!("{partition}: committed {offset}"))?;
@@ -79,14 +80,14 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
 }
 
 /// Prints each kind of error that stops the work, such as a handler that is down, once.
-async fn name_problems(admin: &Admin, meter: &Meter) -> Infallible {
-    let mut said = Vec::new();
+async fn print_problems(admin: &Admin, display: &ProgressDisplay) -> Infallible {
+    let mut printed = Vec::new();
     loop {
-        tokio::time::sleep(DIAGNOSIS).await;
+        tokio::time::sleep(DIAGNOSIS_INTERVAL).await;
         for problem in admin.survey().await.into_iter().flat_map(|survey| survey.status.problems) {
-            if problem.severity == Severity::Error && !said.contains(&problem.code) {
-                meter.note(output::printable(&problem.to_string()));
-                said.push(problem.code);
+            if problem.severity == Severity::Error && !printed.contains(&problem.code) {
+                display.note(output::printable(&problem.to_string()));
+                printed.push(problem.code);
             }
         }
     }

@@ -9,38 +9,38 @@ use offramp_scaler::Host;
 use offramp_store::Stores;
 
 use crate::clients::Clients;
-use crate::gate::Gate;
+use crate::startup_checks::StartupChecks;
 
 /// Services that stop together. A group keeps running until the previous group has ended.
-struct Stage {
+struct ShutdownGroup {
     cx: Context,
     tasks: Tasks,
 }
 
-impl Stage {
+impl ShutdownGroup {
     fn spawn<F>(
         &mut self,
         service: Service,
         queue: &Arc<Queue>,
-        gate: &Gate,
+        checks: &StartupChecks,
         run: impl FnOnce(Context, Arc<Queue>, Stores) -> F + Send + 'static,
     ) where
         F: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        let gate = gate.clone();
+        let checks = checks.clone();
         self.tasks.spawn_queue(service, &self.cx, queue, |cx, queue| async move {
-            let Some(passed) = cx.stop.run_until_cancelled(gate.pass(&cx, &queue)).await else {
+            let Some(passed) = cx.stop.run_until_cancelled(checks.wait(&cx, &queue)).await else {
                 return Ok(());
             };
             passed?;
-            run(cx, queue, gate.stores).await
+            run(cx, queue, checks.stores).await
         });
     }
 }
 
 /// The running services, in three groups that stop in turn. Workers, ingestors and the scaling
 /// services stop first. Prioritizers then record the last outcomes, and committers commit them.
-pub struct Fleet([Stage; 3]);
+pub struct Fleet([ShutdownGroup; 3]);
 
 impl Fleet {
     /// Starts the services of `only`, or else all that the configuration calls for.
@@ -66,48 +66,59 @@ impl Fleet {
         let is_built_in = |queue: &Arc<Queue>| !matches!(queue.handler, Handler::Rust);
         // If `--only` asks for a worker but no queue has a built-in handler, the worker's check is
         // run anyway, because its error explains the mistake.
-        let insists = only.contains(&Service::Worker) && !queues.iter().any(is_built_in);
+        let requires_worker = only.contains(&Service::Worker) && !queues.iter().any(is_built_in);
         let starts_workers = wanted(Service::Worker)
             || wanted(Service::Scaler) && matches!(cx.config.scaler, Some(Scaler::Process));
-        for queue in queues.iter().filter(|queue| starts_workers && (is_built_in(queue) || insists))
+        for queue in
+            queues.iter().filter(|queue| starts_workers && (is_built_in(queue) || requires_worker))
         {
             offramp_worker::check(&cx.config, queue)?;
         }
-        let stage = |stop| Stage { cx: cx.with_stop(stop), tasks: Tasks::new(cx.stop.clone()) };
-        let mut stages =
-            [cx.stop.clone(), CancellationToken::new(), CancellationToken::new()].map(stage);
-        let [first, second, third] = &mut stages;
+        let group =
+            |stop| ShutdownGroup { cx: cx.with_stop(stop), tasks: Tasks::new(cx.stop.clone()) };
+        let mut groups =
+            [cx.stop.clone(), CancellationToken::new(), CancellationToken::new()].map(group);
+        let [first, second, third] = &mut groups;
         let uses_kafka =
             [Service::Ingestor, Service::Committer, Service::LagMonitor].into_iter().any(wanted);
         let cluster = uses_kafka.then(|| clients.cluster()).transpose()?;
-        let early = Gate { stores: clients.stores.clone(), cluster, needs_check: false };
-        let late = Gate { needs_check: wanted(Service::Committer), ..early.clone() };
+        let without_committer =
+            StartupChecks { stores: clients.stores.clone(), cluster, awaits_committer: false };
+        let with_committer = StartupChecks {
+            awaits_committer: wanted(Service::Committer),
+            ..without_committer.clone()
+        };
         for queue in queues {
             if wanted(Service::Worker) && is_built_in(queue) {
-                first.spawn(Service::Worker, queue, &late, offramp_worker::serve);
+                first.spawn(Service::Worker, queue, &with_committer, offramp_worker::serve);
             }
             if wanted(Service::Scaler) {
                 let host = host.clone();
                 let run = |cx, queue, stores| offramp_scaler::run(cx, queue, stores, host);
-                first.spawn(Service::Scaler, queue, &late, run);
+                first.spawn(Service::Scaler, queue, &with_committer, run);
             }
             if wanted(Service::LagMonitor) {
                 let cluster = clients.cluster()?;
                 let run = |cx, queue, stores| offramp_lag_monitor::run(cx, queue, stores, cluster);
-                first.spawn(Service::LagMonitor, queue, &early, run);
+                first.spawn(Service::LagMonitor, queue, &without_committer, run);
             }
             if wanted(Service::Ingestor) {
                 let cluster = clients.cluster()?;
                 let run = |cx, queue, stores| offramp_ingestor::run(cx, queue, stores, cluster);
-                first.spawn(Service::Ingestor, queue, &early, run);
+                first.spawn(Service::Ingestor, queue, &without_committer, run);
             }
             if wanted(Service::Prioritizer) {
-                second.spawn(Service::Prioritizer, queue, &early, offramp_prioritizer::run);
+                second.spawn(
+                    Service::Prioritizer,
+                    queue,
+                    &without_committer,
+                    offramp_prioritizer::run,
+                );
             }
             if wanted(Service::Committer) {
                 let cluster = clients.cluster()?;
                 let run = |cx, queue, stores| offramp_committer::run(cx, queue, stores, cluster);
-                third.spawn(Service::Committer, queue, &early, run);
+                third.spawn(Service::Committer, queue, &without_committer, run);
             }
         }
         // The console stops last, so that an operator can watch the other services finish.
@@ -118,14 +129,14 @@ impl Fleet {
             let console = offramp_console::run(cx, queues.to_vec(), stores, cluster, is_asked_for);
             third.tasks.spawn("console", console);
         }
-        Ok(Self(stages))
+        Ok(Self(groups))
     }
 
     /// Waits until the process is told to stop, or a service fails, and everything has ended.
     pub async fn join(self) -> anyhow::Result<()> {
         self.0[0].cx.stop.cancelled().await;
         let mut result = Ok(());
-        for Stage { cx, tasks } in self.0 {
+        for ShutdownGroup { cx, tasks } in self.0 {
             cx.stop.cancel();
             result = result.and(tasks.join().await);
         }

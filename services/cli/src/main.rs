@@ -7,21 +7,21 @@ mod dead;
 mod demo;
 mod drain;
 mod fleet;
-mod gate;
 mod init;
 mod lines;
 mod message;
-mod meter;
-mod moment;
 mod output;
 mod pause;
 mod produce;
+mod progress;
 mod run;
 mod schema;
 mod seek;
-mod stand_ins;
+mod startup_checks;
 mod status;
 mod target;
+mod temporary_services;
+mod time_flag;
 mod until_drained;
 
 use std::process::ExitCode;
@@ -44,11 +44,11 @@ Examples:
   offramp status --watch                           what holds each queue back")]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     Run(run::Args),
     Demo(demo::Args),
     Init(init::Args),
@@ -68,19 +68,19 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     offramp_runtime::block_on(async |process| match cli.command {
-        Command::Run(args) => run::run(process, args).await,
-        Command::Demo(args) => demo::run(process, args).await,
-        Command::Init(args) => init::run(&args),
-        Command::Check(args) => check::run(args).await,
-        Command::Status(args) => status::run(args).await,
-        Command::Produce(args) => produce::run(args).await,
-        Command::Pause(args) => pause::pause(args).await,
-        Command::Resume(args) => pause::resume(args).await,
-        Command::Drain(args) => drain::run(process, args).await,
-        Command::Seek(args) => seek::run(process, args).await,
-        Command::Dead(args) => dead::run(args).await,
-        Command::Message(args) => message::run(args).await,
-        Command::Schema(args) => schema::run(&args),
-        Command::Completions(args) => completions::run(&args, Cli::command()),
+        CliCommand::Run(args) => run::run(process, args).await,
+        CliCommand::Demo(args) => demo::run(process, args).await,
+        CliCommand::Init(args) => init::run(&args),
+        CliCommand::Check(args) => check::run(args).await,
+        CliCommand::Status(args) => status::run(args).await,
+        CliCommand::Produce(args) => produce::run(args).await,
+        CliCommand::Pause(args) => pause::pause(args).await,
+        CliCommand::Resume(args) => pause::resume(args).await,
+        CliCommand::Drain(args) => drain::run(process, args).await,
+        CliCommand::Seek(args) => seek::run(process, args).await,
+        CliCommand::Dead(args) => dead::run(args).await,
+        CliCommand::Message(args) => message::run(args).await,
+        CliCommand::Schema(args) => schema::run(&args),
+        CliCommand::Completions(args) => completions::run(&args, Cli::command()),
     })
 }

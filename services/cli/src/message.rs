@@ -5,7 +5,7 @@ use offramp_core::Action;
 use offramp_protocol::{Record, instant};
 
 use crate::output;
-use crate::target::Target;
+use crate::target::ConfigArgs;
 
 /// How much of a key, header or value is shown.
 const SHOWN_BYTES: usize = 2048;
@@ -15,26 +15,26 @@ const SHOWN_BYTES: usize = 2048;
 #[command(after_help = "Example:\n  offramp message show emails emails/0/42")]
 pub struct Args {
     #[command(subcommand)]
-    verb: Verb,
+    command: MessageCommand,
     #[command(flatten)]
-    target: Target,
+    target: ConfigArgs,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
+enum MessageCommand {
     /// Show a message's state, and what it is waiting for
     #[command(after_help = "Example:\n  offramp message show emails emails/0/42")]
-    Show(Which),
+    Show(MessageArgs),
     /// Run a message now that is delayed, waiting for a retry, or held after failing for good
     #[command(after_help = "Example:\n  offramp message retry emails emails/0/42")]
-    Retry(Which),
+    Retry(MessageArgs),
     /// Make a message a dead letter, so that later messages with its key can run
     #[command(after_help = "Example:\n  offramp message dead-letter emails emails/0/42")]
-    DeadLetter(Which),
+    DeadLetter(MessageArgs),
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct MessageArgs {
     queue: String,
     #[arg(value_name = "TOPIC/PARTITION/OFFSET")]
     address: MessageAddress,
@@ -44,10 +44,10 @@ struct Which {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (Which { queue, address, group }, action) = match args.verb {
-        Verb::Show(which) => (which, None),
-        Verb::Retry(which) => (which, Some(Action::Retry)),
-        Verb::DeadLetter(which) => (which, Some(Action::DeadLetter)),
+    let (MessageArgs { queue, address, group }, action) = match args.command {
+        MessageCommand::Show(message) => (message, None),
+        MessageCommand::Retry(message) => (message, Some(Action::Retry)),
+        MessageCommand::DeadLetter(message) => (message, Some(Action::DeadLetter)),
     };
     let (_, admin) = args.target.open(&queue, group.as_deref())?;
     let Some(action) = action else { return show(&address, &admin.locate(&address).await?) };
@@ -98,14 +98,17 @@ mod tests {
     use clap::Parser;
 
     use super::*;
-    use crate::{Cli, Command};
+    use crate::{Cli, CliCommand};
 
     #[test]
     fn a_queue_without_a_file_is_found_by_its_group() {
         let cli =
             Cli::try_parse_from("offramp message retry t t/0/1 --group g".split(' ')).unwrap();
-        let Command::Message(Args { verb: Verb::Retry(which), .. }) = cli.command else { panic!() };
-        assert_eq!(which.group.as_deref(), Some("g"));
+        let CliCommand::Message(Args { command: MessageCommand::Retry(message), .. }) = cli.command
+        else {
+            panic!()
+        };
+        assert_eq!(message.group.as_deref(), Some("g"));
     }
 
     #[test]

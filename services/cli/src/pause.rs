@@ -3,7 +3,7 @@
 use offramp_core::Scope;
 
 use crate::output;
-use crate::target::{Named, Part};
+use crate::target::{QueueArgs, ScopeArgs};
 
 /// Stop all workers from taking new messages, until `offramp resume`
 #[derive(clap::Args)]
@@ -12,9 +12,9 @@ use crate::target::{Named, Part};
   offramp pause emails --topic newsletters --partition 3")]
 pub struct Pause {
     #[command(flatten)]
-    queue: Named,
+    queue: QueueArgs,
     #[command(flatten)]
-    part: Part,
+    scope: ScopeArgs,
 }
 
 /// Resume after a pause or a drain
@@ -22,21 +22,21 @@ pub struct Pause {
 #[command(after_help = "Example:\n  offramp resume emails")]
 pub struct Resume {
     #[command(flatten)]
-    queue: Named,
+    queue: QueueArgs,
     #[command(flatten)]
-    part: Part,
+    scope: ScopeArgs,
 }
 
 pub async fn pause(args: Pause) -> anyhow::Result<()> {
     let (_, admin) = args.queue.open()?;
-    let scope = admin.pause(&args.part.into()).await?;
+    let scope = admin.pause(&args.scope.into()).await?;
     let name = name(&admin.queue.name, &scope);
     output::line(format_args!("{name} is paused; calls that have begun will finish"))
 }
 
 pub async fn resume(args: Resume) -> anyhow::Result<()> {
     let (_, admin) = args.queue.open()?;
-    let scope = admin.resume(&args.part.into()).await?;
+    let scope = admin.resume(&args.scope.into()).await?;
     output::line(format_args!("{} is resumed", name(&admin.queue.name, &scope)))
 }
 

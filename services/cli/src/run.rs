@@ -6,7 +6,7 @@ use offramp_scaler::Host;
 
 use crate::clients::Clients;
 use crate::fleet::Fleet;
-use crate::target::Servers;
+use crate::target::ServerArgs;
 use crate::until_drained::UntilDrained;
 
 /// Run every service for every queue, or one queue without a file
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long)]
     until_drained: bool,
     #[command(flatten)]
-    servers: Servers,
+    servers: ServerArgs,
     /// Run this topic as one queue, in place of those in the file
     #[arg(long, requires = "handler", help_heading = "Without a file")]
     topic: Option<String>,

@@ -9,12 +9,12 @@ use offramp_core::{Scope, Timestamp};
 use offramp_protocol::{Move, SeekAnswer, SeekTarget};
 use offramp_runtime::{Process, Service};
 
-use crate::meter::Meter;
-use crate::target::{Named, Part};
-use crate::{moment, output, stand_ins};
+use crate::progress::ProgressDisplay;
+use crate::target::{QueueArgs, ScopeArgs};
+use crate::{output, temporary_services, time_flag};
 
 /// How long a committer gets to take the request, beyond the time for a dead one's lease to end.
-const PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Move a queue's offsets, to skip messages or to run them again
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 )]
 pub struct Args {
     #[command(flatten)]
-    queue: Named,
+    queue: QueueArgs,
     /// To the oldest record that Kafka still has
     #[arg(long, group = "to")]
     to_earliest: bool,
@@ -37,10 +37,10 @@ pub struct Args {
     #[arg(long, group = "to", value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
     to_offset: Option<i64>,
     /// To the first record from this time on: RFC 3339, a date in UTC, or how long ago, such as 2h
-    #[arg(long, group = "to", value_name = "TIME", value_parser = moment::parse)]
+    #[arg(long, group = "to", value_name = "TIME", value_parser = time_flag::parse)]
     to_time: Option<jiff::Timestamp>,
     #[command(flatten)]
-    part: Part,
+    scope: ScopeArgs,
     /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
@@ -53,7 +53,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
         _ if args.to_earliest => SeekTarget::Earliest,
         _ => SeekTarget::Latest,
     };
-    let (scope, (config, admin)): (Scope, _) = (args.part.into(), args.queue.open()?);
+    let (scope, (config, admin)): (Scope, _) = (args.scope.into(), args.queue.open()?);
     let seeker = admin.seeker();
     let preview = admin.name_server(seeker.preview(&scope, target).await)?;
     if !args.yes {
@@ -66,7 +66,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
         ensure!(confirm().await?, "nothing has moved; answer y, or pass --yes");
     }
     let seek = async {
-        match admin.store.request_seek(&scope, target, admin.queue.lease + PATIENCE).await? {
+        match admin.store.request_seek(&scope, target, admin.queue.lease + ANSWER_TIMEOUT).await? {
             SeekAnswer::Moved(moves) => Ok(moves),
             SeekAnswer::Failed(why) => bail!(why),
         }
@@ -74,8 +74,15 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let moves = match admin.name_server(seeker.other_owner().await)? {
         Some(other) => admin.name_server(seeker.take_over(&other, &scope, target).await)?,
         None => {
-            stand_ins::during(process, config, &admin, &[Service::Committer], &Meter::new(), seek)
-                .await?
+            temporary_services::during(
+                process,
+                config,
+                &admin,
+                &[Service::Committer],
+                &ProgressDisplay::new(),
+                seek,
+            )
+            .await?
         }
     };
     // The queue may have advanced since the preview, so the actual moves are shown if they differ.

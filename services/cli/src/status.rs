@@ -15,10 +15,10 @@ use offramp_protocol::status::Status;
 use offramp_store::Stores;
 use tokio::time::MissedTickBehavior;
 
-use self::table::Pace;
-use self::view::Screen;
+use self::table::Throughput;
+use self::view::StatusRenderer;
 use crate::output;
-use crate::target::{self, Target};
+use crate::target::{self, ConfigArgs};
 
 /// Show every queue, and what holds it back
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ Examples:
 It needs no service running, and exits 1 only if Redis gives no figures.")]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: ConfigArgs,
     /// Only this queue; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     queue: Vec<String>,
@@ -60,21 +60,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .map(|queue| stores.open(queue).map(|store| Admin::over(&config, queue, &cluster, &store)));
     let admins = admins.collect::<Result<Vec<_>, _>>()?;
 
-    let mut paces = HashMap::<String, Pace>::new();
+    let mut throughputs = HashMap::<String, Throughput>::new();
     let mut seconds = tokio::time::interval(Duration::from_secs(1));
     seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         seconds.tick().await;
         let queues = join_all(admins.iter().map(Admin::status_report)).await;
-        let (screen, is_first) = (Screen::of_stdout(), paces.is_empty());
+        let (renderer, is_first) = (StatusRenderer::of_stdout(), throughputs.is_empty());
         for queue in queues.iter().filter(|_| args.watch) {
-            paces.entry(queue.name().to_owned()).or_default().add(queue.figures());
+            throughputs.entry(queue.name().to_owned()).or_default().add(queue.figures());
         }
         let is_unknown = queues.iter().any(|queue: &StatusReport| queue.figures().is_none());
         output::line(match (args.json, args.watch) {
             (true, _) => serde_json::to_string(&Status { queues })?,
-            (false, false) => screen.page(&queues, &paces).join("\n"),
-            (false, true) => screen.frame(&queues, &paces, is_first),
+            (false, false) => renderer.page(&queues, &throughputs).join("\n"),
+            (false, true) => renderer.frame(&queues, &throughputs, is_first),
         })?;
         if !args.watch {
             anyhow::ensure!(!is_unknown, "without Redis the figures are unknown");

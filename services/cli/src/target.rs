@@ -11,7 +11,7 @@ use offramp_kafka::Cluster;
 
 /// The servers, where they are not those of the file.
 #[derive(clap::Args)]
-pub struct Servers {
+pub struct ServerArgs {
     /// Kafka's brokers, comma-separated [default: localhost:9092]
     #[arg(long, global = true, value_name = "HOST:PORT")]
     pub brokers: Option<String>,
@@ -22,29 +22,29 @@ pub struct Servers {
 
 /// For the commands that look at queues, or act on one.
 #[derive(clap::Args)]
-pub struct Target {
+pub struct ConfigArgs {
     /// The configuration file [default: offramp.toml] [env: OFFRAMP_CONFIG]
     #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    servers: Servers,
+    servers: ServerArgs,
 }
 
 /// The one queue that a command acts on.
 #[derive(clap::Args)]
-pub struct Named {
+pub struct QueueArgs {
     /// The queue's name; for a queue without a file, the --topic that you gave to `offramp run`
     queue: String,
     /// For a queue without a file, the --group that you gave to `offramp run`
     #[arg(long)]
     group: Option<String>,
     #[command(flatten)]
-    target: Target,
+    target: ConfigArgs,
 }
 
 /// A part of that queue.
 #[derive(clap::Args)]
-pub struct Part {
+pub struct ScopeArgs {
     /// Only this topic
     #[arg(long)]
     topic: Option<String>,
@@ -61,19 +61,19 @@ pub fn queues(config: &Config, names: &[String]) -> Result<Vec<Arc<Queue>>, Erro
     names.iter().map(|name| config.queue(name).cloned()).collect()
 }
 
-impl Named {
+impl QueueArgs {
     pub fn open(&self) -> anyhow::Result<(Config, Admin)> {
         self.target.open(&self.queue, self.group.as_deref())
     }
 }
 
-impl From<Part> for Scope {
-    fn from(Part { topic, partition }: Part) -> Self {
+impl From<ScopeArgs> for Scope {
+    fn from(ScopeArgs { topic, partition }: ScopeArgs) -> Self {
         Self { topic, partition }
     }
 }
 
-impl Target {
+impl ConfigArgs {
     /// With `topic`, the queue that `offramp run --topic` makes takes the place of the file's.
     pub fn load(&self, topic: Option<&str>, group: Option<&str>) -> Result<Config, Error> {
         let queue = topic.map(|topic| FlagQueue {
@@ -103,7 +103,7 @@ impl Target {
     }
 
     fn loader(&self) -> Loader {
-        let Servers { brokers, redis } = &self.servers;
+        let ServerArgs { brokers, redis } = &self.servers;
         Loader {
             path: self.config.clone(),
             brokers: brokers.clone(),

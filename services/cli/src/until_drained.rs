@@ -22,14 +22,14 @@ const ENDS_REFRESH: Duration = Duration::from_secs(1);
 /// How often progress is written where there is no terminal for a bar.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long another process's committer gets for the last commit.
-const CONFIRMATION: Duration = Duration::from_millis(2500);
+const LAST_COMMIT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 pub struct UntilDrained {
-    queues: Vec<Watched>,
+    queues: Vec<QueueProgress>,
     began: Instant,
 }
 
-struct Watched {
+struct QueueProgress {
     admin: Admin,
     began: Instant,
     /// Where the logs end, if all are known, and when that was asked.
@@ -47,7 +47,7 @@ impl UntilDrained {
         let cluster = clients.cluster()?;
         let watch = |queue| {
             let admin = Admin::over(&cx.config, queue, &cluster, &clients.stores.open(queue)?);
-            anyhow::Ok(Watched {
+            anyhow::Ok(QueueProgress {
                 admin,
                 began: Instant::now(),
                 ends: None,
@@ -75,13 +75,13 @@ impl UntilDrained {
             let mut drained = true;
             for queue in &mut self.queues {
                 // Errors are ignored here, because the services log a server that is down.
-                drained &= queue.look().await.unwrap_or(false);
+                drained &= queue.poll().await.unwrap_or(false);
             }
             if drained {
                 return;
             }
             let (finished, left, parked) =
-                (self.sum(Watched::finished), self.sum(|q| q.left), self.sum(|q| q.parked));
+                (self.sum(QueueProgress::finished), self.sum(|q| q.left), self.sum(|q| q.parked));
             let remark = if self.queues.iter().any(|queue| queue.paused) {
                 "paused; see offramp status".to_owned()
             } else if parked > 0 {
@@ -108,8 +108,8 @@ impl UntilDrained {
 
     /// Checks that Kafka has the last commit, once the services have stopped, and sums up.
     pub async fn confirm(&self) -> anyhow::Result<()> {
-        let deadline = Instant::now() + CONFIRMATION;
-        for Watched { admin, ends, .. } in &self.queues {
+        let deadline = Instant::now() + LAST_COMMIT_TIMEOUT;
+        for QueueProgress { admin, ends, .. } in &self.queues {
             let Some((ends, _)) = ends else { continue };
             let partitions: Vec<_> = ends.keys().cloned().collect();
             loop {
@@ -128,7 +128,8 @@ impl UntilDrained {
         let dead = self.sum(|queue| {
             queue.totals.map_or(0, |(first, last)| last.dead.saturating_sub(first.dead))
         });
-        let (done, took) = (self.sum(Watched::finished) - dead, roughly(self.began.elapsed()));
+        let (done, took) =
+            (self.sum(QueueProgress::finished) - dead, roughly(self.began.elapsed()));
         output::note(format_args!(
             "drained in {took}: {} done, {}; all committed",
             count(done),
@@ -137,14 +138,14 @@ impl UntilDrained {
         Ok(())
     }
 
-    fn sum(&self, figure: impl Fn(&Watched) -> u64) -> u64 {
+    fn sum(&self, figure: impl Fn(&QueueProgress) -> u64) -> u64 {
         self.queues.iter().map(figure).sum()
     }
 }
 
-impl Watched {
+impl QueueProgress {
     /// Whether the queue is drained; `None` if that cannot be told now.
-    async fn look(&mut self) -> Option<bool> {
+    async fn poll(&mut self) -> Option<bool> {
         let store = &self.admin.store;
         // The cursors are read before the summary. A message that is staged between the two reads
         // is then counted twice, and not missed.
@@ -162,8 +163,11 @@ impl Watched {
         // otherwise only at the usual interval.
         let looks_drained =
             is_idle && self.ends.as_ref().is_some_and(|(ends, _)| unread(ends) == Some(0));
-        let is_news = !std::mem::replace(&mut self.looked_drained, looks_drained) && looks_drained;
-        if is_news || self.ends.as_ref().is_none_or(|(_, asked)| asked.elapsed() >= ENDS_REFRESH) {
+        let is_newly_drained =
+            !std::mem::replace(&mut self.looked_drained, looks_drained) && looks_drained;
+        if is_newly_drained
+            || self.ends.as_ref().is_none_or(|(_, asked)| asked.elapsed() >= ENDS_REFRESH)
+        {
             self.ends = Some((self.ends().await?, Instant::now()));
         }
         self.left = unread(&self.ends.as_ref()?.0)? + unfinished;

@@ -8,40 +8,41 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use axum::{Json, Router};
 
-use crate::failure::Failure;
-use crate::openapi::{self, Operation};
+use crate::failure::ApiError;
+use crate::openapi::{self, ApiOperation};
 use crate::queues::Queues;
 use crate::{assets, dead, messages, pausing, status};
 
-pub(crate) type Shared = State<Arc<Queues>>;
-pub(crate) type Answer<T> = Result<Json<T>, Failure>;
+pub(crate) type QueuesState = State<Arc<Queues>>;
+pub(crate) type ApiResult<T> = Result<Json<T>, ApiError>;
 
-fn operations() -> Vec<Operation> {
+fn operations() -> Vec<ApiOperation> {
     let queue = "/api/queues/{queue}";
     let message = "/api/queues/{queue}/messages/{topic}/{partition}/{offset}";
     vec![
-        Operation::get("status", "/api/status", status::all)
+        ApiOperation::get("status", "/api/status", status::all)
             .summary("Every queue, as in `offramp status --json`"),
-        Operation::get("scale", "/api/scale/{queue}/{service}", status::scale)
+        ApiOperation::get("scale", "/api/scale/{queue}/{service}", status::scale)
             .summary("The wanted replicas, for KEDA; 503 when older than 15 s"),
-        Operation::get("queue", queue, status::queue)
+        ApiOperation::get("queue", queue, status::queue)
             .summary("A queue's main settings, and its wanted replicas"),
-        Operation::get("partitions", &format!("{queue}/partitions"), status::partitions)
+        ApiOperation::get("partitions", &format!("{queue}/partitions"), status::partitions)
             .summary("The partitions, and the message that holds each commit"),
-        Operation::post("pause", &format!("{queue}/pause"), pausing::pause)
+        ApiOperation::post("pause", &format!("{queue}/pause"), pausing::pause)
             .summary("Pause a queue, or a part of it"),
-        Operation::post("resume", &format!("{queue}/resume"), pausing::resume)
+        ApiOperation::post("resume", &format!("{queue}/resume"), pausing::resume)
             .summary("Resume a queue, or a part of it"),
-        Operation::get("parked", &format!("{queue}/parked"), messages::parked)
+        ApiOperation::get("parked", &format!("{queue}/parked"), messages::parked)
             .summary("Parked messages, those that need an operator first"),
-        Operation::get("message", message, messages::show).summary("Where a message is, and why"),
-        Operation::post("retry", &format!("{message}/retry"), messages::retry)
+        ApiOperation::get("message", message, messages::show)
+            .summary("Where a message is, and why"),
+        ApiOperation::post("retry", &format!("{message}/retry"), messages::retry)
             .summary("Run a delayed, failed or held message now"),
-        Operation::post("deadLetter", &format!("{message}/dead-letter"), messages::give_up)
+        ApiOperation::post("deadLetter", &format!("{message}/dead-letter"), messages::give_up)
             .summary("Give up on a message, which releases its key"),
-        Operation::get("dead", &format!("{queue}/dead"), dead::list)
+        ApiOperation::get("dead", &format!("{queue}/dead"), dead::list)
             .summary("Dead letters, the newest first"),
-        Operation::post("redrive", &format!("{queue}/dead/redrive"), dead::redrive)
+        ApiOperation::post("redrive", &format!("{queue}/dead/redrive"), dead::redrive)
             .summary("Run the messages of dead letters again; safe to repeat"),
     ]
 }
@@ -56,9 +57,9 @@ pub(crate) fn routes(queues: Queues) -> Router {
         .into_iter()
         .fold(assets::routes(), |router, operation| router.route(&operation.path, operation.route))
         .route("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], document())))
-        .fallback(async || Failure::not_found("there is no such path; /openapi.json lists them"))
+        .fallback(async || ApiError::not_found("there is no such path; /openapi.json lists them"))
         .method_not_allowed_fallback(async move || {
-            Failure(StatusCode::METHOD_NOT_ALLOWED, wrong_method.to_owned())
+            ApiError(StatusCode::METHOD_NOT_ALLOWED, wrong_method.to_owned())
         })
         .with_state(Arc::new(queues))
 }

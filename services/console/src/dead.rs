@@ -8,8 +8,8 @@ use offramp_core::Reason;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Answer, Shared};
-use crate::failure::Failure;
+use crate::api::{ApiResult, QueuesState};
+use crate::failure::ApiError;
 use crate::input::{Body, LONGEST_PAGE, Query, QueuePath, default_page_size, page_size};
 use crate::queues::Queues;
 use crate::record::{Excerpt, RecordContents, contents};
@@ -113,15 +113,15 @@ pub(crate) struct RedriveResult {
 }
 
 pub(crate) async fn list(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
     Query(query): Query<LetterQuery>,
-) -> Answer<LetterPage> {
+) -> ApiResult<LetterPage> {
     let LetterQuery { since, until, reason, error, id, after, limit } = query;
     let reason = reason.map(Reason::from);
     let filter = LetterFilter { since, until, reason, error, ids: Vec::from_iter(id) };
     let (queue, limit) = (queues.get(&queue)?, page_size(limit)?);
-    let _turn = queue.heavy_read().await;
+    let _listing = queue.lock_for_listing().await;
     let page = queue.admin.dead_letters(&filter, after, limit, &|_| {}).await?;
     Ok(Json(LetterPage {
         total: page.total,
@@ -132,17 +132,17 @@ pub(crate) async fn list(
 }
 
 pub(crate) async fn redrive(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
     Body(request): Body<RedriveRequest>,
-) -> Answer<RedriveResult> {
+) -> ApiResult<RedriveResult> {
     let RedriveRequest { since, until, reason, error, ids, all, include_superseded, dry_run } =
         request;
     let reason = reason.map(Reason::from);
     let error = error.filter(|part| !part.is_empty());
     let filter = LetterFilter { since, until, reason, error, ids };
     if all != (filter == LetterFilter::default()) {
-        return Err(Failure::bad_request(
+        return Err(ApiError::bad_request(
             r#"give either {"all": true} or some of since, until, reason, error and ids"#,
         ));
     }
@@ -160,11 +160,11 @@ pub(crate) async fn redrive(
             );
         }
         if !dry_run {
-            queue.note_action(&result);
+            queue.record_action(&result);
         }
         Ok(Json(RedriveResult { redrive, result }))
     });
-    task.await.map_err(Failure::unavailable)?
+    task.await.map_err(ApiError::unavailable)?
 }
 
 fn letter(queues: &Queues, letter: DeadLetter) -> Letter {

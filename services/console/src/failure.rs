@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 #[derive(Debug)]
-pub(crate) struct Failure(pub StatusCode, pub String);
+pub(crate) struct ApiError(pub StatusCode, pub String);
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Failure")]
@@ -16,7 +16,7 @@ pub(crate) struct ErrorBody {
     error: String,
 }
 
-impl Failure {
+impl ApiError {
     pub fn bad_request(why: impl ToString) -> Self {
         Self(StatusCode::BAD_REQUEST, why.to_string())
     }
@@ -30,7 +30,7 @@ impl Failure {
     }
 }
 
-impl From<offramp_admin::Error> for Failure {
+impl From<offramp_admin::Error> for ApiError {
     fn from(error: offramp_admin::Error) -> Self {
         match error {
             offramp_admin::Error::Refused(why) => Self(StatusCode::CONFLICT, why),
@@ -39,7 +39,7 @@ impl From<offramp_admin::Error> for Failure {
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, Json(ErrorBody { error: self.1 })).into_response()
     }

@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use offramp_config::Console;
 use subtle::ConstantTimeEq;
 
-use crate::failure::Failure;
+use crate::failure::ApiError;
 
 const BODY_LIMIT: usize = 64 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,11 +35,11 @@ const HEADERS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
-pub(crate) struct Guard {
+pub(crate) struct AccessControl {
     token: Option<String>,
 }
 
-impl Guard {
+impl AccessControl {
     pub fn new(console: &Console) -> Result<Self, offramp_config::Error> {
         Ok(Self { token: console.token.as_ref().map(|token| token.expose()).transpose()? })
     }
@@ -48,9 +48,9 @@ impl Guard {
         routes.layer(middleware::from_fn_with_state(Arc::new(self), answer))
     }
 
-    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(), Failure> {
+    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
-        let forbid = |why: &str| Err(Failure(StatusCode::FORBIDDEN, why.to_owned()));
+        let forbid = |why: &str| Err(ApiError(StatusCode::FORBIDDEN, why.to_owned()));
 
         // This prevents DNS rebinding: another site can point its own name at this address and so
         // become same-origin. A token is protection enough, since browsers store it under the
@@ -84,27 +84,27 @@ impl Guard {
             Some(_) => "that is not the console's token; see console.token",
             None => "the console needs its token; send it as Authorization: Bearer TOKEN",
         };
-        Err(Failure(StatusCode::UNAUTHORIZED, why.to_owned()))
+        Err(ApiError(StatusCode::UNAUTHORIZED, why.to_owned()))
     }
 
-    async fn check(&self, request: Request) -> Result<Request, Failure> {
+    async fn check(&self, request: Request) -> Result<Request, ApiError> {
         self.admit(request.uri().path(), request.headers())?;
         let (parts, body) = request.into_parts();
         let too_large = || {
             let why = format!("a request may have at most {} KiB", BODY_LIMIT / 1024);
-            Failure(StatusCode::PAYLOAD_TOO_LARGE, why)
+            ApiError(StatusCode::PAYLOAD_TOO_LARGE, why)
         };
         if body.size_hint().lower() > BODY_LIMIT as u64 {
             return Err(too_large());
         }
         let body = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, BODY_LIMIT)).await;
-        let too_slow = |_| Failure(StatusCode::REQUEST_TIMEOUT, "the body never came".to_owned());
+        let too_slow = |_| ApiError(StatusCode::REQUEST_TIMEOUT, "the body never came".to_owned());
         let body = body.map_err(too_slow)?.map_err(|_| too_large())?;
         Ok(Request::from_parts(parts, Body::from(body)))
     }
 }
 
-async fn answer(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+async fn answer(State(guard): State<Arc<AccessControl>>, request: Request, next: Next) -> Response {
     let mut response = match guard.check(request).await {
         Ok(request) => next.run(request).await,
         Err(failure) => failure.into_response(),

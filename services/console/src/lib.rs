@@ -29,11 +29,11 @@ use offramp_store::Stores;
 use tokio::net::TcpListener;
 use tracing::{info, warn};
 
-use crate::guard::Guard;
+use crate::guard::AccessControl;
 use crate::queues::Queues;
 
 /// How long open requests may take once the console is told to stop.
-const LAST_REQUESTS: Duration = Duration::from_millis(500);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
 /// Serves until `cx.stop`. If nobody asked for the console or its address, finding that address
 /// taken is only worth a warning.
@@ -59,7 +59,7 @@ pub async fn run(
             format!("cannot listen on {address}; choose another console.listen")
         })?,
     };
-    let guard = Guard::new(&cx.config.console)?;
+    let guard = AccessControl::new(&cx.config.console)?;
     let queues = Queues::new(&cx.config, &queues, &stores, &cluster)?;
     let routes = api::routes(queues).merge(cx.health_routes());
     info!("dashboard on http://{}", for_a_browser(listener.local_addr()?));
@@ -67,7 +67,7 @@ pub async fn run(
         .with_graceful_shutdown(cx.stop.clone().cancelled_owned());
     tokio::select! {
         served = server => Ok(served?),
-        () = async { cx.stop.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => Ok(()),
+        () = async { cx.stop.cancelled().await; tokio::time::sleep(SHUTDOWN_GRACE).await } => Ok(()),
     }
 }
 

@@ -9,8 +9,8 @@ use offramp_protocol::{Record, instant};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Answer, Shared};
-use crate::failure::Failure;
+use crate::api::{ApiResult, QueuesState};
+use crate::failure::ApiError;
 use crate::input::{LONGEST_PAGE, Query, QueuePath, default_page_size, page_size};
 use crate::queues::{ActionResult, Queues};
 use crate::record::{Excerpt, RecordContents, contents};
@@ -71,35 +71,41 @@ enum MessageState {
 }
 
 pub(crate) async fn parked(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
     Query(page): Query<ParkedQuery>,
-) -> Answer<ParkedPage> {
+) -> ApiResult<ParkedPage> {
     let (queue, limit) = (queues.get(&queue)?, page_size(page.limit)?);
-    let _turn = queue.heavy_read().await;
+    let _listing = queue.lock_for_listing().await;
     let (total, page) = queue.admin.parked(page.skip, limit).await?;
     let messages = page.iter().map(|(address, located)| message(&queues, address, located));
     Ok(Json(ParkedPage { total, messages: messages.collect() }))
 }
 
-pub(crate) async fn show(State(queues): Shared, path: Path<MessagePath>) -> Answer<Message> {
+pub(crate) async fn show(
+    State(queues): QueuesState,
+    path: Path<MessagePath>,
+) -> ApiResult<Message> {
     let (queue, address) = address(path)?;
     let located = queues.get(&queue)?.admin.locate(&address).await?;
     Ok(Json(message(&queues, &address, &located)))
 }
 
-pub(crate) async fn retry(State(queues): Shared, path: Path<MessagePath>) -> Answer<ActionResult> {
+pub(crate) async fn retry(
+    State(queues): QueuesState,
+    path: Path<MessagePath>,
+) -> ApiResult<ActionResult> {
     act(&queues, path, Action::Retry).await
 }
 
 pub(crate) async fn give_up(
-    State(queues): Shared,
+    State(queues): QueuesState,
     path: Path<MessagePath>,
-) -> Answer<ActionResult> {
+) -> ApiResult<ActionResult> {
     act(&queues, path, Action::DeadLetter).await
 }
 
-async fn act(queues: &Queues, path: Path<MessagePath>, action: Action) -> Answer<ActionResult> {
+async fn act(queues: &Queues, path: Path<MessagePath>, action: Action) -> ApiResult<ActionResult> {
     let (queue, address) = address(path)?;
     let queue = queues.get(&queue)?;
     let is_done = queue.admin.act_on(&address, action).await?;
@@ -108,12 +114,12 @@ async fn act(queues: &Queues, path: Path<MessagePath>, action: Action) -> Answer
         Action::Retry => format!("{address} is tried again {when}"),
         Action::DeadLetter => format!("{address} goes to {} {when}", queue.admin.queue.dead_letter),
     };
-    Ok(queue.acted(result))
+    Ok(queue.action_response(result))
 }
 
-fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), Failure> {
+fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), ApiError> {
     let Path(MessagePath { queue, topic, partition, offset }) = path;
-    Ok((queue, format!("{topic}/{partition}/{offset}").parse().map_err(Failure::bad_request)?))
+    Ok((queue, format!("{topic}/{partition}/{offset}").parse().map_err(ApiError::bad_request)?))
 }
 
 fn message(queues: &Queues, address: &MessageAddress, located: &MessageLocation) -> Message {

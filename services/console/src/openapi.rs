@@ -13,7 +13,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use crate::api::Answer;
+use crate::api::ApiResult;
 use crate::failure::ErrorBody;
 use crate::guard::is_open;
 use crate::input::{Body, Query};
@@ -24,7 +24,7 @@ const FAILURES: &str = "400: a wrong request. 401: no token, or a wrong one. 403
     does not answer.";
 
 /// A route, and what the document says about it.
-pub(crate) struct Operation {
+pub(crate) struct ApiOperation {
     pub path: String,
     pub route: MethodRouter<Arc<Queues>>,
     id: &'static str,
@@ -33,7 +33,7 @@ pub(crate) struct Operation {
     describe: fn(&mut Value, &mut Generators),
 }
 
-impl Operation {
+impl ApiOperation {
     pub fn get<H, T: 'static, Args>(id: &'static str, path: &str, handler: H) -> Self
     where
         H: Handler<T, Arc<Queues>> + TypedHandler<Args>,
@@ -55,7 +55,7 @@ impl Operation {
     }
 }
 
-pub(crate) fn document(operations: &[Operation]) -> Value {
+pub(crate) fn document(operations: &[ApiOperation]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into())
         .with_transform(RecursiveTransform(forbid_unknown_fields));
@@ -64,7 +64,7 @@ pub(crate) fn document(operations: &[Operation]) -> Value {
         responses: settings.for_serialize().into_generator(),
     };
     let mut paths = json!({});
-    for Operation { path, id, method, summary, describe, .. } in operations {
+    for ApiOperation { path, id, method, summary, describe, .. } in operations {
         let operation = &mut paths[path][method];
         *operation = json!({
             "operationId": id,
@@ -117,7 +117,7 @@ macro_rules! typed_handler {
         impl<H, F, R, $($argument: Argument),*> TypedHandler<($($argument,)*)> for H
         where
             H: Fn($($argument),*) -> F,
-            F: Future<Output = Answer<R>>,
+            F: Future<Output = ApiResult<R>>,
             R: JsonSchema,
         {
             fn describe(operation: &mut Value, generators: &mut Generators) {

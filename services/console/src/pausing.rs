@@ -5,7 +5,7 @@ use offramp_core::Scope;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::api::{Answer, Shared};
+use crate::api::{ApiResult, QueuesState};
 use crate::input::{Body, QueuePath};
 use crate::queues::ActionResult;
 
@@ -13,33 +13,34 @@ use crate::queues::ActionResult;
 #[derive(Default, Deserialize, JsonSchema)]
 // Ignoring a misspelt field would pause or resume the whole queue.
 #[serde(deny_unknown_fields)]
-pub(crate) struct Part {
+#[schemars(rename = "Part")]
+pub(crate) struct ScopeRequest {
     topic: Option<String>,
     partition: Option<u16>,
 }
 
-impl From<Part> for Scope {
-    fn from(Part { topic, partition }: Part) -> Self {
+impl From<ScopeRequest> for Scope {
+    fn from(ScopeRequest { topic, partition }: ScopeRequest) -> Self {
         Self { topic, partition: partition.map(i32::from) }
     }
 }
 
 pub(crate) async fn pause(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
-    Body(part): Body<Part>,
-) -> Answer<ActionResult> {
+    Body(request): Body<ScopeRequest>,
+) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let scope = queue.admin.pause(&part.into()).await?;
-    Ok(queue.acted(format!("{scope} is paused")))
+    let scope = queue.admin.pause(&request.into()).await?;
+    Ok(queue.action_response(format!("{scope} is paused")))
 }
 
 pub(crate) async fn resume(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
-    Body(part): Body<Part>,
-) -> Answer<ActionResult> {
+    Body(request): Body<ScopeRequest>,
+) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let scope = queue.admin.resume(&part.into()).await?;
-    Ok(queue.acted(format!("{scope} runs again")))
+    let scope = queue.admin.resume(&request.into()).await?;
+    Ok(queue.action_response(format!("{scope} runs again")))
 }

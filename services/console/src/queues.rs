@@ -17,18 +17,18 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 use tracing::info;
 
-use crate::failure::Failure;
+use crate::failure::ApiError;
 
 /// How long a status report is cached. The dashboard polls every second, so a single viewer never
 /// gets the same report twice.
 const FRESH_FOR: Duration = Duration::from_millis(750);
 
 pub(crate) struct Queues {
-    pub all: Vec<Watched>,
+    pub all: Vec<QueueHandle>,
     pub trace_url: Option<String>,
 }
 
-pub(crate) struct Watched {
+pub(crate) struct QueueHandle {
     pub admin: Admin,
     /// The cached report, with when it was made and the value of `actions` at that time.
     latest: Mutex<Option<(Instant, u64, Arc<StatusReport>)>>,
@@ -51,7 +51,7 @@ impl Queues {
         cluster: &Cluster,
     ) -> anyhow::Result<Self> {
         let watch = |queue| {
-            stores.open(queue).map(|store| Watched {
+            stores.open(queue).map(|store| QueueHandle {
                 admin: Admin::over(config, queue, cluster, &store),
                 latest: None.into(),
                 actions: 0.into(),
@@ -62,16 +62,16 @@ impl Queues {
         Ok(Self { all, trace_url: config.console.trace_url.clone() })
     }
 
-    pub fn get(&self, name: &str) -> Result<&Watched, Failure> {
+    pub fn get(&self, name: &str) -> Result<&QueueHandle, ApiError> {
         let found = self.all.iter().find(|of| of.admin.queue.name.eq_ignore_ascii_case(name));
         // The other names are not listed, since `/api/scale` answers without the token.
         found.ok_or_else(|| {
-            Failure::not_found(format!("no queue is named {name:?}; /api/status lists them"))
+            ApiError::not_found(format!("no queue is named {name:?}; /api/status lists them"))
         })
     }
 }
 
-impl Watched {
+impl QueueHandle {
     pub async fn status_report(&self) -> Arc<StatusReport> {
         // A request that arrives during a measurement waits for this lock, and then finds the new
         // report in the cache.
@@ -92,19 +92,19 @@ impl Watched {
 
     /// A lock to hold while listing messages. A listing reads all staged messages or dead letters,
     /// so only one runs at a time.
-    pub async fn heavy_read(&self) -> MutexGuard<'_, ()> {
+    pub async fn lock_for_listing(&self) -> MutexGuard<'_, ()> {
         self.reading.lock().await
     }
 
     /// Records an action, and makes the response that describes it.
-    pub fn acted(&self, result: String) -> Json<ActionResult> {
-        self.note_action(&result);
+    pub fn action_response(&self, result: String) -> Json<ActionResult> {
+        self.record_action(&result);
         Json(ActionResult { result })
     }
 
     /// Logs an action and invalidates the cached status report, so that the next one shows its
     /// effect.
-    pub fn note_action(&self, result: &str) {
+    pub fn record_action(&self, result: &str) {
         info!(queue = %self.admin.queue.name, "on an operator's request, {result}");
         self.actions.fetch_add(1, Ordering::Relaxed);
     }

@@ -13,8 +13,8 @@ use offramp_protocol::{Scale, instant};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::api::{Answer, Shared};
-use crate::failure::Failure;
+use crate::api::{ApiResult, QueuesState};
+use crate::failure::ApiError;
 use crate::input::{Query, QueuePath};
 
 const SCALED_SERVICES: [&str; 2] = ["worker", "ingestor"];
@@ -106,9 +106,9 @@ pub(crate) struct PartitionList {
 }
 
 pub(crate) async fn all(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Query(query): Query<StatusQuery>,
-) -> Answer<Status<QueueView>> {
+) -> ApiResult<Status<QueueView>> {
     let reports = join_all(queues.all.iter().map(|queue| queue.status_report())).await;
     let has_partitions = query.partitions.unwrap_or(true);
     let queues =
@@ -117,16 +117,16 @@ pub(crate) async fn all(
 }
 
 pub(crate) async fn scale(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(ScalePath { queue, service }): Path<ScalePath>,
-) -> Answer<WantedReplicas> {
+) -> ApiResult<WantedReplicas> {
     let store = &queues.get(&queue)?.admin.store;
     let service = service.to_lowercase();
     if !SCALED_SERVICES.contains(&&*service) {
-        return Err(Failure::not_found("only the services worker and ingestor are scaled"));
+        return Err(ApiError::not_found("only the services worker and ingestor are scaled"));
     }
     // No token is needed here, so the answer says nothing of where Redis is.
-    let unknown = |_| Failure::unavailable("Redis does not answer; /api/status says why");
+    let unknown = |_| ApiError::unavailable("Redis does not answer; /api/status says why");
     let scales = store.scales().await.map_err(unknown)?;
     let stale = match scales.into_iter().find(|(scale, _)| scale.service == service) {
         Some((scale, at)) if store.now().since(at) <= Scale::FRESH_FOR => {
@@ -135,13 +135,13 @@ pub(crate) async fn scale(
         Some((_, at)) => format!("the last decision is {} old", roughly(store.now().since(at))),
         None => "nothing has been decided yet".to_owned(),
     };
-    Err(Failure::unavailable(format!("{stale}; check that a lag-monitor runs and reaches Kafka")))
+    Err(ApiError::unavailable(format!("{stale}; check that a lag-monitor runs and reaches Kafka")))
 }
 
 pub(crate) async fn queue(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
-) -> Answer<QueueDetails> {
+) -> ApiResult<QueueDetails> {
     let admin = &queues.get(&queue)?.admin;
     let (queue, store) = (&admin.queue, &admin.store);
     let decision = |(scale, at): (Scale, _)| ScaleDecision {
@@ -165,14 +165,14 @@ pub(crate) async fn queue(
 }
 
 pub(crate) async fn partitions(
-    State(queues): Shared,
+    State(queues): QueuesState,
     Path(QueuePath { queue }): Path<QueuePath>,
-) -> Answer<PartitionList> {
+) -> ApiResult<PartitionList> {
     let queue = queues.get(&queue)?;
     match &*queue.status_report().await {
         StatusReport::Measured(survey) => {
             Ok(Json(PartitionList { partitions: queue.admin.partition_details(survey) }))
         }
-        StatusReport::Unmeasured { problems, .. } => Err(Failure::unavailable(&problems[0])),
+        StatusReport::Unmeasured { problems, .. } => Err(ApiError::unavailable(&problems[0])),
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::Need;
+use super::ReplicaNeed;
 use crate::Timestamp;
 
 /// The highest count that was needed within the last cooldown.
@@ -27,22 +27,22 @@ impl Cooldown {
     }
 
     /// Restarts the cooldown for the last count, raised to `at_least` if it is lower.
-    pub fn renew(&mut self, at_least: u32, now: Timestamp) {
+    pub fn restart(&mut self, at_least: u32, now: Timestamp) {
         self.last = self.last.max(at_least);
-        self.note(self.last, now);
+        self.record_peak(self.last, now);
     }
 
     /// The count to ask for, and why.
-    pub fn settle(
+    pub fn apply(
         &mut self,
-        Need { replicas, kept, reason }: Need,
+        ReplicaNeed { replicas, kept, reason }: ReplicaNeed,
         bounds: &RangeInclusive<u32>,
         cooldown: Duration,
         now: Timestamp,
     ) -> (u32, String) {
         let (min, max) = (*bounds.start(), *bounds.end());
         let needed = replicas.clamp(min, max);
-        self.note(needed, now);
+        self.record_peak(needed, now);
         while self.peaks.front().is_some_and(|&(_, at)| now.since(at) > cooldown) {
             self.peaks.pop_front();
         }
@@ -63,7 +63,7 @@ impl Cooldown {
         (self.last, reason)
     }
 
-    fn note(&mut self, count: u32, now: Timestamp) {
+    fn record_peak(&mut self, count: u32, now: Timestamp) {
         while self.peaks.back().is_some_and(|&(peak, _)| peak <= count) {
             self.peaks.pop_back();
         }

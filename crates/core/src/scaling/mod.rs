@@ -2,21 +2,21 @@
 //! measurements to an [`Autoscaler`] and publishes the result.
 
 mod cooldown;
+mod history;
 mod ingestors;
-mod meter;
 mod workers;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use self::cooldown::Cooldown;
+use self::history::LoadHistory;
 use self::ingestors::IngestorRule;
-use self::meter::Meter;
 use self::workers::WorkerRule;
 use crate::{Order, Timestamp, Totals, count};
 
 /// A longer gap between measurements restarts the cooldown, since the load in the gap is unknown.
-const BLIND_AFTER: Duration = Duration::from_secs(10);
+const MAX_MEASUREMENT_GAP: Duration = Duration::from_secs(10);
 /// Replicas are removed only if the rest have this factor of spare capacity. Otherwise a load near
 /// a whole number of replicas would make the count flap.
 const HEADROOM: f64 = 1.15;
@@ -76,7 +76,7 @@ pub struct DesiredCounts {
 #[derive(Debug)]
 pub struct Autoscaler {
     policy: ScalePolicy,
-    meter: Meter,
+    history: LoadHistory,
     workers: (WorkerRule, Cooldown),
     ingestors: (IngestorRule, Cooldown),
     measured: Option<Timestamp>,
@@ -84,7 +84,7 @@ pub struct Autoscaler {
 }
 
 /// What one measurement calls for, before bounds and cooldown.
-struct Need {
+struct ReplicaNeed {
     replicas: u32,
     /// Up to this many existing replicas are kept for now. Unlike `replicas`, it starts no
     /// cooldown.
@@ -92,7 +92,7 @@ struct Need {
     reason: String,
 }
 
-impl Need {
+impl ReplicaNeed {
     fn new(replicas: u32, reason: impl Into<String>) -> Self {
         Self { replicas, kept: 0, reason: reason.into() }
     }
@@ -104,7 +104,7 @@ impl Autoscaler {
     /// scale the queue down.
     pub fn new(policy: ScalePolicy, workers: u32, ingestors: u32) -> Self {
         Self {
-            meter: Meter::new(policy.drain_within),
+            history: LoadHistory::new(policy.drain_within),
             workers: (WorkerRule::default(), Cooldown::new(workers)),
             ingestors: (IngestorRule::default(), Cooldown::new(ingestors)),
             measured: None,
@@ -119,22 +119,22 @@ impl Autoscaler {
             (&mut self.workers, &mut self.ingestors);
         match self.measured.replace(now) {
             None => {
-                workers.renew(load.workers, now);
-                ingestors.renew(load.ingestors, now);
+                workers.restart(load.workers, now);
+                ingestors.restart(load.ingestors, now);
             }
             // The cooldown counts only time in which the queue was seen to need less.
-            Some(last) if load.unread.is_none() || now.since(last) > BLIND_AFTER => {
-                workers.renew(0, now);
-                ingestors.renew(0, now);
+            Some(last) if load.unread.is_none() || now.since(last) > MAX_MEASUREMENT_GAP => {
+                workers.restart(0, now);
+                ingestors.restart(0, now);
             }
             Some(_) => {}
         }
         self.last_unread = load.unread.unwrap_or(self.last_unread);
         let unread = self.last_unread;
-        self.meter.record(load, unread, policy.concurrency);
+        self.history.record(load, unread, policy.concurrency);
 
-        let desired_replicas = |window: &mut Cooldown, need, bounds, backlog| {
-            let (desired, mut reason) = window.settle(need, bounds, policy.cooldown, now);
+        let desired_replicas = |cooldown: &mut Cooldown, need, bounds, backlog| {
+            let (desired, mut reason) = cooldown.apply(need, bounds, policy.cooldown, now);
             if load.unread.is_none() {
                 reason = format!("Kafka does not answer, so the count cannot fall; {reason}");
             }
@@ -144,8 +144,9 @@ impl Autoscaler {
                 reason,
             })
         };
-        let for_workers = worker_rule.need(policy, load, unread, &self.meter, workers.last());
-        let for_ingestors = ingestor_rule.need(policy, load, unread, &self.meter, ingestors.last());
+        let for_workers = worker_rule.need(policy, load, unread, &self.history, workers.last());
+        let for_ingestors =
+            ingestor_rule.need(policy, load, unread, &self.history, ingestors.last());
         DesiredCounts {
             workers: desired_replicas(workers, for_workers, &policy.workers, unread + load.ready),
             ingestors: desired_replicas(ingestors, for_ingestors, &policy.ingestors, unread),
@@ -154,7 +155,7 @@ impl Autoscaler {
 }
 
 /// Rounds up to whole replicas, ignoring an excess that is only floating-point error.
-fn whole(replicas: f64) -> u32 {
+fn round_up(replicas: f64) -> u32 {
     (replicas - 1e-6).ceil() as u32
 }
 

@@ -2,18 +2,18 @@
 //!
 //! workers = handler time × (arrival rate + backlog ÷ `drain_within`) ÷ `concurrency`
 
-use super::meter::{Meter, Sample};
-use super::{HEADROOM, Need, QueueLoad, ScalePolicy, count, per_second, whole};
+use super::history::{LoadHistory, LoadSample};
+use super::{HEADROOM, QueueLoad, ReplicaNeed, ScalePolicy, count, per_second, round_up};
 use crate::{Order, Timestamp};
 
 /// If the handler answers "busy" to more than this share of calls, more workers will not help.
-const REFUSING: f64 = 0.1;
+const MAX_BUSY_SHARE: f64 = 0.1;
 
 #[derive(Debug, Default)]
 pub(super) struct WorkerRule {
     /// The worker count that was chosen for a backlog, and the deadline for clearing it. Without
     /// this the count would shrink with the backlog, which would take many times `drain_within`.
-    promise: (u32, Timestamp),
+    drain_plan: (u32, Timestamp),
 }
 
 impl WorkerRule {
@@ -23,38 +23,38 @@ impl WorkerRule {
         policy: &ScalePolicy,
         load: &QueueLoad,
         unread: u64,
-        meter: &Meter,
+        history: &LoadHistory,
         last: u32,
-    ) -> Need {
+    ) -> ReplicaNeed {
         let unread = if load.parked_full { 0 } else { unread };
         let waiting = unread + load.ready + load.blocked;
         // A light load is often finished between two measurements, so recent calls count too.
-        let is_active = waiting + load.running > 0 || meter.has_moved(|totals| totals.handled);
-        let for_slots = |slots: f64| whole(slots / f64::from(policy.concurrency));
+        let is_active = waiting + load.running > 0 || history.has_moved(|totals| totals.handled);
+        let for_slots = |slots: f64| round_up(slots / f64::from(policy.concurrency));
         if !is_active {
-            return Need::new(0, "nothing is waiting or running");
+            return ReplicaNeed::new(0, "nothing is waiting or running");
         }
         if load.paused {
             let replicas = for_slots(load.running as f64).min(last).max(u32::from(load.ready > 0));
-            return Need::new(replicas, "the queue is paused");
+            return ReplicaNeed::new(replicas, "the queue is paused");
         }
-        let Some(seconds) = meter.handler_time() else {
+        let Some(seconds) = history.handler_time() else {
             let reason = format!("{} waiting, and no call has ended yet", count(waiting));
-            return Need::new(for_slots(load.running as f64).min(last).max(1), reason);
+            return ReplicaNeed::new(for_slots(load.running as f64).min(last).max(1), reason);
         };
 
-        let (arriving, limit) = (meter.rate(Sample::arrived), policy.rate_limit);
+        let (arriving, limit) = (history.rate(LoadSample::arrived), policy.rate_limit);
         let to_drain_in = |time: f64| {
             let rate = arriving + waiting as f64 / time;
             for_slots(seconds * rate.min(limit.unwrap_or(f64::INFINITY)))
         };
         let drain_within = policy.drain_within.as_secs_f64();
         let (mut replicas, mut kept) = (to_drain_in(drain_within), 0);
-        let (promised, deadline) = self.promise;
-        if replicas >= promised || deadline <= load.now {
-            self.promise = (replicas, load.now + policy.drain_within);
+        let (planned, deadline) = self.drain_plan;
+        if replicas >= planned || deadline <= load.now {
+            self.drain_plan = (replicas, load.now + policy.drain_within);
         } else {
-            kept = to_drain_in(deadline.since(load.now).as_secs_f64()).min(promised);
+            kept = to_drain_in(deadline.since(load.now).as_secs_f64()).min(planned);
         }
 
         let mut reason = format!("{} waiting at {} each", count(waiting), duration(seconds));
@@ -65,27 +65,29 @@ impl WorkerRule {
         {
             reason += &format!("; the rate limit is {}", per_second(limit));
         }
-        let at_once = at_once(policy.order, load, unread);
-        let most = for_slots(at_once as f64);
+        let max_parallel_calls = max_parallel_calls(policy.order, load, unread);
+        let most = for_slots(max_parallel_calls as f64);
         if most < replicas {
             replicas = most;
-            reason += &format!("; only {} can run at once", count(at_once));
+            reason += &format!("; only {} can run at once", count(max_parallel_calls));
         }
-        let flow = arriving.min(meter.rate(|sample| sample.load.totals.handled));
+        let flow = arriving.min(history.rate(|sample| sample.load.totals.handled));
         // Long calls barely show in the rates, but stopping their workers would cancel them.
         let long_calls = if seconds >= 1.0 { load.running } else { 0 };
         let in_use = (seconds * flow * HEADROOM).max(long_calls as f64);
         replicas = replicas.max(for_slots(in_use).min(last));
-        if (load.handler_down || meter.refused_share() > REFUSING) && replicas > load.workers {
+        if (load.handler_down || history.refused_share() > MAX_BUSY_SHARE)
+            && replicas > load.workers
+        {
             (replicas, kept) = (load.workers.min(last), 0);
             reason += "; the handler is busy, so more workers would not help";
         }
-        Need { replicas: replicas.max(1), kept: kept.min(most), reason }
+        ReplicaNeed { replicas: replicas.max(1), kept: kept.min(most), reason }
     }
 }
 
 /// How many calls could be open at this moment.
-fn at_once(order: Order, load: &QueueLoad, unread: u64) -> u64 {
+fn max_parallel_calls(order: Order, load: &QueueLoad, unread: u64) -> u64 {
     let staged = load.ready + load.running;
     match order {
         Order::None => staged + unread,

@@ -1,6 +1,7 @@
 //! Tests of the crate's rules through its public API: property tests with a fixed seed, and
 //! examples of scheduling.
 
+mod batch_storage;
 mod budget;
 mod cursors;
 mod offsets;
@@ -10,7 +11,6 @@ mod queue;
 mod reconcile;
 mod scheduling;
 mod settling;
-mod upkeep;
 
 use proptest::test_runner::{Config, RngSeed};
 

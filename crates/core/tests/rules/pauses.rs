@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::cursors::TOPIC;
-use crate::queue::{NORMAL, Queue, message, settings};
+use crate::queue::{NORMAL, TestQueue, message, settings};
 
 fn scope() -> impl Strategy<Value = Scope> {
     let topic = select(vec![None, Some("a".to_owned()), Some("b".to_owned())]);
@@ -26,7 +26,7 @@ proptest! {
         keys in vec(0..4_u64, 1..30),
         limit in 0..32_i64,
     ) {
-        let (partition, mut queue) = (Partition::new(TOPIC, 0), Queue::new(settings(order)));
+        let (partition, mut queue) = (Partition::new(TOPIC, 0), TestQueue::new(settings(order)));
         let pauses = Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
         queue.scheduler = Scheduler::load(settings(order), Snapshot { pauses, ..Snapshot::default() }, 1, queue.now);
         let entries: Vec<_> = (0..).zip(keys).map(|(offset, key)| IndexEntry { key, ..message(offset) }).collect();
@@ -59,7 +59,7 @@ proptest! {
 
 #[test]
 fn a_pause_takes_back_what_is_published_and_a_resume_publishes_it_again() {
-    let mut queue = Queue::new(settings(Order::Key));
+    let mut queue = TestQueue::new(settings(Order::Key));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
     queue.handle(Event::PausesChanged(Pauses { scopes: vec![Scope::default()], boundary: None }));
     assert!(queue.decide().recalls.contains(&Recall { priority: NORMAL, position: None }));

@@ -7,8 +7,8 @@ use offramp_core::{BatchIndex, Cursors, IndexEntry, Offset, Order, Outcome, Toke
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::cursors::{END, fresh, labellings, logs, read, read_the_rest, reads};
-use crate::queue::{Queue, message, settings};
+use crate::cursors::{END, any_cursor_rules, fresh, logs, read, read_the_rest, reads};
+use crate::queue::{TestQueue, message, settings};
 
 proptest! {
     #![proptest_config(crate::seeded())]
@@ -16,12 +16,12 @@ proptest! {
     #[test]
     fn reopening_from_any_progress_stages_every_unfinished_message(
         log in logs(),
-        first in labellings(),
-        steps in vec((reads(), prop::option::weighted(0.1, labellings()), any::<u128>()), 1..12),
+        first in any_cursor_rules(),
+        steps in vec((reads(), prop::option::weighted(0.1, any_cursor_rules()), any::<u128>()), 1..12),
         room in prop::option::of(1..5usize),
-        other in prop::option::of(labellings()),
+        other in prop::option::of(any_cursor_rules()),
     ) {
-        let mut queue = Queue::new(settings(Order::None));
+        let mut queue = TestQueue::new(settings(Order::None));
         let (mut cursors, mut cursor_rules) = (fresh(&first), first);
         let mut unfinished: BTreeSet<Offset> = log.keys().copied().collect();
         let (mut running, mut position, mut last) = (Vec::new(), 0, None);
@@ -64,7 +64,7 @@ proptest! {
 
 #[test]
 fn what_finished_above_a_straggler_is_not_left() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[0, 1, 2, 3, 4].map(message));
     [0, 2, 4].into_iter().for_each(|offset| queue.report(offset, Outcome::Done));
     let progress = queue.wait(1_000).progress.remove(0);
@@ -74,7 +74,7 @@ fn what_finished_above_a_straggler_is_not_left() {
 
 #[test]
 fn a_clock_that_is_set_back_does_not_suspend_progress() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[message(0)]);
     queue.now.0 -= 3_600_000;
     queue.report(0, Outcome::Done);

@@ -15,7 +15,7 @@ use crate::cursors::TOPIC;
 pub const HIGH: Priority = Priority(0);
 pub const NORMAL: Priority = Priority(1);
 
-pub struct Queue {
+pub struct TestQueue {
     pub scheduler: Scheduler,
     pub now: Timestamp,
     pub messages: BTreeMap<Offset, MessageRef>,
@@ -66,7 +66,7 @@ pub fn staged(next: Offset) -> IngestPosition {
     }
 }
 
-impl Queue {
+impl TestQueue {
     pub fn new(settings: SchedulerSettings) -> Self {
         let now = Timestamp(1_000_000_000);
         let scheduler = Scheduler::load(settings, Snapshot::default(), 1, now);

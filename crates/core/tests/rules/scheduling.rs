@@ -8,7 +8,7 @@ use offramp_core::{
 };
 
 use crate::cursors::TOPIC;
-use crate::queue::{HIGH, NORMAL, Queue, message, settings, staged};
+use crate::queue::{HIGH, NORMAL, TestQueue, message, settings, staged};
 
 const URGENT: Lane = Lane::Work(HIGH);
 const USUAL: Lane = Lane::Work(NORMAL);
@@ -23,7 +23,7 @@ fn busy() -> Outcome {
 
 #[test]
 fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
-    let mut queue = Queue::new(settings(Order::Key));
+    let mut queue = TestQueue::new(settings(Order::Key));
     let run = queue.stage(&[message(0), IndexEntry { key: 2, ..message(1) }]).runs.remove(0);
     let decisions = queue.stage(&[IndexEntry { priority: HIGH, ..message(2) }, message(3)]);
     assert_eq!(queue.runs(&decisions), []);
@@ -38,7 +38,7 @@ fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
 
 #[test]
 fn a_delay_ends_on_time_and_spends_no_attempt() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     let due = queue.now + Duration::from_secs(60);
     assert_eq!(queue.stage(&[IndexEntry { due, ..message(0) }]).runs, []);
     assert_eq!(queue.scheduler.next_deadline(), Some(due));
@@ -48,7 +48,7 @@ fn a_delay_ends_on_time_and_spends_no_attempt() {
 
 #[test]
 fn busy_spends_an_attempt_only_while_others_succeed() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[0, 1].map(message));
     for _ in 0..10 {
         queue.report(0, busy());
@@ -61,8 +61,8 @@ fn busy_spends_an_attempt_only_while_others_succeed() {
 }
 
 #[test]
-fn a_message_that_kills_workers_dies_alone() {
-    let mut queue = Queue::new(settings(Order::None));
+fn a_message_that_crashes_workers_runs_alone_until_it_is_dead_lettered() {
+    let mut queue = TestQueue::new(settings(Order::None));
     let mut runs = queue.stage(&[0, 1].map(message)).runs;
     for _ in 0..2 {
         assert!(runs.len() == 1 && !runs[0].header.alone);
@@ -85,9 +85,9 @@ fn a_message_that_kills_workers_dies_alone() {
 
 #[test]
 fn a_held_key_waits_for_an_operator() {
-    let mut queue = Queue::new(settings(Order::Key));
+    let mut queue = TestQueue::new(settings(Order::Key));
     queue.stage(&[0, 1].map(message));
-    let hold = |queue: &mut Queue| {
+    let hold = |queue: &mut TestQueue| {
         queue.report(0, reject());
         queue.report(1, Outcome::Returned);
         let decisions = queue.wait(86_400_000);
@@ -107,7 +107,7 @@ fn a_held_key_waits_for_an_operator() {
 
 #[test]
 fn giving_up_a_ready_message_takes_it_from_its_lane() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
     assert!(
         queue
@@ -122,7 +122,7 @@ fn giving_up_a_ready_message_takes_it_from_its_lane() {
 
 #[test]
 fn everything_behind_a_held_message_is_parked() {
-    let mut queue = Queue::new(settings(Order::Key));
+    let mut queue = TestQueue::new(settings(Order::Key));
     queue.stage(&[message(0)]);
     queue.stage(&[1, 2, 3].map(message));
     queue.command(2, Action::DeadLetter);
@@ -136,20 +136,20 @@ fn everything_behind_a_held_message_is_parked() {
 fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
     let mut mapped = settings(Order::None);
     mapped.rules.topics.insert(TOPIC.into(), HIGH);
-    let gate = |queue: &mut Queue, more_coming| {
+    let lowest_claimable = |queue: &mut TestQueue, more_coming| {
         queue.handle(Event::Staged(IngestPosition { more_coming, ..staged(0) }, Vec::new()));
         queue.decide().lowest_claimable
     };
     assert_eq!(
-        gate(
-            &mut Queue::new(SchedulerSettings { weights: Some(vec![1; 3]), ..mapped.clone() }),
+        lowest_claimable(
+            &mut TestQueue::new(SchedulerSettings { weights: Some(vec![1; 3]), ..mapped.clone() }),
             true
         ),
         None
     );
-    let mut queue = Queue::new(mapped);
+    let mut queue = TestQueue::new(mapped);
     assert_eq!(
-        [true, false, true].map(|more| gate(&mut queue, more)),
+        [true, false, true].map(|more| lowest_claimable(&mut queue, more)),
         [Some(HIGH), None, Some(HIGH)]
     );
     queue.now.0 -= 3_600_000;
@@ -170,7 +170,7 @@ fn a_takeover_counts_nothing_twice() {
 
 #[test]
 fn a_replaced_prioritizer_ignores_the_outcomes_of_what_its_successor_has_published() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     let index = queue.index(&[message(0)]);
     queue.announce(staged(1).unstaged, vec![index]);
     queue.report(0, Outcome::Done);
@@ -183,7 +183,7 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
         let mut settings = settings(order);
         settings.delivery = Delivery::ExactlyOnce;
         settings.retry.on_failure = offramp_core::OnFailure::DeadLetter;
-        let mut queue = Queue::new(settings);
+        let mut queue = TestQueue::new(settings);
         let mut runs = queue.stage(&[message(0)]).runs;
         // Two lost workers make the message run alone, and three more use up its attempts. The
         // sixth worker is lost while it checks for a receipt.
@@ -191,8 +191,8 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
             queue.handle(Event::Revoked(runs.remove(0)));
             runs = queue.wait(2_000).runs;
         }
-        let look = (USUAL, offramp_core::RunEntry::RECEIPT_CHECK);
-        assert_eq!((runs[0].header.lane, runs[0].entries[0].attempt), look);
+        let receipt_check = (USUAL, offramp_core::RunEntry::RECEIPT_CHECK);
+        assert_eq!((runs[0].header.lane, runs[0].entries[0].attempt), receipt_check);
         queue.report(0, if has_receipt { Outcome::Done } else { reject() });
         let decisions = queue.decide();
         let letters = decisions.runs.iter().flat_map(|run| &run.header.letters);
@@ -204,8 +204,10 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
 
 #[test]
 fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() {
-    let mut queue =
-        Queue::new(SchedulerSettings { delivery: Delivery::AtMostOnce, ..settings(Order::Key) });
+    let mut queue = TestQueue::new(SchedulerSettings {
+        delivery: Delivery::AtMostOnce,
+        ..settings(Order::Key)
+    });
     let (mut decisions, mut ahead) = (queue.stage(&Vec::from_iter((0..1_000).map(message))), 0);
     for _ in 0..10 {
         ahead =
@@ -228,7 +230,7 @@ fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() 
 
 #[test]
 fn new_settings_apply_to_what_is_staged_and_wait_for_what_is_running() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[0, 1].map(message));
     queue.handle(Event::SettingsChanged(Box::new(settings(Order::Key))));
     queue.report(1, Outcome::Returned);

@@ -7,30 +7,30 @@ use offramp_core::{
 };
 
 use crate::cursors::TOPIC;
-use crate::queue::{Queue, message, settings};
+use crate::queue::{TestQueue, message, settings};
 
 const CALL: Token = Token(7);
 const NONE: [Offset; 0] = [];
 /// Longer than the lease, of 10 s.
 const SETTLE_MS: u64 = 15_000;
 
-fn over_http() -> Queue {
+fn over_http() -> TestQueue {
     let settle = std::time::Duration::from_millis(SETTLE_MS);
     let settling = Settling { settle, outlives_worker: true };
-    Queue::new(SchedulerSettings { settling, ..settings(Order::Auto) })
+    TestQueue::new(SchedulerSettings { settling, ..settings(Order::Auto) })
 }
 
-fn offsets(queue: &Queue, decisions: &Decisions) -> Vec<Offset> {
+fn offsets(queue: &TestQueue, decisions: &Decisions) -> Vec<Offset> {
     queue.runs(decisions).into_iter().flat_map(|(_, offsets)| offsets).collect()
 }
 
-fn published_after(queue: &mut Queue, millis: u64) -> Vec<Offset> {
+fn published_after(queue: &mut TestQueue, millis: u64) -> Vec<Offset> {
     let decisions = queue.wait(millis);
     offsets(queue, &decisions)
 }
 
 /// Of the key's two messages, the first one's call has timed out.
-fn timed_out() -> Queue {
+fn timed_out() -> TestQueue {
     let mut queue = over_http();
     queue.stage(&[0, 1].map(message));
     let partition = Partition::new(TOPIC, 0);
@@ -99,7 +99,7 @@ fn after_a_loss_of_redis_only_ordered_messages_wait() {
 
 #[test]
 fn messages_that_waited_behind_a_lost_call_are_not_suspected() {
-    let mut queue = Queue::new(settings(Order::Auto));
+    let mut queue = TestQueue::new(settings(Order::Auto));
     let mut runs = queue.stage(&[0, 1, 2].map(message)).runs;
     for _ in 0..2 {
         queue.handle(Event::Revoked(runs.remove(0)));
@@ -112,7 +112,7 @@ fn messages_that_waited_behind_a_lost_call_are_not_suspected() {
 
 #[test]
 fn a_call_that_never_arrived_spends_no_attempt_while_others_succeed() {
-    let mut queue = Queue::new(settings(Order::None));
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[0, 1, 2, 3, 4, 5].map(message));
     for other in 1..=5 {
         queue.report(other, Outcome::Done);

@@ -7,7 +7,7 @@ use offramp_core::{
 };
 
 /// A queue whose handler has taken 200 ms for each of a million messages, with one worker.
-struct Queue {
+struct MeasuredQueue {
     autoscaler: Autoscaler,
     load: QueueLoad,
 }
@@ -24,7 +24,7 @@ fn policy() -> ScalePolicy {
     }
 }
 
-impl Queue {
+impl MeasuredQueue {
     fn new(policy: ScalePolicy) -> Self {
         let load = QueueLoad {
             unread: Some(0),
@@ -59,43 +59,40 @@ impl Queue {
     }
 }
 
-fn first_wish(policy: ScalePolicy, change: impl FnOnce(&mut QueueLoad)) -> DesiredReplicas {
-    let mut queue = Queue::new(policy);
+fn first_decision(policy: ScalePolicy, change: impl FnOnce(&mut QueueLoad)) -> DesiredReplicas {
+    let mut queue = MeasuredQueue::new(policy);
     change(&mut queue.load);
     queue.workers()
 }
 
 #[test]
 fn backlog_is_unread_plus_ready_and_the_reason_says_so() {
-    let desired_replicas =
-        first_wish(policy(), |load| (load.unread, load.ready) = (Some(40_000), 8000));
+    let decision =
+        first_decision(policy(), |load| (load.unread, load.ready) = (Some(40_000), 8000));
     let reason = "48,000 waiting at 200 ms each".to_owned();
-    assert_eq!(desired_replicas, DesiredReplicas { desired: 5, backlog: 48_000, reason });
-    let desired_replicas = first_wish(policy(), |load| load.ready = 4_800_000);
-    assert_eq!(desired_replicas.desired, 50);
-    assert!(
-        desired_replicas.reason.ends_with("that takes 500, but max is 50"),
-        "{desired_replicas:?}"
-    );
+    assert_eq!(decision, DesiredReplicas { desired: 5, backlog: 48_000, reason });
+    let decision = first_decision(policy(), |load| load.ready = 4_800_000);
+    assert_eq!(decision.desired, 50);
+    assert!(decision.reason.ends_with("that takes 500, but max is 50"), "{decision:?}");
 }
 
 #[test]
 fn a_burst_counts_once_and_a_steady_flow_as_a_rate() {
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     queue.workers_after(40);
     queue.load.ready = 48_000;
     assert_eq!(queue.workers_after(40), 5);
 
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     (queue.load.running, queue.load.ready) = (32, 1000);
     for _ in 0..40 {
         queue.finish(1000);
         queue.tick();
     }
     queue.finish(1000);
-    let desired_replicas = queue.workers();
+    let decision = queue.workers();
     assert_eq!(
-        (desired_replicas.desired, desired_replicas.reason.as_str()),
+        (decision.desired, decision.reason.as_str()),
         (7, "1,000 waiting at 200 ms each, 1,000/s arriving")
     );
 }
@@ -103,7 +100,7 @@ fn a_burst_counts_once_and_a_steady_flow_as_a_rate() {
 #[test]
 fn one_stuck_message_with_a_million_finished_behind_it_needs_one_worker() {
     for concurrency in [1, 32] {
-        let mut queue = Queue::new(ScalePolicy { concurrency, ..policy() });
+        let mut queue = MeasuredQueue::new(ScalePolicy { concurrency, ..policy() });
         queue.load.running = 1;
         assert!((0..3600).all(|_| queue.workers().desired == 1));
     }
@@ -112,7 +109,7 @@ fn one_stuck_message_with_a_million_finished_behind_it_needs_one_worker() {
 #[test]
 fn what_more_workers_cannot_speed_up_asks_for_none() {
     let many = 1_000_000;
-    let desired = |policy, change: &dyn Fn(&mut QueueLoad)| first_wish(policy, change).desired;
+    let desired = |policy, change: &dyn Fn(&mut QueueLoad)| first_decision(policy, change).desired;
     assert_eq!(desired(policy(), &|load| (load.ready, load.paused) = (many, true)), 1);
     assert_eq!(desired(policy(), &|load| (load.ready, load.handler_down) = (many, true)), 1);
     assert_eq!(desired(policy(), &|load| (load.unread, load.parked_full) = (Some(many), true)), 1);
@@ -132,21 +129,18 @@ fn what_more_workers_cannot_speed_up_asks_for_none() {
 
 #[test]
 fn a_handler_that_turns_half_its_calls_away_gets_no_more() {
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     queue.tick();
     queue.load.ready = 1_000_000;
     queue.finish(80);
     queue.load.totals.handled += 80;
-    let desired_replicas = queue.workers();
-    assert!(
-        desired_replicas.desired == 1 && desired_replicas.reason.contains("busy"),
-        "{desired_replicas:?}"
-    );
+    let decision = queue.workers();
+    assert!(decision.desired == 1 && decision.reason.contains("busy"), "{decision:?}");
 }
 
 #[test]
 fn long_jobs_get_workers_before_the_first_ends_and_keep_them() {
-    let mut queue = Queue::new(ScalePolicy { concurrency: 1, ..policy() });
+    let mut queue = MeasuredQueue::new(ScalePolicy { concurrency: 1, ..policy() });
     (queue.load.totals, queue.load.running, queue.load.ready) = (Default::default(), 1, 9);
     assert_eq!(queue.workers().desired, 1);
     assert_eq!(queue.workers_after(120), 10);
@@ -162,7 +156,7 @@ fn long_jobs_get_workers_before_the_first_ends_and_keep_them() {
 
 #[test]
 fn it_goes_to_zero_after_the_cooldown_and_back_for_one_message() {
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     assert_eq!(queue.workers_after(21), 1);
     assert_eq!(queue.workers_after(1), 0);
     (queue.load.workers, queue.load.ready) = (0, 1);
@@ -177,19 +171,18 @@ fn it_goes_to_zero_after_the_cooldown_and_back_for_one_message() {
 
 #[test]
 fn an_unknown_backlog_is_never_zero_and_never_lowers_the_count() {
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     queue.load.unread = Some(48_000);
     queue.tick();
     queue.load.unread = None;
     assert_eq!(queue.workers_after(100), 5);
-    let desired_replicas = queue.workers();
+    let decision = queue.workers();
     assert!(
-        desired_replicas.backlog == 48_000
-            && desired_replicas.reason.starts_with("Kafka does not answer"),
-        "{desired_replicas:?}"
+        decision.backlog == 48_000 && decision.reason.starts_with("Kafka does not answer"),
+        "{decision:?}"
     );
 
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     (queue.load.unread, queue.load.workers) = (None, 0);
     assert_eq!(queue.tick(), DesiredCounts { workers: None, ingestors: None });
     queue.load.ready = 1;
@@ -198,7 +191,10 @@ fn an_unknown_backlog_is_never_zero_and_never_lowers_the_count() {
 
 #[test]
 fn a_new_monitor_or_a_gap_in_measuring_starts_a_whole_cooldown() {
-    let mut queue = Queue { autoscaler: Autoscaler::new(policy(), 7, 0), ..Queue::new(policy()) };
+    let mut queue = MeasuredQueue {
+        autoscaler: Autoscaler::new(policy(), 7, 0),
+        ..MeasuredQueue::new(policy())
+    };
     assert_eq!(queue.workers_after(15), 7);
     queue.load.now = Timestamp(queue.load.now.0 + 600_000);
     queue.load.totals = Default::default();
@@ -207,7 +203,7 @@ fn a_new_monitor_or_a_gap_in_measuring_starts_a_whole_cooldown() {
 }
 
 /// Each ingestor stages 1,000 a second. Gives the count for each second.
-fn ingest(queue: &mut Queue, arriving: u64, seconds: usize) -> Vec<u32> {
+fn ingest(queue: &mut MeasuredQueue, arriving: u64, seconds: usize) -> Vec<u32> {
     let second = |_| {
         let unread = queue.load.unread.unwrap() + arriving;
         let staged = unread.min(1000 * u64::from(queue.load.ingestors));
@@ -223,7 +219,7 @@ fn ingest(queue: &mut Queue, arriving: u64, seconds: usize) -> Vec<u32> {
 
 #[test]
 fn ingestors_are_added_while_lag_grows_with_room_to_stage() {
-    let mut queue = Queue::new(policy());
+    let mut queue = MeasuredQueue::new(policy());
     assert_eq!(ingest(&mut queue, 1500, 900), [1, 2]);
     // There are three partitions.
     assert_eq!(ingest(&mut queue, 5000, 300), [2, 3]);
@@ -240,7 +236,7 @@ fn whatever_is_measured_the_count_is_in_bounds_and_work_has_a_worker() {
         let mut random = fastrand::Rng::with_seed(seed);
         let min = random.u32(..3);
         let workers = min..=random.u32(min.max(1)..20);
-        let mut queue = Queue::new(ScalePolicy { workers: workers.clone(), ..policy() });
+        let mut queue = MeasuredQueue::new(ScalePolicy { workers: workers.clone(), ..policy() });
         for _ in 0..50 {
             let mut some = || random.u64(..1 << 40) >> random.u32(..64);
             let load = &mut queue.load;
@@ -252,15 +248,9 @@ fn whatever_is_measured_the_count_is_in_bounds_and_work_has_a_worker() {
             (load.paused, load.handler_down) = (random.u8(..8) == 0, random.u8(..8) == 0);
             load.workers = random.u32(..30);
             let has_work = load.ready + load.running > 0;
-            let Some(desired_replicas) = queue.tick().workers else { continue };
-            assert!(
-                workers.contains(&desired_replicas.desired),
-                "seed {seed}: {desired_replicas:?}"
-            );
-            assert!(
-                desired_replicas.desired >= u32::from(has_work),
-                "seed {seed}: {desired_replicas:?}"
-            );
+            let Some(decision) = queue.tick().workers else { continue };
+            assert!(workers.contains(&decision.desired), "seed {seed}: {decision:?}");
+            assert!(decision.desired >= u32::from(has_work), "seed {seed}: {decision:?}");
         }
     }
 }

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 
 use offramp_core::{Autoscaler, QueueLoad};
 
-use crate::plant::{COOLDOWN, DRAIN_WITHIN, MAX_WORKERS, Outcome, Plant};
+use crate::simulator::{COOLDOWN, DRAIN_WITHIN, MAX_WORKERS, SimulationResult, Simulator};
 
 const SEEDS: u64 = 8;
 
@@ -16,19 +16,20 @@ fn check(name: &str, seconds: u64, turns: usize, shape: impl Fn(f64) -> f64) {
     let (mut ours, mut theirs, mut longest) = (0, 0, 0_u64);
     for seed in 0..SEEDS {
         let mut random = fastrand::Rng::with_seed(seed);
-        let plant = Plant::new(&mut random);
-        let size = plant.capacity() * (0.7 + 0.6 * random.f64());
+        let simulator = Simulator::new(&mut random);
+        let size = simulator.capacity() * (0.7 + 0.6 * random.f64());
         let arrive =
             |second: u64| (shape(second as f64) * size * (0.8 + 0.4 * random.f64())) as u64;
         let arrivals: Vec<u64> = (0..seconds).map(arrive).collect();
 
-        let mut autoscaler = Autoscaler::new(plant.policy(), 0, 0);
-        let outcome = plant.run(&arrivals, |load| autoscaler.decide(load).workers.unwrap().desired);
-        let context = format!("{name}, seed {seed}, {plant:?}: {:?}", steps(&outcome.counts));
-        let limit = DRAIN_WITHIN + plant.start_up;
+        let mut autoscaler = Autoscaler::new(simulator.policy(), 0, 0);
+        let outcome =
+            simulator.run(&arrivals, |load| autoscaler.decide(load).workers.unwrap().desired);
+        let context = format!("{name}, seed {seed}, {simulator:?}: {:?}", steps(&outcome.counts));
+        let limit = DRAIN_WITHIN + simulator.start_up;
         assert!(outcome.longest_wait <= limit, "waited {} s in {context}", outcome.longest_wait);
         assert!(reversals(&outcome.counts) <= turns, "it flaps in {context}");
-        let rival = cheapest_lag_rule(&plant, &arrivals, &outcome);
+        let rival = cheapest_lag_rule(&simulator, &arrivals, &outcome);
         assert!(
             outcome.worker_seconds < rival,
             "{} ≥ {rival} in {context}",
@@ -42,10 +43,10 @@ fn check(name: &str, seconds: u64, turns: usize, shape: impl Fn(f64) -> f64) {
 }
 
 /// The fewest worker-seconds under any threshold whose mean and longest waits are no worse.
-fn cheapest_lag_rule(plant: &Plant, arrivals: &[u64], ours: &Outcome) -> u64 {
-    let thresholds = (0..48).map(|step| plant.capacity() * 120.0 * 0.85_f64.powi(step));
-    let outcomes = thresholds.map(|threshold| plant.run(arrivals, lag_rule(threshold)));
-    let is_as_good = |rival: &Outcome| {
+fn cheapest_lag_rule(simulator: &Simulator, arrivals: &[u64], ours: &SimulationResult) -> u64 {
+    let thresholds = (0..48).map(|step| simulator.capacity() * 120.0 * 0.85_f64.powi(step));
+    let outcomes = thresholds.map(|threshold| simulator.run(arrivals, lag_rule(threshold)));
+    let is_as_good = |rival: &SimulationResult| {
         rival.mean_wait <= ours.mean_wait && rival.longest_wait <= ours.longest_wait
     };
     let costs = outcomes.filter(is_as_good).map(|rival| rival.worker_seconds);

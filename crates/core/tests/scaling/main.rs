@@ -2,4 +2,4 @@
 
 mod cases;
 mod loads;
-mod plant;
+mod simulator;

@@ -32,7 +32,7 @@ struct_layout!(RuleSpan as RuleSpanV1 {
 
 struct_layout!(CursorRules as CursorRulesV1 { rules: PriorityRules, single_cursor: bool });
 
-struct_layout!(PriorityRules as RulesV1 {
+struct_layout!(PriorityRules as PriorityRulesV1 {
     levels: Vec<String>,
     default: Priority,
     header: Option<String>,

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
-use crate::samples::Sample;
+use crate::samples::FormatSample;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
@@ -41,7 +41,7 @@ fn what_was_released_is_read_as_it_was_meant() {
 #[test]
 fn what_is_written_today_is_kept_for_later_versions() {
     let released = released();
-    let missing = |Sample { name, bytes, .. }: Sample| {
+    let missing = |FormatSample { name, bytes, .. }: FormatSample| {
         let line = format!("{name} {}\n", percent_encode(&bytes, ESCAPED));
         (!released.contains(&(name, bytes))).then_some(line)
     };

@@ -22,26 +22,26 @@ const REASONS: [(&str, Reason); 5] = [
     ("unknown", Reason::Unknown),
 ];
 
-type Check = Box<dyn Fn(&[u8])>;
+type DecodeCheck = Box<dyn Fn(&[u8])>;
 
-pub struct Sample {
+pub struct FormatSample {
     pub name: String,
     /// The value as the current code encodes it.
     pub bytes: Vec<u8>,
     /// Panics unless the given bytes are read as the sample's value.
-    pub check: Check,
+    pub check: DecodeCheck,
 }
 
-pub fn all() -> Vec<Sample> {
+pub fn all() -> Vec<FormatSample> {
     let parts = [batches(), runs(), partitions(), events(), operations(), payloads(), letters()];
     parts.into_iter().flatten().collect()
 }
 
-fn sample(name: &str, bytes: impl Into<Vec<u8>>, check: impl Fn(&[u8]) + 'static) -> Sample {
-    Sample { name: name.to_owned(), bytes: bytes.into(), check: Box::new(check) }
+fn sample(name: &str, bytes: impl Into<Vec<u8>>, check: impl Fn(&[u8]) + 'static) -> FormatSample {
+    FormatSample { name: name.to_owned(), bytes: bytes.into(), check: Box::new(check) }
 }
 
-fn stored<T: Stored + PartialEq + Debug + 'static>(name: &str, value: T) -> Sample {
+fn stored<T: Stored + PartialEq + Debug + 'static>(name: &str, value: T) -> FormatSample {
     sample(name, value.encode(), move |bytes| assert_eq!(T::decode(bytes).as_ref(), Ok(&value)))
 }
 
@@ -85,7 +85,7 @@ fn unfinished() -> UnfinishedOffsets {
     }
 }
 
-fn batches() -> Vec<Sample> {
+fn batches() -> Vec<FormatSample> {
     let entry = |offset, ordinal, key, due, priority| IndexEntry {
         offset,
         // The key hash must never change, or messages staged before an upgrade would lose their
@@ -174,7 +174,7 @@ fn letter(reason: Reason) -> DeadLetterInfo {
     }
 }
 
-fn runs() -> Vec<Sample> {
+fn runs() -> Vec<FormatSample> {
     let mut alone = run();
     alone.entries.truncate(1);
     let mut dead = alone.clone();
@@ -192,10 +192,10 @@ fn cursors() -> Cursors {
         values: [("gold".into(), Priority(0))].into(),
         topics: [("emails".into(), Priority(1))].into(),
     };
-    let apart = CursorRules { rules, single_cursor: false };
+    let per_priority = CursorRules { rules, single_cursor: false };
     // The hash of the rules is stored too, so this sample also fails if the hash function changes.
-    let unfinished = UnfinishedOffsets { rules_hash: apart.hash(), ..unfinished() };
-    let mut cursors = Cursors::open(&unfinished, &apart, Token(5));
+    let unfinished = UnfinishedOffsets { rules_hash: per_priority.hash(), ..unfinished() };
+    let mut cursors = Cursors::open(&unfinished, &per_priority, Token(5));
     cursors.relabel(&CursorRules { rules: PriorityRules::default(), single_cursor: true });
     cursors
 }
@@ -222,7 +222,7 @@ fn progress(waiting_for: WaitingFor) -> Progress {
     }
 }
 
-fn partitions() -> Vec<Sample> {
+fn partitions() -> Vec<FormatSample> {
     let mut held = progress(WaitingFor::Operator(Reason::Invalid));
     held.first_held = held.holder.take();
     let totals = Totals {
@@ -269,7 +269,7 @@ fn partitions() -> Vec<Sample> {
 }
 
 /// The other events of the inbox are runs and indexes, or empty.
-fn events() -> Vec<Sample> {
+fn events() -> Vec<FormatSample> {
     let outcomes = [
         Outcome::Done,
         Outcome::Retry { after: Some(Duration::new(1, 2)), error: "retry".into() },
@@ -320,7 +320,7 @@ fn problem(code: Code, severity: Severity) -> Problem {
 }
 
 /// Codes are stored by name.
-fn codes() -> Sample {
+fn codes() -> FormatSample {
     use Code::*;
     #[rustfmt::skip]
     let codes = [
@@ -335,7 +335,7 @@ fn codes() -> Sample {
     })
 }
 
-fn operations() -> Vec<Sample> {
+fn operations() -> Vec<FormatSample> {
     let process = ProcessRecord {
         slots: None,
         service: "worker".into(),
@@ -408,7 +408,7 @@ fn record() -> Record<'static> {
 }
 
 /// What the letter of [`record`] says. Receipts are named after this id, so it may never change.
-fn envelope(reason: &'static str) -> DeadLetterHeaders<'static> {
+fn letter_headers(reason: &'static str) -> DeadLetterHeaders<'static> {
     let id = IdPrefix::new("mailer", &partition(), TOPIC_ID).id(1 << 40, 1_600_000_000_000);
     DeadLetterHeaders {
         own: record().headers,
@@ -429,10 +429,10 @@ fn envelope(reason: &'static str) -> DeadLetterHeaders<'static> {
 
 fn redriven() -> Record<'static> {
     let copy = Record { offset: 77, timestamp: 1, trace: Some(&TRACE), ..record() };
-    envelope("rejected").original_record(copy, Box::leak(Box::default()))
+    letter_headers("rejected").original_record(copy, Box::leak(Box::default()))
 }
 
-fn payloads() -> Vec<Sample> {
+fn payloads() -> Vec<FormatSample> {
     let payload = |name, record: Record<'static>| {
         let mut bytes = Vec::new();
         record.write(&mut bytes);
@@ -442,7 +442,7 @@ fn payloads() -> Vec<Sample> {
             // Headers and origins compare as bytes, which says nothing of how they are read.
             assert_eq!(Vec::from_iter(read.headers), OWN_HEADERS);
             if let Some(origin) = read.origin {
-                assert_eq!((origin.id(), origin.topic()), (envelope("").id, "emails"));
+                assert_eq!((origin.id(), origin.topic()), (letter_headers("").id, "emails"));
                 assert_eq!(
                     (origin.topic_id(), origin.partition(), read.position()),
                     (TOPIC_ID, 3, 77)
@@ -460,7 +460,7 @@ fn payloads() -> Vec<Sample> {
 }
 
 /// The headers that a dead letter adds, and that its redriven copy keeps, as `name=value;`.
-fn letters() -> Vec<Sample> {
+fn letters() -> Vec<FormatSample> {
     let omitted = sample("letter.omitted", letter::OMITTED, |name| {
         assert_eq!(name, letter::OMITTED.as_bytes())
     });
@@ -475,7 +475,7 @@ fn letters() -> Vec<Sample> {
                 let added = added.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
                 let mut writer = RecordWriter::default();
                 let headers = writer.headers(OWN_HEADERS.into_iter().chain(added));
-                assert_eq!(DeadLetterHeaders::read(headers), Some(envelope(word)));
+                assert_eq!(DeadLetterHeaders::read(headers), Some(letter_headers(word)));
             })
         };
     let mut of_copies = run();

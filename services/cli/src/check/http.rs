@@ -6,18 +6,18 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use offramp_config::{Handler, Queue};
 
-use super::Report;
+use super::Findings;
 
-pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Findings> {
     let attempts = queues.iter().filter_map(|queue| {
         let Handler::Http(http) = &queue.handler else { return None };
         Some(async move { (&queue.name, &http.url, offramp_worker::reach_http(http).await) })
     });
-    let mut report = Report::default();
+    let mut findings = Findings::default();
     for (queue, url, attempt) in join_all(attempts).await {
         match attempt? {
             Ok(()) => {
-                report.ok(format_args!("queue {queue}: the handler at {url} takes connections"))
+                findings.ok(format_args!("queue {queue}: the handler at {url} takes connections"))
             }
             Err(reason) => {
                 let remedy = match reason.contains("certificate") {
@@ -26,9 +26,9 @@ pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
                     }
                     false => "url must name its scheme, host and port, and it must be running",
                 };
-                report.fail(format_args!("queue {queue}: {reason}; the handler's {remedy}"));
+                findings.fail(format_args!("queue {queue}: {reason}; the handler's {remedy}"));
             }
         }
     }
-    Ok(report)
+    Ok(findings)
 }

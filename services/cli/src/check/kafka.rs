@@ -10,37 +10,37 @@ use offramp_config::Queue;
 use offramp_kafka::{Bound, Broker, Cluster, Error, Operation, Resource};
 use tokio::net::TcpStream;
 
-use super::Report;
+use super::Findings;
 use crate::output::counted;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub async fn check(cluster: &Cluster, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
-    let mut report = Report::default();
+pub async fn check(cluster: &Cluster, queues: &[Arc<Queue>]) -> anyhow::Result<Findings> {
+    let mut findings = Findings::default();
     let brokers = match cluster.brokers().await {
         Ok(brokers) => brokers,
         Err(error) => {
-            report.fail(error);
-            return Ok(report);
+            findings.fail(error);
+            return Ok(findings);
         }
     };
     let attempts = join_all(brokers.iter().map(connect)).await;
     for (Broker { id, host, port }, attempt) in brokers.iter().zip(attempts) {
         if let Err(reason) = attempt {
-            report.fail(format_args!(
+            findings.fail(format_args!(
                 "{} answers, but advertises broker {id} at {host}:{port}, which cannot be reached \
                  from here: {reason}; correct that broker's advertised.listeners, or the route to it",
                 cluster.name()
             ));
         }
     }
-    if report.failures() == 0 {
-        report.ok(format_args!("{}: {}", cluster.name(), counted(brokers.len(), "broker")));
+    if findings.failures() == 0 {
+        findings.ok(format_args!("{}: {}", cluster.name(), counted(brokers.len(), "broker")));
         for found in join_all(queues.iter().map(|queue| check_queue(cluster, queue))).await {
-            report.append(found);
+            findings.append(found);
         }
     }
-    Ok(report)
+    Ok(findings)
 }
 
 async fn connect(broker: &Broker) -> Result<(), String> {
@@ -51,27 +51,27 @@ async fn connect(broker: &Broker) -> Result<(), String> {
     }
 }
 
-async fn check_queue(cluster: &Cluster, queue: &Arc<Queue>) -> Report {
-    let mut check = QueueCheck { cluster, queue, report: Report::default() };
+async fn check_queue(cluster: &Cluster, queue: &Arc<Queue>) -> Findings {
+    let mut check = QueueCheck { cluster, queue, findings: Findings::default() };
     let results =
         [check.sources().await, check.groups().await, check.dead().await, check.redrive().await];
     for error in results.into_iter().filter_map(Result::err) {
         check.fail(error);
     }
-    check.report
+    check.findings
 }
 
 struct QueueCheck<'a> {
     cluster: &'a Cluster,
     queue: &'a Arc<Queue>,
-    report: Report,
+    findings: Findings,
 }
 
 impl QueueCheck<'_> {
     async fn sources(&mut self) -> Result<(), Error> {
         let (queue, catalog) = (self.queue, self.cluster.sources(self.queue).await?);
         if catalog.partitions.is_empty() && catalog.unusable.is_empty() {
-            self.report.warn(format_args!(
+            self.findings.warn(format_args!(
                 "queue {0}: no topic that this user may describe matches {1}; create one, or \
                  correct queues.{0}.topics",
                 queue.name, queue.topics
@@ -80,7 +80,7 @@ impl QueueCheck<'_> {
         for (topic, error) in &catalog.unusable {
             match error {
                 Error::Denied { .. } => {
-                    self.lacks(&Resource::Topic(topic.clone()), Operation::Read)
+                    self.fail_permission(&Resource::Topic(topic.clone()), Operation::Read)
                 }
                 _ => self.fail(error),
             }
@@ -93,7 +93,10 @@ impl QueueCheck<'_> {
                 self.fail(format_args!(
                     "{silent} has no leader that answers; see the brokers' logs"
                 ));
-            } else if self.may(Resource::Topic(topic.clone()), Operation::Read).await? {
+            } else if self
+                .require_permission(Resource::Topic(topic.clone()), Operation::Read)
+                .await?
+            {
                 self.ok(format_args!(
                     "topic {topic}, {}",
                     counted(partitions().count(), "partition")
@@ -105,13 +108,15 @@ impl QueueCheck<'_> {
 
     async fn groups(&mut self) -> Result<(), Error> {
         let Queue { name, group, ingest_group, .. } = &**self.queue;
-        let ours = self.may(Resource::Group(group.clone()), Operation::Read).await?;
-        if self.may(Resource::Group(ingest_group.clone()), Operation::Read).await? && ours {
+        let ours = self.require_permission(Resource::Group(group.clone()), Operation::Read).await?;
+        if self.require_permission(Resource::Group(ingest_group.clone()), Operation::Read).await?
+            && ours
+        {
             self.ok(format_args!("groups {group} and {ingest_group}"));
         }
         let members = if ours { self.cluster.members(group).await? } else { Vec::new() };
         if let Some(member) = members.first() {
-            self.report.warn(format_args!(
+            self.findings.warn(format_args!(
                 "queue {name}: group {group} has {}, such as {member}, and Offramp waits until it \
                  has none; stop them, or give the queue another group",
                 counted(members.len(), "member")
@@ -128,17 +133,17 @@ impl QueueCheck<'_> {
                 Ok(()) => {
                     self.ok(format_args!("dead letters go to {resource}, which will be created"))
                 }
-                Err(Error::Denied { .. }) => self.lacks(&resource, Operation::Create),
+                Err(Error::Denied { .. }) => self.fail_permission(&resource, Operation::Create),
                 Err(error) => return Err(error),
             }
-        } else if self.may(resource, Operation::Write).await? {
+        } else if self.require_permission(resource, Operation::Write).await? {
             let (archive, name) = (self.cluster.archive(topic).await?, &self.queue.name);
             self.ok(format_args!("dead letters go to topic {topic}"));
             if let Some(risk) = archive.short_retention {
-                self.report.warn(format_args!("queue {name}: {risk}"));
+                self.findings.warn(format_args!("queue {name}: {risk}"));
             }
             if archive.is_unreadable {
-                self.report.warn(format_args!(
+                self.findings.warn(format_args!(
                     "queue {name}: compaction of topic {topic} would erase letters unnoticed, as \
                      Kafka's user lacks the permission DescribeConfigs on it; grant it with an ACL"
                 ));
@@ -152,7 +157,7 @@ impl QueueCheck<'_> {
     async fn redrive(&mut self) -> Result<(), Error> {
         let Queue { name, redrive_topic, .. } = &**self.queue;
         match self.cluster.archive(redrive_topic).await {
-            Err(Error::Denied { .. }) => self.report.warn(format_args!(
+            Err(Error::Denied { .. }) => self.findings.warn(format_args!(
                 "queue {name}: redriven messages would not run, as Kafka's user lacks the \
                  permission Read on topic {redrive_topic}; grant it with an ACL"
             )),
@@ -163,29 +168,33 @@ impl QueueCheck<'_> {
     }
 
     /// Returns whether the operation is permitted, and reports a failure if it is not.
-    async fn may(&mut self, resource: Resource, operation: Operation) -> Result<bool, Error> {
+    async fn require_permission(
+        &mut self,
+        resource: Resource,
+        operation: Operation,
+    ) -> Result<bool, Error> {
         let granted = match self.cluster.granted(&resource).await {
             Err(Error::Denied { .. }) => Some(BTreeSet::new()),
             other => other?,
         };
         let allowed = granted.is_none_or(|granted| granted.contains(&operation));
         if !allowed {
-            self.lacks(&resource, operation);
+            self.fail_permission(&resource, operation);
         }
         Ok(allowed)
     }
 
-    fn lacks(&mut self, resource: &Resource, operation: Operation) {
+    fn fail_permission(&mut self, resource: &Resource, operation: Operation) {
         self.fail(format_args!(
             "Kafka's user lacks the permission {operation:?} on {resource}; grant it with an ACL"
         ));
     }
 
     fn ok(&mut self, text: impl std::fmt::Display) {
-        self.report.ok(format_args!("queue {}: {text}", self.queue.name));
+        self.findings.ok(format_args!("queue {}: {text}", self.queue.name));
     }
 
     fn fail(&mut self, text: impl std::fmt::Display) {
-        self.report.fail(format_args!("queue {}: {text}", self.queue.name));
+        self.findings.fail(format_args!("queue {}: {text}", self.queue.name));
     }
 }

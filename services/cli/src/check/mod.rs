@@ -3,19 +3,19 @@
 //!
 //! It only reads: no message is delivered, and no offset, topic or key is changed.
 
+mod findings;
 mod http;
 mod kafka;
 mod nats;
 mod postgres;
 mod redis;
-mod report;
 mod settings;
 
 use futures_util::future::{FutureExt, join_all};
 use offramp_kafka::Cluster;
 
-use self::report::Report;
-use crate::target::{self, Target};
+use self::findings::Findings;
+use crate::target::{self, ConfigArgs};
 
 /// Validate the configuration, and try every server, topic and permission
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ Examples:
 )]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: ConfigArgs,
     /// Only this queue; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     queue: Vec<String>,
@@ -56,10 +56,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         postgres::check(&queues).boxed_local(),
     ];
     let mut failures = 0;
-    for report in join_all(servers).await {
-        let report = report?;
-        report.print()?;
-        failures += report.failures();
+    for findings in join_all(servers).await {
+        let findings = findings?;
+        findings.print()?;
+        failures += findings.failures();
     }
     match failures {
         0 => Ok(()),

@@ -3,16 +3,16 @@
 use offramp_config::Config;
 use offramp_nats::Server;
 
-use super::Report;
+use super::Findings;
 
-pub async fn check(config: &Config) -> anyhow::Result<Report> {
-    let mut report = Report::default();
+pub async fn check(config: &Config) -> anyhow::Result<Findings> {
+    let mut findings = Findings::default();
     if let Some(nats) = &config.nats {
         let server = Server::new(nats)?;
         match server.check().await {
-            Ok(version) => report.ok(format_args!("{}: version {version}", server.name())),
-            Err(error) => report.fail(format_args!("{}: {error}", server.name())),
+            Ok(version) => findings.ok(format_args!("{}: version {version}", server.name())),
+            Err(error) => findings.fail(format_args!("{}: {error}", server.name())),
         }
     }
-    Ok(report)
+    Ok(findings)
 }

@@ -9,71 +9,72 @@ use offramp_config::{Config, Queue};
 use offramp_kafka::Cluster;
 use offramp_store::{Error, Store, Stores};
 
-use super::Report;
+use super::Findings;
 
 pub async fn check(
     config: &Config,
     cluster: &Cluster,
     queues: &[Arc<Queue>],
-) -> anyhow::Result<Report> {
+) -> anyhow::Result<Findings> {
     let stores = Stores::new(config);
     let stores = queues.iter().map(|queue| stores.open(queue));
     let stores = stores.collect::<Result<Vec<_>, _>>()?;
     // With the cluster's id, Redis can tell whether a queue is this deployment's. If Kafka does not
     // answer, its own check says so.
     let _ = cluster.id().await;
-    let attempts = join_all(stores.iter().zip(queues).map(|(store, queue)| try_one(store, queue)));
-    let mut report = Report::default();
+    let attempts =
+        join_all(stores.iter().zip(queues).map(|(store, queue)| check_store(store, queue)));
+    let mut findings = Findings::default();
     for (store, attempt) in stores.iter().zip(attempts.await) {
         match attempt {
-            Ok(found) => report.append(found),
+            Ok(found) => findings.append(found),
             Err(error) => {
-                report.fail(format_args!("{}: {error}; {}", store.name(), error.remedy()))
+                findings.fail(format_args!("{}: {error}; {}", store.name(), error.remedy()))
             }
         }
     }
-    Ok(report)
+    Ok(findings)
 }
 
-async fn try_one(store: &Store, queue: &Queue) -> Result<Report, Error> {
-    let (name, mut report) = (store.name(), Report::default());
+async fn check_store(store: &Store, queue: &Queue) -> Result<Findings, Error> {
+    let (name, mut findings) = (store.name(), Findings::default());
     let memory = match store.memory().await {
         Err(error) if error.is_forbidden() => Default::default(),
         other => other?,
     };
     let version = memory.version.as_deref().unwrap_or("unknown");
     if version.split('.').next().and_then(|major| major.parse().ok()).is_some_and(|n: u32| n < 7) {
-        report.fail(format_args!("{name} is version {version}; Offramp needs 7.0 or newer"));
-        return Ok(report);
+        findings.fail(format_args!("{name} is version {version}; Offramp needs 7.0 or newer"));
+        return Ok(findings);
     }
     match &store.missing_permissions().await?[..] {
-        [] => report.ok(format_args!("{name}: version {version}")),
-        missing => report.fail(format_args!(
+        [] => findings.ok(format_args!("{name}: version {version}")),
+        missing => findings.fail(format_args!(
             "{name}: the user lacks permissions; add them with ACL SETUSER: {}",
             missing.join(" ")
         )),
     }
-    if report.failures() == 0
+    if findings.failures() == 0
         && let Some(other) = store.other_owner().await?
     {
         // If the recorded owner has stopped, it may be this deployment under earlier settings. It
         // would be replaced at the next start, so it is no failure.
         if other.may_be_earlier_settings() && !store.has_committer().await? {
             let (queue, change) = (&queue.name, other.difference());
-            report.note(format_args!("queue {queue}: its state in {name} had {change}"));
+            findings.note(format_args!("queue {queue}: its state in {name} had {change}"));
         } else {
-            report.fail(other.problem(store.now()));
+            findings.fail(other.problem(store.now()));
         }
     }
     if let Some(policy) = &memory.evicting {
-        report.warn(format_args!(
+        findings.warn(format_args!(
             "{name} may evict staged work, which then repeats, as its maxmemory-policy is \
              {policy}; set it to noeviction"
         ));
     }
     let budget = queue.max_staged.saturating_add(queue.max_parked);
     if let Some(limit) = memory.limit.filter(|&limit| limit < budget) {
-        report.warn(format_args!(
+        findings.warn(format_args!(
             "queue {}: max_staged and max_parked come to {}, but Redis's maxmemory is {}, so it \
              may fill up; lower them, or raise maxmemory",
             queue.name,
@@ -81,5 +82,5 @@ async fn try_one(store: &Store, queue: &Queue) -> Result<Report, Error> {
             ByteSize(limit)
         ));
     }
-    Ok(report)
+    Ok(findings)
 }

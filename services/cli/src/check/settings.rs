@@ -6,11 +6,11 @@ use offramp_config::{Config, Handler, Queue};
 use offramp_core::{Delivery, Order};
 use offramp_store::Store;
 
-use super::Report;
+use super::Findings;
 
 /// Builds the clients and handlers that the services would build, because the variables and files
 /// that the settings refer to are read only then.
-pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
+pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Findings> {
     config.nats.as_ref().map(offramp_nats::Server::new).transpose()?;
     if config.scaler.is_some() {
         offramp_scaler::check(config)?;
@@ -22,10 +22,10 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
             offramp_worker::check(config, queue)?;
         }
     }
-    let mut report = Report::default();
+    let mut findings = Findings::default();
     match &config.path {
-        Some(path) => report.ok(format_args!("{} is valid", path.display())),
-        None => report.ok("the settings are valid"),
+        Some(path) => findings.ok(format_args!("{} is valid", path.display())),
+        None => findings.ok("the settings are valid"),
     }
     for queue in queues {
         if let Some(setting) = limit_on_priority(queue) {
@@ -35,14 +35,14 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Report> {
                 }
                 _ => "",
             };
-            report.note(format_args!(
+            findings.note(format_args!(
                 "queue {}: under `{setting}`, priority covers the staged messages and whole \
                  topics, not the backlog in Kafka; give urgent messages a topic of their own{otherwise}",
                 queue.name
             ));
         }
     }
-    Ok(report)
+    Ok(findings)
 }
 
 /// For a queue whose records carry priorities, the setting that prevents it from reading ahead in

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum MailKind {
     Receipt,
     Newsletter,
     PasswordReset,
@@ -17,14 +17,14 @@ pub enum Kind {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mail {
-    pub kind: Kind,
+    pub kind: MailKind,
     pub to: String,
     /// Milliseconds since 1970.
     produced: u64,
 }
 
 impl Mail {
-    pub fn new(kind: Kind, to: impl Into<String>) -> Self {
+    pub fn new(kind: MailKind, to: impl Into<String>) -> Self {
         Self { kind, to: to.into(), produced: now() }
     }
 

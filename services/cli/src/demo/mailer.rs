@@ -15,8 +15,8 @@ use offramp_admin::count;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use super::mail::{Kind, Mail};
-use super::screen::{Screen, Tag, time};
+use super::mail::{Mail, MailKind};
+use super::printer::{DemoPrinter, EventTag, time};
 use crate::output::printable;
 
 const SENDING_TAKES: Duration = Duration::from_millis(50);
@@ -24,7 +24,7 @@ const SENDING_TAKES: Duration = Duration::from_millis(50);
 const FAILURES: u32 = 2;
 
 pub struct Mailer {
-    screen: Screen,
+    printer: DemoPrinter,
     sent: watch::Sender<u64>,
     /// Newsletters that Kafka has confirmed, and those that have reached the handler.
     pub newsletters_produced: AtomicU64,
@@ -32,9 +32,9 @@ pub struct Mailer {
 }
 
 impl Mailer {
-    pub fn new(screen: Screen) -> Self {
+    pub fn new(printer: DemoPrinter) -> Self {
         let (sent, newsletters_produced, newsletters_seen) = Default::default();
-        Self { screen, sent, newsletters_produced, newsletters_seen }
+        Self { printer, sent, newsletters_produced, newsletters_seen }
     }
 
     pub fn sent(&self) -> u64 {
@@ -53,36 +53,39 @@ impl Mailer {
 
     /// Prints what is notable about a mail, and returns an error response if the mail is to fail.
     fn refuse(&self, mail: &Mail, attempt: u32, place: &str) -> Option<Response> {
-        let (screen, age, to) = (&self.screen, time(mail.age()), printable(&mail.to));
+        let (printer, age, to) = (&self.printer, time(mail.age()), printable(&mail.to));
         match mail.kind {
             _ if !to.contains('@') => {
-                screen
-                    .event(Tag::Failed, format!("{place}: the handler rejects the address {to:?}"));
+                printer.event(
+                    EventTag::Failed,
+                    format!("{place}: the handler rejects the address {to:?}"),
+                );
                 let outcome = [("Offramp-Outcome", "reject")];
                 return Some((StatusCode::BAD_REQUEST, outcome, "no such address").into_response());
             }
-            Kind::Invoice if attempt <= FAILURES => {
+            MailKind::Invoice if attempt <= FAILURES => {
                 let text = format!("{place}: attempt {attempt} of the invoice fails with HTTP 500");
-                screen.event(Tag::Failed, text);
+                printer.event(EventTag::Failed, text);
                 return Some((StatusCode::INTERNAL_SERVER_ERROR, "mailbox locked").into_response());
             }
-            Kind::Invoice => {
+            MailKind::Invoice => {
                 let text =
                     format!("{place}: attempt {attempt} of the invoice succeeds, after {age}");
-                screen.event(Tag::Retry, text);
+                printer.event(EventTag::Retry, text);
             }
-            Kind::Reminder => {
-                screen.event(Tag::Delay, format!("{place}: the reminder arrives after {age}"));
+            MailKind::Reminder => {
+                printer
+                    .event(EventTag::Delay, format!("{place}: the reminder arrives after {age}"));
             }
-            Kind::PasswordReset => {
+            MailKind::PasswordReset => {
                 let produced = self.newsletters_produced.load(Relaxed);
                 let passed = count(produced.saturating_sub(self.newsletters_seen.load(Relaxed)));
                 let text =
                     format!("{place}: arrives after {age}, ahead of {passed} older newsletters");
-                screen.event(Tag::Urgent, text);
+                printer.event(EventTag::Urgent, text);
             }
-            Kind::Newsletter if attempt == 1 => _ = self.newsletters_seen.fetch_add(1, Relaxed),
-            Kind::Newsletter | Kind::Receipt | Kind::Welcome => {}
+            MailKind::Newsletter if attempt == 1 => _ = self.newsletters_seen.fetch_add(1, Relaxed),
+            MailKind::Newsletter | MailKind::Receipt | MailKind::Welcome => {}
         }
         None
     }
@@ -101,7 +104,7 @@ async fn send(State(mailer): State<Arc<Mailer>>, headers: HeaderMap, body: Bytes
         // Someone is trying `offramp produce`.
         Err(_) => {
             let text = printable(&String::from_utf8_lossy(&body[..body.len().min(40)]));
-            mailer.screen.event(Tag::Yours, format!("{place}: the handler got {text}"));
+            mailer.printer.event(EventTag::Yours, format!("{place}: the handler got {text}"));
         }
     }
     tokio::time::sleep(SENDING_TAKES).await;

@@ -5,10 +5,10 @@
 
 mod mail;
 mod mailer;
-mod screen;
+mod monitor;
+mod printer;
 mod servers;
-mod story;
-mod watching;
+mod workload;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,8 +23,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use self::mailer::Mailer;
-use self::screen::Screen;
-use self::servers::{Addresses, Servers};
+use self::printer::DemoPrinter;
+use self::servers::{Addresses, DemoProcesses};
 
 const QUEUE: &str = "emails";
 const DEAD_LETTERS: &str = "emails.dead";
@@ -56,27 +56,27 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let cx = process.start(&ProcessArgs::default(), Config::parse(&settings)?).await?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let screen = Screen::new(cx.stop.clone());
-    let mailer = Arc::new(Mailer::new(screen.clone()));
+    let printer = DemoPrinter::new(cx.stop.clone());
+    let mailer = Arc::new(Mailer::new(printer.clone()));
     // The handler must outlive the workers, which finish their calls when they are stopped.
     tokio::spawn(mailer.clone().serve(handler));
-    let mut servers = Servers::new(&settings)?;
+    let mut servers = DemoProcesses::new(&settings)?;
     let demo = async {
         let ready = async {
             servers.start(&programs, &addresses).await?;
             let admin =
                 Admin::new(&cx.config, cx.config.queue(QUEUE)?, &Cluster::new(&cx.config.kafka)?)?;
             tokio::select! {
-                () = watching::await_services(&admin) => anyhow::Ok(admin),
+                () = monitor::await_services(&admin) => anyhow::Ok(admin),
                 failure = servers.failure() => Err(failure),
             }
         };
         let admin = (timeout(START_LIMIT, ready).await)
-            .map_err(|_| servers.blame("offramp", "is not ready after a minute"))??;
-        introduce(&screen, &kafka, &addresses, &servers).await;
+            .map_err(|_| servers.error_with_log("offramp", "is not ready after a minute"))??;
+        introduce(&printer, &kafka, &addresses, &servers).await;
         tokio::select! {
             failure = servers.failure() => Err(failure),
-            failure = perform(&cx, &admin, &mailer, &screen) => failure,
+            failure = run_workload(&cx, &admin, &mailer, &printer) => failure,
             () = sleep(args.duration.unwrap_or(Duration::MAX)) => Ok(()),
         }
     };
@@ -89,7 +89,7 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     cx.stop.cancel();
     servers.stop().await?;
     result?;
-    screen.plain(format_args!(
+    printer.plain(format_args!(
         "\nThe handler finished {} mails. The servers are stopped and their files removed.\n\
          Next: offramp run --topic TOPIC -- COMMAND",
         count(mailer.sent())
@@ -98,36 +98,42 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
 }
 
 /// Produces the workload and shows its effects. Returns only if something fails.
-async fn perform(
+async fn run_workload(
     cx: &Context,
     admin: &Admin,
     mailer: &Mailer,
-    screen: &Screen,
+    printer: &DemoPrinter,
 ) -> anyhow::Result<()> {
     let (status, statuses) = tokio::sync::watch::channel(Default::default());
     let listening = CancellationToken::new();
-    let telling = async {
+    let producing = async {
         listening.cancelled().await;
-        story::tell(&cx.config, mailer, screen, statuses).await
+        workload::run(&cx.config, mailer, printer, statuses).await
     };
     tokio::try_join!(
-        watching::scale_events(cx, screen, &listening),
-        watching::queue(admin, screen, status),
-        telling,
+        monitor::scale_events(cx, printer, &listening),
+        monitor::queue(admin, printer, status),
+        producing,
     )
     .map(drop)
 }
 
-async fn introduce(screen: &Screen, kafka: &MockBroker, addresses: &Addresses, servers: &Servers) {
+async fn introduce(
+    printer: &DemoPrinter,
+    kafka: &MockBroker,
+    addresses: &Addresses,
+    servers: &DemoProcesses,
+) {
     let Addresses { redis, nats, console } = addresses;
-    screen.heading("Offramp demo: the Kafka topic \"emails\" as a work queue. Ctrl-C ends it.");
-    screen.plain(format_args!(
+    printer.heading("Offramp demo: the Kafka topic \"emails\" as a work queue. Ctrl-C ends it.");
+    printer.plain(format_args!(
         "\n  servers    Kafka (embedded) {}, Redis {redis}, NATS {nats}",
         kafka.address()
     ));
     if TcpStream::connect(console).await.is_ok() {
-        screen.plain(format_args!("  dashboard  http://{console}"));
+        printer.plain(format_args!("  dashboard  http://{console}"));
     }
-    screen.plain(format_args!("  try        offramp status --config {}", servers.file().display()));
-    screen.start_clock();
+    printer
+        .plain(format_args!("  try        offramp status --config {}", servers.file().display()));
+    printer.start_clock();
 }

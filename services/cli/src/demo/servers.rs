@@ -55,13 +55,13 @@ impl Addresses {
     }
 }
 
-pub struct Servers {
+pub struct DemoProcesses {
     /// In the order of their starts.
     running: Vec<(&'static str, BoundChild)>,
     folder: TempDir,
 }
 
-impl Servers {
+impl DemoProcesses {
     pub fn new(settings: &str) -> anyhow::Result<Self> {
         let folder = (tempfile::Builder::new().prefix("offramp-demo-").tempdir())
             .context("cannot make a temporary folder; check TMPDIR")?;
@@ -119,11 +119,11 @@ impl Servers {
         let (status, which, _) = select_all(waits).await;
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         let name = self.running[which].0;
-        self.blame(name, &format!("has ended with {status}"))
+        self.error_with_log(name, &format!("has ended with {status}"))
     }
 
     /// An error that quotes the end of a log, since the log is about to be removed.
-    pub fn blame(&self, name: &str, problem: &str) -> anyhow::Error {
+    pub fn error_with_log(&self, name: &str, problem: &str) -> anyhow::Error {
         let log = fs::read_to_string(log_file(self.folder.path(), name)).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
         let last = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");

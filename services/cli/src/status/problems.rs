@@ -6,13 +6,13 @@ use std::time::Duration;
 use offramp_admin::{StatusReport, roughly};
 use offramp_protocol::{Code, Problem};
 
-use super::view::{BOLD, DIM, GREEN, Screen, sign, width};
+use super::view::{BOLD, DIM, GREEN, StatusRenderer, sign, width};
 use crate::output::printable;
 
 /// How many problems of one kind a queue shows, so that they do not bury the others.
 const SHOWN_ALIKE: usize = 3;
 
-impl Screen {
+impl StatusRenderer {
     pub fn problems(self, queues: &[StatusReport]) -> Vec<String> {
         // A server that is down is one problem, however many queues it stops.
         let mut all: Vec<(&Problem, Vec<&StatusReport>)> = Vec::new();

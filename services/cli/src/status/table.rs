@@ -8,7 +8,7 @@ use clap::builder::styling::Style;
 use offramp_admin::{StatusReport, count, roughly};
 use offramp_protocol::status::{PriorityStatus, QueueStatus};
 
-use super::view::{BOLD, DIM, GREEN, PLAIN, Screen, sign, width};
+use super::view::{BOLD, DIM, GREEN, PLAIN, StatusRenderer, sign, width};
 use crate::output::printable;
 
 /// How many seconds of the rate `--watch` draws.
@@ -19,19 +19,23 @@ const COLUMNS: [&str; 10] = [
 ];
 /// The columns that are dropped, in this order, to fit a narrow terminal. The one without a name is
 /// the chart of the rate.
-const DISPENSABLE: [&str; 6] = ["", "BLOCKED", "DONE", "WORKERS", "WAITING", "RUNNING"];
+const OPTIONAL_COLUMNS: [&str; 6] = ["", "BLOCKED", "DONE", "WORKERS", "WAITING", "RUNNING"];
 
 type Cell = (String, Style);
 
 /// How many messages a queue finished in each of the last seconds.
 #[derive(Default)]
-pub struct Pace {
+pub struct Throughput {
     last: Option<(i64, u64)>,
     rates: VecDeque<u64>,
 }
 
-impl Screen {
-    pub fn table(self, queues: &[StatusReport], paces: &HashMap<String, Pace>) -> Vec<String> {
+impl StatusRenderer {
+    pub fn table(
+        self,
+        queues: &[StatusReport],
+        throughputs: &HashMap<String, Throughput>,
+    ) -> Vec<String> {
         let worst = |queue: &StatusReport| queue.problems().first().map(|problem| problem.severity);
         let mut queues = Vec::from_iter(queues);
         queues.sort_by_key(|queue| (worst(queue).is_none(), worst(queue)));
@@ -41,7 +45,8 @@ impl Screen {
         for queue in queues {
             let mut cells = vec![(queue.name().to_owned(), BOLD)];
             cells.extend(queue_cells(queue.figures()));
-            cells.extend(paces.get(queue.name()).map(Pace::cells).into_iter().flatten());
+            cells
+                .extend(throughputs.get(queue.name()).map(Throughput::cells).into_iter().flatten());
             rows.push((sign(worst(queue)), cells));
             let levels = queue.figures().map_or(&[][..], |figures| &figures.priorities);
             let levels = levels.iter().filter(|_| levels.len() > 1);
@@ -51,9 +56,9 @@ impl Screen {
         let widest = |column: usize| {
             rows.iter().filter_map(|(_, cells)| Some(width(&cells.get(column)?.0))).max()
         };
-        let columns = if paces.is_empty() { COLUMNS.len() } else { COLUMNS.len() + 2 };
+        let columns = if throughputs.is_empty() { COLUMNS.len() } else { COLUMNS.len() + 2 };
         let mut shown = Vec::from_iter((0..columns).map(|n| (n, widest(n).unwrap_or(0))));
-        for name in DISPENSABLE {
+        for name in OPTIONAL_COLUMNS {
             let needed: usize = shown.iter().map(|(_, width)| width + 2).sum();
             if self.size.is_some_and(|(columns, _)| needed > columns) {
                 shown.retain(|(column, _)| rows[0].1[*column].0 != name);
@@ -73,7 +78,7 @@ impl Screen {
     }
 }
 
-impl Pace {
+impl Throughput {
     pub fn add(&mut self, figures: Option<&QueueStatus>) {
         let now = figures.map(|figures| (figures.time.as_millisecond(), figures.done_total));
         let since = std::mem::replace(&mut self.last, now);
@@ -129,12 +134,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_pace_starts_again_when_redis_does() {
-        let mut pace = Pace::default();
+    fn the_throughput_is_reset_when_redis_loses_its_totals() {
+        let mut throughput = Throughput::default();
         let mut after = |second, done_total| {
             let time = jiff::Timestamp::from_second(second).unwrap();
-            pace.add(Some(&QueueStatus { time, done_total, ..QueueStatus::default() }));
-            pace.cells().map(|(text, _)| text.trim_end().to_owned())
+            throughput.add(Some(&QueueStatus { time, done_total, ..QueueStatus::default() }));
+            throughput.cells().map(|(text, _)| text.trim_end().to_owned())
         };
         assert_eq!(after(0, 0), ["?", ""]);
         assert_eq!(after(2, 4000), ["2,000", "█"]);

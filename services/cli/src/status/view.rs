@@ -7,7 +7,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use offramp_admin::StatusReport;
 use offramp_protocol::Severity;
 
-use super::table::Pace;
+use super::table::Throughput;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -16,13 +16,13 @@ pub const GREEN: Style = AnsiColor::Green.on_default();
 
 /// The size and colour support of standard output.
 #[derive(Clone, Copy)]
-pub struct Screen {
+pub struct StatusRenderer {
     /// Columns and rows, if it is a terminal.
     pub size: Option<(usize, usize)>,
     has_colour: bool,
 }
 
-impl Screen {
+impl StatusRenderer {
     pub fn of_stdout() -> Self {
         let variable = |name| std::env::var(name).unwrap_or_default();
         let size = (stdout().is_terminal() && variable("TERM") != "dumb").then(|| {
@@ -32,9 +32,13 @@ impl Screen {
         Self { size, has_colour: size.is_some() && variable("NO_COLOR").is_empty() }
     }
 
-    pub fn page(self, queues: &[StatusReport], paces: &HashMap<String, Pace>) -> Vec<String> {
+    pub fn page(
+        self,
+        queues: &[StatusReport],
+        throughputs: &HashMap<String, Throughput>,
+    ) -> Vec<String> {
         let mut lines = self.problems(queues);
-        lines.extend(self.table(queues, paces));
+        lines.extend(self.table(queues, throughputs));
         lines
     }
 
@@ -43,14 +47,14 @@ impl Screen {
     pub fn frame(
         self,
         queues: &[StatusReport],
-        paces: &HashMap<String, Pace>,
+        throughputs: &HashMap<String, Throughput>,
         is_first: bool,
     ) -> String {
         let clock = jiff::Zoned::now().strftime("%H:%M:%S").to_string();
         let Some((_, height)) = self.size else {
-            return format!("{clock}\n{}\n", self.page(queues, paces).join("\n"));
+            return format!("{clock}\n{}\n", self.page(queues, throughputs).join("\n"));
         };
-        let (mut problems, mut table) = (self.problems(queues), self.table(queues, paces));
+        let (mut problems, mut table) = (self.problems(queues), self.table(queues, throughputs));
         let room = height.saturating_sub(3).max(4);
         self.shorten(&mut problems, room.saturating_sub(table.len()).max(room / 2));
         self.shorten(&mut table, room - problems.len());
@@ -102,8 +106,8 @@ mod tests {
 
     #[test]
     fn a_shared_problem_shows_once_as_text_and_unknown_figures_are_not_zeros() {
-        let screen = Screen { size: None, has_colour: false };
-        let page = screen.page(&["emails", "video"].map(without_redis), &HashMap::new());
+        let renderer = StatusRenderer { size: None, has_colour: false };
+        let page = renderer.page(&["emails", "video"].map(without_redis), &HashMap::new());
         let expected = r"✗ emails, video  redis_down
   cannot reach Redis: \u{1b}[2J refused
   → start it
@@ -116,12 +120,12 @@ mod tests {
 
     #[test]
     fn a_small_terminal_is_never_overrun_and_commands_stay_whole() {
-        let screen = Screen { size: Some((50, 12)), has_colour: false };
+        let renderer = StatusRenderer { size: Some((50, 12)), has_colour: false };
         let queues = Vec::from_iter((0..30).map(|_| without_redis("q")));
-        assert!(screen.table(&queues, &HashMap::new()).iter().all(|line| width(line) <= 50));
-        assert_eq!(screen.frame(&queues, &HashMap::new(), true).lines().count(), 11);
+        assert!(renderer.table(&queues, &HashMap::new()).iter().all(|line| width(line) <= 50));
+        assert_eq!(renderer.frame(&queues, &HashMap::new(), true).lines().count(), 11);
         assert_eq!(
-            screen.wrap(
+            renderer.wrap(
                 "  → ",
                 "offramp message retry q t/0/1, or offramp message dead-letter q t/0/1"
             ),

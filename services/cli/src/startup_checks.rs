@@ -11,24 +11,24 @@ use offramp_store::{Store, Stores};
 use tokio::time::{Instant, sleep};
 
 #[derive(Clone)]
-pub struct Gate {
+pub struct StartupChecks {
     pub stores: Stores,
     /// Set if the process reads Kafka. The cluster's id tells this deployment from another.
     pub cluster: Option<Cluster>,
     /// Whether to wait until a committer has compared Redis with Kafka. This is set only for
     /// workers and scalers, and only if the process runs a committer itself.
-    pub needs_check: bool,
+    pub awaits_committer: bool,
 }
 
-impl Gate {
-    pub async fn pass(&self, cx: &Context, queue: &Arc<Queue>) -> anyhow::Result<()> {
+impl StartupChecks {
+    pub async fn wait(&self, cx: &Context, queue: &Arc<Queue>) -> anyhow::Result<()> {
         let (store, began) = (self.stores.open(queue)?, Instant::now());
         let redis = cx.health.watch(store.name());
         if let Some(cluster) = &self.cluster {
             await_cluster_id(cx, cluster, &store, &redis).await;
         }
-        if self.needs_check {
-            await_check(&store, &redis, began).await;
+        if self.awaits_committer {
+            await_committer(&store, &redis, began).await;
         }
         Ok(())
     }
@@ -52,7 +52,7 @@ async fn await_cluster_id(cx: &Context, cluster: &Cluster, store: &Store, redis:
 
 /// Waits until a committer has looked at Kafka since `began`, so that an offset that was moved while
 /// Offramp was stopped takes effect before any work starts.
-async fn await_check(store: &Store, redis: &Dependency, began: Instant) {
+async fn await_committer(store: &Store, redis: &Dependency, began: Instant) {
     // The active committer may be idle in another process, so it is woken.
     redis.observe(store.request_commit().await);
     let mut pause = Duration::from_millis(2);

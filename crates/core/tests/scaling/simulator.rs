@@ -10,7 +10,7 @@ pub const COOLDOWN: u64 = 120;
 pub const MAX_WORKERS: u32 = 100;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Plant {
+pub struct Simulator {
     pub handler_seconds: f64,
     pub concurrency: u32,
     /// Seconds from asking for a worker, and paying for it, to its first call.
@@ -18,7 +18,7 @@ pub struct Plant {
 }
 
 /// The cost and the waiting times of one simulation.
-pub struct Outcome {
+pub struct SimulationResult {
     pub worker_seconds: u64,
     pub mean_wait: f64,
     pub longest_wait: u64,
@@ -26,7 +26,7 @@ pub struct Outcome {
     pub counts: Vec<u32>,
 }
 
-impl Plant {
+impl Simulator {
     pub fn new(random: &mut fastrand::Rng) -> Self {
         Self {
             handler_seconds: 0.05 + 0.45 * random.f64(),
@@ -53,7 +53,11 @@ impl Plant {
     }
 
     /// `arrivals` has an entry for each second. What is unfinished at the end waits until then.
-    pub fn run(&self, arrivals: &[u64], mut rule: impl FnMut(&QueueLoad) -> u32) -> Outcome {
+    pub fn run(
+        &self,
+        arrivals: &[u64],
+        mut rule: impl FnMut(&QueueLoad) -> u32,
+    ) -> SimulationResult {
         // `workers` holds when each worker is ready, and `queue` each second's unfinished arrivals.
         let (mut workers, mut queue) = (vec![0], VecDeque::<(u64, u64)>::new());
         let (mut totals, mut ready, mut waited, mut longest_wait) =
@@ -95,7 +99,7 @@ impl Plant {
             workers.resize(desired as usize, now + 1 + self.start_up);
             counts.push(desired);
         }
-        Outcome {
+        SimulationResult {
             worker_seconds: counts.iter().copied().map(u64::from).sum(),
             mean_wait: waited as f64 / totals.staged as f64,
             longest_wait,

@@ -21,7 +21,7 @@ const CYAN: &str = "36";
 
 /// What a line is about.
 #[derive(Clone, Copy)]
-pub enum Tag {
+pub enum EventTag {
     Produce,
     Urgent,
     Failed,
@@ -34,13 +34,13 @@ pub enum Tag {
 }
 
 #[derive(Clone)]
-pub struct Screen {
+pub struct DemoPrinter {
     began: Arc<OnceLock<Instant>>,
     has_colour: bool,
     stop: CancellationToken,
 }
 
-impl Screen {
+impl DemoPrinter {
     /// Cancels `stop` when nobody reads any more, as after `| head`, so that the demo cleans up.
     pub fn new(stop: CancellationToken) -> Self {
         let has_colour = io::stdout().is_terminal()
@@ -62,17 +62,17 @@ impl Screen {
         self.plain(self.paint(BOLD, text));
     }
 
-    pub fn event(&self, tag: Tag, text: impl Display) {
+    pub fn event(&self, tag: EventTag, text: impl Display) {
         let (name, colour) = match tag {
-            Tag::Produce => ("produce", BOLD),
-            Tag::Urgent => ("urgent", "1;35"),
-            Tag::Failed => ("failure", "1;33"),
-            Tag::Retry => ("retry", "1;32"),
-            Tag::Dead => ("dead", "1;31"),
-            Tag::Delay => ("delay", "1;34"),
-            Tag::Nats => ("NATS", "1;36"),
-            Tag::Scaler => ("scaler", "1;36"),
-            Tag::Yours => ("yours", "1;32"),
+            EventTag::Produce => ("produce", BOLD),
+            EventTag::Urgent => ("urgent", "1;35"),
+            EventTag::Failed => ("failure", "1;33"),
+            EventTag::Retry => ("retry", "1;32"),
+            EventTag::Dead => ("dead", "1;31"),
+            EventTag::Delay => ("delay", "1;34"),
+            EventTag::Nats => ("NATS", "1;36"),
+            EventTag::Scaler => ("scaler", "1;36"),
+            EventTag::Yours => ("yours", "1;32"),
         };
         self.plain(format_args!(
             "{}  {} {text}",

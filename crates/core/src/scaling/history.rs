@@ -9,15 +9,15 @@ use crate::{Timestamp, Totals};
 
 /// A rate is the median over this many intervals. A burst touches at most two of them, so it counts
 /// once, as backlog, and not again as a lasting rate.
-const SPANS: u32 = 5;
+const INTERVALS: u32 = 5;
 /// At start-up, the queue's lifetime mean of handler time is given the weight of this many calls.
 const PRIOR_CALLS: u64 = 10;
 
 #[derive(Debug)]
-pub(super) struct Meter {
-    span: Duration,
+pub(super) struct LoadHistory {
+    interval: Duration,
     /// Oldest first.
-    samples: VecDeque<Sample>,
+    samples: VecDeque<LoadSample>,
     /// These three are sums in which the weight of older calls decays exponentially.
     calls: f64,
     seconds: f64,
@@ -27,12 +27,12 @@ pub(super) struct Meter {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sample {
+pub(super) struct LoadSample {
     pub load: QueueLoad,
     pub unread: u64,
 }
 
-impl Sample {
+impl LoadSample {
     /// A running total of the attempts that have become due. Retries and delayed messages count as
     /// arriving when their wait ends.
     pub fn arrived(&self) -> u64 {
@@ -41,11 +41,11 @@ impl Sample {
     }
 }
 
-impl Meter {
+impl LoadHistory {
     pub fn new(drain_within: Duration) -> Self {
-        let span = (drain_within / 10).clamp(Duration::from_secs(1), Duration::from_secs(60));
+        let interval = (drain_within / 10).clamp(Duration::from_secs(1), Duration::from_secs(60));
         let samples = VecDeque::new();
-        Self { span, samples, calls: 0.0, seconds: 0.0, refusals: 0.0, stalled: None }
+        Self { interval, samples, calls: 0.0, seconds: 0.0, refusals: 0.0, stalled: None }
     }
 
     pub fn record(&mut self, load: &QueueLoad, unread: u64, concurrency: u32) {
@@ -62,7 +62,7 @@ impl Meter {
         let mut has_moved = true;
         match self.samples.back().map(|last| last.load) {
             Some(last) if totals.handled > last.totals.handled => {
-                let fade = (-now.since(last.now).div_duration_f64(self.span * 2)).exp();
+                let fade = (-now.since(last.now).div_duration_f64(self.interval * 2)).exp();
                 self.calls = self.calls * fade + (totals.handled - last.totals.handled) as f64;
                 self.seconds = self.seconds * fade
                     + totals.busy.saturating_sub(last.totals.busy).as_secs_f64();
@@ -80,11 +80,11 @@ impl Meter {
         let is_stalled = !has_moved && slots > 0 && load.running >= slots;
         self.stalled = is_stalled.then(|| self.stalled.unwrap_or(now));
 
-        self.samples.push_back(Sample { load: *load, unread });
+        self.samples.push_back(LoadSample { load: *load, unread });
         // Keep enough samples for all intervals, even if measurements are more than one interval
         // apart.
-        while self.samples.len() > SPANS as usize + 1
-            && now.since(self.samples[1].load.now) > self.span * SPANS * 2
+        while self.samples.len() > INTERVALS as usize + 1
+            && now.since(self.samples[1].load.now) > self.interval * INTERVALS * 2
         {
             self.samples.pop_front();
         }
@@ -105,9 +105,9 @@ impl Meter {
     }
 
     /// The median growth of a figure per second, or zero if it is shrinking.
-    pub fn rate(&self, figure: impl Fn(&Sample) -> u64) -> f64 {
-        let mut rates = [0.0; SPANS as usize];
-        for (rate, (from, to)) in rates.iter_mut().zip(self.spans()) {
+    pub fn rate(&self, figure: impl Fn(&LoadSample) -> u64) -> f64 {
+        let mut rates = [0.0; INTERVALS as usize];
+        for (rate, (from, to)) in rates.iter_mut().zip(self.intervals()) {
             let seconds = to.load.now.since(from.load.now).as_secs_f64();
             *rate = (figure(to) as f64 - figure(from) as f64) / seconds;
         }
@@ -122,18 +122,18 @@ impl Meter {
     }
 
     /// The first and last sample of each interval, newest interval first.
-    pub fn spans(&self) -> impl Iterator<Item = (&Sample, &Sample)> {
+    pub fn intervals(&self) -> impl Iterator<Item = (&LoadSample, &LoadSample)> {
         let mut samples = self.samples.iter().rev();
         let mut to = samples.next();
         // A measurement may come slightly early. Without this tolerance, its interval would stretch
         // to the measurement after it.
-        let least = self.span.mul_f64(0.9);
-        let span = move || {
+        let least = self.interval.mul_f64(0.9);
+        let interval = move || {
             let end = to?;
             to = samples.find(|sample| end.load.now.since(sample.load.now) >= least);
             Some((to?, end))
         };
-        std::iter::from_fn(span).take(SPANS as usize)
+        std::iter::from_fn(interval).take(INTERVALS as usize)
     }
 }
 

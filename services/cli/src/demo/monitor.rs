@@ -13,12 +13,12 @@ use offramp_runtime::{CancellationToken, Context, Service};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
-use super::screen::{Screen, Tag};
+use super::printer::{DemoPrinter, EventTag};
 use super::{DEAD_LETTERS, PARTITIONS, QUEUE};
 use crate::output::{counted, printable};
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
-const LOOKS_PER_ROW: u32 = 4;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const POLLS_PER_ROW: u32 = 4;
 
 /// Waits until the partitions are open and the lag monitor has made its first decision.
 pub async fn await_services(admin: &Admin) {
@@ -33,7 +33,7 @@ pub async fn await_services(admin: &Admin) {
 /// Shows each change in the wanted workers, as the scaler hears it.
 pub async fn scale_events(
     cx: &Context,
-    screen: &Screen,
+    printer: &DemoPrinter,
     listening: &CancellationToken,
 ) -> anyhow::Result<()> {
     let nats = Server::new(cx.config.nats.as_ref().context("the demo has no NATS")?)?;
@@ -47,7 +47,7 @@ pub async fn scale_events(
         if scale.service == Service::Worker.name() && scale.desired != last {
             // Only the reason's first clause fits on a line. The dashboard shows the rest.
             let reason = printable(scale.reason.split(';').next().unwrap_or_default());
-            screen.event(Tag::Nats, format!("workers {last} → {}: {reason}", scale.desired));
+            printer.event(EventTag::Nats, format!("workers {last} → {}: {reason}", scale.desired));
             last = scale.desired;
         }
     }
@@ -57,13 +57,13 @@ pub async fn scale_events(
 /// Shows a row of figures each second, workers as they come and go, and dead letters.
 pub async fn queue(
     admin: &Admin,
-    screen: &Screen,
+    printer: &DemoPrinter,
     latest: watch::Sender<QueueStatus>,
 ) -> anyhow::Result<()> {
-    let mut tick = interval(LOOK_EVERY);
+    let mut tick = interval(POLL_INTERVAL);
     tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut workers, mut dead, mut last_row) = (BTreeSet::new(), 0, (Instant::now(), 0));
-    for look in 1_u32.. {
+    for poll in 1_u32.. {
         tick.tick().await;
         let status = admin.survey().await?.status;
         let now = worker_ids(&status);
@@ -73,7 +73,7 @@ pub async fn queue(
             let ids: Vec<_> = ids.map(String::as_str).collect();
             if !ids.is_empty() {
                 let noun = if ids.len() == 1 { "process" } else { "processes" };
-                screen.event(Tag::Scaler, format!("{verb} worker {noun} {}", ids.join(", ")));
+                printer.event(EventTag::Scaler, format!("{verb} worker {noun} {}", ids.join(", ")));
             }
         }
         workers = now;
@@ -82,12 +82,12 @@ pub async fn queue(
             let partition = Partition::new(DEAD_LETTERS, 0);
             let ends = admin.cluster.offsets(&[partition], Bound::End).await?;
             let letters = counted(ends.values().sum::<i64>() as usize, "dead letter");
-            screen.event(Tag::Dead, format!("the topic {DEAD_LETTERS} now holds {letters}"));
+            printer.event(EventTag::Dead, format!("the topic {DEAD_LETTERS} now holds {letters}"));
         }
-        if look % LOOKS_PER_ROW == 0 {
+        if poll % POLLS_PER_ROW == 0 {
             let (at, done) = std::mem::replace(&mut last_row, (Instant::now(), status.done_total));
             let rate = status.done_total.saturating_sub(done) as f64 / at.elapsed().as_secs_f64();
-            screen.row(&status, rate);
+            printer.row(&status, rate);
         }
         latest.send_replace(status);
     }

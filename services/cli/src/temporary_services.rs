@@ -11,11 +11,11 @@ use tokio::time::sleep;
 
 use crate::clients::Clients;
 use crate::fleet::Fleet;
-use crate::meter::Meter;
+use crate::progress::ProgressDisplay;
 
 const POLL: Duration = Duration::from_millis(100);
 
-struct StandIn {
+struct TemporaryService {
     service: Service,
     stop: CancellationToken,
     fleet: Fleet,
@@ -28,21 +28,21 @@ pub async fn during<T>(
     config: Config,
     admin: &Admin,
     services: &[Service],
-    meter: &Meter,
+    display: &ProgressDisplay,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
     let cx = process.start(&ProcessArgs::default(), config).await?;
     let mut running = Vec::new();
     let result = tokio::select! {
         result = work => result,
-        error = supply(&cx, admin, services, meter, &mut running) => error,
+        error = start_missing(&cx, admin, services, display, &mut running) => error,
         () = cx.stop.cancelled() => Err(anyhow::anyhow!("interrupted; it is safe to run this again")),
     };
     // Cancelling starts the shutdown timeout, which ends the process if a service will not stop.
     cx.stop.cancel();
     running.sort_by_key(|of| services.iter().position(|service| *service == of.service));
     let mut ended = Ok(());
-    for StandIn { stop, fleet, .. } in running {
+    for TemporaryService { stop, fleet, .. } in running {
         stop.cancel();
         ended = ended.and(fleet.join().await);
     }
@@ -51,12 +51,12 @@ pub async fn during<T>(
 
 /// Starts each needed service that no process runs, and returns only on a failure. It keeps
 /// checking, since a killed process stays listed until its lease ends.
-async fn supply<T>(
+async fn start_missing<T>(
     cx: &Context,
     admin: &Admin,
     services: &[Service],
-    meter: &Meter,
-    running: &mut Vec<StandIn>,
+    display: &ProgressDisplay,
+    running: &mut Vec<TemporaryService>,
 ) -> anyhow::Result<T> {
     let Admin { store, queue, .. } = admin;
     let clients = Clients::of_admin(&cx.config, admin);
@@ -75,7 +75,7 @@ async fn supply<T>(
                 if is_running || (service == Service::Worker && !needs_worker) {
                     continue;
                 }
-                meter.note(format_args!("no {service} is running, so this command runs one"));
+                display.note(format_args!("no {service} is running, so this command runs one"));
                 let stop = CancellationToken::new();
                 let queues = std::slice::from_ref(queue);
                 let fleet = Fleet::start(
@@ -85,7 +85,7 @@ async fn supply<T>(
                     &[service],
                     Default::default(),
                 )?;
-                running.push(StandIn { service, stop, fleet });
+                running.push(TemporaryService { service, stop, fleet });
             }
         }
         sleep(POLL).await;

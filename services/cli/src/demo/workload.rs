@@ -11,41 +11,44 @@ use offramp_protocol::status::QueueStatus;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::mail::{Kind, Mail};
+use super::mail::{Mail, MailKind};
 use super::mailer::Mailer;
-use super::screen::{Screen, Tag};
+use super::printer::{DemoPrinter, EventTag};
 use super::{PARTITIONS, QUEUE};
 
 const RECEIPTS_PER_SECOND: u32 = 20;
 const BURSTS: [u64; 3] = [3000, 4500, 1500];
 const DELAY: &str = "3s";
 
-struct Story<'a> {
+struct Workload<'a> {
     producer: Producer,
     mailer: &'a Mailer,
-    screen: &'a Screen,
+    printer: &'a DemoPrinter,
 }
 
 /// Repeats the workload until producing fails.
-pub async fn tell(
+pub async fn run(
     config: &Config,
     mailer: &Mailer,
-    screen: &Screen,
+    printer: &DemoPrinter,
     mut status: watch::Receiver<QueueStatus>,
 ) -> anyhow::Result<()> {
-    let story = Story { producer: Producer::new(&config.kafka)?, mailer, screen };
+    let workload = Workload { producer: Producer::new(&config.kafka)?, mailer, printer };
     for burst in BURSTS.into_iter().cycle() {
-        screen.heading("\nOne message's trouble holds up no other");
-        screen.event(Tag::Produce, format!("{RECEIPTS_PER_SECOND} receipts a second from now on"));
+        printer.heading("\nOne message's trouble holds up no other");
+        printer.event(
+            EventTag::Produce,
+            format!("{RECEIPTS_PER_SECOND} receipts a second from now on"),
+        );
         tokio::select! {
-            failure = story.trickle() => return failure,
+            failure = workload.steady_load() => return failure,
             result = async {
-                story.troubles().await?;
-                story.burst(burst, &mut status).await
+                workload.failures_and_delay().await?;
+                workload.burst(burst, &mut status).await
             } => result?,
         }
-        screen.heading("\nWith nothing to do, the workers go");
-        screen.event(Tag::Produce, "no more receipts");
+        printer.heading("\nWith nothing to do, the workers go");
+        printer.event(EventTag::Produce, "no more receipts");
         // The wait is limited, because a user may keep the queue busy from the dashboard, or run a
         // worker of their own.
         let idle = status.wait_for(|status| status.workers == 0);
@@ -55,24 +58,26 @@ pub async fn tell(
     Ok(())
 }
 
-impl Story<'_> {
-    async fn trickle(&self) -> anyhow::Result<()> {
+impl Workload<'_> {
+    async fn steady_load(&self) -> anyhow::Result<()> {
         let mut tick = tokio::time::interval(Duration::from_secs(1) / RECEIPTS_PER_SECOND);
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         for number in 0_u64.. {
             tick.tick().await;
-            self.produce(Kind::Receipt, &address(number), number, &[]).await?.await?;
+            self.produce(MailKind::Receipt, &address(number), number, &[]).await?.await?;
         }
         Ok(())
     }
 
-    async fn troubles(&self) -> anyhow::Result<()> {
+    async fn failures_and_delay(&self) -> anyhow::Result<()> {
         self.mailer.await_sent(self.mailer.sent() + 1).await;
-        self.produce(Kind::Invoice, "locked@example.com", 0, &[]).await?.await?;
-        self.produce(Kind::Welcome, "nobody", 1, &[]).await?.await?;
-        self.produce(Kind::Reminder, &address(2), 2, &[("offramp-delay", DELAY)]).await?.await?;
+        self.produce(MailKind::Invoice, "locked@example.com", 0, &[]).await?.await?;
+        self.produce(MailKind::Welcome, "nobody", 1, &[]).await?.await?;
+        self.produce(MailKind::Reminder, &address(2), 2, &[("offramp-delay", DELAY)])
+            .await?
+            .await?;
         let text = format!("an invoice, a bad address, and a reminder with a delay of {DELAY}");
-        self.screen.event(Tag::Produce, text);
+        self.printer.event(EventTag::Produce, text);
         sleep(Duration::from_millis(3500)).await;
         Ok(())
     }
@@ -82,28 +87,31 @@ impl Story<'_> {
         size: u64,
         status: &mut watch::Receiver<QueueStatus>,
     ) -> anyhow::Result<()> {
-        self.screen.heading("\nA burst brings more workers, and urgent mail overtakes it");
+        self.printer.heading("\nA burst brings more workers, and urgent mail overtakes it");
         let sent = self.mailer.sent();
         let mut confirmations = Vec::new();
         for number in 0..size {
             let headers = [("priority", "low")];
-            confirmations
-                .push(self.produce(Kind::Newsletter, &address(number), number, &headers).await?);
+            confirmations.push(
+                self.produce(MailKind::Newsletter, &address(number), number, &headers).await?,
+            );
         }
         for confirmation in confirmations {
             confirmation.await?;
         }
         self.mailer.newsletters_produced.fetch_add(size, Relaxed);
-        self.screen.event(Tag::Produce, format!("{} newsletters, priority low", count(size)));
+        self.printer.event(EventTag::Produce, format!("{} newsletters, priority low", count(size)));
 
         for (number, after) in [(0, size / 30), (1, size / 3)] {
             self.mailer.await_sent(sent + after).await;
             let unread = status.borrow().unread.filter(|&unread| unread > 0);
             let behind = unread.map(|unread| format!(", behind {} unread", count(unread)));
             let text = format!("a password reset, priority high{}", behind.unwrap_or_default());
-            self.screen.event(Tag::Produce, text);
+            self.printer.event(EventTag::Produce, text);
             let headers = [("priority", "high")];
-            self.produce(Kind::PasswordReset, &address(number), number, &headers).await?.await?;
+            self.produce(MailKind::PasswordReset, &address(number), number, &headers)
+                .await?
+                .await?;
         }
         self.mailer.await_sent(sent + size).await;
         let few = u64::from(RECEIPTS_PER_SECOND);
@@ -113,7 +121,7 @@ impl Story<'_> {
 
     async fn produce(
         &self,
-        kind: Kind,
+        kind: MailKind,
         to: &str,
         number: u64,
         headers: &[(&str, &str)],

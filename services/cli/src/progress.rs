@@ -13,13 +13,13 @@ use crate::output;
 const QUIET: Duration = Duration::from_millis(500);
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Meter {
+pub struct ProgressDisplay {
     bar: ProgressBar,
     began: Instant,
     last_line: Mutex<Instant>,
 }
 
-impl Meter {
+impl ProgressDisplay {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:30} {human_pos}/{human_len}  {msg}");
         let bar = ProgressBar::no_length().with_style(style.expect("the template is fixed"));

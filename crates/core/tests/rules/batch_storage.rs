@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use offramp_core::{Order, Outcome, Scheduler, Snapshot, Summary, Timestamp};
 
-use crate::queue::{Queue, message, settings, staged};
+use crate::queue::{TestQueue, message, settings, staged};
 
 /// Ten messages, of which only 3 and 4 are unfinished.
-fn with_stragglers() -> Queue {
-    let mut queue = Queue::new(settings(Order::None));
+fn with_stragglers() -> TestQueue {
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&Vec::from_iter((0..10).map(message)));
     (0..3).chain(5..10).for_each(|offset| queue.report(offset, Outcome::Done));
     queue
@@ -59,12 +59,12 @@ fn a_takeover_notices_a_batch_that_is_gone() {
 }
 
 #[test]
-fn a_scheduler_that_only_explains_names_the_edition_that_redis_has() {
-    let mut queue = Queue::new(settings(Order::None));
+fn a_read_only_scheduler_names_the_revision_that_redis_has() {
+    let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&Vec::from_iter((0..10).map(message)));
     (1..10).for_each(|offset| queue.report(offset, Outcome::Done));
     queue.report(0, Outcome::Retry { after: None, error: "no".into() });
-    let revision = |queue: &Queue| {
+    let revision = |queue: &TestQueue| {
         queue.scheduler.view().details(&staged(0).partition, 0).unwrap().payload.0.revision
     };
     queue.scheduler.advance(queue.now);
