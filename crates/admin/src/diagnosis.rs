@@ -84,7 +84,8 @@ impl Diagnosis<'_> {
         if self.redis.processes.is_empty() {
             let message = "none of the queue's services is running, so nothing is handled";
             let remedy = format!(
-                "start them: offramp run --queue {}, or with its --topic and handler; if they do run, their logs say what they wait for",
+                "start them: offramp run --queue {}, or with its --topic and handler; if they do \
+                 run, their logs say what they wait for",
                 self.queue.name
             );
             return self.add(Code::ServiceMissing, message.to_owned(), remedy);
@@ -132,7 +133,8 @@ impl Diagnosis<'_> {
         }
         if let Some(policy) = &self.redis.memory.evicting {
             let message = format!(
-                "Redis's maxmemory-policy is {policy}, so it may evict staged work, which then repeats"
+                "Redis's maxmemory-policy is {policy}, so it may evict staged work, which then \
+                 repeats"
             );
             self.add(Code::RedisEvicting, message, "set maxmemory-policy to noeviction");
         }
@@ -151,7 +153,8 @@ impl Diagnosis<'_> {
                     "offramp message retry {address}, or offramp message dead-letter {address}"
                 ),
                 WaitingFor::Time(_) => format!(
-                    "wait, or offramp message retry {address}, or offramp message dead-letter {address}"
+                    "wait, or offramp message retry {address}, or offramp message dead-letter \
+                     {address}"
                 ),
                 _ => format!("only the commit waits for it; see offramp message show {address}"),
             };
@@ -210,7 +213,8 @@ impl Diagnosis<'_> {
         if status.parked_bytes > queue.max_parked {
             let parked = self.redis.usage.iter().filter(|usage| usage.parked);
             let message = format!(
-                "{} parked messages take {}, more than max_parked; the excess counts against their partitions, which then stop",
+                "{} parked messages take {}, more than max_parked; the excess counts against their \
+                 partitions, which then stop",
                 count(status.parked),
                 size(status.parked_bytes)
             );
@@ -255,7 +259,7 @@ impl Diagnosis<'_> {
             );
         }
         if let Some(rate) = queue.rate_limit
-            // Less than a second of work is no backlog.
+            // Less than a second's worth of ready messages is not reported as a backlog.
             && status.ready as f64 > rate
             && live.next_start + Duration::from_millis(100) >= self.redis.now
         {

@@ -95,7 +95,7 @@ impl Admin {
         let furthest: BTreeMap<_, _> =
             redis.progress.iter().map(|of| (&of.partition, touched(of))).collect();
         let edge = |partition: &Partition| {
-            // No plain consumer will read the redrive topic, so all of it has to run.
+            // A plain consumer will not read the redrive topic, so all its records must run now.
             let least = match *partition.topic == self.queue.redrive_topic {
                 true => Some(*kafka.ends.get(partition)?),
                 // Under at-most-once the commit is ahead of the work, and must not move back.
@@ -214,7 +214,8 @@ impl Admin {
 
     fn interrupted_error(&self) -> Error {
         Error::Refused(format!(
-            "the queue {} is not drained: it was paused, resumed or moved meanwhile, or Redis lost its state; drain it again",
+            "the queue {} is not drained: it was paused, resumed or moved meanwhile, or Redis lost \
+             its state; drain it again",
             self.queue.name
         ))
     }

@@ -24,7 +24,8 @@ fn settling(queue: &Queue, redis: &Overview) -> Option<Problem> {
     let left = roughly(queue.settling().deadline(call).since(redis.now));
     let message = match call.of {
         None => format!(
-            "calls may still be open from before Redis lost its state, so ordered messages wait for up to {left}"
+            "calls may still be open from before Redis lost its state, so ordered messages wait \
+             for up to {left}"
         ),
         Some(_) => format!(
             "the end of {} of the handler's calls is unknown, so their keys wait for up to {left}",
@@ -56,7 +57,8 @@ fn few_keys(queue: &Queue, redis: &Overview, status: &QueueStatus) -> Option<Pro
         count(status.blocked)
     );
     let remedy = format!(
-        "more workers will not help; use {finer}, or set queues.{}.order = \"none\" if the order does not matter",
+        "more workers will not help; use {finer}, or set queues.{}.order = \"none\" if the order \
+         does not matter",
         queue.name
     );
     Some(Problem::new(Code::FewKeys, redis.now, message, remedy))

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{Admin, Survey};
 
-/// A queue's status, in which being unable to measure it is one more problem.
+/// A queue's status. A failure to measure it is reported as one of its problems, not as an error.
 #[derive(Clone, Debug)]
 pub enum StatusReport {
     Measured(Box<Survey>),
@@ -87,7 +87,7 @@ impl StatusReport {
     }
 }
 
-/// Either way it has the fields of a [`QueueStatus`].
+/// Both variants are serialized with the fields of a [`QueueStatus`].
 impl Serialize for StatusReport {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (name, time, problems) = match self {

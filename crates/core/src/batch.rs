@@ -40,7 +40,8 @@ pub struct IndexEntry {
     pub due: Timestamp,
     /// The size of its payload.
     pub bytes: u32,
-    /// The message's number within the batch, which stays when the batch is copied.
+    /// The message's number within the batch. It stays the same when the unfinished messages are
+    /// copied to a smaller batch.
     pub ordinal: u16,
     /// A position in [`BatchIndex::levels`].
     pub priority: Priority,

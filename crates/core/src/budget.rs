@@ -90,7 +90,7 @@ impl Budget {
             < (FREE_SPACE_FACTOR / 2).saturating_mul(self.free(account))
     }
 
-    /// Whether so little of the account is free that its partitions wait for room.
+    /// Whether so little of the account is free that its partitions may have to wait for room.
     pub fn is_full(&self, account: Priority) -> bool {
         self.free(account) <= self.share / FREE_SPACE_FACTOR
     }

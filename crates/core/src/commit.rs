@@ -15,8 +15,8 @@ pub struct CommitMetadata {
     /// Under `start = "committed"`, some partitions that the queue began with still have no offset.
     /// A restart must not take those for partitions that have appeared later.
     pub awaits_offsets: bool,
-    /// When the queue's pauses last changed, if that change left this partition unpaused. Zero if
-    /// that is unknown or the partition is paused.
+    /// The time of the last change to the queue's pauses that left this partition unpaused, or
+    /// zero. If Redis is restored with an older pause, this shows that the pause was lifted.
     pub unpaused_at: Timestamp,
 }
 

@@ -42,6 +42,7 @@ impl CursorRules {
         let numbers = |map: &BTreeMap<String, Priority>| {
             Value::from_iter(map.iter().map(|(name, priority)| (name.as_str(), priority.0)))
         };
+        // `united` is the name under which `single_cursor` is hashed.
         let text = format!(
             r#"{{"rules":{{"levels":{},"default":{},"header":{},"field":{},"values":{},"topics":{}}},"united":{}}}"#,
             json!(levels),
@@ -91,7 +92,8 @@ pub struct Cursors {
     pub spans: Vec<RuleSpan>,
     /// How many records look-ahead has skipped that are still to be staged.
     pub passed_over: u64,
-    /// [`UnfinishedOffsets::committed_ahead`] and [`UnfinishedOffsets::version`] when the partition was opened.
+    /// The values of [`UnfinishedOffsets::committed_ahead`] and [`UnfinishedOffsets::version`] when
+    /// the partition was opened.
     pub committed_ahead: Offset,
     pub version: u64,
 }

@@ -44,7 +44,7 @@ pub struct IngestPosition {
     /// See [`crate::Cursors::epoch`].
     pub epoch: Token,
     pub unstaged: UnfinishedOffsets,
-    /// More records of the topic's own priority are on their way.
+    /// More records of the topic's own priority are waiting in Kafka to be staged.
     pub more_coming: bool,
     /// How many of the newly staged records asked for a priority that does not exist.
     pub unknown_priorities: u64,

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A partition's unfinished work, from which the committer makes its commit. It may be a little
-/// old, which is safe: it then names messages that have finished since.
+/// old. That is safe, because it then only lists messages as unfinished that have finished since.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub partition: Partition,

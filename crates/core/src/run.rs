@@ -30,8 +30,8 @@ impl RunOrder {
 /// The first run in each priority's lane, or `None` where the lane is empty.
 pub type LaneFronts = [Option<RunOrder>; Priority::LIMIT];
 
-/// Messages of one partition. A worker's claim is a run too, with the same header and some of the
-/// entries.
+/// A list of messages from one partition. A worker's claim is a run too, with the same header and
+/// some of the entries.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
     pub header: RunHeader,
@@ -42,8 +42,8 @@ pub struct Run {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunHeader {
     pub lane: Lane,
-    /// Its place in the lane: the time at which its first message was staged or, under weights, a
-    /// number that also orders it among the runs of the other lanes.
+    /// The run's place in its lane. This is the time at which its first message was staged or, if
+    /// priorities have weights, a number that also orders it among the runs of the other lanes.
     pub position: u64,
     pub first_offset: Offset,
     /// Since when the first message could have run.
@@ -114,8 +114,8 @@ impl Run {
         self.entries.iter().map(|entry| self.message(entry))
     }
 
-    /// Drops the entries of a claim that its worker has reported, given their positions. The first
-    /// entry that is left of a chain no longer follows another.
+    /// Removes from a claim the entries that its worker has reported, given their positions. The
+    /// first remaining entry of each chain becomes the start of that chain.
     pub fn drop_reported(&mut self, is_reported: impl Fn(usize) -> bool) {
         let (mut position, mut chain_has_earlier) = (0, false);
         self.entries.retain_mut(|entry| {

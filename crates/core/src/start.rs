@@ -86,7 +86,7 @@ impl StartPolicy {
     pub fn start_of(&self, partition: &Partition, log: PartitionLog) -> Start {
         match self.decided.as_ref().and_then(|decided| decided.get(partition)) {
             _ if self.is_unknown_group => Start::Committed,
-            // Without records there is nothing that could run twice or be skipped.
+            // An empty partition needs no operator, since no record could run twice or be skipped.
             Some(Start::Committed) if log.end.is_none_or(|end| end == log.start) => Start::Earliest,
             start => start.copied().unwrap_or(Start::Earliest),
         }

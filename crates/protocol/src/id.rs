@@ -11,7 +11,7 @@ pub struct IdPrefix(String);
 
 impl IdPrefix {
     pub fn new(group: &str, partition: &Partition, topic_id: TopicId) -> Self {
-        // The name tells topics apart on brokers that give them no id.
+        // The topic's name is included because some brokers give topics no id.
         let (topic, number) = (partition.topic.as_bytes(), partition.number.to_le_bytes());
         let source = [&topic_id.0[..], &number, topic, b"/", group.as_bytes()].concat();
         let hash = xxhash_rust::xxh3::xxh3_128(&source).to_le_bytes();

@@ -100,7 +100,11 @@ enum_layout!(Outcome as OutcomeV1 {
 });
 
 stored_as_postcard!(UnsettledCall, "unsettled call", version 1);
-struct_layout!(UnsettledCall as UnsettledCallV1 { id: Token, since: Timestamp, of: Option<CalledMessage> });
+struct_layout!(UnsettledCall as UnsettledCallV1 {
+    id: Token,
+    since: Timestamp,
+    of: Option<CalledMessage>,
+});
 struct_layout!(CalledMessage as CalledMessageV1 {
     message: MessageRef,
     partition: Partition,
@@ -112,7 +116,11 @@ stored_as_postcard!(SettledCall, "settled call", version 1);
 struct_layout!(SettledCall as SettledCallV1 { id: Token, succeeded: bool });
 
 stored_as_postcard!(CommittedOffset, "confirmed commit", version 1);
-struct_layout!(CommittedOffset as CommittedOffsetV1 { partition: Partition, generation: u32, offset: Offset });
+struct_layout!(CommittedOffset as CommittedOffsetV1 {
+    partition: Partition,
+    generation: u32,
+    offset: Offset,
+});
 
 const COMMAND: Format = Format { what: "command", version: 2 };
 struct_layout!(Command as CommandV2 { id: Token, selector: Selector, action: Action });

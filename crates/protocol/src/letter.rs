@@ -23,7 +23,8 @@ pub const OMITTED: &str = "offramp-omitted";
 const PRIORITY: &str = "offramp-priority";
 const TOPIC_ID: &str = "offramp-topic-id";
 
-/// The headers that follow the record's own. `offramp-id` comes first, and so marks where those end.
+/// The headers that a dead letter adds after the record's own. `offramp-id` comes first, and so
+/// shows where the record's own headers end.
 pub fn headers(
     (queue, group): (&str, &str),
     (run, entry): (&RunHeader, &RunEntry),
@@ -76,7 +77,7 @@ pub struct DeadLetterHeaders<'a> {
 }
 
 impl<'a> DeadLetterHeaders<'a> {
-    /// `None` for a record that is not a dead letter.
+    /// Parses a letter's headers. Returns `None` for a record that is not a dead letter.
     pub fn read(headers: Headers<'a>) -> Option<Self> {
         const NAMES: [&str; 12] = [
             ID, QUEUE, TOPIC, PARTITION, OFFSET, TIMESTAMP, FAILED_AT, ATTEMPTS, REASON, ERROR,

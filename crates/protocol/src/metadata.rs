@@ -56,8 +56,8 @@ pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error>
     let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
     let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
     let mut bytes = FORMAT.body(&bytes)?;
-    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor): RequiredFields =
-        FORMAT.take(&mut bytes)?;
+    let required: RequiredFields = FORMAT.take(&mut bytes)?;
+    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor) = required;
     let (awaits_offsets, unpaused_at): OptionalFields =
         if bytes.is_empty() { OptionalFields::default() } else { FORMAT.take(&mut bytes)? };
     let offsets = |steps: Vec<u64>| {

@@ -7,8 +7,8 @@ use crate::stored::stored_as_json;
 
 stored_as_json!(Owner, "owner", version 1);
 
-/// What the committer records of its deployment. The group and the cluster are stored apart, as
-/// [`Owner::origin`]; the other fields are empty where only that is stored.
+/// What the committer records of its deployment. The group and the cluster are stored separately,
+/// as [`Owner::origin`]. If only that is stored, the other fields are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Owner {

@@ -1,5 +1,6 @@
-//! The fields of the hash `pauses`: `boundary` during a drain, and `topic/partition` for each part
-//! that is paused, with `*` for every topic or every partition.
+//! The stored form of a queue's pauses, in the Redis hash `pauses`. It has the field `boundary`
+//! during a drain, and a field `topic/partition` for each paused part, with `*` for every topic or
+//! every partition.
 
 use offramp_core::{DrainBoundary, Pauses, Scope};
 

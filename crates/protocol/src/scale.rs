@@ -26,7 +26,7 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// A decision older than this says nothing about the queue.
+    /// A decision older than this is stale, and must not be acted on.
     pub const FRESH_FOR: Duration = Duration::from_secs(15);
 
     /// The NATS subject of a service's events; `*` stands for any queue or service.

@@ -101,8 +101,8 @@ macro_rules! stored_as_postcard {
     };
 }
 
-/// Stores one of this crate's own types as JSON. That is for what people may want to read in
-/// Redis, and for what gains fields without a new version.
+/// Stores one of this crate's own types as JSON. This suits values that people may want to read in
+/// Redis, and types that gain fields without a new version.
 macro_rules! stored_as_json {
     ($type:ty, $what:literal, version $version:literal) => {
         impl $crate::Stored for $type {

@@ -107,7 +107,11 @@ fn check<T: Stored + PartialEq + Debug>(value: &T, damage: &Damage) {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
     fn indexes_and_runs_survive(index in index(), run in run(), damage in any::<Damage>()) {
@@ -118,11 +122,17 @@ proptest! {
     }
 
     #[test]
-    fn damaged_cursors_are_refused_or_usable(unfinished in unfinished(), damage in any::<Damage>()) {
-        let cursor_rules = CursorRules::new(PriorityRules::default(), Order::None, Delivery::AtLeastOnce);
+    fn damaged_cursors_are_refused_or_usable(
+        unfinished in unfinished(),
+        damage in any::<Damage>(),
+    ) {
+        let cursor_rules =
+            CursorRules::new(PriorityRules::default(), Order::None, Delivery::AtLeastOnce);
         let cursors = Cursors::open(&unfinished, &cursor_rules, Token(1));
         check(&cursors, &damage);
-        for survivor in damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok()) {
+        for survivor in
+            damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok())
+        {
             prop_assert!(survivor.next_by_account("t").iter().any(Option::is_some));
         }
     }
@@ -135,11 +145,20 @@ proptest! {
         trace in option::of(any::<[u8; 24]>()),
         damage in any::<Damage>(),
     ) {
-        let given: Vec<Header> = headers.iter().map(|(name, value)| (&name[..], value.as_deref())).collect();
+        let given: Vec<Header> =
+            headers.iter().map(|(name, value)| (&name[..], value.as_deref())).collect();
         let mut writer = RecordWriter::default();
         let headers = writer.headers(given.iter().copied());
         let (key, value) = (key.as_deref(), value.as_deref());
-        let record = Record { offset: 7, timestamp: -1, trace: trace.as_ref(), key, headers, value, origin: None };
+        let record = Record {
+            offset: 7,
+            timestamp: -1,
+            trace: trace.as_ref(),
+            key,
+            headers,
+            value,
+            origin: None,
+        };
         let mut batch = Vec::new();
         prop_assert_eq!(record.write(&mut batch) as usize, batch.len());
         prop_assert_eq!(Record::read(&batch), Ok(record));
@@ -156,14 +175,32 @@ proptest! {
         damage in any::<Damage>(),
     ) {
         let topic_id = TopicId([7; 16]);
-        let letter = letter::DeadLetterHeaders { id: "m1", topic: &topic, topic_id, partition: 3, offset: 7, ..Default::default() };
-        let copied = Record { offset: copy, timestamp: 1, trace: None, key: Some(b"k"), headers: Headers::default(), value: None, origin: None };
+        let letter = letter::DeadLetterHeaders {
+            id: "m1",
+            topic: &topic,
+            topic_id,
+            partition: 3,
+            offset: 7,
+            ..Default::default()
+        };
+        let copied = Record {
+            offset: copy,
+            timestamp: 1,
+            trace: None,
+            key: Some(b"k"),
+            headers: Headers::default(),
+            value: None,
+            origin: None,
+        };
         let (mut buffer, mut batch) = (Vec::new(), Vec::new());
         letter.original_record(copied, &mut buffer).write(&mut batch);
         let record = Record::read(&batch).unwrap();
         let origin = record.origin.unwrap();
         prop_assert_eq!((record.offset, record.position(), record.key), (7, copy, copied.key));
-        prop_assert_eq!((origin.id(), origin.topic(), origin.partition(), origin.topic_id()), ("m1", &*topic, 3, topic_id));
+        prop_assert_eq!(
+            (origin.id(), origin.topic(), origin.partition(), origin.topic_id()),
+            ("m1", &*topic, 3, topic_id)
+        );
         for bytes in damaged(batch.clone(), &damage) {
             if let Some(origin) = Record::read(&bytes).ok().and_then(|record| record.origin) {
                 prop_assert!(origin.id().len() + origin.topic().len() < bytes.len());
@@ -172,11 +209,18 @@ proptest! {
     }
 
     #[test]
-    fn fitted_metadata_keeps_the_position_and_all_unfinished_work(whole in unfinished(), damage in any::<Damage>()) {
+    fn fitted_metadata_keeps_the_position_and_all_unfinished_work(
+        whole in unfinished(),
+        damage in any::<Damage>(),
+    ) {
         let mut fitted = whole.clone();
         fit_metadata("q", &mut fitted, METADATA_LIMIT);
         let unpaused_at = Timestamp(whole.version);
-        let metadata = CommitMetadata { unpaused_at, awaits_offsets: whole.committed_ahead % 2 == 1, ..CommitMetadata::new("q", fitted.clone()) };
+        let metadata = CommitMetadata {
+            unpaused_at,
+            awaits_offsets: whole.committed_ahead % 2 == 1,
+            ..CommitMetadata::new("q", fitted.clone())
+        };
         let text = encode_metadata(&metadata);
         prop_assert!(text.len() <= METADATA_LIMIT);
         prop_assert_eq!(fitted.position(), whole.position());

@@ -26,7 +26,8 @@ const QUEUE_SPANS: usize = 16_384;
 
 pub(crate) struct CollectorClient {
     destination: Destination,
-    /// Not part of readiness, since work goes on without it.
+    /// Tracks the collector's outages for the log. It is not part of readiness, since work goes on
+    /// without the collector.
     health: Dependency,
     /// The connection lives on its own thread, so it takes no time from the services' runtime
     /// and outlives it for the last flush.

@@ -14,9 +14,9 @@ use prometheus_client::registry::Registry;
 use crate::Histogram;
 use crate::health::lock;
 
-/// `inc()` and `inc_by(n)`.
+/// A counter, which grows with `inc()` and `inc_by(n)`.
 pub type Counter = prometheus_client::metrics::counter::Counter;
-/// `set(value)`.
+/// A gauge of floating-point values, which is changed with `set(value)`.
 pub type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
 
 type Labels = Vec<(String, String)>;
@@ -45,7 +45,8 @@ impl Metrics {
         self.get(name, help, labels)
     }
 
-    /// Whether this replica of a service that has one active per queue is the active one.
+    /// The gauge that shows whether this replica is active, for a service that has only one active
+    /// replica for each queue.
     pub fn leading(&self, service: &str, queue: &str) -> Gauge {
         let labels = [("service", service), ("queue", queue)];
         self.gauge("leading", "1 if this replica is the active one, 0 if it stands by", &labels)

@@ -16,7 +16,7 @@ use tracing::{error, info};
 use crate::{CancellationToken, Context, Health, LogFormat, Metrics, ProcessArgs, Service};
 use crate::{Stderr, Tasks, Tracing, logs, signals, stderr};
 
-/// Time beyond `shutdown_timeout` to return cancelled calls and commit.
+/// The time allowed after `shutdown_timeout` for handing back cancelled calls and committing.
 const SHUTDOWN_MARGIN: Duration = Duration::from_secs(3);
 
 /// The running process, which [`block_on`] lends to its work.
@@ -100,8 +100,8 @@ pub fn exit(status: u8) -> ! {
 impl Process {
     /// Sets up logs, traces, signals and `--listen`. Call it at most once.
     ///
-    /// SIGINT and SIGTERM cancel the context's `stop`. Once that is cancelled, another signal or the
-    /// longest `shutdown_timeout` plus 3 s ends the process with status 1.
+    /// SIGINT and SIGTERM cancel the context's `stop`. Once that is cancelled, another signal or
+    /// the longest `shutdown_timeout` plus 3 s ends the process with status 1.
     pub async fn start(
         &self,
         args: &ProcessArgs,
@@ -147,8 +147,8 @@ impl Context {
     }
 }
 
-/// Makes ring the provider of rustls, unless the program has chosen one; TLS clients panic
-/// without any.
+/// Makes ring the cryptography provider of rustls, unless the program has chosen another. TLS
+/// clients panic if there is none.
 pub fn install_tls_provider() {
     #[allow(deprecated, reason = "the other provider needs CMake and a long build")]
     let _ = rustls::crypto::ring::default_provider().install_default();

@@ -73,7 +73,8 @@ impl Tracing {
         let _ = all_done.recv_timeout(FLUSH_WITHIN);
     }
 
-    /// Exports `handle` spans and no others: the rest exist for the logs.
+    /// A subscriber layer that exports only `handle` spans. All other spans exist only for the
+    /// logs.
     pub(crate) fn layer<S>(&self) -> Option<impl Layer<S> + use<S>>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
@@ -149,7 +150,7 @@ impl Tracer {
             span.set_status(Status::error(error.to_owned()));
         }
         let ids = ids_of(span.span_context());
-        // The two times may come from two machines' clocks.
+        // The start may come from another machine's clock, and so lie after the end.
         span.end_with_timestamp(end.max(start));
         ids
     }

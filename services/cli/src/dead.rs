@@ -135,7 +135,8 @@ fn list(page: &LetterPage) -> anyhow::Result<()> {
         let mut error: String = letter.error.chars().take(ERROR_CHARS).collect();
         error.extend((error.len() < letter.error.len()).then_some('…'));
         output::line(output::printable(&format!(
-            "{failed_at:.0}  {topic}/{partition}/{offset}  {id}  {reason}, attempt {attempts}{suffix}: {error}"
+            "{failed_at:.0}  {topic}/{partition}/{offset}  {id}  {reason}, attempt \
+             {attempts}{suffix}: {error}"
         )))?;
     }
     let more = page.next.map(|next| format!("; for more, add --after {next}"));

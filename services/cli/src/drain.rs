@@ -60,7 +60,8 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
                 output::line(format_args!("{partition}: committed {offset}"))?;
             }
             output::line(format_args!(
-                "{name} is drained and paused; stop Offramp, and a plain consumer of group {group} can take over"
+                "{name} is drained and paused; stop Offramp, and a plain consumer of group {group} \
+                 can take over"
             ))
         }
         Drained::Blocked { total, first } => {
@@ -72,7 +73,9 @@ pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
                 output::line(format_args!("and {} more", count(more)))?;
             }
             bail!(
-                "{name} is not drained, because of parked messages ({}); wait for them, or use offramp message retry or offramp message dead-letter, and drain again; offramp resume {name} calls the drain off",
+                "{name} is not drained, because of parked messages ({}); wait for them, or use \
+                 offramp message retry or offramp message dead-letter, and drain again; offramp \
+                 resume {name} calls the drain off",
                 count(total)
             )
         }

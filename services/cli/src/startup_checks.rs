@@ -50,8 +50,8 @@ async fn await_cluster_id(cx: &Context, cluster: &Cluster, store: &Store, redis:
     }
 }
 
-/// Waits until a committer has looked at Kafka since `began`, so that an offset that was moved while
-/// Offramp was stopped takes effect before any work starts.
+/// Waits until a committer has compared Redis with Kafka since `began`, so that an offset that was
+/// moved while Offramp was stopped takes effect before any work starts.
 async fn await_committer(store: &Store, redis: &Dependency, began: Instant) {
     // The active committer may be idle in another process, so it is woken.
     redis.observe(store.request_commit().await);

@@ -21,8 +21,8 @@ struct TemporaryService {
     fleet: Fleet,
 }
 
-/// Does `work`, and meanwhile runs those of `services` that no other process does. They are stopped
-/// in the given order.
+/// Awaits `work`, and meanwhile runs each of `services` that no other process runs. Afterwards they
+/// are stopped in the given order.
 pub async fn during<T>(
     process: &Process,
     config: Config,
@@ -36,7 +36,9 @@ pub async fn during<T>(
     let result = tokio::select! {
         result = work => result,
         error = start_missing(&cx, admin, services, display, &mut running) => error,
-        () = cx.stop.cancelled() => Err(anyhow::anyhow!("interrupted; it is safe to run this again")),
+        () = cx.stop.cancelled() => {
+            Err(anyhow::anyhow!("interrupted; it is safe to run this again"))
+        }
     };
     // Cancelling starts the shutdown timeout, which ends the process if a service will not stop.
     cx.stop.cancel();

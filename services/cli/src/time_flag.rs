@@ -11,7 +11,8 @@ const EARLIEST_MILLIS: i64 = 100_000_000_000;
 
 pub fn parse(text: &str) -> Result<Timestamp, &'static str> {
     read(text.trim(), Timestamp::now()).ok_or(
-        "write a time such as 2030-01-31T09:00:00Z, a date, milliseconds since 1970, or how long ago, such as 2h",
+        "write a time such as 2030-01-31T09:00:00Z, a date, milliseconds since 1970, or how long \
+         ago, such as 2h",
     )
 }
 

@@ -155,7 +155,8 @@ pub(crate) async fn redrive(
         let mut result = format!("{verb} {} {noun}", count(redrive.redriven));
         if !redrive.superseded.is_empty() {
             result += &format!(
-                "; left out {} that a later message of the same key has superseded, which run by their id or with include_superseded",
+                "; left out {} that a later message of the same key has superseded, which run by \
+                 their id or with include_superseded",
                 count(redrive.superseded.len() as u64)
             );
         }

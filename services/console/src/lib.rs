@@ -35,8 +35,8 @@ use crate::queues::Queues;
 /// How long open requests may take once the console is told to stop.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
-/// Serves until `cx.stop`. If nobody asked for the console or its address, finding that address
-/// taken is only worth a warning.
+/// Serves until `cx.stop` is cancelled. If the user asked neither for the console nor for its
+/// address, an address that is in use causes only a warning.
 pub async fn run(
     cx: Context,
     queues: Vec<Arc<Queue>>,
@@ -67,7 +67,10 @@ pub async fn run(
         .with_graceful_shutdown(cx.stop.clone().cancelled_owned());
     tokio::select! {
         served = server => Ok(served?),
-        () = async { cx.stop.cancelled().await; tokio::time::sleep(SHUTDOWN_GRACE).await } => Ok(()),
+        () = async {
+            cx.stop.cancelled().await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await
+        } => Ok(()),
     }
 }
 

@@ -101,7 +101,8 @@ pub(crate) fn document(operations: &[ApiOperation]) -> Value {
     })
 }
 
-/// There are two because an `Option` may be left out of a request, but is always in a response.
+/// Requests and responses need separate generators, because an `Option` may be left out of a
+/// request but is always present in a response.
 pub(crate) struct Generators {
     requests: SchemaGenerator,
     responses: SchemaGenerator,

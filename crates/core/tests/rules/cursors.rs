@@ -102,7 +102,10 @@ proptest! {
         staged.extend(read_the_rest(&mut cursors, &log));
         let mut left = log;
         for (offset, _, cursor_rules) in staged {
-            assert!(!cursor_rules.single_cursor || left.keys().next() == Some(&offset), "{offset} overtakes");
+            assert!(
+                !cursor_rules.single_cursor || left.keys().next() == Some(&offset),
+                "{offset} overtakes"
+            );
             assert!(left.remove(&offset).is_some(), "{offset} is staged twice");
         }
         assert_eq!(left, PriorityHeaders::new());

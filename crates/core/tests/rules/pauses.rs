@@ -27,9 +27,16 @@ proptest! {
         limit in 0..32_i64,
     ) {
         let (partition, mut queue) = (Partition::new(TOPIC, 0), TestQueue::new(settings(order)));
-        let pauses = Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
-        queue.scheduler = Scheduler::load(settings(order), Snapshot { pauses, ..Snapshot::default() }, 1, queue.now);
-        let entries: Vec<_> = (0..).zip(keys).map(|(offset, key)| IndexEntry { key, ..message(offset) }).collect();
+        let pauses =
+            Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
+        queue.scheduler = Scheduler::load(
+            settings(order),
+            Snapshot { pauses, ..Snapshot::default() },
+            1,
+            queue.now,
+        );
+        let entries: Vec<_> =
+            (0..).zip(keys).map(|(offset, key)| IndexEntry { key, ..message(offset) }).collect();
         let (mut decisions, mut ran) = (queue.stage(&entries), Vec::new());
         while !decisions.runs.is_empty() {
             for offset in queue.runs(&decisions).into_iter().flat_map(|(_, offsets)| offsets) {

@@ -17,7 +17,10 @@ proptest! {
     fn reopening_from_any_progress_stages_every_unfinished_message(
         log in logs(),
         first in any_cursor_rules(),
-        steps in vec((reads(), prop::option::weighted(0.1, any_cursor_rules()), any::<u128>()), 1..12),
+        steps in vec(
+            (reads(), prop::option::weighted(0.1, any_cursor_rules()), any::<u128>()),
+            1..12,
+        ),
         room in prop::option::of(1..5usize),
         other in prop::option::of(any_cursor_rules()),
     ) {
@@ -30,12 +33,19 @@ proptest! {
             cursors.relabel(&cursor_rules);
             let mut batches = BTreeMap::<_, BatchIndex>::new();
             for (offset, label, cursor_rules) in read(&mut cursors, &log, how) {
-                let (hash, cursor) = (cursor_rules.hash(), (!cursor_rules.single_cursor).then_some(label.priority));
-                let index = batches.entry((hash, cursor)).or_insert_with(|| {
-                    BatchIndex { rules_hash: hash, levels: cursor_rules.rules.levels, ..queue.index(&[]) }
+                let (hash, cursor) =
+                    (cursor_rules.hash(), (!cursor_rules.single_cursor).then_some(label.priority));
+                let index = batches.entry((hash, cursor)).or_insert_with(|| BatchIndex {
+                    rules_hash: hash,
+                    levels: cursor_rules.rules.levels,
+                    ..queue.index(&[])
                 });
                 let ordinal = index.entries.len() as u16;
-                index.entries.push(IndexEntry { ordinal, priority: label.priority, ..message(offset) });
+                index.entries.push(IndexEntry {
+                    ordinal,
+                    priority: label.priority,
+                    ..message(offset)
+                });
                 running.push(offset);
             }
             queue.announce(cursors.unstaged(), batches.into_values().collect());
@@ -52,7 +62,9 @@ proptest! {
         }
 
         let mut committed = last.expect("there was a step").unfinished;
-        room.into_iter().for_each(|room| committed.by_cursor.iter_mut().for_each(|left| left.join_highest(room)));
+        room.into_iter().for_each(|room| {
+            committed.by_cursor.iter_mut().for_each(|left| left.join_highest(room))
+        });
         assert_eq!(committed.position(), position);
         let mut reopened = Cursors::open(&committed, &other.unwrap_or(cursor_rules), Token(2));
         let staged = read_the_rest(&mut reopened, &log);

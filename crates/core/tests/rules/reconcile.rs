@@ -25,7 +25,10 @@ fn commits() -> impl Strategy<Value = Commit> {
     prop_oneof![
         3 => unfinished_offsets().prop_map(ours),
         1 => (0..10i64, option::of(unfinished_offsets()))
-            .prop_map(|(offset, old)| Commit { offset, metadata: old.and_then(|old| ours(old).metadata) }),
+            .prop_map(|(offset, old)| Commit {
+                offset,
+                metadata: old.and_then(|old| ours(old).metadata),
+            }),
     ]
 }
 
@@ -50,7 +53,10 @@ proptest! {
             CommitStep::Commit(unfinished) => unfinished,
             CommitStep::Open(unfinished, _) => {
                 let resumed = step(&stored, &Some(ours(unfinished.clone())));
-                assert!(matches!(&resumed, CommitStep::Open(same, _) if *same == unfinished), "{resumed:?}");
+                assert!(
+                    matches!(&resumed, CommitStep::Open(same, _) if *same == unfinished),
+                    "{resumed:?}"
+                );
                 unfinished
             }
             other => panic!("{other:?} in a group of our own"),
@@ -63,7 +69,9 @@ proptest! {
         stored in option::of(unfinished_offsets()),
         before in unfinished_offsets(),
     ) {
-        if let CommitStep::Commit(next) | CommitStep::Open(next, _) = step(&stored, &Some(ours(before.clone()))) {
+        if let CommitStep::Commit(next) | CommitStep::Open(next, _) =
+            step(&stored, &Some(ours(before.clone())))
+        {
             assert!((next.generation, next.position()) >= (before.generation, before.position()));
             assert!(next.position() <= END && !next.topic_id.contradicts(LOG.topic_id));
             // In a truncated log, reading resumes at the first unfinished record that is left.
@@ -71,7 +79,11 @@ proptest! {
                 old.furthest() > END && next.position() == old.position().clamp(LOG.start, END)
             };
             let is_known = next == before || Some(&next) == stored.as_ref();
-            assert!(is_known || next.position() == LOG.start || stored.iter().chain([&before]).any(resumes));
+            assert!(
+                is_known
+                    || next.position() == LOG.start
+                    || stored.iter().chain([&before]).any(resumes)
+            );
         }
     }
 }

@@ -29,6 +29,10 @@ struct_layout!(RetryState as RetryStateV1 {
     lacks_receipt: bool,
 });
 
-enum_layout!(Disposition as DispositionV1 { Run, Hold(reason: Reason), DeadLetter(reason: Reason) });
+enum_layout!(Disposition as DispositionV1 {
+    Run,
+    Hold(reason: Reason),
+    DeadLetter(reason: Reason),
+});
 
 enum_layout!(Reason as ReasonV1 { Rejected, Exhausted, Crashed, Invalid, Unknown });

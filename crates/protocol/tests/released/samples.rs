@@ -407,7 +407,8 @@ fn record() -> Record<'static> {
     }
 }
 
-/// What the letter of [`record`] says. Receipts are named after this id, so it may never change.
+/// The dead-letter headers of [`record`]. Exactly-once receipts are stored under the message id, so
+/// the way it is computed must never change.
 fn letter_headers(reason: &'static str) -> DeadLetterHeaders<'static> {
     let id = IdPrefix::new("mailer", &partition(), TOPIC_ID).id(1 << 40, 1_600_000_000_000);
     DeadLetterHeaders {
@@ -439,7 +440,8 @@ fn payloads() -> Vec<FormatSample> {
         sample(name, bytes, move |bytes| {
             let read = Record::read(bytes).unwrap();
             assert_eq!(read, record);
-            // Headers and origins compare as bytes, which says nothing of how they are read.
+            // Headers and origins are compared as raw bytes above, so their parsing is checked
+            // here.
             assert_eq!(Vec::from_iter(read.headers), OWN_HEADERS);
             if let Some(origin) = read.origin {
                 assert_eq!((origin.id(), origin.topic()), (letter_headers("").id, "emails"));

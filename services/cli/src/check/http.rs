@@ -22,7 +22,8 @@ pub async fn check(queues: &[Arc<Queue>]) -> anyhow::Result<Findings> {
             Err(reason) => {
                 let remedy = match reason.contains("certificate") {
                     true => {
-                        "ca_file must name its authority or its own certificate, and url a host in its certificate"
+                        "ca_file must name its authority or its own certificate, and url a host in \
+                         its certificate"
                     }
                     false => "url must name its scheme, host and port, and it must be running",
                 };

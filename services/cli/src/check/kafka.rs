@@ -29,7 +29,8 @@ pub async fn check(cluster: &Cluster, queues: &[Arc<Queue>]) -> anyhow::Result<F
         if let Err(reason) = attempt {
             findings.fail(format_args!(
                 "{} answers, but advertises broker {id} at {host}:{port}, which cannot be reached \
-                 from here: {reason}; correct that broker's advertised.listeners, or the route to it",
+                 from here: {reason}; correct that broker's advertised.listeners, or the route to \
+                 it",
                 cluster.name()
             ));
         }
@@ -85,7 +86,7 @@ impl QueueCheck<'_> {
                 _ => self.fail(error),
             }
         }
-        // Unlike the requests before, this one goes to each partition's leader.
+        // Unlike the earlier requests, this one goes to each partition's leader, and so tests it.
         let ends = self.cluster.offsets(&catalog.list(), Bound::End).await?;
         for topic in catalog.topics() {
             let partitions = || catalog.partitions.keys().filter(|p| *p.topic == *topic);

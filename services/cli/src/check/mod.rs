@@ -47,7 +47,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     }
     let cluster = Cluster::new(&config.kafka)?;
-    // Each gives a report, or an error if a setting is wrong.
+    // Each check returns its findings, or an error if a setting is wrong.
     let servers = [
         kafka::check(&cluster, &queues).boxed_local(),
         redis::check(&config, &cluster, &queues).boxed_local(),

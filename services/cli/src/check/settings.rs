@@ -37,7 +37,8 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Findings>
             };
             findings.note(format_args!(
                 "queue {}: under `{setting}`, priority covers the staged messages and whole \
-                 topics, not the backlog in Kafka; give urgent messages a topic of their own{otherwise}",
+                 topics, not the backlog in Kafka; give urgent messages a topic of their \
+                 own{otherwise}",
                 queue.name
             ));
         }

@@ -101,7 +101,7 @@ async fn send(State(mailer): State<Arc<Mailer>>, headers: HeaderMap, body: Bytes
                 return refusal;
             }
         }
-        // Someone is trying `offramp produce`.
+        // A body that is no `Mail` comes from a user who is trying `offramp produce`.
         Err(_) => {
             let text = printable(&String::from_utf8_lossy(&body[..body.len().min(40)]));
             mailer.printer.event(EventTag::Yours, format!("{place}: the handler got {text}"));
