@@ -17,7 +17,7 @@ async fn credit(tx: &Transaction<'_>, payment: Payment) -> Result<(), Failure> {
     let sql = "UPDATE accounts SET balance = balance + $2 WHERE id = $1 RETURNING balance";
     match tx.query_opt(sql, &[&payment.account, &payment.amount]).await? {
         None => Err(Failure::reject(format!("there is no account {}", payment.account))),
-        // The update is rolled back.
+        // Returning an error rolls the update back.
         Some(row) if row.get::<_, i64>(0) < 0 => Err(Failure::reject("it would be overdrawn")),
         Some(_) => Ok(()),
     }

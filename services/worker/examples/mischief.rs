@@ -90,7 +90,7 @@ impl Interceptor for Guard {
     }
 }
 
-// One thread, so that a hog stops all else in the program.
+// With a single thread, the `hog` message blocks everything else in the program.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();

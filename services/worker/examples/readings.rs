@@ -1,4 +1,4 @@
-//! Many messages in a call, a decoder of one's own, and state that the calls share.
+//! Handling many messages in one call, with a custom decoder and state that the calls share.
 //!
 //! `cargo run --example readings [QUEUE]`, and produce `21.5C` with a sensor's name as the key.
 

@@ -1,4 +1,4 @@
-//! Polling and acknowledging, one long job at a time.
+//! Polling for jobs and acknowledging them, one long job at a time.
 //!
 //! `cargo run --example videos [QUEUE]`, and produce `{"name": "intro", "seconds": 3}`.
 

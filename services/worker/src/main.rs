@@ -1,4 +1,5 @@
-//! `offramp-worker`: the same as `offramp run --only worker`.
+//! The `offramp-worker` program, which runs the built-in handlers. It does the same as
+//! `offramp run --only worker`.
 
 use offramp_store::Stores;
 

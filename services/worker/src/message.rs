@@ -1,4 +1,5 @@
-//! A claimed message.
+//! [`Message`], the view of a claimed Kafka record that handlers get. It copies nothing: it points
+//! into the claim (the messages taken from Redis together) that holds its payload.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,14 +19,14 @@ use crate::{Failure, FromMessage};
 #[derive(Clone)]
 pub struct Message {
     pub(crate) fetched: Arc<FetchedClaim>,
-    /// A position in the claim.
+    /// The index of this message in its claim.
     pub(crate) position: usize,
     /// The span of this attempt, if it is sampled.
     pub(crate) span: Option<Box<TraceContext>>,
 }
 
 impl Message {
-    /// The same on every attempt, so it serves as an idempotency key.
+    /// The message's id. It is the same on every attempt, so it serves as an idempotency key.
     pub fn id(&self) -> String {
         let (header, record) = (&self.fetched.claim.run.header, self.record());
         if let Some(origin) = record.origin {
@@ -56,13 +57,13 @@ impl Message {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))
     }
 
-    /// `None` if the key is null, which is not the same as empty.
+    /// The record's key, or `None` if it is null, which is not the same as empty.
     #[inline]
     pub fn key(&self) -> Option<&[u8]> {
         self.record().key
     }
 
-    /// `None` for a tombstone.
+    /// The record's value, or `None` for a tombstone.
     #[inline]
     pub fn value(&self) -> Option<&[u8]> {
         self.record().value
@@ -84,17 +85,18 @@ impl Message {
         T::from_message(self)
     }
 
-    /// Counts from 1.
+    /// The number of this attempt, counting from 1.
     pub fn attempt(&self) -> u32 {
         self.entry().attempt
     }
 
-    /// The name of its priority level.
+    /// The name of the message's priority level.
     pub fn priority(&self) -> &str {
         &self.fetched.claim.run.header.levels[self.entry().priority.index()]
     }
 
-    /// The span that the handler's own should continue: this attempt's, or else the producer's.
+    /// The W3C `traceparent` that the handler's own span should continue: that of this attempt if
+    /// it is traced, or else the producer's.
     pub fn traceparent(&self) -> Option<String> {
         let own = self.span.as_deref().map(|span| (*span, true));
         let (span, sampled) =
@@ -102,7 +104,8 @@ impl Message {
         Some(format_traceparent(&span, sampled))
     }
 
-    /// Where it was read, which for a redriven message is the redrive topic.
+    /// The partition that the record was read from. For a dead letter that was sent back to the
+    /// queue (redriven), this is in the redrive topic.
     pub(crate) fn source(&self) -> &Partition {
         &self.fetched.claim.run.header.partition
     }
@@ -114,6 +117,7 @@ impl Message {
             .expect("a claim is checked before its messages are handed out")
     }
 
+    /// Counts how often the partition has started anew, after a seek or a re-creation.
     pub(crate) fn generation(&self) -> u32 {
         self.fetched.claim.run.header.generation
     }
@@ -122,8 +126,9 @@ impl Message {
         self.record().origin.is_some()
     }
 
-    /// It must not run: the worker is only to look for its receipt.
-    pub(crate) fn is_given_up(&self) -> bool {
+    /// Whether the handler must not run this message. Under exactly-once, a message that the queue
+    /// wants to give up on is first sent to a worker, only to check whether it has a receipt.
+    pub(crate) fn is_receipt_check(&self) -> bool {
         self.entry().attempt == RunEntry::RECEIPT_CHECK
     }
 

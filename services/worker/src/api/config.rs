@@ -1,4 +1,4 @@
-//! The configuration, as a program sees it.
+//! [`Config`], the public wrapper around Offramp's settings from which workers are made.
 
 use std::fmt;
 use std::path::Path;

@@ -1,4 +1,8 @@
-//! Polling for messages and acknowledging them, for a program that keeps its own loop.
+//! The pull API, for a program that keeps its own loop: it polls a [`Consumer`] for jobs and
+//! acknowledges them.
+//!
+//! It runs on the same engine as a handler function does. Each of the engine's slots passes its
+//! message to the consumer over a channel, and its call lasts until the job is finished.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +12,7 @@ use offramp_runtime::CancellationToken;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use crate::engine::{self, Acks};
+use crate::engine::{self, AckTracker};
 use crate::{Error, Failure, Message, Worker};
 
 impl Worker {
@@ -31,13 +35,13 @@ impl Worker {
     /// ```
     pub async fn consumer(mut self, stop: impl Future + Send + 'static) -> Result<Consumer, Error> {
         self.refuse_exactly_once()?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ConsumerState {
             demand: Semaphore::new(0),
             stopped: CancellationToken::new(),
             acks: self.acks.get_or_insert_default().clone(),
         });
         let (sender, jobs) = mpsc::channel(self.queue.concurrency);
-        let giver = Giver { shared: shared.clone(), jobs: sender, is_wanted: false };
+        let dispatcher = JobDispatcher { shared: shared.clone(), jobs: sender, has_permit: false };
         let stopped = shared.stopped.clone();
         let stop = async move {
             stopped.run_until_cancelled(async { drop(stop.await) }).await;
@@ -46,10 +50,15 @@ impl Worker {
         let (started, has_started) = oneshot::channel();
         let engine = tokio::spawn(self.serve(stop, move |_, _| {
             let _ = started.send(());
-            Ok(move || giver.clone())
+            Ok(move || dispatcher.clone())
         }));
-        let mut consumer =
-            Consumer { shared, jobs, engine: Some(engine), has_asked: false, out: Arc::new(()) };
+        let mut consumer = Consumer {
+            shared,
+            jobs,
+            engine: Some(engine),
+            has_asked: false,
+            open_jobs: Arc::new(()),
+        };
         if has_started.await.is_err() {
             consumer.join().await?;
         }
@@ -62,26 +71,28 @@ impl Worker {
 /// Messages are claimed as [`next`](Consumer::next) asks for them, so a slow consumer keeps none
 /// from other workers. Leases are renewed in the background, however rarely it is called.
 pub struct Consumer {
-    shared: Arc<Shared>,
-    jobs: mpsc::Receiver<Offer>,
+    shared: Arc<ConsumerState>,
+    jobs: mpsc::Receiver<PendingJob>,
     engine: Option<JoinHandle<Result<(), Error>>>,
-    /// A `next` that was dropped has left its request standing.
+    /// Whether a slot has been asked for a message that has not arrived yet. This outlives a
+    /// cancelled `next`, so that the following call does not ask for a second one.
     has_asked: bool,
-    /// Every job that the program holds has a clone.
-    out: Arc<()>,
+    /// Every open job holds a clone, so the reference count tells whether any is open.
+    open_jobs: Arc<()>,
 }
 
-struct Shared {
-    /// A permit lets one slot fetch one message.
+struct ConsumerState {
+    /// Each permit lets one slot fetch one message.
     demand: Semaphore,
     stopped: CancellationToken,
-    acks: Arc<Acks>,
+    acks: Arc<AckTracker>,
 }
 
-/// A message, and the way back to the slot that waits for its outcome.
-struct Offer {
+/// A message, and the channel to the slot that waits for its outcome. The outcome may come with a
+/// sender that is to be signalled when Redis accepts it.
+struct PendingJob {
     message: Message,
-    verdict: oneshot::Sender<(Outcome, Option<oneshot::Sender<()>>)>,
+    outcome_sender: oneshot::Sender<(Outcome, Option<oneshot::Sender<()>>)>,
 }
 
 impl Consumer {
@@ -94,20 +105,21 @@ impl Consumer {
             if !std::mem::replace(&mut self.has_asked, true) {
                 self.shared.demand.add_permits(1);
             }
-            let offer = tokio::select! {
+            let pending = tokio::select! {
                 biased;
                 () = self.shared.stopped.cancelled() => None,
-                offer = self.jobs.recv() => offer,
+                pending = self.jobs.recv() => pending,
             };
-            let Some(offer) = offer else { break };
+            let Some(pending) = pending else { break };
             self.has_asked = false;
-            if !offer.verdict.is_closed() {
+            if !pending.outcome_sender.is_closed() {
                 let acks = self.shared.acks.clone();
-                return Ok(Some(Job { offer, acks, _out: self.out.clone() }));
+                return Ok(Some(Job { pending, acks, _open_jobs: self.open_jobs.clone() }));
             }
         }
-        // The worker waits for open jobs, which the caller cannot end while it waits here.
-        if Arc::strong_count(&self.out) == 1 || !self.shared.stopped.is_cancelled() {
+        // Joining the engine waits for open jobs, and the caller cannot finish those while it waits
+        // here. So after a stop, join only if none is open.
+        if Arc::strong_count(&self.open_jobs) == 1 || !self.shared.stopped.is_cancelled() {
             self.join().await?;
         }
         self.stop();
@@ -123,8 +135,8 @@ impl Consumer {
     fn stop(&mut self) {
         self.shared.stopped.cancel();
         self.jobs.close();
-        while let Ok(unseen) = self.jobs.try_recv() {
-            let _ = unseen.verdict.send((Outcome::Returned, None));
+        while let Ok(undelivered) = self.jobs.try_recv() {
+            let _ = undelivered.outcome_sender.send((Outcome::Returned, None));
         }
     }
 
@@ -154,18 +166,19 @@ impl fmt::Debug for Consumer {
 /// Dropping it fails the attempt, and the message is retried.
 #[must_use = "a job that is dropped is retried"]
 pub struct Job {
-    offer: Offer,
-    acks: Arc<Acks>,
-    _out: Arc<()>,
+    pending: PendingJob,
+    acks: Arc<AckTracker>,
+    _open_jobs: Arc<()>,
 }
 
 impl Job {
     /// The message.
     pub fn message(&self) -> &Message {
-        &self.offer.message
+        &self.pending.message
     }
 
-    /// Finishes the message, and returns once Redis has that; it waits while Redis is down.
+    /// Finishes the message, and returns once Redis has accepted that. It waits while Redis is
+    /// down.
     ///
     /// An error means that the job was [cancelled](Job::cancelled) first, so the message may run
     /// again. The consumer itself can go on.
@@ -176,7 +189,7 @@ impl Job {
     /// Finishes the message without waiting for Redis. A refusal arrives as
     /// [`Event::Refused`](crate::Event::Refused).
     pub fn ack_nowait(self) {
-        self.end(Outcome::Done, None);
+        self.send_outcome(Outcome::Done, None);
     }
 
     /// Retries or rejects the message, as the [`Failure`] says, and waits like [`Job::ack`].
@@ -191,13 +204,13 @@ impl Job {
     /// `shutdown_timeout`, or the worker lost its claim. Under `order`, work that goes on after
     /// this may overlap with the next message of its key.
     pub async fn cancelled(&mut self) {
-        self.offer.verdict.closed().await;
+        self.pending.outcome_sender.closed().await;
     }
 
     async fn confirm(self, outcome: Outcome) -> Result<(), Error> {
-        let (message, (accepted, answer)) = (self.message().clone(), oneshot::channel());
-        self.end(outcome, Some(accepted));
-        answer.await.map_err(|_| {
+        let (message, (accepted, confirmation)) = (self.message().clone(), oneshot::channel());
+        self.send_outcome(outcome, Some(accepted));
+        confirmation.await.map_err(|_| {
             Error::new(anyhow::anyhow!(
                 "the outcome of {}/{} was refused, so the message may run again: the job timed \
                  out, or the worker has stopped or lost its claim",
@@ -207,10 +220,13 @@ impl Job {
         })
     }
 
-    fn end(self, outcome: Outcome, accepted: Option<oneshot::Sender<()>>) {
-        let Offer { message, verdict } = self.offer;
-        // A lost claim is reported as refused without this.
-        if verdict.send((outcome, accepted)).is_err() && !message.fetched.void.is_cancelled() {
+    fn send_outcome(self, outcome: Outcome, accepted: Option<oneshot::Sender<()>>) {
+        let PendingJob { message, outcome_sender } = self.pending;
+        // The slot has stopped waiting. If that is because the claim was lost, the claim loop
+        // reports the refusal, so it must not be reported twice.
+        if outcome_sender.send((outcome, accepted)).is_err()
+            && !message.fetched.cancel_token.is_cancelled()
+        {
             self.acks.refuse(&message);
         }
     }
@@ -222,51 +238,53 @@ impl fmt::Debug for Job {
     }
 }
 
-/// One slot's handler: its call lasts as long as the job.
+/// The handler of one slot. It passes each message to the consumer and waits for the outcome.
 #[derive(Clone)]
-struct Giver {
-    shared: Arc<Shared>,
-    jobs: mpsc::Sender<Offer>,
-    /// Stays set if an interceptor refuses the message, since the consumer still waits for one.
-    is_wanted: bool,
+struct JobDispatcher {
+    shared: Arc<ConsumerState>,
+    jobs: mpsc::Sender<PendingJob>,
+    /// Whether this slot has taken a permit and not yet delivered a message for it. It stays set if
+    /// an interceptor refuses the message, since the consumer is still waiting.
+    has_permit: bool,
 }
 
-impl Giver {
-    async fn offer(&mut self, message: &Message) -> Outcome {
-        // It also keeps the call from ending at once, which would bring the next one unasked.
+impl JobDispatcher {
+    async fn dispatch(&mut self, message: &Message) -> Outcome {
+        // Yielding keeps the call from ending on its first poll. The slot would then run its next
+        // buffered message, which the consumer has not asked for.
         tokio::task::yield_now().await;
-        self.is_wanted = false;
-        let (verdict, ended) = oneshot::channel();
-        if self.jobs.send(Offer { message: message.clone(), verdict }).await.is_err() {
+        self.has_permit = false;
+        let (outcome_sender, ended) = oneshot::channel();
+        if self.jobs.send(PendingJob { message: message.clone(), outcome_sender }).await.is_err() {
             return Outcome::Returned;
         }
         let Ok((outcome, accepted)) = ended.await else {
             return Failure::retry("the job was dropped without an acknowledgement").outcome();
         };
-        // Only now is it certain that this outcome, and no time-out, is what Redis will hear.
+        // Register only now, when it is certain that Redis will get this outcome and not a timeout.
         if let Some(accepted) = accepted {
-            self.shared.acks.expect(message, accepted);
+            self.shared.acks.await_confirmation(message, accepted);
         }
         outcome
     }
 }
 
-impl engine::Handler for Giver {
+impl engine::SlotHandler for JobDispatcher {
     const ON_DEMAND: bool = true;
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
-            outcomes.push(self.offer(message).await);
+            outcomes.push(self.dispatch(message).await);
         }
     }
 
-    async fn wanted(&mut self) {
-        let Shared { demand, stopped, .. } = &*self.shared;
-        if !self.is_wanted
+    async fn wait_for_demand(&mut self) {
+        let ConsumerState { demand, stopped, .. } = &*self.shared;
+        if !self.has_permit
             && let Some(Ok(permit)) = stopped.run_until_cancelled(demand.acquire()).await
         {
             permit.forget();
-            self.is_wanted = true;
+            self.has_permit = true;
         }
     }
 }

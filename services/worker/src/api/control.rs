@@ -1,4 +1,5 @@
-//! Pausing, resuming and seeking, for the whole fleet.
+//! [`Control`], the public API for pausing, resuming and seeking a queue. It works through Redis,
+//! so it affects every worker of the queue.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,8 +13,9 @@ use offramp_store::Store;
 
 use crate::{Config, Error};
 
-/// Beyond a lease, in which a standby takes over from a committer that has died.
-const SEEK_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a seek waits in addition to one lease. The lease is the time that a standby needs to
+/// take over from a committer that has died.
+const SEEK_TIMEOUT_MARGIN: Duration = Duration::from_secs(5);
 
 /// Does what `offramp pause`, `resume` and `seek` do, to a queue with any type of handler.
 ///
@@ -62,13 +64,13 @@ impl Control {
         Ok(Self { queue, store, scope: Scope::default() })
     }
 
-    /// Narrows it to one topic.
+    /// Limits the following calls to one topic.
     pub fn topic(mut self, topic: impl Into<String>) -> Self {
         self.scope.topic = Some(topic.into());
         self
     }
 
-    /// Narrows it to the partitions of this number.
+    /// Limits the following calls to the partitions with this number.
     pub fn partition(mut self, partition: i32) -> Self {
         self.scope.partition = Some(partition);
         self
@@ -78,24 +80,25 @@ impl Control {
     pub async fn pause(&self) -> Result<(), Error> {
         let scope = self.resolve()?;
         if scope.partition.is_some() {
-            // Without Kafka, only the partitions that are open can show that a number is wrong.
-            let open = self.heard(self.store.progress().await)?;
+            // A worker cannot ask Kafka which partitions exist, so a wrong number can only be
+            // detected from the partitions that Redis lists as open.
+            let open = self.with_redis_context(self.store.progress().await)?;
             let topic = Scope { partition: None, ..scope.clone() };
             let has_open = |scope: &Scope| open.iter().any(|open| scope.covers(&open.partition));
             if has_open(&topic) && !has_open(&scope) {
-                return Err(self.no_such(&scope));
+                return Err(self.unknown_scope(&scope));
             }
         }
-        self.heard(self.store.pause(&scope, true).await)
+        self.with_redis_context(self.store.pause(&scope, true).await)
     }
 
     /// Lifts this pause and those within it. Fails if a wider pause still holds some of it.
     pub async fn resume(&self) -> Result<(), Error> {
         let scope = self.resolve()?;
-        self.heard(self.store.pause(&scope, false).await)?;
-        let pauses = self.heard(self.store.pauses().await)?;
-        let is_stopped =
-            pauses.boundary.is_some() || self.heard(self.store.live_summary().await)?.paused;
+        self.with_redis_context(self.store.pause(&scope, false).await)?;
+        let pauses = self.with_redis_context(self.store.pauses().await)?;
+        let is_stopped = pauses.boundary.is_some()
+            || self.with_redis_context(self.store.live_summary().await)?.paused;
         let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
         is_stopped.then(Scope::default).or(wider).map_or(Ok(()), |wider| {
             Err(Error::new(anyhow!("{scope} stays paused, because {wider} is; resume that")))
@@ -120,14 +123,15 @@ impl Control {
                 SeekTarget::Time(Timestamp(millis.as_millis().min(i64::MAX as u128) as u64))
             }
         };
-        let patience = self.queue.lease + SEEK_PATIENCE;
-        match self.heard(self.store.request_seek(&scope, target, patience).await)? {
+        let timeout = self.queue.lease + SEEK_TIMEOUT_MARGIN;
+        match self.with_redis_context(self.store.request_seek(&scope, target, timeout).await)? {
             SeekAnswer::Moved(_) => Ok(()),
             SeekAnswer::Failed(why) => Err(Error::new(anyhow::Error::msg(why))),
         }
     }
 
-    /// The scope as the commands name it, so that either lifts a pause of the other.
+    /// Checks the scope and normalizes it as the command line does, so that a pause made by either
+    /// can be lifted by the other.
     fn resolve(&self) -> Result<Scope, Error> {
         let (topics, mut scope) = (&self.queue.topics, self.scope.clone());
         if let ([only], None, Some(_)) = (topics.names(), &scope.topic, scope.partition)
@@ -142,16 +146,16 @@ impl Control {
             (Some(topic), None) => topics.matches(topic),
             (None, _) => true,
         };
-        if is_read { Ok(scope) } else { Err(self.no_such(&scope)) }
+        if is_read { Ok(scope) } else { Err(self.unknown_scope(&scope)) }
     }
 
-    fn no_such(&self, scope: &Scope) -> Error {
+    fn unknown_scope(&self, scope: &Scope) -> Error {
         let Queue { name, topics, .. } = &*self.queue;
         Error::config(format!("the queue {name} does not read {scope}; its topics are {topics}"))
     }
 
-    fn heard<T>(&self, answer: Result<T, offramp_store::Error>) -> Result<T, Error> {
-        answer.with_context(|| format!("cannot use {}", self.store.name())).map_err(Error::new)
+    fn with_redis_context<T>(&self, result: Result<T, offramp_store::Error>) -> Result<T, Error> {
+        result.with_context(|| format!("cannot use {}", self.store.name())).map_err(Error::new)
     }
 }
 

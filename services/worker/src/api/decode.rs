@@ -1,4 +1,4 @@
-//! From a message to a handler's arguments.
+//! The public traits that turn a message's key and value into a handler's typed arguments.
 
 use std::error::Error;
 
@@ -30,7 +30,7 @@ pub trait Decode: Sized {
     /// Reads a key or value that is not null. It may be empty.
     fn decode(bytes: &[u8]) -> Result<Self, Box<dyn Error + Send + Sync>>;
 
-    /// What null stands for, if anything.
+    /// The value for a null key or value, or `None` if null is to be rejected.
     fn null() -> Option<Self> {
         None
     }

@@ -1,15 +1,15 @@
-//! The one error of the API.
+//! [`Error`], the only error type that the public API's own operations return.
 
 use std::fmt;
 
 /// Why a worker cannot start or go on, or why a request was not carried out. Its text names the
 /// cause and, where there is one, the remedy.
 ///
-/// What a handler says of one message is a [`Failure`](crate::Failure).
+/// A handler reports the failure of one message with a [`Failure`](crate::Failure) instead.
 pub struct Error(anyhow::Error);
 
 impl Error {
-    // Not `From`, which would put the other crates' errors into the API.
+    // This is not a `From` impl, which would make the internal crates' errors part of the API.
     pub(crate) fn new(cause: impl Into<anyhow::Error>) -> Self {
         Self(cause.into())
     }
@@ -30,7 +30,8 @@ impl fmt::Display for Error {
     }
 }
 
-/// The same text, since this is what a `main` that returns the error prints.
+/// Prints the same text as `Display`, because a `main` that returns an error prints it with
+/// `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

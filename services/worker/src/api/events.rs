@@ -1,4 +1,5 @@
-//! What happens to a queue's partitions, as Redis shows it.
+//! The events that a program can listen for. A worker never talks to Kafka, so it finds changes to
+//! partitions by polling Redis and comparing each snapshot with the one before.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,14 +12,14 @@ use offramp_store::Store;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::failure::catch_panic_now;
+use super::failure::catch_panic_sync;
 use crate::Message;
 
 /// What [`Worker::on_event`](crate::Worker::on_event) reports.
 ///
-/// No worker owns a partition, so every worker hears of all the queue's partitions. It looks about
-/// once a second, and changes in between are merged. `position` is always the lowest offset that
-/// was unfinished then.
+/// No worker owns a partition, so every worker gets events for all the queue's partitions. It polls
+/// about once a second, and changes in between are merged. `position` is always the lowest offset
+/// that was unfinished at that time.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are the same throughout")]
@@ -42,14 +43,15 @@ pub enum Event {
 
 pub(super) type Listener = Box<dyn FnMut(&Event) + Send>;
 
-/// Runs until the refusals end.
+/// Passes partition changes and refused outcomes to the listeners, until `refusals` is closed.
 pub(super) async fn report(
     store: Store,
     queue: Arc<Queue>,
     mut refusals: mpsc::Receiver<Vec<Message>>,
     mut listeners: Vec<Listener>,
 ) {
-    let (mut known, mut looking) = (Known::default(), look(&store, &queue).boxed());
+    let (mut tracker, mut polling) =
+        (PartitionTracker::default(), read_snapshots(&store, &queue).boxed());
     loop {
         let events = tokio::select! {
             biased;
@@ -57,15 +59,18 @@ pub(super) async fn report(
                 Some(all) => all.into_iter().map(|message| Event::Refused { message }).collect(),
                 None => return,
             },
-            seen = &mut looking => {
-                looking = sleep(store.heartbeat()).then(|()| look(&store, &queue)).boxed();
-                // The link reports an outage, and an outage closes no partition.
-                seen.map(|seen| known.update(seen)).unwrap_or_default()
+            snapshot = &mut polling => {
+                polling = sleep(store.heartbeat())
+                    .then(|()| read_snapshots(&store, &queue))
+                    .boxed();
+                // A failed poll yields no events. An outage of Redis closes no partition, and the
+                // claim loop already reports it.
+                snapshot.map(|snapshot| tracker.update(snapshot)).unwrap_or_default()
             }
         };
         for event in events {
             for listener in &mut listeners {
-                let _ = catch_panic_now(|| {
+                let _ = catch_panic_sync(|| {
                     listener(&event);
                     Ok(())
                 });
@@ -75,36 +80,41 @@ pub(super) async fn report(
 }
 
 #[derive(Clone, Copy)]
-struct Seen {
+struct PartitionSnapshot {
+    /// Changes whenever the partition starts anew, as after a seek.
     generation: u32,
     position: i64,
     committed: Option<i64>,
 }
 
-async fn look(store: &Store, queue: &Queue) -> Option<BTreeMap<Partition, Seen>> {
+async fn read_snapshots(
+    store: &Store,
+    queue: &Queue,
+) -> Option<BTreeMap<Partition, PartitionSnapshot>> {
     let (commits, progress) = tokio::try_join!(store.confirmed(), store.progress()).ok()?;
     let own = progress
         .into_iter()
         .filter(|p| queue.topics.includes(&p.partition.topic, p.partition.number));
-    let seen = own.map(|progress| {
+    let snapshot = own.map(|progress| {
         let Confirmed { generation, position, .. } = Confirmed::from(&progress.unfinished);
         let commit = commits.get(&progress.partition).filter(|c| c.generation == generation);
         let committed = commit.map(|commit| commit.position);
-        (progress.partition, Seen { generation, position, committed })
+        (progress.partition, PartitionSnapshot { generation, position, committed })
     });
-    Some(seen.collect())
+    Some(snapshot.collect())
 }
 
+/// The partitions as of the last successful poll.
 #[derive(Default)]
-struct Known(BTreeMap<Partition, Seen>);
+struct PartitionTracker(BTreeMap<Partition, PartitionSnapshot>);
 
-impl Known {
-    fn update(&mut self, now: BTreeMap<Partition, Seen>) -> Vec<Event> {
+impl PartitionTracker {
+    fn update(&mut self, now: BTreeMap<Partition, PartitionSnapshot>) -> Vec<Event> {
         let name = |source: &Partition| (source.topic.to_string(), source.number);
         let gone = self.0.keys().filter(|source| !now.contains_key(source)).map(name);
         let mut events: Vec<_> =
             gone.map(|(topic, partition)| Event::Closed { topic, partition }).collect();
-        for (source, &Seen { generation, position, committed }) in &now {
+        for (source, &PartitionSnapshot { generation, position, committed }) in &now {
             let (old, (topic, partition)) = (self.0.get(source), name(source));
             let same = old.filter(|old| old.generation == generation);
             match (old, same, topic.clone()) {
@@ -129,12 +139,12 @@ mod tests {
 
     #[test]
     fn each_change_of_a_partition_is_one_event() {
-        let mut known = Known::default();
-        let mut see = |seen: Option<(u32, i64, Option<i64>)>| {
-            let seen = seen.map(|(generation, position, committed)| {
-                (Partition::new("t", 0), Seen { generation, position, committed })
+        let mut tracker = PartitionTracker::default();
+        let mut see = |snapshot: Option<(u32, i64, Option<i64>)>| {
+            let snapshot = snapshot.map(|(generation, position, committed)| {
+                (Partition::new("t", 0), PartitionSnapshot { generation, position, committed })
             });
-            let events = known.update(BTreeMap::from_iter(seen));
+            let events = tracker.update(BTreeMap::from_iter(snapshot));
             format!("{events:?}")
                 .replace(r#" topic: "t", partition: 0"#, "")
                 .replace(", position:", "")

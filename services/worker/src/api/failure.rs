@@ -1,4 +1,5 @@
-//! How a handler says that a message is not done.
+//! [`Failure`], with which a handler says that a message is not done, and its conversion to the
+//! outcome that is reported to Redis. A panic in the user's code becomes a failure here too.
 
 use std::any::Any;
 use std::error::Error;
@@ -10,7 +11,7 @@ use futures_util::FutureExt;
 use offramp_core::Outcome;
 use offramp_runtime::describe;
 
-/// As much of an error as a dead letter keeps.
+/// Error texts are cut to this length, which is as much as a dead letter keeps.
 pub(crate) const MAX_ERROR_BYTES: usize = 1024;
 
 /// Why a message is not done, and what should become of it.
@@ -33,14 +34,14 @@ pub(crate) const MAX_ERROR_BYTES: usize = 1024;
 /// ```
 #[derive(Debug)]
 pub struct Failure {
-    kind: Kind,
+    kind: FailureKind,
     after: Option<Duration>,
-    /// The `postgres` handler looks into it for a SQLSTATE.
+    /// The PostgreSQL code searches this error's sources for a SQLSTATE.
     pub(crate) cause: Box<dyn Error + Send + Sync>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum FailureKind {
     Retry,
     Busy,
     Reject,
@@ -50,18 +51,18 @@ impl Failure {
     /// The attempt failed. The message runs again after the queue's backoff, until
     /// `max_attempts` are spent.
     pub fn retry(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { kind: Kind::Retry, after: None, cause: cause.into() }
+        Self { kind: FailureKind::Retry, after: None, cause: cause.into() }
     }
 
-    /// Not now: something that the handler needs is down or overloaded. This spends no attempt,
-    /// unless other messages succeed meanwhile.
+    /// Something that the handler needs is down or overloaded, so the message should run later.
+    /// This spends no attempt, unless other messages succeed meanwhile.
     pub fn busy(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { kind: Kind::Busy, ..Self::retry(cause) }
+        Self { kind: FailureKind::Busy, ..Self::retry(cause) }
     }
 
     /// The message can never succeed. The queue gives up on it at once, as `on_failure` says.
     pub fn reject(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { kind: Kind::Reject, ..Self::retry(cause) }
+        Self { kind: FailureKind::Reject, ..Self::retry(cause) }
     }
 
     /// Waits this long before the next attempt, instead of the backoff, but at most the queue's
@@ -73,26 +74,26 @@ impl Failure {
 
     /// Whether this is a [`Failure::busy`].
     pub fn is_busy(&self) -> bool {
-        self.kind == Kind::Busy
+        self.kind == FailureKind::Busy
     }
 
     /// Whether this is a [`Failure::reject`].
     pub fn is_reject(&self) -> bool {
-        self.kind == Kind::Reject
+        self.kind == FailureKind::Reject
     }
 
     pub(crate) fn outcome(&self) -> Outcome {
         let (after, mut error) = (self.after, self.to_string());
         error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
         match self.kind {
-            Kind::Retry => Outcome::Retry { after, error },
-            Kind::Busy => Outcome::Busy { after, error },
-            Kind::Reject => Outcome::Reject { error },
+            FailureKind::Retry => Outcome::Retry { after, error },
+            FailureKind::Busy => Outcome::Busy { after, error },
+            FailureKind::Reject => Outcome::Reject { error },
         }
     }
 
-    /// `None` for a message that is done.
-    pub(crate) fn of(outcome: &Outcome) -> Option<Self> {
+    /// The failure that corresponds to an outcome, or `None` if the message is done.
+    pub(crate) fn from_outcome(outcome: &Outcome) -> Option<Self> {
         Some(match outcome.clone() {
             Outcome::Done => return None,
             Outcome::Retry { after, error } => Self { after, ..Self::retry(error) },
@@ -105,7 +106,7 @@ impl Failure {
         })
     }
 
-    pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Self {
+    pub(crate) fn from_panic(panic: Box<dyn Any + Send>) -> Self {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
         Self::retry(text.map_or_else(|| "panicked".to_owned(), |text| format!("panicked: {text}")))
@@ -129,19 +130,19 @@ pub(crate) fn outcome_of(result: Result<(), Failure>) -> Outcome {
     result.map_or_else(|failure| failure.outcome(), |()| Outcome::Done)
 }
 
-/// Awaits the user's code; a panic in it is a failed attempt.
+/// Awaits the user's code, and turns a panic in it into a failed attempt.
 #[inline]
 pub(crate) fn catch_panic<T>(
     call: impl Future<Output = Result<T, Failure>>,
 ) -> impl Future<Output = Result<T, Failure>> {
-    let flatten = |caught: Result<_, _>| caught.unwrap_or_else(|p| Err(Failure::panicked(p)));
+    let flatten = |caught: Result<_, _>| caught.unwrap_or_else(|p| Err(Failure::from_panic(p)));
     AssertUnwindSafe(call).catch_unwind().map(flatten)
 }
 
-/// The same for code that does not wait.
+/// Like [`catch_panic`], for synchronous code.
 #[inline]
-pub(crate) fn catch_panic_now<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|p| Err(Failure::panicked(p)))
+pub(crate) fn catch_panic_sync<T>(call: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+    std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|p| Err(Failure::from_panic(p)))
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
-//! The user's functions as handlers of the engine.
+//! Adapts the user's async functions to the engine's `SlotHandler`: it decodes their arguments,
+//! catches their panics and turns their results into outcomes.
 
 use std::marker::PhantomData;
 
 use offramp_core::Outcome;
 
-use super::failure::{catch_panic, catch_panic_now, outcome_of};
+use super::failure::{catch_panic, catch_panic_sync, outcome_of};
 use crate::{Failure, FromMessage, Message, engine};
 
 /// An async function or closure that [`Worker::run`](crate::Worker::run) can call.
@@ -17,22 +18,22 @@ use crate::{Failure, FromMessage, Message, engine};
             `Key<String>` or `Message`, that returns `Result<(), E>`",
     note = "what it captures must be `Clone + Send + 'static`, and its future `Send`"
 )]
-pub trait Handler<Args>: sealed::Call<Args> + Clone + Send + 'static {}
+pub trait Handler<Args>: sealed::CallWithMessage<Args> + Clone + Send + 'static {}
 
 /// What a batch handler returns: `Result<(), E>` for the whole batch, or `Vec<Result<(), E>>` with
 /// one result for each message, in their order.
-pub trait BatchResult: sealed::Outcomes {}
+pub trait BatchResult: sealed::IntoResults {}
 
 mod sealed {
     use crate::{Failure, Message};
 
-    pub trait Call<Args> {
+    pub trait CallWithMessage<Args> {
         fn handle(self, message: &Message) -> impl Future<Output = Result<(), Failure>> + Send;
     }
 
-    pub trait Outcomes {
-        /// The result of each of `count` messages, or the failure of them all.
-        fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure>;
+    pub trait IntoResults {
+        /// Returns a result for each of `count` messages, or one failure for them all.
+        fn into_results(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure>;
     }
 }
 
@@ -47,7 +48,7 @@ macro_rules! handler_of {
         {
         }
 
-        impl<F, Fut, E, $($arg),+> sealed::Call<($($arg,)+)> for F
+        impl<F, Fut, E, $($arg),+> sealed::CallWithMessage<($($arg,)+)> for F
         where
             F: FnOnce($($arg),+) -> Fut + Send,
             Fut: Future<Output = Result<(), E>> + Send,
@@ -69,16 +70,16 @@ handler_of!(A, B, C);
 
 impl<E: Into<Failure>> BatchResult for Result<(), E> {}
 
-impl<E: Into<Failure>> sealed::Outcomes for Result<(), E> {
-    fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
+impl<E: Into<Failure>> sealed::IntoResults for Result<(), E> {
+    fn into_results(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
         self.map_err(Into::into).map(|()| (0..count).map(|_| Ok(())).collect())
     }
 }
 
 impl<E: Into<Failure>> BatchResult for Vec<Result<(), E>> {}
 
-impl<E: Into<Failure>> sealed::Outcomes for Vec<Result<(), E>> {
-    fn each(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
+impl<E: Into<Failure>> sealed::IntoResults for Vec<Result<(), E>> {
+    fn into_results(self, count: usize) -> Result<Vec<Result<(), Failure>>, Failure> {
         if self.len() != count {
             return Err(
                 format!("the handler gave {} results for {count} messages", self.len()).into()
@@ -89,9 +90,9 @@ impl<E: Into<Failure>> sealed::Outcomes for Vec<Result<(), E>> {
 }
 
 /// Calls a function for each message.
-pub(super) struct Single<F, Args>(pub F, pub PhantomData<fn(Args)>);
+pub(super) struct SingleMessageHandler<F, Args>(pub F, pub PhantomData<fn(Args)>);
 
-impl<F: Handler<Args>, Args: 'static> engine::Handler for Single<F, Args> {
+impl<F: Handler<Args>, Args: 'static> engine::SlotHandler for SingleMessageHandler<F, Args> {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
             outcomes.push(outcome_of(catch_panic(self.0.clone().handle(message)).await));
@@ -99,41 +100,42 @@ impl<F: Handler<Args>, Args: 'static> engine::Handler for Single<F, Args> {
     }
 }
 
-/// Calls a function with those of the messages that can be decoded.
-pub(super) struct Batched<F, T> {
+/// Calls a function with many messages at once, leaving out those that cannot be decoded.
+pub(super) struct BatchHandler<F, T> {
     pub function: F,
     pub size: usize,
     pub item: PhantomData<fn(T)>,
 }
 
-impl<F, Fut, T> engine::Handler for Batched<F, T>
+impl<F, Fut, T> engine::SlotHandler for BatchHandler<F, T>
 where
     F: FnOnce(Vec<T>) -> Fut + Clone + Send + 'static,
     Fut: Future<Output: BatchResult> + Send,
     T: FromMessage + Send + 'static,
 {
-    fn batch(&self) -> usize {
+    fn max_call_size(&self) -> usize {
         self.size
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         let mut items = Vec::with_capacity(messages.len());
         for message in messages {
-            let decoded = catch_panic_now(|| message.decode());
+            let decoded = catch_panic_sync(|| message.decode());
             outcomes.push(outcome_of(decoded.map(|item| items.push(item))));
         }
         if items.is_empty() {
             return;
         }
         let (function, count) = (self.function.clone(), items.len());
-        let call = async move { sealed::Outcomes::each(function(items).await, count) };
+        let call = async move { sealed::IntoResults::into_results(function(items).await, count) };
         let results = catch_panic(call).await;
+        // So far only the messages that were decoded, and passed to the function, are `Done`.
         let called = outcomes.iter_mut().filter(|outcome| **outcome == Outcome::Done);
         match results {
-            Ok(each) => called.zip(each).for_each(|(slot, result)| *slot = outcome_of(result)),
+            Ok(each) => called.zip(each).for_each(|(target, result)| *target = outcome_of(result)),
             Err(failure) => {
                 let outcome = failure.outcome();
-                called.for_each(|slot| slot.clone_from(&outcome));
+                called.for_each(|target| target.clone_from(&outcome));
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Code that runs around every message, whichever way it is handled.
+//! The public [`Interceptor`] trait, and the wrapper that runs interceptors around any handler of
+//! the engine.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use offramp_core::Outcome;
 
-use super::failure::catch_panic_now;
+use super::failure::catch_panic_sync;
 use crate::{Failure, Message, engine};
 
 /// Sees each message before and after its handler: for auditing, metrics and checks.
@@ -39,46 +40,48 @@ pub trait Interceptor: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Runs once for each `before` of this interceptor that succeeded, also if the call timed out
-    /// or was cancelled. Redis has not heard the result yet.
+    /// Runs once for each `before` of this interceptor that succeeded, even if the call timed out
+    /// or was cancelled. The result has not been reported to Redis yet.
     fn after(&self, message: &Message, result: Result<(), &Failure>, took: Duration) {}
 }
 
 pub(super) type Interceptors = Arc<[Box<dyn Interceptor>]>;
 
-pub(super) struct Intercepted<H> {
+pub(super) struct InterceptedHandler<H> {
     handler: H,
     interceptors: Interceptors,
-    /// The messages that the handler has now, and since when.
+    /// The messages that passed the interceptors and are with the handler now.
     admitted: Vec<Message>,
     began: Instant,
 }
 
-impl<H> Intercepted<H> {
+impl<H> InterceptedHandler<H> {
     pub fn new(handler: H, interceptors: Interceptors) -> Self {
         Self { handler, interceptors, admitted: Vec::new(), began: Instant::now() }
     }
 
-    fn enter(&self, message: &Message) -> Result<(), Failure> {
-        // Looking for a receipt is no attempt.
-        if message.is_given_up() {
+    fn run_before(&self, message: &Message) -> Result<(), Failure> {
+        // A message that is only checked for its exactly-once receipt does not run, so interceptors
+        // do not see it.
+        if message.is_receipt_check() {
             return Ok(());
         }
         for (depth, interceptor) in self.interceptors.iter().enumerate() {
-            catch_panic_now(|| interceptor.before(message))
-                .inspect_err(|failure| self.leave(depth, message, Err(failure)))?;
+            catch_panic_sync(|| interceptor.before(message))
+                .inspect_err(|failure| self.run_after(depth, message, Err(failure)))?;
         }
         Ok(())
     }
 
-    fn leave(&self, depth: usize, message: &Message, result: Result<(), &Failure>) {
-        if message.is_given_up() {
+    /// Runs `after` for the first `depth` interceptors, innermost first.
+    fn run_after(&self, depth: usize, message: &Message, result: Result<(), &Failure>) {
+        if message.is_receipt_check() {
             return;
         }
         let took = self.began.elapsed();
         for interceptor in self.interceptors[..depth].iter().rev() {
             // The handler has had its effect, so a panic here must not change the outcome.
-            let _ = catch_panic_now(|| {
+            let _ = catch_panic_sync(|| {
                 interceptor.after(message, result, took);
                 Ok(())
             });
@@ -86,26 +89,26 @@ impl<H> Intercepted<H> {
     }
 }
 
-impl<H: engine::Handler> engine::Handler for Intercepted<H> {
+impl<H: engine::SlotHandler> engine::SlotHandler for InterceptedHandler<H> {
     const ON_DEMAND: bool = H::ON_DEMAND;
 
-    fn batch(&self) -> usize {
-        self.handler.batch()
+    fn max_call_size(&self) -> usize {
+        self.handler.max_call_size()
     }
 
-    fn call_time(&self) -> Option<Duration> {
-        self.handler.call_time()
+    fn target_call_time(&self) -> Option<Duration> {
+        self.handler.target_call_time()
     }
 
-    fn narrow(&self, messages: &[Message]) -> Option<Range<usize>> {
-        self.handler.narrow(messages)
+    fn select_for_call(&self, messages: &[Message]) -> Option<Range<usize>> {
+        self.handler.select_for_call(messages)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         self.began = Instant::now();
         let mut refused = Vec::new();
         for (n, message) in messages.iter().enumerate() {
-            match self.enter(message) {
+            match self.run_before(message) {
                 Ok(()) => self.admitted.push(message.clone()),
                 Err(failure) => refused.push((n, failure.outcome())),
             }
@@ -114,8 +117,8 @@ impl<H: engine::Handler> engine::Handler for Intercepted<H> {
             self.handler.call(&self.admitted, outcomes).await;
         }
         for (message, outcome) in self.admitted.iter().zip(&*outcomes) {
-            let failure = Failure::of(outcome);
-            self.leave(self.interceptors.len(), message, failure.as_ref().map_or(Ok(()), Err));
+            let failure = Failure::from_outcome(outcome);
+            self.run_after(self.interceptors.len(), message, failure.as_ref().map_or(Ok(()), Err));
         }
         self.admitted.clear();
         for (n, outcome) in refused {
@@ -123,16 +126,16 @@ impl<H: engine::Handler> engine::Handler for Intercepted<H> {
         }
     }
 
-    async fn abandon(&mut self) {
-        self.handler.abandon().await;
+    async fn abort_call(&mut self) {
+        self.handler.abort_call().await;
         let failure = Failure::retry("the call timed out or was cancelled");
         for message in std::mem::take(&mut self.admitted) {
-            self.leave(self.interceptors.len(), &message, Err(&failure));
+            self.run_after(self.interceptors.len(), &message, Err(&failure));
         }
     }
 
-    async fn wanted(&mut self) {
-        self.handler.wanted().await;
+    async fn wait_for_demand(&mut self) {
+        self.handler.wait_for_demand().await;
     }
 
     async fn close(&mut self) {

@@ -1,4 +1,5 @@
-//! The public API. No type of an internal crate appears in it, so those stay free to change.
+//! The public API, which the crate root re-exports. No type of an internal crate appears in it, so
+//! that those crates stay free to change.
 
 pub(crate) mod config;
 pub(crate) mod consumer;

@@ -1,4 +1,5 @@
-//! Setting a worker up, and running it.
+//! [`Worker`], the entry point of the public API. It collects a program's options, and starts the
+//! engine with the program's handler.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -15,15 +16,15 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::events::{self, Listener};
-use super::function::{Batched, Single};
-use super::intercept::{Intercepted, Interceptors};
-use crate::engine::{self, Acks};
+use super::function::{BatchHandler, SingleMessageHandler};
+use super::intercept::{InterceptedHandler, Interceptors};
+use crate::engine::{self, AckTracker};
 use crate::{BatchResult, Config, Error, Event, FromMessage, Handler, Interceptor};
 
-/// The same limit as for the `http` handler's `batch`.
+/// The largest `size` for `run_batches`, which is also the limit of the `http` handler's `batch`.
 const MAX_BATCH: usize = 10_000;
-/// How long listeners get for the events that are left at the end.
-const LAST_EVENTS: Duration = Duration::from_secs(1);
+/// How long a shutdown waits for the listeners to handle the remaining events.
+const FINAL_EVENTS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Handles one queue's messages in this process. It needs Redis, and a Tokio runtime.
 ///
@@ -34,7 +35,7 @@ pub struct Worker {
     pub(crate) queue: Arc<Queue>,
     interceptors: Vec<Box<dyn Interceptor>>,
     listeners: Vec<Listener>,
-    pub(super) acks: Option<Arc<Acks>>,
+    pub(super) acks: Option<Arc<AckTracker>>,
     listen: Option<SocketAddr>,
 }
 
@@ -44,7 +45,8 @@ impl Worker {
         let queue = config.settings.queue(queue).map_err(Error::new)?.clone();
         if !matches!(queue.handler, offramp_config::Handler::Rust) {
             return Err(Error::config(format!(
-                "queues.{}.handler.type is {:?}, which Offramp's own worker runs; set it to \"rust\"",
+                "queues.{}.handler.type is {:?}, which Offramp's own worker runs; \
+                 set it to \"rust\"",
                 queue.name,
                 queue.handler.name()
             )));
@@ -109,7 +111,8 @@ impl Worker {
         stop: impl Future,
     ) -> Result<(), Error> {
         self.refuse_exactly_once()?;
-        self.serve(stop, move |_, _| Ok(move || Single(handler.clone(), PhantomData))).await
+        self.serve(stop, move |_, _| Ok(move || SingleMessageHandler(handler.clone(), PhantomData)))
+            .await
     }
 
     /// Like [`Worker::run`], with up to `size` messages in a call; `size` is at most 10,000.
@@ -147,7 +150,7 @@ impl Worker {
                 "a batch has 1 to {MAX_BATCH} messages, not {size}"
             )));
         }
-        let batched = move || Batched { function: handler.clone(), size, item: PhantomData };
+        let batched = move || BatchHandler { function: handler.clone(), size, item: PhantomData };
         self.serve(stop, |_, _| Ok(batched)).await
     }
 
@@ -162,9 +165,9 @@ impl Worker {
         )))
     }
 
-    /// Runs any handler of the engine, with all that was set up here. `prepare` gives what makes
-    /// each slot's handler.
-    pub(crate) async fn serve<H: engine::Handler, M: FnMut() -> H>(
+    /// Runs the engine with this worker's interceptors, listeners and HTTP endpoint. `prepare`
+    /// returns the factory that makes each slot's handler.
+    pub(crate) async fn serve<H: engine::SlotHandler, M: FnMut() -> H>(
         self,
         stop: impl Future,
         prepare: impl FnOnce(&Context, &Stores) -> anyhow::Result<M>,
@@ -185,13 +188,13 @@ impl Worker {
             reporter.spawn(events::report(store, queue.clone(), refusals, listeners));
         }
         let mut handler = prepare(&cx, &stores).map_err(Error::new)?;
-        let (stopping, tracing, awaited) = (cx.stop.clone(), cx.tracing.clone(), acks.clone());
+        let (stopping, tracing, pending_acks) = (cx.stop.clone(), cx.tracing.clone(), acks.clone());
         let mut running = std::pin::pin!(async move {
             if interceptors.is_empty() {
                 return engine::run_with_acks(cx, queue, stores, acks, handler).await;
             }
             let interceptors = Interceptors::from(interceptors);
-            let intercepted = move || Intercepted::new(handler(), interceptors.clone());
+            let intercepted = move || InterceptedHandler::new(handler(), interceptors.clone());
             engine::run_with_acks(cx, queue, stores, acks, intercepted).await
         });
         let stop = async { drop(stop.await) };
@@ -202,10 +205,10 @@ impl Worker {
                 running.await
             }
         };
-        if let Some(acks) = awaited {
-            acks.end();
+        if let Some(acks) = pending_acks {
+            acks.refuse_all();
         }
-        let _ = timeout(LAST_EVENTS, reporter.join_next()).await;
+        let _ = timeout(FINAL_EVENTS_TIMEOUT, reporter.join_next()).await;
         let _ = tokio::task::spawn_blocking(move || tracing.flush()).await;
         ended.map_err(Error::new)
     }

@@ -1,4 +1,8 @@
-//! Tells a program whether Redis accepted its outcomes. Only a program that asks pays for this.
+//! Tells the user's program whether Redis accepted the outcomes that it reported.
+//!
+//! An outcome is refused if it arrives too late, for example after the worker has lost its lease.
+//! The tracker exists only for programs that use a `Consumer` or listen for events, so other
+//! workers pay nothing for it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -10,64 +14,73 @@ use tracing::warn;
 use super::FetchedClaim;
 use crate::message::Message;
 
-/// Positions in one claim.
-type Noted = (Arc<FetchedClaim>, Vec<usize>);
+/// Some messages of one claim, named by their positions in it.
+type ClaimPositions = (Arc<FetchedClaim>, Vec<usize>);
 
 #[derive(Default)]
-pub(crate) struct Acks(Mutex<State>);
+pub(crate) struct AckTracker(Mutex<PendingAcks>);
 
 #[derive(Default)]
-struct State {
-    /// What the next answer of Redis decides.
-    unanswered: Vec<Noted>,
-    /// Dropping a sender says that the outcome was refused.
+struct PendingAcks {
+    /// The outcomes that the next reply from Redis will accept or refuse.
+    unanswered: Vec<ClaimPositions>,
+    /// One sender for each caller that awaits a confirmation. Dropping it signals a refusal.
     waiting: HashMap<(ClaimId, usize), oneshot::Sender<()>>,
     refused: Option<mpsc::Sender<Vec<Message>>>,
 }
 
-impl Acks {
-    /// The messages whose outcomes are refused. The link never waits for their reader.
+impl AckTracker {
+    /// Subscribes to the messages whose outcomes are refused. If the receiver falls behind, it
+    /// misses some, because the claim loop must never wait for it.
     pub fn refusals(&self) -> mpsc::Receiver<Vec<Message>> {
         let (sender, receiver) = mpsc::channel(16_384);
         self.lock().refused = Some(sender);
         receiver
     }
 
-    /// Must come before the message's outcome is handed in.
-    pub fn expect(&self, message: &Message, accepted: oneshot::Sender<()>) {
+    /// Asks for a signal on `accepted` when Redis accepts the message's outcome. Call this before
+    /// the outcome is passed to the claim loop, or the reply could be missed.
+    pub fn await_confirmation(&self, message: &Message, accepted: oneshot::Sender<()>) {
         self.lock().waiting.insert((message.fetched.claim.id, message.position), accepted);
     }
 
-    /// For an outcome that never reached the link.
+    /// Refuses an outcome that never reached the claim loop.
     pub fn refuse(&self, message: &Message) {
-        self.note(&message.fetched, vec![message.position], false);
+        self.track(&message.fetched, vec![message.position], false);
     }
 
-    /// Outcomes went into the next report, unless their claim was lost before.
-    pub(super) fn note(&self, fetched: &Arc<FetchedClaim>, positions: Vec<usize>, is_ours: bool) {
-        let (mut state, noted) = (self.lock(), (fetched.clone(), positions));
-        if is_ours { state.unanswered.push(noted) } else { state.decide(noted, false) }
+    /// Tracks outcomes that were added to the next report. If the worker had already lost their
+    /// claim, they are refused at once.
+    pub(super) fn track(
+        &self,
+        fetched: &Arc<FetchedClaim>,
+        positions: Vec<usize>,
+        is_claim_held: bool,
+    ) {
+        let (mut state, reported) = (self.lock(), (fetched.clone(), positions));
+        if is_claim_held { state.unanswered.push(reported) } else { state.resolve(reported, false) }
     }
 
-    pub(super) fn answer(&self, accepted: bool) {
+    /// Applies a reply from Redis to all the outcomes that were waiting for one.
+    pub(super) fn resolve_all(&self, accepted: bool) {
         let mut state = self.lock();
-        for noted in std::mem::take(&mut state.unanswered) {
-            state.decide(noted, accepted);
+        for reported in std::mem::take(&mut state.unanswered) {
+            state.resolve(reported, accepted);
         }
     }
 
-    /// Refuses whatever still waits, since no answer will come.
-    pub fn end(&self) {
-        *self.lock() = State::default();
+    /// Refuses every pending outcome. The worker has stopped, so no reply will come.
+    pub fn refuse_all(&self) {
+        *self.lock() = PendingAcks::default();
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, PendingAcks> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
-    fn decide(&mut self, (fetched, positions): Noted, accepted: bool) {
+impl PendingAcks {
+    fn resolve(&mut self, (fetched, positions): ClaimPositions, accepted: bool) {
         for &position in &positions {
             if self.waiting.is_empty() {
                 break;

@@ -1,4 +1,9 @@
-//! The worker's side of Redis: one call reports outcomes, renews the lease and claims more.
+//! The loop that does all of a worker's talking to Redis. One call reports outcomes, renews the
+//! lease on the claimed messages and claims more.
+//!
+//! The loop takes outcomes from the [`LocalQueue`] and puts newly claimed messages on it.
+//! [`Prefetch`] decides how much to claim, and [`AckBatcher`] how long a report may wait. A claim
+//! is part of a run, which is a list of ready messages that the prioritizer has published.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,15 +20,16 @@ use tracing::{info, warn};
 use super::ack_batcher::AckBatcher;
 use super::fetch::Fetcher;
 use super::fetched_claim::ChainIndex;
-use super::local_queue::{Ended, LocalQueue, STALE};
+use super::local_queue::{LocalQueue, MAX_LOCAL_WAIT, SlotResults};
 use super::prefetch::Prefetch;
-use super::{Acks, FetchedClaim};
+use super::{AckTracker, FetchedClaim};
 use crate::message::Message;
 
-/// How many failures are logged in a second.
-const LOGGED: u32 = 10;
-/// How long cancelled calls are waited for. A process has a second of grace.
-const CANCELLING: Duration = Duration::from_secs(2);
+/// At most this many failed attempts are logged each second.
+const MAX_LOGGED_PER_SECOND: u32 = 10;
+/// How long to wait for cancelled handler calls to end. This covers the second that a handler's
+/// process gets between SIGTERM and SIGKILL.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct ClaimLoop {
     queue: Arc<Queue>,
@@ -37,23 +43,25 @@ pub(super) struct ClaimLoop {
     batcher: AckBatcher,
     fetcher: Fetcher,
     lease: Lease,
-    ended: Ended,
-    acks: Option<Arc<Acks>>,
-    /// A blocking read cannot be called off, so it is kept until it returns.
+    results: SlotResults,
+    acks: Option<Arc<AckTracker>>,
+    /// The blocking read through which Redis signals new work. It cannot be cancelled, so it is
+    /// kept across iterations until it returns.
     awaiting_work: Option<BoxFuture<'static, ()>>,
     handler_is_down: bool,
-    logged: (Instant, u32),
+    /// When the current second of logging began, and how many failures it has seen.
+    log_window: (Instant, u32),
 }
 
-/// What becomes of the calls if the lease is not renewed.
+/// The worker's lease on its claims, and the means to cancel handler calls when it is lost.
 struct Lease {
     length: Duration,
     renewed: Instant,
-    /// Whether any claim of the session was under `order`.
+    /// Whether any claim of this session had messages that must run in order.
     ordered: bool,
-    /// Cancels the calls that are open now.
-    void: CancellationToken,
-    /// Cancels all calls, at the end of a shutdown.
+    /// Cancels the handler calls of the current claims. It is replaced after each use.
+    cancel_token: CancellationToken,
+    /// Cancels all handler calls, present and future, when a shutdown runs out of time.
     abort: CancellationToken,
 }
 
@@ -64,7 +72,7 @@ impl ClaimLoop {
         store: Store,
         local: Arc<LocalQueue>,
         abort: CancellationToken,
-        acks: Option<Arc<Acks>>,
+        acks: Option<Arc<AckTracker>>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -79,28 +87,28 @@ impl ClaimLoop {
                 length: queue.lease,
                 renewed: now,
                 ordered: false,
-                void: abort.child_token(),
+                cancel_token: abort.child_token(),
                 abort,
             },
-            ended: Ended::default(),
+            results: SlotResults::default(),
             acks,
             awaiting_work: None,
             handler_is_down: false,
-            logged: (now, 0),
+            log_window: (now, 0),
             queue,
             store,
             local,
         }
     }
 
-    /// Runs until the desk is closed and every claimed message is reported.
+    /// Runs until the local queue is closed and every claimed message has been reported.
     pub async fn run(mut self) {
         let mut woken = false;
         loop {
             let now = Instant::now();
-            let (load, admission) = self.local.collect(&mut self.ended, now);
+            let (load, admission) = self.local.take_results(&mut self.results, now);
             self.local.metrics.set_busy_slots(load.busy_slots);
-            self.settle(now);
+            self.add_results_to_report(now);
             self.report_outage(admission);
             if load.closed && load.busy_slots == 0 && !self.session.has_claims() {
                 return self.presence.leave().await;
@@ -109,94 +117,107 @@ impl ClaimLoop {
                 sleep_until(end).await;
                 continue;
             }
-            let want = self.prefetch.want(&load, now);
-            let (want, mut wake) = match admission {
-                Admission::Everything => (want, None),
+            let request = self.prefetch.next_request(&load, now);
+            let (request, mut wake) = match admission {
+                Admission::Everything => (request, None),
                 Admission::Probe(probe) => (
-                    want.filter(|want| want.chains > 0).map(|want| ClaimRequest {
+                    request.filter(|request| request.chains > 0).map(|request| ClaimRequest {
                         mode: ClaimMode::Probe(probe),
                         chains: 1,
                         messages: 0,
-                        ..want
+                        ..request
                     }),
                     None,
                 ),
                 Admission::NothingUntil(time) => (None, Some(self.local.instant(time))),
             };
-            let ask_at = want.as_ref().and_then(|want| self.prefetch.worth_asking(want));
+            let claim_at =
+                request.as_ref().and_then(|request| self.prefetch.next_claim_time(request));
             let renew_at =
                 self.session.has_claims().then(|| self.lease.renewed + self.store.heartbeat());
             let report_at = self.session.has_news().then(|| self.batcher.report_at(&load));
-            let call_at = [ask_at, renew_at, report_at].into_iter().flatten().min();
+            let call_at = [claim_at, renew_at, report_at].into_iter().flatten().min();
             if woken || call_at.is_some_and(|at| at <= now) {
-                let mut want = want.unwrap_or_default();
+                let mut request = request.unwrap_or_default();
                 let with_report =
-                    report_at.is_some_and(|at| at <= now || self.prefetch.suspect_waits());
-                // A suspect may kill the process, and the outcomes that are held back with it.
-                if report_at.is_some() && !with_report && want.mode == ClaimMode::Alone {
-                    want.mode = ClaimMode::Work;
+                    report_at.is_some_and(|at| at <= now || self.prefetch.is_suspect_next());
+                // A message suspected of crashing workers could take the unreported outcomes down
+                // with the process, so don't accept one while any are held back.
+                if report_at.is_some() && !with_report && request.mode == ClaimMode::Alone {
+                    request.mode = ClaimMode::Work;
                 }
-                // After a refusal the prioritizer may be waiting to hear from every worker.
-                woken = !self.exchange(want, with_report).await;
+                // After a refused session, call again at once: the prioritizer may be waiting to
+                // hear from every worker.
+                woken = !self.exchange(request, with_report).await;
                 continue;
             }
-            if want.is_some() && ask_at.is_none() && self.awaiting_work.is_none() {
+            if request.is_some() && claim_at.is_none() && self.awaiting_work.is_none() {
                 self.awaiting_work = Some(Box::pin(await_work(self.store.clone())));
             }
-            let stale_at = (load.chains > 0).then(|| now + STALE / 4);
-            wake =
-                [wake, call_at, stale_at, self.prefetch.alone_until()].into_iter().flatten().min();
+            let stale_at = (load.chains > 0).then(|| now + MAX_LOCAL_WAIT / 4);
+            wake = [wake, call_at, stale_at, self.prefetch.suspect_deadline()]
+                .into_iter()
+                .flatten()
+                .min();
             tokio::select! {
-                () = self.local.news.notified() => {}
-                Some(()) = OptionFuture::from(self.awaiting_work.as_mut()) => (self.awaiting_work, woken) = (None, true),
+                () = self.local.wake_claim_loop.notified() => {}
+                Some(()) = OptionFuture::from(self.awaiting_work.as_mut()) => {
+                    (self.awaiting_work, woken) = (None, true);
+                }
                 Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
             }
             if woken
                 && !self.session.has_claims()
                 && self.lease.renewed.elapsed() >= self.store.heartbeat() / 2
             {
-                self.fetcher.forget();
+                self.fetcher.clear_cache();
             }
         }
     }
 
-    /// Moves what the slots have left into the next report.
-    fn settle(&mut self, now: Instant) {
-        let Ended { outcomes, returned, starts, handled, busy, .. } = &mut self.ended;
-        for same in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.fetched, &b.0.fetched)) {
-            let fetched = same[0].0.fetched.clone();
+    /// Moves the results that were taken from the slots into the session's next report.
+    fn add_results_to_report(&mut self, now: Instant) {
+        let SlotResults { outcomes, returned, starts, handled, busy, .. } = &mut self.results;
+        for of_claim in outcomes.chunk_by_mut(|a, b| Arc::ptr_eq(&a.0.fetched, &b.0.fetched)) {
+            let fetched = of_claim[0].0.fetched.clone();
             let header = &fetched.claim.run.header;
             if header.alone {
                 self.prefetch.suspect_ended();
             }
-            let has_failure = same.iter().any(|(_, outcome)| *outcome != Outcome::Done);
+            let has_failure = of_claim.iter().any(|(_, outcome)| *outcome != Outcome::Done);
             if header.alone || header.ordered || has_failure {
-                self.batcher.hurry();
+                self.batcher.mark_urgent();
             }
-            let attempts = same.iter().filter(|(message, _)| !message.is_given_up());
-            self.local.metrics.ended(&fetched, attempts.map(|(_, outcome)| outcome));
+            let attempts = of_claim.iter().filter(|(message, _)| !message.is_receipt_check());
+            self.local.metrics.record_outcomes(&fetched, attempts.map(|(_, outcome)| outcome));
             let take = |(message, outcome): &mut (Message, Outcome)| {
-                if let Some(error) = outcome.error().filter(|_| !message.is_given_up()) {
-                    log_failure(&mut self.logged, message, error, now);
+                if let Some(error) = outcome.error().filter(|_| !message.is_receipt_check()) {
+                    log_failure(&mut self.log_window, message, error, now);
                 }
                 (message.position, std::mem::replace(outcome, Outcome::Done))
             };
-            let is_ours = self.session.add_outcomes(&fetched.claim, same.iter_mut().map(take));
+            let is_claim_held =
+                self.session.add_outcomes(&fetched.claim, of_claim.iter_mut().map(take));
             if let Some(acks) = &self.acks {
-                acks.note(&fetched, same.iter().map(|ended| ended.0.position).collect(), is_ours);
+                acks.track(
+                    &fetched,
+                    of_claim.iter().map(|(message, _)| message.position).collect(),
+                    is_claim_held,
+                );
             }
         }
         outcomes.clear();
         for (fetched, entries) in returned.drain(..) {
-            self.batcher.hurry();
+            self.batcher.mark_urgent();
             self.session.add_outcomes(
                 &fetched.claim,
                 entries.map(|position| (position, Outcome::Returned)),
             );
         }
-        // After the outcomes were collected, so that none is reported before its unsettled call.
+        // Unsettled calls are read after the outcomes were taken, so that Redis never learns of a
+        // message's outcome before it learns that the call may still be running.
         if self.local.unsettled.report_to(&mut self.session, || self.store.now()) {
-            self.batcher.hurry();
+            self.batcher.mark_urgent();
         }
         let report = self.session.report();
         report.starts.append(starts);
@@ -204,74 +225,86 @@ impl ClaimLoop {
         report.busy += std::mem::take(busy);
     }
 
-    /// False if Redis has refused the session.
-    async fn exchange(&mut self, want: ClaimRequest, with_report: bool) -> bool {
+    /// Makes one call to Redis, retrying until it is answered, and queues the messages that it
+    /// claims. Returns false if Redis has refused the session.
+    async fn exchange(&mut self, request: ClaimRequest, with_report: bool) -> bool {
         let call = match with_report {
-            true => self.session.exchange(&self.store, want),
-            false => self.session.claim(&self.store, want),
+            true => self.session.exchange(&self.store, request),
+            false => self.session.claim(&self.store, request),
         };
-        // A repeated call renews nothing, so the lease counts from the first try.
+        // Redis does not renew the lease for a resent call, so it counts from the first try.
         let (had_claims, sent) = (self.session.has_claims(), Instant::now());
-        self.batcher.called(with_report, sent);
+        self.batcher.record_call(with_report, sent);
         let reply = loop {
-            if let Some(reply) = self.lease.guard(&self.redis, self.store.exchange(&call)).await {
+            if let Some(reply) =
+                self.lease.try_request(&self.redis, self.store.exchange(&call)).await
+            {
                 break reply;
             }
         };
-        let answer = self.session.receive(reply);
+        let result = self.session.receive(reply);
         if let Some(acks) = &self.acks {
-            acks.answer(answer.is_some());
+            acks.resolve_all(result.is_some());
         }
-        let Some(answer) = answer else {
+        let Some(result) = result else {
             if had_claims {
                 warn!("Redis no longer knows this worker's claims; their calls are cancelled");
             }
-            self.local.withdraw();
+            self.local.discard_waiting();
             self.lease.cancel_calls();
-            // The next call to Redis stands for "nothing of mine is running, apart from these".
-            let _ = timeout(CANCELLING, self.local.calls_ended()).await;
+            // The next call tells Redis that this worker runs nothing apart from the unsettled
+            // calls that it lists. So let the cancelled calls end first.
+            let _ = timeout(CANCEL_TIMEOUT, self.local.wait_for_running_calls()).await;
             self.local.unsettled.report_again();
             return false;
         };
-        let heard = Instant::now();
+        let received_at = Instant::now();
         self.lease.renewed = sent;
-        self.prefetch.observe(&want, &answer, heard);
-        if matches!(want.mode, ClaimMode::Probe(_)) && !answer.claims.is_empty() {
-            self.local.probed();
+        self.prefetch.observe(&request, &result, received_at);
+        if matches!(request.mode, ClaimMode::Probe(_)) && !result.claims.is_empty() {
+            self.local.record_probe();
         }
-        let claims = self.unpack(answer, heard).await;
-        self.local.deliver(claims, self.lease.end());
+        let claims = self.fetch_payloads(result, received_at).await;
+        self.local.deliver(claims, self.lease.deadline());
         true
     }
 
-    async fn unpack(&mut self, answer: ClaimResult, heard: Instant) -> Vec<FetchedClaim> {
+    /// Fetches the payloads of new claims, and schedules their starts under a rate limit.
+    async fn fetch_payloads(
+        &mut self,
+        result: ClaimResult,
+        received_at: Instant,
+    ) -> Vec<FetchedClaim> {
         let fetched = loop {
-            if let Some(fetched) =
-                self.lease.guard(&self.redis, self.fetcher.fetch(&self.store, &answer.claims)).await
+            if let Some(fetched) = self
+                .lease
+                .try_request(&self.redis, self.fetcher.fetch(&self.store, &result.claims))
+                .await
             {
                 break fetched;
             }
         };
-        let (mut start, interval) = answer
-            .pace
-            .map_or((Instant::now(), Duration::ZERO), |(wait, interval)| (heard + wait, interval));
-        let mut claims = Vec::with_capacity(answer.claims.len());
-        for (claim, (spans, places)) in answer.claims.into_iter().zip(fetched) {
+        let (mut start, interval) =
+            result.pace.map_or((Instant::now(), Duration::ZERO), |(wait, interval)| {
+                (received_at + wait, interval)
+            });
+        let mut claims = Vec::with_capacity(result.claims.len());
+        for (claim, (chunks, locations)) in result.claims.into_iter().zip(fetched) {
             let (count, chain_index) =
                 (claim.run.entries.len(), ChainIndex::of(&claim.run.entries));
             self.lease.ordered |= claim.run.header.ordered;
-            let (group, void) = (self.group.clone(), self.lease.void.clone());
+            let (group, cancel_token) = (self.group.clone(), self.lease.cancel_token.clone());
             let mut fetched = FetchedClaim {
                 claim,
                 group,
                 id_prefix: OnceLock::new(),
-                spans,
-                places,
+                chunks,
+                locations,
                 chain_index,
                 sampled: false,
                 start,
                 interval,
-                void,
+                cancel_token,
             };
             start = fetched.start_of(count);
             match (0..count)
@@ -279,19 +312,19 @@ impl ClaimLoop {
             {
                 Some(sampled) => {
                     fetched.sampled = sampled;
-                    self.local.metrics.claimed(&fetched, self.store.now());
+                    self.local.metrics.record_claim(&fetched, self.store.now());
                     claims.push(fetched);
                 }
-                None => self.send_back(&fetched),
+                None => self.return_incomplete(&fetched),
             }
         }
         claims
     }
 
-    /// Returns a claim of which some batch is not there. The prioritizer knows whether it was
-    /// copied or is lost.
-    fn send_back(&mut self, fetched: &FetchedClaim) {
-        self.batcher.hurry();
+    /// Gives back a claim because some of its payloads were not in Redis. The prioritizer knows
+    /// whether their batch was replaced by a smaller copy or is lost.
+    fn return_incomplete(&mut self, fetched: &FetchedClaim) {
+        self.batcher.mark_urgent();
         let run = &fetched.claim.run;
         let outcome = |(position, entry)| match fetched.record(position) {
             Some(_) => (position, Outcome::Returned),
@@ -300,13 +333,15 @@ impl ClaimLoop {
         self.session.add_outcomes(&fetched.claim, run.entries.iter().enumerate().map(outcome));
     }
 
+    /// Logs and publishes whether the circuit breaker considers the handler to be down.
     fn report_outage(&mut self, admission: Admission) {
         if admission == Admission::Everything && !self.handler_is_down {
             return;
         }
         let problem = self.local.outage().map(|error| {
             let message = format!("the handler fails every call, most recently with: {error}");
-            let remedy = "bring the handler back; the worker probes it every few seconds and then resumes by itself";
+            let remedy = "bring the handler back; the worker probes it every few seconds \
+                          and then resumes by itself";
             Problem::new(Code::HandlerDown, self.store.now(), message, remedy)
         });
         match (std::mem::replace(&mut self.handler_is_down, problem.is_some()), &problem) {
@@ -319,27 +354,28 @@ impl ClaimLoop {
 }
 
 impl Lease {
-    /// A little before Redis may revoke the claims.
-    fn end(&self) -> Instant {
+    /// When the worker must treat its lease as over: a little before Redis may revoke it.
+    fn deadline(&self) -> Instant {
         self.renewed + self.length - self.length / 8
     }
 
     fn cancel_calls(&mut self) {
-        std::mem::replace(&mut self.void, self.abort.child_token()).cancel();
+        std::mem::replace(&mut self.cancel_token, self.abort.child_token()).cancel();
         self.ordered = false;
     }
 
-    /// Waits for one try at Redis, and a pause if it fails. Under `order`, another worker is about
-    /// to get the keys when the lease ends, so the calls are cancelled then.
-    async fn guard<T>(
+    /// Tries a Redis request once, and pauses if it fails. If the lease ends meanwhile and messages
+    /// must run in order, this cancels the handler calls, because another worker is about to get
+    /// the same keys.
+    async fn try_request<T>(
         &mut self,
         redis: &Dependency,
         request: impl Future<Output = Result<T, Error>>,
     ) -> Option<T> {
         let mut attempt = std::pin::pin!(redis.attempt(request));
         if self.ordered {
-            match tokio::time::timeout_at(self.end(), &mut attempt).await {
-                Ok(answer) => return answer,
+            match tokio::time::timeout_at(self.deadline(), &mut attempt).await {
+                Ok(result) => return result,
                 Err(_) => self.cancel_calls(),
             }
         }
@@ -348,7 +384,7 @@ impl Lease {
 }
 
 async fn await_work(store: Store) {
-    // The call that follows meets the same error, and reports it.
+    // The error can be ignored, since the next claim call meets it too and reports it.
     if store.await_work(store.idle_interval()).await.is_err() {
         sleep(Dependency::RETRY_PAUSE).await;
     }
@@ -359,7 +395,7 @@ fn log_failure((since, count): &mut (Instant, u32), message: &Message, error: &s
         (*since, *count) = (now, 0);
     }
     *count += 1;
-    if *count <= LOGGED {
+    if *count <= MAX_LOGGED_PER_SECOND {
         let traceparent = message.traceparent();
         let trace_id = traceparent.as_deref().and_then(|header| header.split('-').nth(1));
         warn!(

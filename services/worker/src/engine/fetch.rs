@@ -1,4 +1,7 @@
-//! Reading the payloads of claims, in few and large ranges.
+//! Reads the payloads of claimed messages from Redis, for the claim loop.
+//!
+//! A claim only lists entries, each of which points to a byte range in a batch: one Redis value
+//! that holds many payloads. Nearby ranges are merged, so that the reads are few and large.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,66 +11,73 @@ use foldhash::HashMap;
 use offramp_core::PayloadId;
 use offramp_store::{Claim, Error, PayloadRange, Store};
 
-/// Reading this many bytes too much costs about as much as one more command.
-const GAP: u32 = 2048;
-/// A batch that is wanted in this many separate ranges is read whole, and kept: under key order
-/// the next claims will want the rest.
-const SCATTERED: usize = 12;
-const KEPT_BYTES: usize = 48 << 20;
+/// Ranges at most this far apart are merged. Reading that many extra bytes costs about as much as
+/// one more command.
+const MAX_GAP_BYTES: u32 = 2048;
+/// A batch that is needed in this many separate ranges is read whole and cached, because under key
+/// order the next claims will need the rest of it.
+const READ_WHOLE_FROM_RANGES: usize = 12;
+const MAX_CACHE_BYTES: usize = 48 << 20;
 
-/// For one claim: the bytes that hold its payloads, and where each ticket's is.
-pub(super) type Fetched = (Vec<Bytes>, Vec<(u32, u32)>);
+/// The chunks read for one claim, and for each of its entries a chunk's index and the payload's
+/// offset in that chunk.
+pub(super) type ClaimPayloads = (Vec<Bytes>, Vec<(u32, u32)>);
 
 #[derive(Default)]
 pub(super) struct Fetcher {
-    /// An edition of a batch never changes.
-    kept: HashMap<PayloadId, Bytes>,
-    /// Oldest first.
-    order: VecDeque<PayloadId>,
-    kept_bytes: usize,
+    /// Whole batches. They never go stale, because one revision of a batch never changes.
+    cache: HashMap<PayloadId, Bytes>,
+    /// The keys of `cache`, oldest first.
+    eviction_order: VecDeque<PayloadId>,
+    cached_bytes: usize,
 }
 
 impl Fetcher {
-    pub async fn fetch(&mut self, store: &Store, claims: &[Claim]) -> Result<Vec<Fetched>, Error> {
-        let mut spans = Vec::new();
+    pub async fn fetch(
+        &mut self,
+        store: &Store,
+        claims: &[Claim],
+    ) -> Result<Vec<ClaimPayloads>, Error> {
+        let mut reads = Vec::new();
         let mut found: HashMap<PayloadId, Vec<(u32, Bytes)>> = HashMap::default();
-        for (payload, ranges) in wanted(claims) {
-            match self.kept.get(&payload) {
+        for (payload, ranges) in ranges_to_read(claims) {
+            match self.cache.get(&payload) {
                 Some(whole) => drop(found.insert(payload, vec![(0, whole.clone())])),
-                None if ranges.len() >= SCATTERED => {
-                    spans.push(PayloadRange { payload, range: PayloadRange::WHOLE })
+                None if ranges.len() >= READ_WHOLE_FROM_RANGES => {
+                    reads.push(PayloadRange { payload, range: PayloadRange::WHOLE })
                 }
                 None => {
-                    spans.extend(ranges.into_iter().map(|range| PayloadRange { payload, range }))
+                    reads.extend(ranges.into_iter().map(|range| PayloadRange { payload, range }))
                 }
             }
         }
-        for (span, bytes) in spans.iter().zip(store.read(&spans).await?) {
-            if span.range == PayloadRange::WHOLE && !bytes.is_empty() {
-                self.keep(span.payload, bytes.clone());
+        for (read, bytes) in reads.iter().zip(store.read(&reads).await?) {
+            if read.range == PayloadRange::WHOLE && !bytes.is_empty() {
+                self.add_to_cache(read.payload, bytes.clone());
             }
-            found.entry(span.payload).or_default().push((span.range.start, bytes));
+            found.entry(read.payload).or_default().push((read.range.start, bytes));
         }
-        Ok(claims.iter().map(|claim| place(claim, &found)).collect())
+        Ok(claims.iter().map(|claim| locate_payloads(claim, &found)).collect())
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear_cache(&mut self) {
         *self = Self::default();
     }
 
-    fn keep(&mut self, payload: PayloadId, whole: Bytes) {
-        self.kept_bytes += whole.len();
-        self.kept.insert(payload, whole);
-        self.order.push_back(payload);
-        while self.kept_bytes > KEPT_BYTES {
-            let oldest = self.order.pop_front().and_then(|oldest| self.kept.remove(&oldest));
-            self.kept_bytes -= oldest.map_or(0, |bytes| bytes.len());
+    fn add_to_cache(&mut self, payload: PayloadId, whole: Bytes) {
+        self.cached_bytes += whole.len();
+        self.cache.insert(payload, whole);
+        self.eviction_order.push_back(payload);
+        while self.cached_bytes > MAX_CACHE_BYTES {
+            let oldest =
+                self.eviction_order.pop_front().and_then(|oldest| self.cache.remove(&oldest));
+            self.cached_bytes -= oldest.map_or(0, |bytes| bytes.len());
         }
     }
 }
 
-/// For each batch, sorted ranges that cover its claimed payloads.
-fn wanted(claims: &[Claim]) -> HashMap<PayloadId, Vec<Range<u32>>> {
+/// For each batch, the sorted byte ranges that cover its claimed payloads.
+fn ranges_to_read(claims: &[Claim]) -> HashMap<PayloadId, Vec<Range<u32>>> {
     let mut wanted: HashMap<PayloadId, Vec<Range<u32>>> = HashMap::default();
     for run in claims.iter().map(|claim| &claim.run) {
         let mut ranges = vec![Vec::<Range<u32>>::new(); run.header.payloads.len()];
@@ -87,7 +97,7 @@ fn wanted(claims: &[Claim]) -> HashMap<PayloadId, Vec<Range<u32>>> {
     for ranges in wanted.values_mut() {
         ranges.sort_unstable_by_key(|range| range.start);
         ranges.dedup_by(|next, kept| {
-            let is_near = next.start <= kept.end.saturating_add(GAP);
+            let is_near = next.start <= kept.end.saturating_add(MAX_GAP_BYTES);
             if is_near {
                 kept.end = kept.end.max(next.end);
             }
@@ -97,18 +107,19 @@ fn wanted(claims: &[Claim]) -> HashMap<PayloadId, Vec<Range<u32>>> {
     wanted
 }
 
-fn place(claim: &Claim, found: &HashMap<PayloadId, Vec<(u32, Bytes)>>) -> Fetched {
-    let mut spans = Vec::new();
+/// Finds each of the claim's payloads in the ranges that were read.
+fn locate_payloads(claim: &Claim, found: &HashMap<PayloadId, Vec<(u32, Bytes)>>) -> ClaimPayloads {
+    let mut chunks = Vec::new();
     let mut of_payload = |payload| {
-        let (first, read) = (spans.len(), found.get(payload).map_or(&[][..], Vec::as_slice));
-        spans.extend(read.iter().map(|(_, bytes)| bytes.clone()));
+        let (first, read) = (chunks.len(), found.get(payload).map_or(&[][..], Vec::as_slice));
+        chunks.extend(read.iter().map(|(_, bytes)| bytes.clone()));
         (first, read)
     };
     let payloads: Vec<_> = claim.run.header.payloads.iter().map(&mut of_payload).collect();
-    let places = claim.run.entries.iter().map(|entry| {
+    let locations = claim.run.entries.iter().map(|entry| {
         let (first, read) = payloads[usize::from(entry.payload)];
         let within = read.partition_point(|(start, _)| *start <= entry.start) - 1;
         ((first + within) as u32, entry.start - read[within].0)
     });
-    (spans, places.collect())
+    (chunks, locations.collect())
 }

@@ -1,4 +1,7 @@
-//! A claim with its payloads.
+//! A claim together with its payloads, shared by every `Message` in it.
+//!
+//! A claim lists one entry for each message. Consecutive entries can form a chain: messages of one
+//! key that must run one after another. An unordered message is a chain by itself.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -14,25 +17,29 @@ use tokio::time::Instant;
 pub(crate) struct FetchedClaim {
     pub claim: Claim,
     pub group: Arc<str>,
-    /// Made when a handler first asks for an id.
+    /// The part of the message id that the whole claim shares, computed on first use.
     pub id_prefix: OnceLock<IdPrefix>,
-    /// What was read from Redis, and for each ticket, which of that holds it and where.
-    pub spans: Vec<Bytes>,
-    pub places: Vec<(u32, u32)>,
+    /// The byte ranges that were read from Redis.
+    pub chunks: Vec<Bytes>,
+    /// For each entry, the index of its chunk and the payload's offset in that chunk.
+    pub locations: Vec<(u32, u32)>,
     pub chain_index: ChainIndex,
-    /// Whether any of its messages is traced.
+    /// Whether any of the claim's messages is traced.
     pub sampled: bool,
-    /// When its first message may start, and under a rate limit the time between starts.
+    /// When the first message may start.
     pub start: Instant,
+    /// The time between starts under a rate limit, and otherwise zero.
     pub interval: Duration,
-    /// Cancelled when the claim is no longer this worker's.
-    pub void: CancellationToken,
+    /// Cancelled when the claim no longer belongs to this worker, or a shutdown runs out of time.
+    pub cancel_token: CancellationToken,
 }
 
-/// Counted once, so that a long chain costs no more for each message than a short one.
+/// Where a claim's chains begin and end. It is computed once, so that a long chain costs no more
+/// for each message than a short one.
 pub(crate) struct ChainIndex {
-    /// For each ticket the number of its chain, and for each chain where it ends.
+    /// For each entry, the number of its chain.
     chains: Vec<u32>,
+    /// For each chain, the position just past its last entry.
     ends: Vec<u32>,
     mean_bytes: usize,
 }
@@ -51,27 +58,28 @@ impl ChainIndex {
 }
 
 impl FetchedClaim {
-    /// `None` if the ticket's batch was not in Redis.
+    /// The record at this position, or `None` if its batch was missing from Redis.
     #[inline]
     pub fn record(&self, position: usize) -> Option<Record<'_>> {
-        let (span, start) = self.places[position];
+        let (chunk, start) = self.locations[position];
         let size = self.claim.run.entries[position].bytes as usize;
-        Record::read(self.spans[span as usize].get(start as usize..)?.get(..size)?).ok()
+        Record::read(self.chunks[chunk as usize].get(start as usize..)?.get(..size)?).ok()
     }
 
-    /// Where the chain that this ticket is in ends.
+    /// The position just past the end of the chain that contains `position`.
     #[inline]
     pub fn chain_end(&self, position: usize) -> usize {
         self.chain_index.ends[self.chain_index.chains[position] as usize] as usize
     }
 
-    /// How many chains these tickets are of, and about how many bytes they have.
+    /// How many chains these entries belong to, and an estimate of their size in bytes.
     #[inline]
     pub fn measure(&self, entries: Range<usize>) -> (usize, usize) {
         let ChainIndex { chains, mean_bytes, .. } = &self.chain_index;
         ((chains[entries.end - 1] - chains[entries.start]) as usize + 1, entries.len() * mean_bytes)
     }
 
+    /// Whether the next entry continues the chain of the one at `position`.
     #[inline]
     pub fn has_follower(&self, position: usize) -> bool {
         self.claim.run.entries.get(position + 1).is_some_and(|next| next.follows)

@@ -1,4 +1,9 @@
-//! Where claimed messages wait for a slot, and outcomes for the link.
+//! The in-memory queue between the claim loop and the slots that call the handler. Claimed messages
+//! wait here for a slot, and outcomes wait here to be reported to Redis.
+//!
+//! Messages are queued as chains: messages of one key that must run one after another. A slot gets
+//! only the first message of a chain, and the rest is queued again when that has succeeded. The
+//! circuit breaker lives here too, since every outcome passes through.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,312 +15,339 @@ use offramp_core::{Admission, Breaker, Lane, MessageRef, Outcome, Priority, Time
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::unsettled::OpenCalls;
+use super::unsettled::UnsettledCallTracker;
 use super::{FetchedClaim, Metrics};
 use crate::message::Message;
 
-/// A claimed message that has not started after this long goes back, for a worker that is free.
-/// So does the rest of a slow chain, which lets more urgent work in between.
-pub(super) const STALE: Duration = Duration::from_millis(250);
-/// A slot takes about this much work at once, so that a quick handler rarely meets the lock.
+/// A claimed message that has not started after this long is returned to Redis, so that a free
+/// worker can take it. So is the rest of a slow chain, which lets more urgent work run in between.
+pub(super) const MAX_LOCAL_WAIT: Duration = Duration::from_millis(250);
+/// A slot buffers about this much work at once, so that a quick handler rarely takes the lock.
 const BUFFER_TIME: Duration = Duration::from_micros(50);
 const MAX_BUFFER_MESSAGES: usize = 128;
 
 pub(super) struct LocalQueue {
-    state: Mutex<State>,
-    /// Wakes one idle slot, which wakes the next if it leaves messages behind.
-    work: Notify,
-    /// Wakes the link.
-    pub news: Notify,
-    /// How many messages one call takes.
-    pub batch: usize,
-    call_time: Option<Duration>,
+    state: Mutex<QueueContents>,
+    /// Wakes one idle slot. That slot wakes the next if it leaves messages behind.
+    wake_slot: Notify,
+    /// Signalled whenever the claim loop has something to report or may claim more.
+    pub wake_claim_loop: Notify,
+    /// The most messages that one handler call takes.
+    pub max_call_size: usize,
+    target_call_time: Option<Duration>,
     pub metrics: Metrics,
-    pub unsettled: OpenCalls,
-    /// With weights, the order of claiming is the order of starting.
+    pub unsettled: UnsettledCallTracker,
+    /// Whether more urgent messages start first. With `weights` they don't: messages start in the
+    /// order in which they were claimed.
     by_priority: bool,
-    born: Instant,
+    created_at: Instant,
 }
 
-struct State {
+struct QueueContents {
     waiting: [VecDeque<EntryRange>; Priority::LIMIT],
     load: WorkerLoad,
-    ended: Ended,
+    results: SlotResults,
     breaker: Breaker,
-    /// Nothing starts after this, since the lease may be over.
+    /// No message starts after this time, since the lease may have expired.
     leased_until: Instant,
 }
 
-/// Consecutive tickets of a claim: whole chains, or the rest of one.
+/// Consecutive entries of a claim: whole chains, or the rest of one.
 struct EntryRange {
     fetched: Arc<FetchedClaim>,
     entries: Range<usize>,
 }
 
-/// How busy the worker is.
+/// How busy the worker is, from which the claim loop decides when and how much to claim.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WorkerLoad {
     pub busy_slots: usize,
-    /// Slots that are neither busy nor free: nobody has asked them for a message.
+    /// Slots that are neither busy nor free, because a `Consumer` has not asked for a message.
     pub unavailable_slots: usize,
-    /// What waits for a slot.
+    /// How many chains wait for a slot. `messages` and `bytes` measure the same backlog.
     pub chains: usize,
     pub messages: usize,
     pub bytes: usize,
-    /// The recent time for one message; unknown at first and after a surprise.
-    pub pace: Option<Duration>,
-    /// How many messages a call takes at that pace.
-    pub batch: usize,
+    /// A moving average of the handler's time for one message. It is unknown at first, and again
+    /// once messages have gone stale without any starting.
+    pub time_per_message: Option<Duration>,
+    /// How many messages one call takes at the current speed.
+    pub call_size: usize,
     pub last_start: Instant,
     pub closed: bool,
 }
 
-/// What the slots have left for the link.
+/// What the slots have produced for the claim loop to report.
 #[derive(Default)]
-pub(super) struct Ended {
+pub(super) struct SlotResults {
     pub outcomes: Vec<(Message, Outcome)>,
-    /// Tickets that go back unstarted.
+    /// Entries that go back to Redis without having started.
     pub returned: Vec<(Arc<FetchedClaim>, Range<usize>)>,
+    /// When each traced message started.
     pub starts: Vec<(MessageRef, Timestamp)>,
-    /// One of the calls may still be going on, so no key's next message may follow, even after success.
+    /// Whether a server may still be working on one of the calls. If so, no chain may continue
+    /// here, even after a success.
     pub unsettled: bool,
     pub handled: u64,
     pub busy: Duration,
 }
 
-/// What one slot holds.
+/// The messages and results that one slot holds, and can use without taking the lock.
 #[derive(Default)]
 pub(super) struct SlotBuffer {
-    /// The fronts of different chains.
+    /// Messages yet to run, each the first of a different chain.
     pub unstarted: VecDeque<Message>,
-    pub ended: Ended,
+    pub results: SlotResults,
     is_busy: bool,
 }
 
 impl LocalQueue {
-    pub fn new(queue: &Queue, metrics: Metrics, batch: usize, call_time: Option<Duration>) -> Self {
-        let born = Instant::now();
+    pub fn new(
+        queue: &Queue,
+        metrics: Metrics,
+        max_call_size: usize,
+        target_call_time: Option<Duration>,
+    ) -> Self {
+        let created_at = Instant::now();
         let load = WorkerLoad {
             busy_slots: 0,
             unavailable_slots: 0,
             chains: 0,
             messages: 0,
             bytes: 0,
-            pace: None,
-            batch: 1,
-            last_start: born,
+            time_per_message: None,
+            call_size: 1,
+            last_start: created_at,
             closed: false,
         };
-        let state = State {
+        let state = QueueContents {
             waiting: Default::default(),
             load,
-            ended: Ended::default(),
+            results: SlotResults::default(),
             breaker: Breaker::default(),
-            leased_until: born,
+            leased_until: created_at,
         };
         Self {
             state: Mutex::new(state),
-            work: Notify::new(),
-            news: Notify::new(),
-            batch,
-            call_time,
+            wake_slot: Notify::new(),
+            wake_claim_loop: Notify::new(),
+            max_call_size,
+            target_call_time,
             metrics,
-            unsettled: OpenCalls::default(),
+            unsettled: UnsettledCallTracker::default(),
             by_priority: queue.weights.is_none(),
-            born,
+            created_at,
         }
     }
 
-    /// Hands in a slot's outcomes and waits for more messages. False once the desk is closed.
-    pub async fn swap(&self, buffer: &mut SlotBuffer) -> bool {
+    /// Takes a slot's results, then waits for messages and puts them in its buffer. Returns false
+    /// once the queue is closed.
+    pub async fn refill(&self, buffer: &mut SlotBuffer) -> bool {
         loop {
             {
                 let (mut state, now) = (self.lock(), Instant::now());
                 self.return_buffer(&mut state, buffer, now);
                 let fits = state
                     .load
-                    .pace
-                    .map_or(1, |pace| BUFFER_TIME.as_nanos() / pace.as_nanos().max(1));
-                let batch = self.batch_at(state.load.pace);
+                    .time_per_message
+                    .map_or(1, |each| BUFFER_TIME.as_nanos() / each.as_nanos().max(1));
+                let call_size = self.call_size_for(state.load.time_per_message);
                 state.fill_buffer(
                     &mut buffer.unstarted,
-                    (fits as usize).clamp(1, MAX_BUFFER_MESSAGES).max(batch),
+                    (fits as usize).clamp(1, MAX_BUFFER_MESSAGES).max(call_size),
                     now,
                 );
                 let was_busy = std::mem::replace(&mut buffer.is_busy, !buffer.unstarted.is_empty());
                 state.load.busy_slots =
                     state.load.busy_slots + usize::from(buffer.is_busy) - usize::from(was_busy);
-                if was_busy || !state.ended.returned.is_empty() {
-                    self.news.notify_one();
+                if was_busy || !state.results.returned.is_empty() {
+                    self.wake_claim_loop.notify_one();
                 }
                 if state.load.closed || (buffer.is_busy && state.load.chains > 0) {
-                    self.work.notify_one();
+                    self.wake_slot.notify_one();
                 }
                 if buffer.is_busy || state.load.closed {
                     return buffer.is_busy;
                 }
             }
-            self.work.notified().await;
+            self.wake_slot.notified().await;
         }
     }
 
-    /// Empties the hand of a slot whose call has not ended at once, so that nothing waits for it.
+    /// Empties the buffer of a slot that is about to wait, so that its other messages can run
+    /// elsewhere and its results are reported without delay.
     pub fn return_unstarted(&self, buffer: &mut SlotBuffer) {
-        if !buffer.unstarted.is_empty() || !buffer.ended.outcomes.is_empty() {
+        if !buffer.unstarted.is_empty() || !buffer.results.outcomes.is_empty() {
             self.return_buffer(&mut self.lock(), buffer, Instant::now());
-            self.work.notify_one();
-            self.news.notify_one();
+            self.wake_slot.notify_one();
+            self.wake_claim_loop.notify_one();
         }
     }
 
-    /// Counts so many slots as away, before they run.
+    /// Sets how many slots are unavailable. Call this before the slots start.
     pub fn mark_unavailable(&self, slots: usize) {
         self.lock().load.unavailable_slots = slots;
     }
 
-    /// Hands in the outcomes of a busy slot, which is then away.
+    /// Takes the results of a busy slot, and counts the slot as unavailable.
     pub fn become_unavailable(&self, buffer: &mut SlotBuffer) {
         let mut state = self.lock();
         self.return_buffer(&mut state, buffer, Instant::now());
         state.load.busy_slots -= usize::from(std::mem::take(&mut buffer.is_busy));
         state.load.unavailable_slots += 1;
-        self.work.notify_one();
-        self.news.notify_one();
+        self.wake_slot.notify_one();
+        self.wake_claim_loop.notify_one();
     }
 
     pub fn become_available(&self) {
         self.lock().load.unavailable_slots -= 1;
-        self.news.notify_one();
+        self.wake_claim_loop.notify_one();
     }
 
+    /// Queues newly claimed messages, and records how long the renewed lease lasts.
     pub fn deliver(&self, claims: Vec<FetchedClaim>, leased_until: Instant) {
         let mut state = self.lock();
         state.leased_until = leased_until;
         for fetched in claims {
-            let (rank, entries) = (self.rank(&fetched), 0..fetched.claim.run.entries.len());
+            let (priority_index, entries) =
+                (self.priority_index(&fetched), 0..fetched.claim.run.entries.len());
             let range = EntryRange { fetched: Arc::new(fetched), entries };
             state.load.add(&range);
-            state.waiting[rank].push_back(range);
+            state.waiting[priority_index].push_back(range);
         }
         if state.load.chains > 0 {
-            self.work.notify_one();
+            self.wake_slot.notify_one();
         }
     }
 
-    /// Takes what has ended, in exchange for an empty `ended`, and says how things stand.
-    pub fn collect(&self, ended: &mut Ended, now: Instant) -> (WorkerLoad, Admission) {
+    /// Swaps the slots' results into `results`, which must be empty. Returns the current load and
+    /// what the circuit breaker allows the worker to claim.
+    pub fn take_results(&self, results: &mut SlotResults, now: Instant) -> (WorkerLoad, Admission) {
         let mut state = self.lock();
         state.return_stale(now);
-        state.load.batch = self.batch_at(state.load.pace);
-        std::mem::swap(&mut state.ended, ended);
-        (state.load, state.breaker.admission(self.time(now)))
+        state.load.call_size = self.call_size_for(state.load.time_per_message);
+        std::mem::swap(&mut state.results, results);
+        (state.load, state.breaker.admission(self.breaker_time(now)))
     }
 
-    /// Drops what waits, since the claims are no longer this worker's.
-    pub fn withdraw(&self) {
+    /// Gives up all waiting messages, because their claims no longer belong to this worker.
+    pub fn discard_waiting(&self) {
         let mut state = self.lock();
-        state.leased_until = self.born;
+        state.leased_until = self.created_at;
         state.return_where(|_| true);
     }
 
-    /// Waits until no call is running. Only the link may, since this takes its wake-ups.
-    pub async fn calls_ended(&self) {
+    /// Waits until no handler call is running. Only the claim loop may call this, because it
+    /// consumes that loop's wake-ups.
+    pub async fn wait_for_running_calls(&self) {
         while self.lock().load.busy_slots > 0 {
-            self.news.notified().await;
+            self.wake_claim_loop.notified().await;
         }
     }
 
-    /// Notes that a probe was claimed.
-    pub fn probed(&self) {
-        self.lock().breaker.probed(self.time(Instant::now()));
+    /// Tells the circuit breaker that a message was claimed to test whether the handler is back.
+    pub fn record_probe(&self) {
+        self.lock().breaker.probed(self.breaker_time(Instant::now()));
     }
 
-    /// The handler's last error, while it is taken to be down.
+    /// The handler's last error, while the circuit breaker considers the handler to be down.
     pub fn outage(&self) -> Option<String> {
         self.lock().breaker.outage().map(|(_, error)| error.to_owned())
     }
 
-    /// The instant of one of the breaker's times.
+    /// Converts a time of the circuit breaker, which counts from the creation of this queue.
     pub fn instant(&self, time: Timestamp) -> Instant {
-        self.born + time.since(Timestamp(0))
+        self.created_at + time.since(Timestamp(0))
     }
 
-    /// Starts nothing more. Each slot ends when its call does.
+    /// Stops handing out messages. Each slot exits when its current call ends.
     pub fn close(&self) {
         self.lock().load.closed = true;
-        self.work.notify_one();
-        self.news.notify_one();
+        self.wake_slot.notify_one();
+        self.wake_claim_loop.notify_one();
     }
 
-    fn return_buffer(&self, state: &mut State, buffer: &mut SlotBuffer, now: Instant) {
-        let (time, was_up) = (self.time(now), state.breaker.outage().is_none());
+    /// Empties a slot's buffer. A chain continues here only if its last message succeeded;
+    /// otherwise the rest of it is returned to Redis.
+    fn return_buffer(&self, state: &mut QueueContents, buffer: &mut SlotBuffer, now: Instant) {
+        let (time, was_up) = (self.breaker_time(now), state.breaker.outage().is_none());
         for message in buffer.unstarted.drain(..).rev() {
-            self.resume(state, message.fetched, message.position);
+            self.requeue_chain(state, message.fetched, message.position);
         }
-        let is_settled = !std::mem::take(&mut buffer.ended.unsettled);
-        for (message, outcome) in buffer.ended.outcomes.iter().rev() {
+        let is_settled = !std::mem::take(&mut buffer.results.unsettled);
+        for (message, outcome) in buffer.results.outcomes.iter().rev() {
             let (fetched, position) = (&message.fetched, message.position);
             match (fetched.has_follower(position), outcome) {
                 (false, _) => {}
-                (true, Outcome::Done) if is_settled && !fetched.void.is_cancelled() => {
-                    self.resume(state, fetched.clone(), position + 1)
+                (true, Outcome::Done) if is_settled && !fetched.cancel_token.is_cancelled() => {
+                    self.requeue_chain(state, fetched.clone(), position + 1)
                 }
                 (true, _) => state
-                    .ended
+                    .results
                     .returned
                     .push((fetched.clone(), position + 1..fetched.chain_end(position))),
             }
         }
-        for (message, outcome) in &buffer.ended.outcomes {
+        for (message, outcome) in &buffer.results.outcomes {
             state.breaker.record(outcome, message.attempt(), time);
         }
         if was_up && state.breaker.outage().is_some() {
             state.return_where(|_| true);
         }
-        state.ended.outcomes.append(&mut buffer.ended.outcomes);
-        state.ended.starts.append(&mut buffer.ended.starts);
+        state.results.outcomes.append(&mut buffer.results.outcomes);
+        state.results.starts.append(&mut buffer.results.starts);
         let (handled, busy) =
-            (std::mem::take(&mut buffer.ended.handled), std::mem::take(&mut buffer.ended.busy));
-        state.ended.handled += handled;
-        state.ended.busy += busy;
+            (std::mem::take(&mut buffer.results.handled), std::mem::take(&mut buffer.results.busy));
+        state.results.handled += handled;
+        state.results.busy += busy;
         if handled > 0 {
-            let pace = busy / handled as u32;
-            state.load.pace = Some(state.load.pace.map_or(pace, |old| (old * 7 + pace) / 8));
+            let latest = busy / handled as u32;
+            state.load.time_per_message =
+                Some(state.load.time_per_message.map_or(latest, |old| (old * 7 + latest) / 8));
         }
     }
 
-    /// Puts a chain back in front, from this ticket on.
-    fn resume(&self, state: &mut State, fetched: Arc<FetchedClaim>, position: usize) {
-        let (rank, entries) = (self.rank(&fetched), position..fetched.chain_end(position));
+    /// Puts the rest of a chain, from `position` on, at the front of the queue.
+    fn requeue_chain(
+        &self,
+        state: &mut QueueContents,
+        fetched: Arc<FetchedClaim>,
+        position: usize,
+    ) {
+        let (priority_index, entries) =
+            (self.priority_index(&fetched), position..fetched.chain_end(position));
         let range = EntryRange { fetched, entries };
         state.load.add(&range);
-        state.waiting[rank].push_front(range);
+        state.waiting[priority_index].push_front(range);
     }
 
-    fn batch_at(&self, pace: Option<Duration>) -> usize {
-        let Some(call_time) = self.call_time else { return self.batch };
-        let fits = pace.map_or(1, |pace| call_time.as_nanos() / pace.as_nanos().max(1));
-        fits.clamp(1, self.batch as u128) as usize
+    /// How many messages fit in a call that should take no longer than the handler's target.
+    fn call_size_for(&self, time_per_message: Option<Duration>) -> usize {
+        let Some(target_call_time) = self.target_call_time else { return self.max_call_size };
+        let fits =
+            time_per_message.map_or(1, |each| target_call_time.as_nanos() / each.as_nanos().max(1));
+        fits.clamp(1, self.max_call_size as u128) as usize
     }
 
-    fn rank(&self, fetched: &FetchedClaim) -> usize {
+    /// The index of the list in `waiting` where this claim belongs.
+    fn priority_index(&self, fetched: &FetchedClaim) -> usize {
         match fetched.claim.run.header.lane {
             Lane::Work(priority) if self.by_priority => priority.index() % Priority::LIMIT,
             _ => 0,
         }
     }
 
-    fn time(&self, now: Instant) -> Timestamp {
-        Timestamp((now - self.born).as_millis() as u64)
+    fn breaker_time(&self, now: Instant) -> Timestamp {
+        Timestamp((now - self.created_at).as_millis() as u64)
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, QueueContents> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
-    /// Takes the first message of up to `count` chains, the most urgent first.
+impl QueueContents {
+    /// Fills the buffer up to `count` with the first messages of chains, the most urgent first.
     fn fill_buffer(&mut self, buffer: &mut VecDeque<Message>, count: usize, now: Instant) {
         if self.load.closed || now >= self.leased_until {
             return self.return_where(|_| true);
@@ -325,7 +357,7 @@ impl State {
                 let Some(mut range) = waiting.pop_front() else { break };
                 if range.is_stale(now) {
                     self.load.remove(&range.fetched, range.entries.clone());
-                    self.ended.returned.push((range.fetched, range.entries));
+                    self.results.returned.push((range.fetched, range.entries));
                     continue;
                 }
                 let first = range.entries.start;
@@ -355,21 +387,21 @@ impl State {
             waiting.front().is_some_and(|range| range.is_stale(now))
         };
         if self.waiting.iter().any(is_stale) {
-            if self.load.last_start + STALE <= now {
-                self.load.pace = None;
+            if self.load.last_start + MAX_LOCAL_WAIT <= now {
+                self.load.time_per_message = None;
             }
             self.return_where(|range| range.is_stale(now));
         }
     }
 
-    fn return_where(&mut self, goes_back: impl Fn(&EntryRange) -> bool) {
+    fn return_where(&mut self, should_return: impl Fn(&EntryRange) -> bool) {
         for waiting in &mut self.waiting {
             waiting.retain(|range| {
-                if goes_back(range) {
+                if should_return(range) {
                     self.load.remove(&range.fetched, range.entries.clone());
-                    self.ended.returned.push((range.fetched.clone(), range.entries.clone()));
+                    self.results.returned.push((range.fetched.clone(), range.entries.clone()));
                 }
-                !goes_back(range)
+                !should_return(range)
             });
         }
     }
@@ -378,7 +410,7 @@ impl State {
 impl EntryRange {
     #[inline]
     fn is_stale(&self, now: Instant) -> bool {
-        now >= self.fetched.start + STALE
+        now >= self.fetched.start + MAX_LOCAL_WAIT
     }
 }
 

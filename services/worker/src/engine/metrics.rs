@@ -1,4 +1,5 @@
-//! The worker's metrics. Each is recorded for a claim or a hand, never for one message of many.
+//! The worker's metrics. To keep the cost for each message low, they are recorded once for a whole
+//! claim or a slot's whole buffer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,17 +10,18 @@ use offramp_runtime::{Context, Counter, Gauge, Histogram};
 
 use super::FetchedClaim;
 
-/// In the order of [`column`].
+/// The values of the `outcome` label, in the order of [`outcome_index`].
 const OUTCOMES: [&str; 5] = ["done", "retry", "busy", "reject", "cancelled"];
 
 pub(super) struct Metrics {
     queue: Arc<Queue>,
-    /// By this worker's own levels, which bounds the labels whatever Redis holds.
-    levels: Vec<Level>,
+    /// One set for each priority level in this worker's configuration. That bounds the number of
+    /// label values, whichever level names arrive from Redis.
+    levels: Vec<PriorityMetrics>,
     busy_slots: Gauge,
 }
 
-pub(super) struct Level {
+pub(super) struct PriorityMetrics {
     attempts: [Counter; OUTCOMES.len()],
     wait: Histogram,
     handler: Histogram,
@@ -35,7 +37,7 @@ impl Metrics {
                 metrics.counter("attempts", "Attempts that have ended, by outcome", &labels)
             };
             let histogram = |metric, help| metrics.histogram(metric, help, &[name, priority]);
-            Level {
+            PriorityMetrics {
                 attempts: OUTCOMES.map(attempts),
                 wait: histogram("wait_seconds", "From being ready in Redis to being claimed"),
                 handler: histogram("handler_seconds", "How long a call of the handler takes"),
@@ -49,8 +51,8 @@ impl Metrics {
         }
     }
 
-    /// The metrics of the lane that a claim came from.
-    pub fn of(&self, header: &RunHeader) -> &Level {
+    /// The metrics for the priority of the run (the list of ready messages) that a claim came from.
+    pub fn for_run(&self, header: &RunHeader) -> &PriorityMetrics {
         let rules = &self.queue.rules;
         let name = match header.lane {
             Lane::Work(priority) => header.levels.get(priority.index()),
@@ -59,16 +61,20 @@ impl Metrics {
         &self.levels[name.map_or(rules.default, |name| rules.level(name)).index()]
     }
 
-    pub fn claimed(&self, fetched: &FetchedClaim, now: Timestamp) {
+    pub fn record_claim(&self, fetched: &FetchedClaim, now: Timestamp) {
         let run = &fetched.claim.run;
         let waited = now.since(run.header.ready_at);
-        self.of(&run.header).wait.observe_n(waited, run.entries.len() as u64);
+        self.for_run(&run.header).wait.observe_n(waited, run.entries.len() as u64);
     }
 
-    pub fn ended<'a>(&self, fetched: &FetchedClaim, outcomes: impl Iterator<Item = &'a Outcome>) {
+    pub fn record_outcomes<'a>(
+        &self,
+        fetched: &FetchedClaim,
+        outcomes: impl Iterator<Item = &'a Outcome>,
+    ) {
         let mut counts = [0; OUTCOMES.len()];
-        outcomes.for_each(|outcome| counts[column(outcome)] += 1);
-        let attempts = &self.of(&fetched.claim.run.header).attempts;
+        outcomes.for_each(|outcome| counts[outcome_index(outcome)] += 1);
+        let attempts = &self.for_run(&fetched.claim.run.header).attempts;
         for (counter, count) in attempts.iter().zip(counts).filter(|(_, count)| *count > 0) {
             counter.inc_by(count);
         }
@@ -79,15 +85,16 @@ impl Metrics {
     }
 }
 
-impl Level {
-    /// A hand has several calls only if they are too quick to be timed one by one.
-    pub fn called(&self, calls: u32, took: Duration) {
+impl PriorityMetrics {
+    /// Records each call with the mean duration. A slot makes several calls from one buffer only
+    /// when they are too quick to be timed one by one.
+    pub fn record_calls(&self, calls: u32, took: Duration) {
         self.handler.observe_n(took / calls.max(1), calls.into());
     }
 }
 
 #[inline]
-fn column(outcome: &Outcome) -> usize {
+fn outcome_index(outcome: &Outcome) -> usize {
     match outcome {
         Outcome::Done => 0,
         Outcome::Retry { .. } => 1,

@@ -1,8 +1,9 @@
-//! What runs every handler.
+//! The engine that runs every kind of handler, whether built in or written by the user.
 //!
-//! The *link* talks to Redis, on a thread of its own, so that no handler can cost the worker its
-//! lease. It puts claimed messages on the *desk*. Each of `concurrency` *slots* takes messages from
-//! there, calls the handler and leaves the outcomes for the link to report.
+//! The claim loop talks to Redis on a thread of its own, so that a handler that blocks cannot cost
+//! the worker its lease. It puts claimed messages on the local queue. Each of the `concurrency`
+//! slots takes messages from there, calls its [`SlotHandler`] and leaves the outcomes for the claim
+//! loop to report.
 
 mod ack_batcher;
 mod acks;
@@ -28,35 +29,37 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{Instrument, Span, warn};
 
-pub(crate) use self::acks::Acks;
+pub(crate) use self::acks::AckTracker;
 use self::claim_loop::ClaimLoop;
 pub(crate) use self::fetched_claim::FetchedClaim;
 use self::local_queue::LocalQueue;
 use self::metrics::Metrics;
 use self::slot::Slot;
-pub(crate) use self::unsettled::LateAnswer;
+pub(crate) use self::unsettled::LateResponse;
 use crate::message::Message;
 
-/// How long the last outcomes may take to reach Redis.
-const LAST_REPORT: Duration = Duration::from_secs(1);
+/// How long a shutdown waits for the last outcomes to reach Redis.
+const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// One slot's way of running messages.
-pub(crate) trait Handler: Send + 'static {
-    /// Whether the slot counts as free, and has messages claimed for it, only once it is `wanted`.
+/// Runs messages for one slot. Each slot has its own instance, and makes one call at a time.
+pub(crate) trait SlotHandler: Send + 'static {
+    /// If true, the slot counts as free, and has messages claimed for it, only after
+    /// `wait_for_demand` returns.
     const ON_DEMAND: bool = false;
 
-    /// How many messages one call takes at most. Under `order` no two of them share a key.
-    fn batch(&self) -> usize {
+    /// The most messages that one call takes. Under `order` no two of them share a key.
+    fn max_call_size(&self) -> usize {
         1
     }
 
-    /// How long a call should take, if calls are to be smaller than `batch` when that is longer.
-    fn call_time(&self) -> Option<Duration> {
+    /// How long a call should take. If set, a call gets fewer than `max_call_size` messages when
+    /// that many would take longer.
+    fn target_call_time(&self) -> Option<Duration> {
         None
     }
 
-    /// Which of these messages make the next call, if not all. The others go to other slots.
-    fn narrow(&self, _: &[Message]) -> Option<Range<usize>> {
+    /// Picks the messages for the next call, or `None` for all. The rest go to other slots.
+    fn select_for_call(&self, _: &[Message]) -> Option<Range<usize>> {
         None
     }
 
@@ -67,29 +70,30 @@ pub(crate) trait Handler: Send + 'static {
         outcomes: &mut Vec<Outcome>,
     ) -> impl Future<Output = ()> + Send;
 
-    /// Ends whatever a call that was dropped has left running.
-    fn abandon(&mut self) -> impl Future<Output = ()> + Send {
+    /// Stops whatever is still running after the future of `call` was dropped.
+    fn abort_call(&mut self) -> impl Future<Output = ()> + Send {
         async {}
     }
 
-    /// After a call that has ended or was dropped: whether a server may still be working on it.
-    fn take_unsettled(&mut self) -> Option<LateAnswer> {
+    /// Asked after every call, finished or dropped. If a server may still be working on the call,
+    /// this returns a future for that server's response.
+    fn take_unsettled(&mut self) -> Option<LateResponse> {
         None
     }
 
-    /// With `ON_DEMAND`, waits until someone wants a message or the worker stops.
-    fn wanted(&mut self) -> impl Future<Output = ()> + Send {
+    /// With `ON_DEMAND`, waits until the program asks for a message or the worker stops.
+    fn wait_for_demand(&mut self) -> impl Future<Output = ()> + Send {
         async {}
     }
 
-    /// Winds down after the last call.
+    /// Releases the handler's resources after the last call.
     fn close(&mut self) -> impl Future<Output = ()> + Send {
         async {}
     }
 }
 
-/// Runs the queue's messages through `concurrency` handlers until it is stopped.
-pub(crate) async fn run<H: Handler>(
+/// Runs the queue's messages through `concurrency` handlers until the worker is stopped.
+pub(crate) async fn run<H: SlotHandler>(
     cx: Context,
     queue: Arc<Queue>,
     stores: Stores,
@@ -98,12 +102,12 @@ pub(crate) async fn run<H: Handler>(
     run_with_acks(cx, queue, stores, None, handler).await
 }
 
-/// The same, for a program that wants to know what Redis says to its outcomes.
-pub(crate) async fn run_with_acks<H: Handler>(
+/// Like [`run`], and also tells `acks` whether Redis accepts each outcome.
+pub(crate) async fn run_with_acks<H: SlotHandler>(
     cx: Context,
     queue: Arc<Queue>,
     stores: Stores,
-    acks: Option<Arc<Acks>>,
+    acks: Option<Arc<AckTracker>>,
     mut handler: impl FnMut() -> H,
 ) -> anyhow::Result<()> {
     let store = stores.open(&queue)?;
@@ -111,17 +115,17 @@ pub(crate) async fn run_with_acks<H: Handler>(
     let local = Arc::new(LocalQueue::new(
         &queue,
         Metrics::new(&cx, &queue),
-        handlers.first().map_or(1, H::batch),
-        handlers.first().and_then(H::call_time),
+        handlers.first().map_or(1, H::max_call_size),
+        handlers.first().and_then(H::target_call_time),
     ));
     if H::ON_DEMAND {
         local.mark_unavailable(queue.concurrency);
     }
     let abort = CancellationToken::new();
-    // Whatever ends this function also ends the calls and the link.
+    // However this function ends, the guards also stop the handler calls and the claim loop.
     let _guard = abort.clone().drop_guard();
-    let give_up = CancellationToken::new();
-    let _loop_guard = give_up.clone().drop_guard();
+    let stop_claim_loop = CancellationToken::new();
+    let _loop_guard = stop_claim_loop.clone().drop_guard();
 
     let (loop_cx, loop_queue, loop_local, loop_abort) =
         (cx.clone(), queue.clone(), local.clone(), abort.clone());
@@ -129,11 +133,13 @@ pub(crate) async fn run_with_acks<H: Handler>(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let claiming = async move {
         let claim_loop = ClaimLoop::new(&loop_cx, loop_queue, store, loop_local, loop_abort, acks);
-        give_up.run_until_cancelled(claim_loop.run()).await;
+        stop_claim_loop.run_until_cancelled(claim_loop.run()).await;
         let _ = ended.send(());
     };
     let claiming = claiming.instrument(Span::current());
-    std::thread::Builder::new().name("link".into()).spawn(move || runtime.block_on(claiming))?;
+    std::thread::Builder::new()
+        .name("claim-loop".into())
+        .spawn(move || runtime.block_on(claiming))?;
 
     let (mut slots, tracer) = (JoinSet::new(), cx.tracing.tracer(Service::Worker));
     for handler in handlers {
@@ -146,7 +152,7 @@ pub(crate) async fn run_with_acks<H: Handler>(
     tokio::select! {
         () = cx.stop.cancelled() => {}
         Some(ended) = slots.join_next() => ended.context("a handler's slot has failed")?,
-        _ = &mut claim_loop => anyhow::bail!("the link to Redis has failed"),
+        _ = &mut claim_loop => anyhow::bail!("the loop that claims messages from Redis has failed"),
     }
 
     local.close();
@@ -156,7 +162,7 @@ pub(crate) async fn run_with_acks<H: Handler>(
         abort.cancel();
         join().await;
     }
-    if timeout(LAST_REPORT, claim_loop).await.is_err() {
+    if timeout(FINAL_REPORT_TIMEOUT, claim_loop).await.is_err() {
         warn!("stopping before Redis has the last outcomes; those messages will run again");
     }
     Ok(())

@@ -1,4 +1,8 @@
-//! How much to claim, and when.
+//! Decides how many messages the claim loop asks Redis for, and when.
+//!
+//! A worker claims enough for its free slots, plus what it expects to start very soon. Two things
+//! hold it back: the queue's rate limit, and suspects. A suspect is a message that may have crashed
+//! a worker before, and must run alone so that another crash can be blamed on it.
 
 use std::time::Duration;
 
@@ -7,29 +11,33 @@ use tokio::time::Instant;
 
 use super::local_queue::WorkerLoad;
 
-/// Beyond its free slots, a worker claims what it will start within this time.
-const AHEAD: Duration = Duration::from_millis(20);
-const MAX_AHEAD_MESSAGES: usize = 16_384;
-/// What may wait for a slot, in all the queues of one process.
-const PROCESS_BYTES: usize = 64 << 20;
-/// How often a worker that is too busy for a suspect asks whether it is still in the way.
-const SUSPECT_PAUSE: Duration = Duration::from_millis(50);
-/// A rate limit gives out starts 20 ms ahead; asking halfway leaves time for the call.
-const LIMIT_LEAD: Duration = Duration::from_millis(10);
-/// However far off the next start is, the worker asks again after this: the limit may have changed.
-const LIMIT_PAUSE: Duration = Duration::from_secs(1);
+/// Beyond its free slots, a worker claims as much as it expects to start within this time.
+const PREFETCH_TIME: Duration = Duration::from_millis(20);
+const MAX_PREFETCH_MESSAGES: usize = 16_384;
+/// The most payload bytes that may wait for a slot, across all the queues of one process.
+const MAX_PROCESS_BYTES: usize = 64 << 20;
+/// How often a worker that is too busy to run a suspect asks whether one is still next in line.
+const SUSPECT_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// The rate limiter grants starts up to 20 ms ahead. Asking 10 ms before the next start leaves time
+/// for the round trip.
+const RATE_LIMIT_LEAD: Duration = Duration::from_millis(10);
+/// However far off the next start is, the worker asks again after this long, because the rate limit
+/// may have changed.
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Prefetch {
     slots: usize,
     lease: Duration,
-    /// The most that one call claims, and that waits for a slot.
+    /// The most bytes that one call claims, and also the most that may wait for a slot.
     max_bytes: usize,
-    /// What the lanes held at the last call.
-    left: LaneBacklog,
+    /// What was left to claim in Redis after the last call.
+    backlog: LaneBacklog,
     not_before: Instant,
-    /// A message is running alone. If it takes longer than this, it is slow rather than deadly.
-    alone_until: Option<Instant>,
-    /// It has claimed only suspects since it was last quiet, and the last of them has ended.
+    /// Set while a suspect runs alone. One that is still running at this time is slow rather than a
+    /// cause of crashes, so the worker resumes claiming.
+    suspect_deadline: Option<Instant>,
+    /// Whether a suspect has just ended and nothing was claimed since. The worker is then still
+    /// quiet enough for the next suspect.
     between_suspects: bool,
 }
 
@@ -38,79 +46,83 @@ impl Prefetch {
         Self {
             slots,
             lease,
-            max_bytes: (PROCESS_BYTES / queues.max(1)).clamp(1 << 20, 8 << 20),
-            left: LaneBacklog::More,
+            max_bytes: (MAX_PROCESS_BYTES / queues.max(1)).clamp(1 << 20, 8 << 20),
+            backlog: LaneBacklog::More,
             not_before: Instant::now(),
-            alone_until: None,
+            suspect_deadline: None,
             between_suspects: false,
         }
     }
 
-    /// `None` if the worker has enough.
-    pub fn want(&mut self, load: &WorkerLoad, now: Instant) -> Option<ClaimRequest> {
+    /// What to claim next, or `None` if the worker has enough.
+    pub fn next_request(&mut self, load: &WorkerLoad, now: Instant) -> Option<ClaimRequest> {
         let is_idle = load.busy_slots == 0 && load.chains == 0;
-        self.alone_until.take_if(|until| is_idle || *until <= now);
-        if load.closed || self.alone_until.is_some() {
+        self.suspect_deadline.take_if(|until| is_idle || *until <= now);
+        if load.closed || self.suspect_deadline.is_some() {
             return None;
         }
         let slots = self.slots - load.unavailable_slots;
-        let free = (slots - load.busy_slots) * load.batch;
-        let ahead = load
-            .pace
-            .map_or(0, |pace| slots.max(1) as u128 * AHEAD.as_nanos() / pace.as_nanos().max(1));
-        let ahead = ahead.min(MAX_AHEAD_MESSAGES as u128) as usize;
-        // Calls that have outlasted a lease are no danger to a suspect, nor it to be waited for.
+        let free = (slots - load.busy_slots) * load.call_size;
+        let ahead = load.time_per_message.map_or(0, |pace| {
+            slots.max(1) as u128 * PREFETCH_TIME.as_nanos() / pace.as_nanos().max(1)
+        });
+        let ahead = ahead.min(MAX_PREFETCH_MESSAGES as u128) as usize;
+        // A suspect must run alone. Calls older than one lease don't count, or a single long job
+        // would block it forever.
         let is_quiet = is_idle
             || (load.chains == 0 && (self.between_suspects || load.last_start + self.lease <= now));
-        let want = ClaimRequest {
+        let request = ClaimRequest {
             mode: if is_quiet { ClaimMode::Alone } else { ClaimMode::Work },
             chains: free.saturating_sub(load.chains),
             messages: (free + ahead).saturating_sub(load.messages),
             bytes: self.max_bytes.saturating_sub(load.bytes),
         };
-        (want.bytes > 0 && want.chains + want.messages > 0).then_some(want)
+        (request.bytes > 0 && request.chains + request.messages > 0).then_some(request)
     }
 
-    /// When asking for this is worth a call of its own; `None` until Redis wakes the worker.
-    pub fn worth_asking(&self, want: &ClaimRequest) -> Option<Instant> {
-        match self.left {
+    /// When this request justifies a call of its own. `None` means that there is nothing to claim
+    /// until Redis wakes the worker.
+    pub fn next_claim_time(&self, request: &ClaimRequest) -> Option<Instant> {
+        match self.backlog {
             LaneBacklog::Nothing => None,
-            LaneBacklog::Suspect if want.mode == ClaimMode::Alone => {
-                Some(self.not_before - SUSPECT_PAUSE)
+            LaneBacklog::Suspect if request.mode == ClaimMode::Alone => {
+                Some(self.not_before - SUSPECT_POLL_INTERVAL)
             }
             _ => Some(self.not_before),
         }
     }
 
-    /// Whether the next message must run alone, as of the last call.
-    pub fn suspect_waits(&self) -> bool {
-        self.left == LaneBacklog::Suspect
+    /// Whether the next message in Redis was a suspect, as of the last call.
+    pub fn is_suspect_next(&self) -> bool {
+        self.backlog == LaneBacklog::Suspect
     }
 
-    /// When a running suspect stops holding the worker back.
-    pub fn alone_until(&self) -> Option<Instant> {
-        self.alone_until
+    /// When a running suspect stops keeping the worker from claiming.
+    pub fn suspect_deadline(&self) -> Option<Instant> {
+        self.suspect_deadline
     }
 
-    /// Notes that a message that ran alone has its outcome.
+    /// Records that the suspect that ran alone has its outcome.
     pub fn suspect_ended(&mut self) {
-        self.between_suspects = self.alone_until.take().is_some();
+        self.between_suspects = self.suspect_deadline.take().is_some();
     }
 
-    pub fn observe(&mut self, asked: &ClaimRequest, answer: &ClaimResult, now: Instant) {
-        self.left = answer.left;
-        self.not_before = match (answer.left, answer.pace) {
+    /// Takes in the result of a claim call, and sets the earliest time for the next.
+    pub fn observe(&mut self, asked: &ClaimRequest, result: &ClaimResult, now: Instant) {
+        self.backlog = result.left;
+        self.not_before = match (result.left, result.pace) {
             (LaneBacklog::Limited, Some((wait, _))) => {
-                now + wait.saturating_sub(LIMIT_LEAD).min(LIMIT_PAUSE)
+                now + wait.saturating_sub(RATE_LIMIT_LEAD).min(MAX_RATE_LIMIT_WAIT)
             }
-            (LaneBacklog::Suspect, _) => now + SUSPECT_PAUSE,
-            // Under a rate limit only free slots are served, so the next end of a call will tell.
-            (LaneBacklog::More, Some(_)) if asked.chains == 0 => now + AHEAD,
+            (LaneBacklog::Suspect, _) => now + SUSPECT_POLL_INTERVAL,
+            // Under a rate limit Redis serves only free slots, and there were none. Asking again is
+            // pointless until a handler call has had time to end.
+            (LaneBacklog::More, Some(_)) if asked.chains == 0 => now + PREFETCH_TIME,
             _ => now,
         };
-        self.between_suspects &= answer.claims.is_empty();
-        if answer.claims.iter().any(|claim| claim.run.header.alone) {
-            self.alone_until = Some(now + self.lease);
+        self.between_suspects &= result.claims.is_empty();
+        if result.claims.iter().any(|claim| claim.run.header.alone) {
+            self.suspect_deadline = Some(now + self.lease);
         }
     }
 }

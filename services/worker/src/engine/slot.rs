@@ -1,4 +1,7 @@
-//! One of the worker's `concurrency` callers of the handler.
+//! A slot is a task that makes one handler call at a time; a worker has `concurrency` of them.
+//!
+//! It takes messages from the [`LocalQueue`], waits for their start time under a rate limit, and
+//! calls the handler with the queue's timeout and with tracing.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, Span};
 
 use super::local_queue::{LocalQueue, SlotBuffer};
-use super::{Handler, unsettled};
+use super::{SlotHandler, unsettled};
 use crate::message::Message;
 
 pub(super) struct Slot<H> {
@@ -20,12 +23,12 @@ pub(super) struct Slot<H> {
     local: Arc<LocalQueue>,
     tracer: Tracer,
     buffer: SlotBuffer,
-    /// The messages of the call, and what becomes of them.
-    calling: Vec<Message>,
+    /// The messages of the current call. `outcomes` receives one result for each.
+    in_flight: Vec<Message>,
     outcomes: Vec<Outcome>,
 }
 
-impl<H: Handler> Slot<H> {
+impl<H: SlotHandler> Slot<H> {
     pub fn new(handler: H, queue: Arc<Queue>, local: Arc<LocalQueue>, tracer: Tracer) -> Self {
         Self {
             handler,
@@ -33,7 +36,7 @@ impl<H: Handler> Slot<H> {
             local,
             tracer,
             buffer: SlotBuffer::default(),
-            calling: Vec::new(),
+            in_flight: Vec::new(),
             outcomes: Vec::new(),
         }
     }
@@ -41,20 +44,20 @@ impl<H: Handler> Slot<H> {
     pub async fn run(mut self) {
         let local = self.local.clone();
         while self.refill().await {
-            let level = local.metrics.of(&self.buffer.unstarted[0].fetched.claim.run.header);
+            let level = local.metrics.for_run(&self.buffer.unstarted[0].fetched.claim.run.header);
             let (mut began, mut waited, mut calls) = (Instant::now(), false, 0);
             while !self.buffer.unstarted.is_empty() {
-                for _ in 0..self.local.batch {
+                for _ in 0..self.local.max_call_size {
                     let Some(message) = self.buffer.unstarted.pop_front() else { break };
-                    self.calling.push(message);
+                    self.in_flight.push(message);
                 }
-                if let Some(chosen) = self.handler.narrow(&self.calling) {
-                    let chosen = Vec::from_iter(self.calling.drain(chosen));
-                    self.buffer.unstarted.extend(self.calling.splice(.., chosen));
+                if let Some(chosen) = self.handler.select_for_call(&self.in_flight) {
+                    let chosen = Vec::from_iter(self.in_flight.drain(chosen));
+                    self.buffer.unstarted.extend(self.in_flight.splice(.., chosen));
                     self.local.return_unstarted(&mut self.buffer);
                 }
                 if let Some(last) =
-                    self.calling.last().filter(|last| !last.fetched.interval.is_zero())
+                    self.in_flight.last().filter(|last| !last.fetched.interval.is_zero())
                     && let start = last.fetched.start_of(last.position)
                     && start > began
                 {
@@ -62,28 +65,32 @@ impl<H: Handler> Slot<H> {
                     sleep_until(start).await;
                     began = Instant::now();
                 }
-                waited |= if self.calling.iter().any(|message| message.fetched.sampled) {
+                waited |= if self.in_flight.iter().any(|message| message.fetched.sampled) {
                     self.call_traced().await
                 } else {
                     self.call().await
                 };
-                assert_eq!(self.outcomes.len(), self.calling.len(), "each message has one outcome");
-                if let Some(answer) = self.handler.take_unsettled() {
-                    unsettled::watch(&local, &self.queue, &self.calling, answer);
-                    self.buffer.ended.unsettled = true;
+                assert_eq!(
+                    self.outcomes.len(),
+                    self.in_flight.len(),
+                    "each message has one outcome"
+                );
+                if let Some(response) = self.handler.take_unsettled() {
+                    unsettled::watch(&local, &self.queue, &self.in_flight, response);
+                    self.buffer.results.unsettled = true;
                 }
                 calls += 1;
-                self.buffer.ended.handled += self.calling.len() as u64;
+                self.buffer.results.handled += self.in_flight.len() as u64;
                 self.buffer
-                    .ended
+                    .results
                     .outcomes
-                    .extend(self.calling.drain(..).zip(self.outcomes.drain(..)));
+                    .extend(self.in_flight.drain(..).zip(self.outcomes.drain(..)));
             }
             let took = began.elapsed();
-            self.buffer.ended.busy += took;
-            level.called(calls, took);
+            self.buffer.results.busy += took;
+            level.record_calls(calls, took);
             if !waited {
-                // A handler that never waits must not keep the thread from other tasks.
+                // A handler that never awaits anything must not starve the thread's other tasks.
                 tokio::task::coop::consume_budget().await;
             }
             if H::ON_DEMAND {
@@ -96,17 +103,18 @@ impl<H: Handler> Slot<H> {
     #[inline]
     async fn refill(&mut self) -> bool {
         if H::ON_DEMAND {
-            self.handler.wanted().await;
+            self.handler.wait_for_demand().await;
             self.local.become_available();
         }
-        self.local.swap(&mut self.buffer).await
+        self.local.refill(&mut self.buffer).await
     }
 
-    /// Says whether the call had to wait. One that ends at once costs no timer.
+    /// Calls the handler until it ends, times out or is cancelled, and returns whether it had to
+    /// wait. The call is polled once first, so that one that ends at once costs no timer.
     #[inline]
     async fn call(&mut self) -> bool {
-        let cut_short = {
-            let mut call = pin!(self.handler.call(&self.calling, &mut self.outcomes));
+        let interrupted = {
+            let mut call = pin!(self.handler.call(&self.in_flight, &mut self.outcomes));
             if futures_util::poll!(&mut call).is_ready() {
                 return false;
             }
@@ -114,22 +122,23 @@ impl<H: Handler> Slot<H> {
             tokio::select! {
                 biased;
                 () = call => return true,
-                () = self.calling[0].fetched.void.cancelled() => Outcome::Cancelled,
+                () = self.in_flight[0].fetched.cancel_token.cancelled() => Outcome::Cancelled,
                 () = sleep(self.queue.timeout) => {
                     let error = format!("timed out after {}", format_duration(self.queue.timeout));
                     Outcome::Retry { after: None, error }
                 }
             }
         };
-        self.handler.abandon().await;
+        self.handler.abort_call().await;
         self.outcomes.clear();
-        self.outcomes.resize(self.calling.len(), cut_short);
+        self.outcomes.resize(self.in_flight.len(), interrupted);
         true
     }
 
+    /// Like `call`, with a tracing span for each sampled message.
     async fn call_traced(&mut self) -> bool {
         let mut spans = Vec::new();
-        for (n, message) in self.calling.iter_mut().enumerate() {
+        for (n, message) in self.in_flight.iter_mut().enumerate() {
             let Some(&stage) = message.record().trace else { continue };
             let mut attributes = message_attributes(
                 "handle",
@@ -145,7 +154,7 @@ impl<H: Handler> Slot<H> {
             spans.push((n, span));
             let (run, now) =
                 (&message.fetched.claim.run, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-            self.buffer.ended.starts.push((
+            self.buffer.results.starts.push((
                 run.message(&run.entries[message.position]),
                 Timestamp(now.as_millis() as u64),
             ));

@@ -1,7 +1,8 @@
-//! Calls that the worker has given up on, but that a server may still carry out.
+//! Tracks unsettled calls: handler calls that the worker has stopped waiting for, but that a server
+//! may still carry out, such as an HTTP request that timed out.
 //!
-//! The prioritizer keeps the next message of their keys back, until it hears that the call has
-//! ended or `settle` has passed.
+//! To preserve order, the prioritizer holds back the next message of the same key until it learns
+//! that the call has ended, or until the queue's `settle` time has passed.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -15,27 +16,30 @@ use tokio::time::{Instant, sleep, timeout};
 use super::local_queue::LocalQueue;
 use crate::message::Message;
 
-/// Gives for each message of a call whether it is done; or `None` if the connection is lost.
-pub(crate) type LateAnswer = BoxFuture<'static, Option<Vec<bool>>>;
+/// Resolves to whether each message of an unsettled call succeeded, or to `None` if the connection
+/// is lost.
+pub(crate) type LateResponse = BoxFuture<'static, Option<Vec<bool>>>;
 
 #[derive(Default)]
-pub(super) struct OpenCalls(Mutex<State>);
+pub(super) struct UnsettledCallTracker(Mutex<CallRegistry>);
 
 #[derive(Default)]
-struct State {
-    /// For each message, since when its call's end has been unknown.
+struct CallRegistry {
+    /// Each message with an unsettled call, and since when the call has been unsettled.
     open: HashMap<Token, (CalledMessage, Instant)>,
-    /// What the link has yet to report.
+    /// The calls that the claim loop has yet to report as unsettled.
     opened: Vec<Token>,
+    /// The calls that it has yet to report as ended, and whether each succeeded.
     settled: Vec<(Token, bool)>,
 }
 
-/// Has the keys of these messages wait for the answer. If none is ordered, it hangs up instead.
+/// Registers an unsettled call, so that its messages' keys wait, and awaits the response in the
+/// background. If no message is ordered, it drops `response`, which closes the connection.
 pub(super) fn watch(
     local: &Arc<LocalQueue>,
     queue: &Queue,
     messages: &[Message],
-    answer: LateAnswer,
+    response: LateResponse,
 ) {
     let called = |(n, message): (usize, &Message)| {
         let (run, record) = (&message.fetched.claim.run, message.record());
@@ -54,47 +58,51 @@ pub(super) fn watch(
         return;
     }
     local.unsettled.open(&calls);
-    let (local, settle, void) = (local.clone(), queue.settle, messages[0].fetched.void.clone());
+    let (local, settle, cancel_token) =
+        (local.clone(), queue.settle, messages[0].fetched.cancel_token.clone());
     tokio::spawn(async move {
-        match timeout(settle, answer).await {
+        match timeout(settle, response).await {
             Ok(Some(done)) => {
-                // Redis may have lost the outcomes of the key's earlier messages with the claim.
-                // They then run again, so this one must too.
+                // If the claim was lost, Redis may also have lost the outcomes of the key's earlier
+                // messages. Those then run again, so this one must too.
                 let settled =
-                    calls.iter().map(|(n, id, _)| (*id, done[*n] && !void.is_cancelled()));
+                    calls.iter().map(|(n, id, _)| (*id, done[*n] && !cancel_token.is_cancelled()));
                 local.unsettled.lock().settled.extend(settled);
             }
+            // The connection is lost and the server may go on, so the wait starts again.
             Ok(None) => {
                 local.unsettled.open(&calls);
-                local.news.notify_one();
+                local.wake_claim_loop.notify_one();
                 sleep(settle).await;
             }
-            // The prioritizer has counted the same time.
+            // The prioritizer times `settle` itself, so there is nothing to report.
             Err(_) => {}
         }
         let open = &mut local.unsettled.lock().open;
         calls.iter().for_each(|(_, id, _)| drop(open.remove(id)));
-        local.news.notify_one();
+        local.wake_claim_loop.notify_one();
     });
 }
 
-impl OpenCalls {
-    /// Moves the news into the session's next report, and says whether there was any.
+impl UnsettledCallTracker {
+    /// Adds the calls that became unsettled or settled to the session's next report, and returns
+    /// whether there were any.
     pub fn report_to(&self, session: &mut Session, now: impl Fn() -> Timestamp) -> bool {
-        let State { open, opened, settled } = &mut *self.lock();
-        let has_news = !(opened.is_empty() && settled.is_empty());
+        let CallRegistry { open, opened, settled } = &mut *self.lock();
+        let has_changes = !(opened.is_empty() && settled.is_empty());
         for id in opened.drain(..) {
             let Some((of, since)) = open.get(&id) else { continue };
             let since = Timestamp(now().0.saturating_sub(since.elapsed().as_millis() as u64));
             session.note_unsettled(UnsettledCall { id, since, of: Some(of.clone()) });
         }
         settled.drain(..).for_each(|(id, done)| session.note_settled(id, done));
-        has_news
+        has_changes
     }
 
-    /// Reports every open call again, and no success, for a Redis that has refused the session.
+    /// Starts over after Redis has refused the session: every open call is reported again, and no
+    /// late success counts any more.
     pub fn report_again(&self) {
-        let State { open, opened, settled } = &mut *self.lock();
+        let CallRegistry { open, opened, settled } = &mut *self.lock();
         settled.iter_mut().for_each(|(_, done)| *done = false);
         *opened = open.keys().copied().collect();
     }
@@ -107,7 +115,7 @@ impl OpenCalls {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, CallRegistry> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

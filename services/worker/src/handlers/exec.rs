@@ -1,4 +1,5 @@
-//! `exec`: a process for each message.
+//! The `exec` handler, which starts a process for each message. The value goes to its standard
+//! input and the rest into environment variables, and its exit status decides the outcome.
 
 use std::io::{self, ErrorKind};
 use std::process::{ExitStatus, Stdio};
@@ -10,45 +11,50 @@ use offramp_core::Outcome;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use super::output_excerpt::OutputExcerpt;
 use super::process_group::ProcessGroup;
-use super::program::{Program, pass_on};
-use super::tail::Tail;
-use crate::engine::Handler;
+use super::program::{HandlerCommand, forward_stderr};
+use crate::engine::SlotHandler;
 use crate::message::Message;
 
-/// The statuses of sysexits.h for bad data and for a temporary failure.
-const REJECT: i32 = 65;
-const BUSY: i32 = 75;
-/// How long standard error is read after the exit, in case a background process keeps it open.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// The exit statuses that sysexits.h defines for bad data and for a temporary failure.
+const EXIT_REJECT: i32 = 65;
+const EXIT_BUSY: i32 = 75;
+/// How long standard error is still read after the exit. Without a limit, a background process that
+/// keeps it open would block the slot.
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub(super) struct Exec {
-    program: Program,
+pub(super) struct ExecHandler {
+    program: HandlerCommand,
     running: Option<ProcessGroup>,
 }
 
-impl Exec {
-    pub fn new(program: Program) -> Self {
+impl ExecHandler {
+    pub fn new(program: HandlerCommand) -> Self {
         Self { program, running: None }
     }
 
-    async fn run(&mut self, message: &Message, tail: &mut Tail) -> io::Result<ExitStatus> {
+    async fn run(
+        &mut self,
+        message: &Message,
+        excerpt: &mut OutputExcerpt,
+    ) -> io::Result<ExitStatus> {
         let mut command = self.command(message);
         let group = ProcessGroup::spawn(command.stdin(Stdio::piped()).stderr(Stdio::piped()))?;
         let child = &mut self.running.insert(group).leader;
         let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
             unreachable!("both are piped")
         };
-        let feeding = async move {
-            // A process need not read its input.
+        let writing = async move {
+            // A write error is fine, because a process need not read its input.
             let _ = stdin.write_all(message.record().value.unwrap_or_default()).await;
         };
-        let passing = pass_on(stderr, |bytes| tail.push(bytes));
-        let mut piping = std::pin::pin!(async { tokio::join!(feeding, passing) });
+        let forwarding = forward_stderr(stderr, |bytes| excerpt.push(bytes));
+        let mut piping = std::pin::pin!(async { tokio::join!(writing, forwarding) });
         tokio::select! {
             _ = &mut piping => child.wait().await,
             status = child.wait() => {
-                let _ = tokio::time::timeout(LAST_WORDS, piping).await;
+                let _ = tokio::time::timeout(OUTPUT_DRAIN_TIMEOUT, piping).await;
                 status
             }
         }
@@ -84,27 +90,28 @@ impl Exec {
     }
 }
 
-impl Handler for Exec {
+impl SlotHandler for ExecHandler {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
-            let mut tail = Tail::default();
-            let ended = self.run(message, &mut tail).await;
+            let mut excerpt = OutputExcerpt::default();
+            let ended = self.run(message, &mut excerpt).await;
             if ended.as_ref().is_ok_and(ExitStatus::success) {
-                self.running.take().into_iter().for_each(ProcessGroup::release);
+                self.running.take().into_iter().for_each(ProcessGroup::detach);
             }
-            // What a failed command has left running must not act after the key's next message.
-            self.abandon().await;
+            // Stop whatever a failed command has left running, or it could act after the next
+            // message of the same key.
+            self.abort_call().await;
             outcomes.push(match ended {
                 Ok(status) if status.success() => Outcome::Done,
                 Ok(status) => {
                     let code = status.code();
-                    let error = tail.explain(
+                    let error = excerpt.append_to(
                         code.map_or(status.to_string(), |code| format!("exit status {code}")),
                     );
                     match code {
-                        Some(REJECT) => Outcome::Reject { error },
-                        Some(BUSY) => Outcome::Busy { after: None, error },
-                        _ if self.program.ended_with_worker(Some(status)).await => {
+                        Some(EXIT_REJECT) => Outcome::Reject { error },
+                        Some(EXIT_BUSY) => Outcome::Busy { after: None, error },
+                        _ if self.program.failed_during_shutdown(Some(status)).await => {
                             Outcome::Cancelled
                         }
                         _ => Outcome::Retry { after: None, error },
@@ -120,7 +127,7 @@ impl Handler for Exec {
         }
     }
 
-    async fn abandon(&mut self) {
+    async fn abort_call(&mut self) {
         if let Some(group) = self.running.take() {
             group.terminate().await;
         }

@@ -1,4 +1,7 @@
-//! `http`: a POST for each message, or with `batch` for several.
+//! The `http` handler, which sends a POST for each message, or for several if `batch` is set.
+//!
+//! Most of this file is about requests that get no clear response. Such a call is unsettled: the
+//! server may still be working on it, so the engine holds back later messages of the same key.
 
 mod batch;
 mod client;
@@ -22,37 +25,39 @@ use reqwest::{Client, Method, Request, Response, StatusCode, Url};
 
 use self::batch::SizeLimit;
 pub use self::client::reach_http;
-use crate::engine::{Handler, LateAnswer};
+use crate::engine::{LateResponse, SlotHandler};
 use crate::message::Message;
 
-/// What a worker's slots have in common.
+/// The server's address, the clients and the settings, shared by all of a worker's slots.
 pub(super) struct Endpoint {
     client: Client,
-    /// Opens a connection for each request.
+    /// A client that opens a new connection for each request.
     unpooled: Client,
     url: Url,
     headers: HeaderMap,
     batch: usize,
     size_limit: SizeLimit,
-    /// A message that may have been handled may be sent again.
+    /// Whether a message that may have been handled may be sent again. False under at-most-once.
     may_repeat: bool,
-    /// The server was last seen to close every connection.
-    was_hanging_up: AtomicBool,
+    /// Whether the last probe found the server closing every connection unasked.
+    was_closing_connections: AtomicBool,
     stop: CancellationToken,
 }
 
-pub(super) struct Http {
+pub(super) struct HttpHandler {
     endpoint: Arc<Endpoint>,
     buffer: BytesMut,
-    /// Kept here, so that the connection stays open when the call is dropped.
-    open: Option<BoxFuture<'static, Answer>>,
-    /// Tells the open call that it was dropped.
-    given_up: Arc<AtomicBool>,
-    /// The last call has ended without showing that the server is through with it.
+    /// The request in flight. It is stored here so that the connection stays open, and a late
+    /// response can still be read, when the engine drops the call.
+    in_flight: Option<BoxFuture<'static, RequestResult>>,
+    /// Set to tell the request in flight that the engine has dropped its call.
+    is_dropped: Arc<AtomicBool>,
+    /// Whether the last call ended without proof that the server has finished with it.
     is_unsettled: bool,
 }
 
-struct Answer {
+/// The outcomes of one request, and whether the server is known to have finished with it.
+struct RequestResult {
     outcomes: Vec<Outcome>,
     is_settled: bool,
 }
@@ -63,8 +68,8 @@ impl Endpoint {
         settings: &offramp_config::Http,
         stop: &CancellationToken,
     ) -> Result<Self, Error> {
-        let (url, headers) = client::target(settings)?;
-        // Sooner than the call's time-out, which would spend an attempt.
+        let (url, headers) = client::url_and_headers(settings)?;
+        // Connecting must time out before the call does, since that would spend an attempt.
         let builder =
             || Client::builder().connect_timeout(client::CONNECT_TIMEOUT.min(queue.timeout / 2));
         Ok(Self {
@@ -75,7 +80,7 @@ impl Endpoint {
             batch: settings.batch,
             size_limit: SizeLimit::default(),
             may_repeat: queue.delivery != Delivery::AtMostOnce,
-            was_hanging_up: AtomicBool::new(false),
+            was_closing_connections: AtomicBool::new(false),
             stop: stop.clone(),
         })
     }
@@ -83,7 +88,7 @@ impl Endpoint {
     fn post(&self, body: Bytes) -> Request {
         let mut request = Request::new(Method::POST, self.url.clone());
         request.headers_mut().clone_from(&self.headers);
-        // Without it, which is how an empty body would be sent, some servers answer 411.
+        // An empty body is sent without this header by default, and some servers answer 411.
         if body.is_empty() {
             request.headers_mut().insert(CONTENT_LENGTH, 0.into());
         }
@@ -93,134 +98,145 @@ impl Endpoint {
 
     fn request(&self, messages: &[Message], buffer: &mut BytesMut) -> Request {
         match messages {
-            [message] if self.batch == 1 => request::of_message(self, message, buffer),
+            [message] if self.batch == 1 => request::for_message(self, message, buffer),
             _ => self.post(batch::body(messages)),
         }
     }
 
-    /// `given_up` is set once the slot has gone on. From then on nothing more may be sent.
+    /// Sends the request, and resends it once if a reused connection failed. `is_dropped` is set
+    /// when the slot has moved on, after which nothing more may be sent.
     async fn call(
         self: Arc<Self>,
         request: Request,
         messages: Vec<Message>,
-        given_up: Arc<AtomicBool>,
-    ) -> Answer {
+        is_dropped: Arc<AtomicBool>,
+    ) -> RequestResult {
         let (sent, was_reused) = client::send(&self.client, request).await;
-        let lost = match sent {
-            Ok(response) => return self.answered(response, &messages).await,
+        let first_error = match sent {
+            Ok(response) => return self.handle_response(response, &messages).await,
             Err(error) => error,
         };
-        let may_resend = was_reused && self.may_repeat && !given_up.load(Ordering::Relaxed);
-        if !may_resend || unanswered::was_not_sent(&lost) {
-            return self.unanswered(lost, messages.len()).await;
+        let may_resend = was_reused && self.may_repeat && !is_dropped.load(Ordering::Relaxed);
+        if !may_resend || unanswered::was_not_sent(&first_error) {
+            return self.handle_no_response(first_error, messages.len()).await;
         }
-        // The server may have closed the idle connection just then. A new one tells.
-        let again = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
-        let mut answer = match again {
-            Ok(response) => self.answered(response, &messages).await,
-            Err(error) => self.unanswered(error, messages.len()).await,
+        // The server may have closed the idle connection just as the request went out. Trying a new
+        // connection tells that apart from a real failure.
+        let resent = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
+        let mut result = match resent {
+            Ok(response) => self.handle_response(response, &messages).await,
+            Err(error) => self.handle_no_response(error, messages.len()).await,
         };
-        // If the server is gone, this message may be what has crashed it.
-        if let Outcome::Unreached { .. } = answer.outcomes[0] {
-            answer.outcomes.fill(Outcome::Busy { after: None, error: client::describe(lost) });
+        // If the server is gone now, the first request may have crashed it, so the message must not
+        // count as never delivered.
+        if let Outcome::Unreached { .. } = result.outcomes[0] {
+            result
+                .outcomes
+                .fill(Outcome::Busy { after: None, error: client::describe(first_error) });
         }
-        Answer { is_settled: false, ..answer }
+        RequestResult { is_settled: false, ..result }
     }
 
-    async fn answered(&self, response: Response, messages: &[Message]) -> Answer {
+    async fn handle_response(&self, response: Response, messages: &[Message]) -> RequestResult {
         let status = response.status();
-        if self.was_hanging_up.load(Ordering::Relaxed) {
-            self.was_hanging_up.store(false, Ordering::Relaxed);
+        if self.was_closing_connections.load(Ordering::Relaxed) {
+            self.was_closing_connections.store(false, Ordering::Relaxed);
         }
         let outcome = if self.batch > 1 && status.is_success() && !response::rejects(&response) {
-            let after = response::wait_asked(&response);
+            let after = response::requested_delay(&response);
             let ids = Vec::from_iter(messages.iter().map(Message::id));
             match batch::read_body(response).await {
                 Ok(body) => {
-                    return Answer {
+                    return RequestResult {
                         outcomes: replies::outcomes(&body, &ids, after),
                         is_settled: true,
                     };
                 }
-                // The server may still be working through the batch.
+                // The body is incomplete, so the server may still be working on the messages.
                 Err(error) => {
-                    return Answer::of_all(Outcome::Retry { after, error }, ids.len(), false);
+                    return RequestResult::for_all(
+                        Outcome::Retry { after, error },
+                        ids.len(),
+                        false,
+                    );
                 }
             }
         } else if status == StatusCode::PAYLOAD_TOO_LARGE && messages.len() > 1 {
             self.size_limit.lower_below(messages);
             Outcome::Returned
         } else {
-            response::judge(response, self.may_repeat).await
+            response::to_outcome(response, self.may_repeat).await
         };
-        Answer::of_all(outcome, messages.len(), status != StatusCode::GATEWAY_TIMEOUT)
+        RequestResult::for_all(outcome, messages.len(), status != StatusCode::GATEWAY_TIMEOUT)
     }
 
-    async fn unanswered(&self, error: reqwest::Error, count: usize) -> Answer {
+    async fn handle_no_response(&self, error: reqwest::Error, count: usize) -> RequestResult {
         let was_not_sent = unanswered::was_not_sent(&error);
         let (mut is_unreached, mut is_settled) = (was_not_sent, was_not_sent);
         if !was_not_sent && self.may_repeat {
-            is_settled = unanswered::hangs_up_on_everyone(&self.url).await;
-            // It may have recovered between the request and that look.
-            is_unreached = self.was_hanging_up.swap(is_settled, Ordering::Relaxed) || is_settled;
+            is_settled = unanswered::closes_every_connection(&self.url).await;
+            // The previous probe counts too, because the server may have recovered between this
+            // request and this probe.
+            is_unreached =
+                self.was_closing_connections.swap(is_settled, Ordering::Relaxed) || is_settled;
         }
         let (was_reset, error) = (unanswered::was_reset(&error), client::describe(error));
         let outcome = if is_unreached {
             Outcome::Unreached { error }
         } else if self.stop.is_cancelled() {
-            // The server was probably stopped together with the worker.
+            // The server was probably stopped together with the worker, so spend no attempt.
             Outcome::Cancelled
         } else if was_reset && self.may_repeat {
             Outcome::Busy { after: None, error }
         } else {
             Outcome::Retry { after: None, error }
         };
-        Answer::of_all(outcome, count, is_settled)
+        RequestResult::for_all(outcome, count, is_settled)
     }
 }
 
-impl Answer {
-    fn of_all(outcome: Outcome, count: usize, is_settled: bool) -> Self {
+impl RequestResult {
+    fn for_all(outcome: Outcome, count: usize, is_settled: bool) -> Self {
         Self { outcomes: vec![outcome; count], is_settled }
     }
 }
 
-impl Http {
+impl HttpHandler {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         Self {
             endpoint,
             buffer: BytesMut::new(),
-            open: None,
-            given_up: Arc::default(),
+            in_flight: None,
+            is_dropped: Arc::default(),
             is_unsettled: false,
         }
     }
 }
 
-impl Handler for Http {
-    fn batch(&self) -> usize {
+impl SlotHandler for HttpHandler {
+    fn max_call_size(&self) -> usize {
         self.endpoint.batch
     }
 
-    fn narrow(&self, messages: &[Message]) -> Option<Range<usize>> {
-        self.endpoint.size_limit.fitting(messages).map(|count| 0..count)
+    fn select_for_call(&self, messages: &[Message]) -> Option<Range<usize>> {
+        self.endpoint.size_limit.count_that_fits(messages).map(|count| 0..count)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         let request = self.endpoint.request(messages, &mut self.buffer);
-        let call = self.endpoint.clone().call(request, messages.to_vec(), self.given_up.clone());
-        let answer = self.open.insert(call.boxed()).await;
-        (self.open, self.is_unsettled) = (None, !answer.is_settled);
-        outcomes.extend(answer.outcomes);
+        let call = self.endpoint.clone().call(request, messages.to_vec(), self.is_dropped.clone());
+        let result = self.in_flight.insert(call.boxed()).await;
+        (self.in_flight, self.is_unsettled) = (None, !result.is_settled);
+        outcomes.extend(result.outcomes);
     }
 
-    fn take_unsettled(&mut self) -> Option<LateAnswer> {
-        let done = |Answer { outcomes, is_settled }| {
+    fn take_unsettled(&mut self) -> Option<LateResponse> {
+        let done = |RequestResult { outcomes, is_settled }| {
             is_settled.then(|| outcomes.iter().map(|outcome| *outcome == Outcome::Done).collect())
         };
-        match self.open.take() {
+        match self.in_flight.take() {
             Some(call) => {
-                std::mem::take(&mut self.given_up).store(true, Ordering::Relaxed);
+                std::mem::take(&mut self.is_dropped).store(true, Ordering::Relaxed);
                 Some(call.map(done).boxed())
             }
             None => std::mem::take(&mut self.is_unsettled).then(|| pending().boxed()),

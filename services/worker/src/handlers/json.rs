@@ -1,4 +1,5 @@
-//! The message and reply objects that `pipe` and `http` batches share.
+//! The JSON format of messages and of a handler's replies. The `pipe` handler uses it, and so does
+//! the `http` handler when it sends several messages in a request.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -15,16 +16,17 @@ use serde_json::ser::Formatter;
 use crate::api::failure::MAX_ERROR_BYTES;
 use crate::message::Message;
 
-/// Appends a message object, which has no line break in it.
+/// Appends the message as a JSON object without any line break.
 pub(super) fn write_message(message: &Message, json: &mut Vec<u8>) {
-    let mut serializer = serde_json::Serializer::with_formatter(json, OneLine);
-    Object(message).serialize(&mut serializer).expect("a Vec takes any write");
+    let mut serializer = serde_json::Serializer::with_formatter(json, SingleLineFormatter);
+    MessageObject(message).serialize(&mut serializer).expect("a Vec takes any write");
 }
 
-/// Also escapes the line breaks of Unicode, which JSON allows but some line readers split at.
-struct OneLine;
+/// A formatter that also escapes Unicode's line breaks. JSON allows them in strings, but some line
+/// readers split at them.
+struct SingleLineFormatter;
 
-impl Formatter for OneLine {
+impl Formatter for SingleLineFormatter {
     fn write_string_fragment<W: Write + ?Sized>(
         &mut self,
         json: &mut W,
@@ -43,9 +45,9 @@ impl Formatter for OneLine {
     }
 }
 
-struct Object<'a>(&'a Message);
+struct MessageObject<'a>(&'a Message);
 
-impl Serialize for Object<'_> {
+impl Serialize for MessageObject<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (message, record, mut map) = (self.0, self.0.record(), serializer.serialize_map(None)?);
         map.serialize_entry("id", &message.id())?;
@@ -57,7 +59,7 @@ impl Serialize for Object<'_> {
         map.serialize_entry("priority", message.priority())?;
         bytes_entry(&mut map, ["key", "key_base64"], record.key)?;
         bytes_entry(&mut map, ["value", "value_base64"], record.value)?;
-        map.serialize_entry("headers", &Vec::from_iter(message.headers().map(Header)))?;
+        map.serialize_entry("headers", &Vec::from_iter(message.headers().map(HeaderObject)))?;
         if let Some(traceparent) = message.traceparent() {
             map.serialize_entry("traceparent", &traceparent)?;
         }
@@ -65,9 +67,9 @@ impl Serialize for Object<'_> {
     }
 }
 
-struct Header<'a>(offramp_protocol::Header<'a>);
+struct HeaderObject<'a>(offramp_protocol::Header<'a>);
 
-impl Serialize for Header<'_> {
+impl Serialize for HeaderObject<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let ((name, value), mut map) = (self.0, serializer.serialize_map(None)?);
         bytes_entry(&mut map, ["name", "name_base64"], Some(name))?;
@@ -76,6 +78,7 @@ impl Serialize for Header<'_> {
     }
 }
 
+/// Writes the bytes as text if they are UTF-8, and otherwise as Base64 under another name.
 fn bytes_entry<M: SerializeMap>(
     map: &mut M,
     [as_text, as_base64]: [&str; 2],
@@ -87,9 +90,10 @@ fn bytes_entry<M: SerializeMap>(
     }
 }
 
-/// Any object with an id and an outcome. What else is wrong with it fails its message, and says so.
+/// A handler's reply: any JSON object with an id and an outcome. The fields are loosely typed, so
+/// that a malformed reply fails its message with an explanation instead of being ignored.
 #[derive(Debug, Deserialize)]
-pub(super) struct Reply {
+pub(super) struct HandlerReply {
     pub id: String,
     outcome: Value,
     #[serde(default)]
@@ -98,16 +102,16 @@ pub(super) struct Reply {
     error: Value,
 }
 
-impl Reply {
+impl HandlerReply {
     pub const OUTCOMES: [&str; 4] = ["done", "retry", "busy", "reject"];
 
     pub fn parse(json: &str) -> Option<Self> {
-        // Serde would also take an array for a struct.
+        // Require an object, because serde would also read an array as a struct.
         json.starts_with('{').then(|| serde_json::from_str(json).ok())?
     }
 
-    /// `otherwise` is the wait if the reply names none.
-    pub fn outcome(self, otherwise: Option<Duration>) -> Outcome {
+    /// The outcome that the reply asks for. `default_delay` applies if it has no `after`.
+    pub fn outcome(self, default_delay: Option<Duration>) -> Outcome {
         let name = self.outcome.as_str().unwrap_or_default().trim().to_ascii_lowercase();
         if name == "done" {
             return Outcome::Done;
@@ -131,8 +135,8 @@ impl Reply {
         error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
         match &*name {
             "reject" => Outcome::Reject { error },
-            "busy" => Outcome::Busy { after: after.or(otherwise), error },
-            _ => Outcome::Retry { after: after.or(otherwise), error },
+            "busy" => Outcome::Busy { after: after.or(default_delay), error },
+            _ => Outcome::Retry { after: after.or(default_delay), error },
         }
     }
 }
@@ -142,7 +146,7 @@ mod tests {
     use super::*;
 
     fn outcome(fields: &str) -> Outcome {
-        Reply::parse(&format!(r#"{{"id":"m",{fields}}}"#)).unwrap().outcome(None)
+        HandlerReply::parse(&format!(r#"{{"id":"m",{fields}}}"#)).unwrap().outcome(None)
     }
 
     #[test]
@@ -177,7 +181,7 @@ mod tests {
     #[test]
     fn other_output_is_no_reply() {
         for line in ["", "done", r#"["m","done"]"#, r#"{"id":"m"}"#, r#"{"outcome":"done"}"#] {
-            assert!(Reply::parse(line).is_none(), "{line}");
+            assert!(HandlerReply::parse(line).is_none(), "{line}");
         }
     }
 }

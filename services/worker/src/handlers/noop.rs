@@ -1,14 +1,15 @@
-//! `noop`: decodes each message and waits, for sizing.
+//! The `noop` handler, for measuring what a deployment can carry. It decodes each record, and can
+//! simulate a handler's latency and failures.
 
 use offramp_core::Outcome;
 
-use crate::engine::Handler;
+use crate::engine::SlotHandler;
 use crate::message::Message;
 
 #[derive(Clone)]
-pub(super) struct Noop(pub offramp_config::Noop);
+pub(super) struct NoopHandler(pub offramp_config::Noop);
 
-impl Handler for Noop {
+impl SlotHandler for NoopHandler {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         let offramp_config::Noop { latency, fail_every } = self.0;
         for message in messages {

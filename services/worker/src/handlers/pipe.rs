@@ -1,4 +1,6 @@
-//! `pipe`: a long-lived process for each slot, spoken to in JSON lines.
+//! The `pipe` handler, which keeps one long-lived process for each slot. It writes each message to
+//! the process as a line of JSON and waits for a line with the reply. A process that ends is
+//! started again.
 
 use std::io;
 use std::process::Stdio;
@@ -14,53 +16,57 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
-use super::json::{self, Reply};
+use super::json::{self, HandlerReply};
+use super::output_excerpt::OutputExcerpt;
 use super::process_group::ProcessGroup;
-use super::program::{Program, pass_on};
-use super::tail::Tail;
-use crate::engine::Handler;
+use super::program::{HandlerCommand, forward_stderr};
+use crate::engine::SlotHandler;
 use crate::message::Message;
 
-/// The longest line of a process's output, and how much of one is logged.
+/// The longest line that a process may write.
 const LINE_LIMIT: usize = 1 << 20;
+/// How much of a line that is not a reply is logged.
 const LOGGED_BYTES: usize = 4096;
-/// How long output is read after the exit, in case a background process keeps it open.
-const LAST_WORDS: Duration = Duration::from_millis(250);
-/// How long a process has to exit by itself after the end of its input.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long output is still read after the exit. Without a limit, a background process that keeps
+/// the pipe open would block the slot.
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a process has to exit by itself after its input is closed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) struct Pipe {
-    program: Program,
-    process: Option<Process>,
+pub(super) struct PipeHandler {
+    program: HandlerCommand,
+    process: Option<PipeProcess>,
     line: Vec<u8>,
 }
 
-struct Process {
+struct PipeProcess {
     group: ProcessGroup,
     stdin: ChildStdin,
-    /// Its output is read all the time, so that it never blocks on a log line between messages.
+    /// The tasks that read standard output and error. They run all the time, so that the process
+    /// never blocks on writing a log line between messages.
     readers: JoinSet<()>,
-    heard: mpsc::Receiver<Heard>,
-    stderr: Arc<Mutex<Tail>>,
+    stdout_lines: mpsc::Receiver<StdoutLine>,
+    stderr: Arc<Mutex<OutputExcerpt>>,
 }
 
-enum Heard {
-    Reply(Reply),
-    TooLong,
+enum StdoutLine {
+    Reply(HandlerReply),
+    LineTooLong,
 }
 
-/// Why a process is of no more use.
-enum Broken {
-    /// It ended without a look at the message, which is therefore not to blame.
-    Unread,
+/// Why a process gave no reply and must be replaced.
+enum ProcessFailure {
+    /// The process failed before it read the message, so the message is not to blame.
+    MessageUnread,
     Ended,
-    TooLong,
+    LineTooLong,
 }
 
-impl Pipe {
-    /// Starts its process at once, so that no message waits for that. The first call reports a failure.
-    pub fn new(program: Program) -> Self {
-        Self { process: Process::start(&program).ok(), program, line: Vec::new() }
+impl PipeHandler {
+    /// Starts the process at once, so that no message waits for its start-up. If that fails, the
+    /// first call tries again and reports the error.
+    pub fn new(program: HandlerCommand) -> Self {
+        Self { process: PipeProcess::start(&program).ok(), program, line: Vec::new() }
     }
 
     async fn run(&mut self, message: &Message) -> Outcome {
@@ -73,56 +79,62 @@ impl Pipe {
             let is_new = self.process.is_none();
             let process = match &mut self.process {
                 Some(process) => process,
-                None => match Process::start(&self.program) {
+                None => match PipeProcess::start(&self.program) {
                     Ok(process) => self.process.insert(process),
                     Err(error) => return unreached(format!("cannot start the command: {error}")),
                 },
             };
-            let broken = match process.ask(&message.id(), &self.line).await {
+            let failure = match process.send_and_await_reply(&message.id(), &self.line).await {
                 Ok(reply) => return reply.outcome(None),
-                Err(broken) => broken,
+                Err(failure) => failure,
             };
-            let error = process.explain(&broken).await;
+            let error = process.explain(&failure).await;
             let status = process.group.leader.try_wait().ok().flatten();
-            self.abandon().await;
-            match broken {
-                Broken::Ended if self.program.ended_with_worker(status).await => {
+            self.abort_call().await;
+            match failure {
+                ProcessFailure::Ended if self.program.failed_during_shutdown(status).await => {
                     return Outcome::Cancelled;
                 }
-                Broken::Unread if is_new => return unreached(error),
-                Broken::Unread => info!("starting the command again: {error}"),
-                Broken::Ended | Broken::TooLong => return Outcome::Retry { after: None, error },
+                ProcessFailure::MessageUnread if is_new => return unreached(error),
+                ProcessFailure::MessageUnread => info!("starting the command again: {error}"),
+                ProcessFailure::Ended | ProcessFailure::LineTooLong => {
+                    return Outcome::Retry { after: None, error };
+                }
             }
         }
     }
 }
 
-impl Handler for Pipe {
+impl SlotHandler for PipeHandler {
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         for message in messages {
             outcomes.push(self.run(message).await);
         }
     }
 
-    async fn abandon(&mut self) {
+    async fn abort_call(&mut self) {
         if let Some(process) = self.process.take() {
             process.group.terminate().await;
         }
     }
 
     async fn close(&mut self) {
-        let Some(Process { mut group, stdin, mut readers, heard, .. }) = self.process.take() else {
+        let Some(PipeProcess { mut group, stdin, mut readers, stdout_lines, .. }) =
+            self.process.take()
+        else {
             return;
         };
-        drop((stdin, heard));
-        let _ = timeout(FAREWELL, group.leader.wait()).await;
+        drop((stdin, stdout_lines));
+        let _ = timeout(EXIT_TIMEOUT, group.leader.wait()).await;
         group.terminate().await;
-        let _ = timeout(LAST_WORDS, async { while readers.join_next().await.is_some() {} }).await;
+        let _ =
+            timeout(OUTPUT_DRAIN_TIMEOUT, async { while readers.join_next().await.is_some() {} })
+                .await;
     }
 }
 
-impl Process {
-    fn start(program: &Program) -> io::Result<Self> {
+impl PipeProcess {
+    fn start(program: &HandlerCommand) -> io::Result<Self> {
         let mut command = program.command();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut group = ProcessGroup::spawn(&mut command)?;
@@ -131,91 +143,107 @@ impl Process {
         let (Some(stdin), Some(stdout), Some(errors)) = pipes else {
             unreachable!("all three are piped")
         };
-        let ((sender, heard), stderr, mut readers) =
-            (mpsc::channel(4), Arc::<Mutex<Tail>>::default(), JoinSet::new());
+        let ((sender, stdout_lines), stderr, mut readers) =
+            (mpsc::channel(4), Arc::<Mutex<OutputExcerpt>>::default(), JoinSet::new());
         readers.spawn(read_lines(stdout, sender).in_current_span());
-        let tail = stderr.clone();
-        readers.spawn(pass_on(errors, move |bytes| lock(&tail).push(bytes)));
-        Ok(Self { group, stdin, readers, heard, stderr })
+        let excerpt = stderr.clone();
+        readers.spawn(forward_stderr(errors, move |bytes| lock(&excerpt).push(bytes)));
+        Ok(Self { group, stdin, readers, stdout_lines, stderr })
     }
 
-    async fn ask(&mut self, id: &str, line: &[u8]) -> Result<Reply, Broken> {
-        while let Ok(heard) = self.heard.try_recv() {
-            match heard {
-                Heard::Reply(reply) => ignore(&reply),
-                Heard::TooLong => return Err(Broken::Unread),
+    /// Writes one message's line, and waits for the reply with its id.
+    async fn send_and_await_reply(
+        &mut self,
+        id: &str,
+        line: &[u8],
+    ) -> Result<HandlerReply, ProcessFailure> {
+        while let Ok(output) = self.stdout_lines.try_recv() {
+            match output {
+                StdoutLine::Reply(reply) => warn_unexpected(&reply),
+                StdoutLine::LineTooLong => return Err(ProcessFailure::MessageUnread),
             }
         }
         let (mut unwritten, mut can_write, mut exited) = (line, true, None);
-        let broken = loop {
-            let silence = OptionFuture::from(exited.map(sleep_until));
+        let failure = loop {
+            let drain_timeout = OptionFuture::from(exited.map(sleep_until));
             tokio::select! {
                 biased;
-                // A reply counts only after the whole line, or the next message would follow half of one.
+                // A reply counts only once the whole line is written, or the next message would
+                // follow half of this one.
                 written = self.stdin.write(unwritten), if can_write => match written {
                     Ok(count) => {
                         unwritten = &unwritten[count..];
                         can_write = !unwritten.is_empty();
                     }
-                    Err(_) => break Broken::Ended,
+                    Err(_) => break ProcessFailure::Ended,
                 },
-                heard = self.heard.recv() => match heard {
-                    Some(Heard::Reply(reply)) if reply.id == id && !can_write => {
-                        // What it said about this message must not end up in another's dead letter.
-                        *lock(&self.stderr) = Tail::default();
+                output = self.stdout_lines.recv() => match output {
+                    Some(StdoutLine::Reply(reply)) if reply.id == id && !can_write => {
+                        // Forget the output about this message, so that it cannot end up in the
+                        // dead letter of another.
+                        *lock(&self.stderr) = OutputExcerpt::default();
                         return Ok(reply);
                     }
-                    Some(Heard::Reply(reply)) => ignore(&reply),
-                    Some(Heard::TooLong) => break Broken::TooLong,
-                    None => break Broken::Ended,
+                    Some(StdoutLine::Reply(reply)) => warn_unexpected(&reply),
+                    Some(StdoutLine::LineTooLong) => break ProcessFailure::LineTooLong,
+                    None => break ProcessFailure::Ended,
                 },
                 _ = self.group.leader.wait(), if exited.is_none() => {
-                    exited = Some(Instant::now() + LAST_WORDS);
+                    exited = Some(Instant::now() + OUTPUT_DRAIN_TIMEOUT);
                 }
-                Some(()) = silence => break Broken::Ended,
+                Some(()) = drain_timeout => break ProcessFailure::Ended,
             }
         };
-        // A process may exit after any reply, and the next line may have been on its way.
+        // A process may exit after any reply, just as the next line is written. If all that was
+        // written is still in the pipe, the process never saw this message.
         let in_pipe = rustix::io::ioctl_fionread(&self.stdin).unwrap_or(0);
-        Err(if in_pipe >= (line.len() - unwritten.len()) as u64 { Broken::Unread } else { broken })
+        Err(if in_pipe >= (line.len() - unwritten.len()) as u64 {
+            ProcessFailure::MessageUnread
+        } else {
+            failure
+        })
     }
 
-    async fn explain(&mut self, broken: &Broken) -> String {
-        if matches!(broken, Broken::TooLong) {
+    async fn explain(&mut self, failure: &ProcessFailure) -> String {
+        if matches!(failure, ProcessFailure::LineTooLong) {
             return format!("the process wrote a line of more than {} MiB", LINE_LIMIT >> 20);
         }
-        let status = timeout(LAST_WORDS, self.group.leader.wait()).await;
+        let status = timeout(OUTPUT_DRAIN_TIMEOUT, self.group.leader.wait()).await;
         let readers = async { while self.readers.join_next().await.is_some() {} };
-        let _ = timeout(LAST_WORDS, readers).await;
+        let _ = timeout(OUTPUT_DRAIN_TIMEOUT, readers).await;
         let how = match status {
             Ok(Ok(status)) => format!("ended ({status})"),
             _ => "stopped talking".to_owned(),
         };
-        let when = if matches!(broken, Broken::Unread) { "read the message" } else { "replied" };
-        lock(&self.stderr).explain(format_args!("the process {how} before it {when}"))
+        let when = if matches!(failure, ProcessFailure::MessageUnread) {
+            "read the message"
+        } else {
+            "replied"
+        };
+        lock(&self.stderr).append_to(format_args!("the process {how} before it {when}"))
     }
 }
 
-fn ignore(reply: &Reply) {
+fn warn_unexpected(reply: &HandlerReply) {
     warn!(
         "ignoring a reply to {:.128}, which is not the process's message",
         reply.id.escape_debug()
     );
 }
 
-async fn read_lines(stdout: ChildStdout, sender: mpsc::Sender<Heard>) {
+async fn read_lines(stdout: ChildStdout, sender: mpsc::Sender<StdoutLine>) {
     let (mut stdout, mut line) = (BufReader::new(stdout), Vec::new());
     while let Ok(1..) = (&mut stdout).take(LINE_LIMIT as u64 + 1).read_until(b'\n', &mut line).await
     {
         if line.len() > LINE_LIMIT && !line.ends_with(b"\n") {
-            let _ = sender.send(Heard::TooLong).await;
+            let _ = sender.send(StdoutLine::LineTooLong).await;
             return;
         }
         let text = offramp_core::text::decode_lossy(&line);
         let text = text.trim_ascii();
-        match Reply::parse(text) {
-            // Nobody listens during a shutdown, but the process's last lines are still logged.
-            Some(reply) => drop(sender.send(Heard::Reply(reply)).await),
+        match HandlerReply::parse(text) {
+            // During a shutdown the receiver is gone. Keep reading, to log the last lines.
+            Some(reply) => drop(sender.send(StdoutLine::Reply(reply)).await),
             None if text.is_empty() => {}
             None => info!("handler: {}", &text[..text.floor_char_boundary(LOGGED_BYTES)]),
         }
@@ -223,6 +251,6 @@ async fn read_lines(stdout: ChildStdout, sender: mpsc::Sender<Heard>) {
     }
 }
 
-fn lock(tail: &Mutex<Tail>) -> MutexGuard<'_, Tail> {
-    tail.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(excerpt: &Mutex<OutputExcerpt>) -> MutexGuard<'_, OutputExcerpt> {
+    excerpt.lock().unwrap_or_else(PoisonError::into_inner)
 }

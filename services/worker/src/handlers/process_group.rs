@@ -1,4 +1,5 @@
-//! A handler's process with all that it starts, which never outlives the worker.
+//! Runs the process of an `exec` or `pipe` handler in its own process group, so that it can be
+//! stopped with everything that it has started, and does not outlive the worker.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
@@ -10,16 +11,17 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 /// How long the processes have between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(10);
+const KILL_GRACE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A group of its own, so that Ctrl-C reaches only the worker, which lets the call finish.
-/// Dropping it kills the group.
+/// A child process and its descendants. Dropping this kills them.
+///
+/// Since they are in their own group, Ctrl-C reaches only the worker, which lets the call finish.
 pub(super) struct ProcessGroup {
     pub leader: Child,
     id: Pid,
-    /// Both ends of a pipe that nothing is written to. When one is closed, as it is however the
-    /// worker ends, the kernel sends SIGKILL to the group on behalf of the other.
+    /// Both ends of a pipe that is never written to. When one end is closed, which happens however
+    /// the worker exits, the kernel signals the owner of the other: it sends the group SIGKILL.
     pipe: (PipeReader, PipeWriter),
 }
 
@@ -27,7 +29,7 @@ impl ProcessGroup {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let pipe = io::pipe()?;
         let ends = [pipe.0.as_raw_fd(), pipe.1.as_raw_fd()];
-        // In the child, so that there is no moment at which it runs and would outlive the worker.
+        // The child sets this up before it execs, so it never runs unprotected.
         // SAFETY: the closure only makes system calls, and neither allocates nor locks.
         #[allow(unsafe_code)]
         unsafe {
@@ -35,34 +37,34 @@ impl ProcessGroup {
         }
         let leader = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(Self { leader, id: id.expect("it has not been waited for"), pipe })
+        Ok(Self { leader, id: id.expect("a child has an id until it is waited for"), pipe })
     }
 
-    /// Lets whatever the leader has left in the background live on.
-    pub fn release(self) {
-        // This takes `O_ASYNC` away, and cannot fail on a pipe.
+    /// Lets the processes that the leader has left in the background keep running.
+    pub fn detach(self) {
+        // Clearing `O_ASYNC` turns the kill signal off. This cannot fail on a pipe.
         let _ = fcntl_setfl(&self.pipe.0, OFlags::empty());
         let _ = fcntl_setfl(&self.pipe.1, OFlags::empty());
     }
 
     pub async fn terminate(mut self) {
-        // These fail only if the group is gone.
+        // Sending a signal fails only if the group is already gone.
         let _ = kill_process_group(self.id, Signal::TERM);
         let ended = async {
             let _ = self.leader.wait().await;
             while test_kill_process_group(self.id).is_ok() {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
-        if timeout(GRACE, ended).await.is_err() {
+        if timeout(KILL_GRACE, ended).await.is_err() {
             let _ = kill_process_group(self.id, Signal::KILL);
             let _ = self.leader.wait().await;
         }
     }
 }
 
-/// Has the kernel kill the calling process's group when the other end of one of these is closed.
-/// Only Linux lets a process choose the signal for that.
+/// Asks the kernel to kill the calling process's group when either end of the pipe is closed. Only
+/// Linux lets a process choose that signal, so elsewhere this does nothing.
 #[allow(unsafe_code)]
 fn kill_group_on_close(ends: [RawFd; 2]) -> io::Result<()> {
     const F_SETSIG: libc::c_int = 10;

@@ -1,4 +1,5 @@
-//! A handler's command, and the environment that it gets.
+//! What the `exec` and `pipe` handlers share: the configured command, its environment and the
+//! forwarding of its standard error.
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
@@ -12,29 +13,30 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStderr, Command};
 use tokio::time::timeout;
 
-/// A supervisor may signal a handler just before the worker. So after a failure the worker waits
-/// this long for its own signal; the longer time is for a process that evidently had one.
+/// A supervisor may signal a handler's process just before it signals the worker. So when a process
+/// fails, the worker waits this long for its own signal before it blames the message. The longer
+/// delay applies if the process died of SIGTERM or SIGINT.
 const SIGNAL_DELAY: Duration = Duration::from_millis(25);
 const SIGNAL_DELAY_IF_SIGNALLED: Duration = Duration::from_millis(500);
 
-/// A program and its arguments. No shell ever sees them.
+/// A program and its arguments, which are passed as they are and never through a shell.
 #[derive(Clone)]
-pub(super) struct Program {
-    words: Arc<[String]>,
-    /// The variables to set, or with `None` to keep from it.
+pub(super) struct HandlerCommand {
+    argv: Arc<[String]>,
+    /// The environment variables to set. `None` removes one, which keeps Offramp's secrets from it.
     variables: Arc<[(String, Option<String>)]>,
     stop: CancellationToken,
 }
 
-impl Program {
+impl HandlerCommand {
     pub fn new(
         config: &Config,
         settings: &offramp_config::Program,
         stop: &CancellationToken,
     ) -> Result<Self, Error> {
         let command = &settings.command;
-        let words: Arc<[String]> = command.iter().map(Secret::expose).collect::<Result<_, _>>()?;
-        let name = &words[0];
+        let argv: Arc<[String]> = command.iter().map(Secret::expose).collect::<Result<_, _>>()?;
+        let name = &argv[0];
         if !offramp_runtime::is_installed(name) {
             let hint = match name.contains(' ') {
                 true => "no shell reads the command, so give each argument apart",
@@ -48,12 +50,12 @@ impl Program {
         let own =
             settings.env.iter().map(|(name, value)| Ok((name.clone(), Some(value.expose()?))));
         let variables = secrets.chain(own).collect::<Result<_, Error>>()?;
-        Ok(Self { words, variables, stop: stop.clone() })
+        Ok(Self { argv, variables, stop: stop.clone() })
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.words[0]);
-        command.args(&self.words[1..]);
+        let mut command = Command::new(&self.argv[0]);
+        command.args(&self.argv[1..]);
         for (name, value) in &*self.variables {
             match value {
                 Some(value) => command.env(name, value),
@@ -63,8 +65,9 @@ impl Program {
         command
     }
 
-    /// Whether a process has failed as the worker is being stopped, which is not its message's fault.
-    pub async fn ended_with_worker(&self, status: Option<ExitStatus>) -> bool {
+    /// Whether the process failed while the worker was being stopped, in which case its message is
+    /// not to blame.
+    pub async fn failed_during_shutdown(&self, status: Option<ExitStatus>) -> bool {
         // A shell reports its child's signal as 128 plus the number.
         let signal = status.and_then(|status| status.signal().or(status.code().map(|n| n - 128)));
         let delay = match signal {
@@ -75,11 +78,11 @@ impl Program {
     }
 }
 
-/// Copies a process's standard error to ours, and shows each piece to `keep`.
-pub(super) async fn pass_on(mut stderr: ChildStderr, mut keep: impl FnMut(&[u8])) {
+/// Copies a process's standard error to the worker's own, and passes each piece to `on_output`.
+pub(super) async fn forward_stderr(mut stderr: ChildStderr, mut on_output: impl FnMut(&[u8])) {
     let mut buffer = [0; 4096];
     while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
-        keep(&buffer[..count]);
+        on_output(&buffer[..count]);
         let _ = Stderr.write_all(&buffer[..count]);
     }
 }

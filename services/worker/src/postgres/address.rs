@@ -1,4 +1,5 @@
-//! Where the database is, and how its certificate is verified.
+//! Parses a PostgreSQL URL and opens connections to it, with verified TLS and with timeouts that
+//! detect a dead server. The connection pool and `offramp check` both connect through this.
 
 use std::fmt;
 use std::path::Path;
@@ -11,27 +12,28 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
-use super::fault::{explain, is_idle_timeout};
-use super::hosts::first_to_answer;
+use super::error::{explain, is_idle_timeout};
+use super::hosts::connect_to_first_responding;
 
-/// How long a server that has vanished without a word is waited for.
-const SILENCE: Duration = Duration::from_secs(30);
-/// How long one host is waited for before the next is tried.
+/// How long a connection may go without any sign of the server before TCP probes or drops it.
+const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to wait for one host before trying the next.
 const HOST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub(super) struct Address {
+pub(super) struct DatabaseAddress {
     config: Config,
     tls: MakeRustlsConnect,
 }
 
-impl Address {
-    /// The error never quotes the URL, which may hold a password.
+impl DatabaseAddress {
+    /// Parses the URL. The error never quotes it, because it may hold a password.
     pub fn new(url: &str, ca_file: Option<&Path>) -> Result<Self, String> {
         if url.contains("sslrootcert") {
             return Err("give the authority's certificate as ca_file, not as sslrootcert".into());
         }
-        // Every TLS connection is verified in full, so these ask for no more than "require".
+        // tokio-postgres does not know these two modes. Every TLS connection here is verified in
+        // full, so they mean the same as "require".
         let url = ["sslmode=verify-full", "sslmode=verify-ca"]
             .iter()
             .fold(url.trim().to_owned(), |url, mode| url.replace(mode, "sslmode=require"));
@@ -65,32 +67,32 @@ impl Address {
             config.connect_timeout(HOST_TIMEOUT);
         }
         if config.get_tcp_user_timeout().is_none() {
-            config.tcp_user_timeout(SILENCE);
+            config.tcp_user_timeout(DEAD_PEER_TIMEOUT);
         }
-        config.keepalives_idle(config.get_keepalives_idle().min(SILENCE));
+        config.keepalives_idle(config.get_keepalives_idle().min(DEAD_PEER_TIMEOUT));
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
 
-    /// `limit` is how long the caller waits. The connection closes when its task is dropped,
-    /// whatever it was doing.
+    /// Connects, sharing `limit`, the caller's own timeout, among the URL's hosts. Dropping the
+    /// returned task closes the connection, whatever it is doing.
     pub async fn connect(
         &self,
         limit: Duration,
     ) -> Result<(Client, AbortOnDropHandle<()>), String> {
         let connect = |host: Config| async move { host.connect(self.tls.clone()).await };
         let (client, connection) =
-            first_to_answer(&self.config, limit, connect).await.map_err(|error| {
+            connect_to_first_responding(&self.config, limit, connect).await.map_err(|error| {
                 let error = explain(&error);
                 match error.contains("certificate") {
                     true => format!(
-                        "{error}; ca_file must name the certificate or its authority, and the URL a \
-                         host in it, or else add sslmode=disable to go without TLS"
+                        "{error}; ca_file must name the certificate or its authority, and the URL \
+                         a host in it, or else add sslmode=disable to go without TLS"
                     ),
                     false => error,
                 }
             })?;
         let task = tokio::spawn(async {
-            // Any other end is reported by the statement that meets it.
+            // Other errors need no log here, because the statement that meets them reports them.
             if connection.await.is_err_and(|error| is_idle_timeout(&error)) {
                 warn!(
                     "PostgreSQL ended a transaction that was idle for two thirds of the lease; \
@@ -108,7 +110,7 @@ impl Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for DatabaseAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let host = match self.config.get_hosts().first() {
             Some(Host::Tcp(name)) => name.clone(),
@@ -126,7 +128,7 @@ mod tests {
     #[test]
     fn libpqs_strict_modes_require_tls() {
         for url in ["postgres://u:p@db/x?sslmode=verify-full", "host=db sslmode=verify-ca"] {
-            let address = Address::new(url, None).unwrap();
+            let address = DatabaseAddress::new(url, None).unwrap();
             assert_eq!(address.config.get_ssl_mode(), SslMode::Require);
             assert_eq!(address.to_string(), "PostgreSQL at db:5432");
         }
@@ -135,7 +137,7 @@ mod tests {
     #[test]
     fn a_host_has_three_seconds_unless_the_url_says_otherwise() {
         for (url, seconds) in [("host=a,b", 3), ("host=a,b connect_timeout=7", 7)] {
-            let config = Address::new(url, None).unwrap().config;
+            let config = DatabaseAddress::new(url, None).unwrap().config;
             assert_eq!(config.get_connect_timeout(), Some(&Duration::from_secs(seconds)));
         }
     }
@@ -143,7 +145,7 @@ mod tests {
     #[test]
     fn a_wrong_url_is_refused_without_quoting_it() {
         for url in ["postgres://u:hunter2@db:port/x", "password=a hunter2=b", "user=hunter2"] {
-            assert!(!Address::new(url, None).err().unwrap().contains("hunter2"), "{url}");
+            assert!(!DatabaseAddress::new(url, None).err().unwrap().contains("hunter2"), "{url}");
         }
     }
 }

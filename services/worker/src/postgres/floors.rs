@@ -1,5 +1,10 @@
-//! Keeps each partition's floor at Kafka's confirmed commit, and stops a partition that was moved
-//! below it.
+//! The background task that prunes receipts under exactly-once.
+//!
+//! A receipt is a row that proves that a message has had its effect. A partition's floor is the
+//! offset below which every message is finished, so that its receipt can be deleted. This task
+//! raises each floor to the commit that Kafka has confirmed. It also pauses a partition whose
+//! offset was moved below its floor, since those messages cannot run again. Such a move shows as a
+//! new generation: the number that rises with each seek or re-creation of a partition.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,43 +20,43 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, error};
 
-use super::fault::explain;
-use super::pool::{Connection, Pool, begin};
-use super::receipts::{Floor, Key};
+use super::error::explain;
+use super::pool::{DatabaseConnection, Pool, begin};
+use super::receipts::{Floor, ReceiptKey};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// A prune that is cut short is only larger the next time. `transaction_timeout` exists from
-/// PostgreSQL 17 on.
+/// Lifts the server's time limits, because a prune that is cut short is only larger the next time.
+/// `transaction_timeout` exists from PostgreSQL 17 on.
 const NO_TIME_LIMITS: &str = "SET LOCAL statement_timeout = 0; \
     SELECT set_config('transaction_timeout', '0', true) \
     WHERE current_setting('transaction_timeout', true) IS NOT NULL";
 
-pub(super) struct Floors {
+pub(super) struct FloorUpdater {
     queue: Arc<Queue>,
     store: Store,
     pool: Arc<Pool>,
-    alarm: Arc<Notify>,
+    wake_up: Arc<Notify>,
     /// The commits that the floors are known to have reached.
     reached: BTreeMap<Partition, Confirmed>,
-    /// The commits that were found below their floors, and when.
+    /// The commits that were found to be below their floors, and since when.
     stopped: BTreeMap<Partition, (Confirmed, Timestamp)>,
 }
 
-/// The task that keeps the floors, until this is dropped.
-pub(super) struct Keeper {
-    alarm: Arc<Notify>,
+/// A handle to the task that updates the floors. Dropping it stops the task.
+pub(super) struct FloorTask {
+    wake_up: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Keeper {
-    /// For a message of a generation that its floor does not know.
+impl FloorTask {
+    /// Has every floor checked now. Call this when a message has a newer generation than its floor.
     pub fn wake(&self) {
-        self.alarm.notify_one();
+        self.wake_up.notify_one();
     }
 }
 
-impl Floors {
+impl FloorUpdater {
     pub fn new(
         stores: &Stores,
         queue: Arc<Queue>,
@@ -61,44 +66,49 @@ impl Floors {
             store: stores.open(&queue)?,
             queue,
             pool,
-            alarm: Arc::default(),
+            wake_up: Arc::default(),
             reached: BTreeMap::new(),
             stopped: BTreeMap::new(),
         })
     }
 
-    pub fn spawn(self) -> Keeper {
-        let alarm = self.alarm.clone();
-        Keeper { alarm, _task: AbortOnDropHandle::new(tokio::spawn(self.keep().in_current_span())) }
+    pub fn spawn(self) -> FloorTask {
+        let wake_up = self.wake_up.clone();
+        FloorTask {
+            wake_up,
+            _task: AbortOnDropHandle::new(tokio::spawn(self.run().in_current_span())),
+        }
     }
 
-    async fn keep(mut self) {
+    async fn run(mut self) {
         loop {
-            // The link reports a Redis that is down, and the pool a database.
-            let _ = self.round().await;
-            if timeout(INTERVAL, self.alarm.notified()).await.is_ok() {
+            // Errors are not logged here: the claim loop reports an outage of Redis, and the pool
+            // one of the database.
+            let _ = self.update_floors().await;
+            if timeout(INTERVAL, self.wake_up.notified()).await.is_ok() {
                 self.reached.clear();
             }
         }
     }
 
-    async fn round(&mut self) -> Option<()> {
+    async fn update_floors(&mut self) -> Option<()> {
         let mut commits = self.store.confirmed().await.ok()?;
         commits.retain(|partition, commit| self.reached.get(partition) != Some(commit));
         if commits.is_empty() {
             return None;
         }
-        let mut loan = self.pool.borrow().await.ok()?;
-        let raised = self.raise(&mut loan.connection, &commits).await;
+        let mut pooled = self.pool.acquire().await.ok()?;
+        let raised = self.raise(&mut pooled.connection, &commits).await;
         let floors = self.pool.health.observe(raised.map_err(|error| explain(&error)))?;
-        self.pool.give_back(loan);
+        self.pool.release(pooled);
         for ((partition, commit), floor) in commits.into_iter().zip(floors) {
-            // An older generation is only an old Redis, which the committer is about to correct.
+            // A commit below the floor is a replay only if its generation is newer. Otherwise Redis
+            // merely has old data, which the committer is about to correct.
             let is_replay = |floor: &Floor| {
                 floor.offset > commit.position && floor.generation < i64::from(commit.generation)
             };
             if let Some(floor) = floor.filter(is_replay) {
-                self.stop(partition, commit, floor).await.ok()?;
+                self.pause_below_floor(partition, commit, floor).await.ok()?;
                 continue;
             }
             let was_reached = self.reached.get(&partition).map(|known| known.generation);
@@ -112,7 +122,7 @@ impl Floors {
 
     async fn raise(
         &self,
-        connection: &mut Connection,
+        connection: &mut DatabaseConnection,
         commits: &BTreeMap<Partition, Confirmed>,
     ) -> Result<Vec<Option<Floor>>, tokio_postgres::Error> {
         let receipts = self.pool.setup.tables.as_ref().expect("delivery is exactly-once");
@@ -122,7 +132,7 @@ impl Floors {
             commits.iter().map(|(partition, commit)| self.source(partition, commit)).collect();
         let mut raising = Vec::new();
         for ((partition, commit), source) in commits.iter().zip(&sources) {
-            raising.push(receipts.raise(
+            raising.push(receipts.raise_floor(
                 &transaction,
                 source,
                 (&self.queue.group, partition),
@@ -134,8 +144,9 @@ impl Floors {
         Ok(floors)
     }
 
-    /// No message of the partition takes effect meanwhile; the pause only ends their coming back.
-    async fn stop(
+    /// Reports a partition that is below its floor, and pauses it. The floor already keeps its
+    /// messages from taking effect; the pause only stops them from being claimed again and again.
+    async fn pause_below_floor(
         &mut self,
         partition: Partition,
         commit: Confirmed,
@@ -171,7 +182,9 @@ impl Floors {
         Ok(())
     }
 
+    /// The value that identifies this partition in the `source` column of both tables.
     fn source(&self, partition: &Partition, commit: &Confirmed) -> String {
-        Key::of(&IdPrefix::new(&self.queue.group, partition, commit.topic_id).id(0, 0)).source
+        ReceiptKey::of(&IdPrefix::new(&self.queue.group, partition, commit.topic_id).id(0, 0))
+            .source
     }
 }

@@ -1,4 +1,5 @@
-//! The user's own function, called in a transaction.
+//! The public API for handling messages in PostgreSQL transactions with a Rust function. It wraps
+//! that function as an [`Effect`], so it shares all other code with the `postgres` handler.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,8 +7,8 @@ use std::path::PathBuf;
 
 use tokio_postgres::{Statement, Transaction};
 
-use super::fault::Kind;
-use super::{Address, Effect, Fault, Setup, start};
+use super::error::TransactionErrorKind;
+use super::{ConnectionSetup, DatabaseAddress, Effect, TransactionError, start};
 use crate::api::failure::catch_panic;
 use crate::{Error, Failure, FromMessage, Message, Worker};
 
@@ -59,7 +60,8 @@ impl Postgres {
     /// use offramp_worker::{Config, Json, Key, Worker};
     ///
     /// # async fn example(config: Config, url: String) -> Result<(), offramp_worker::Error> {
-    /// let credit = async |(Key(id), Json(cents)): (Key<String>, Json<i64>), tx: &Transaction<'_>| {
+    /// let credit = async |(Key(id), Json(cents)): (Key<String>, Json<i64>),
+    ///                     tx: &Transaction<'_>| {
     ///     let sql = "UPDATE accounts SET balance = balance + $2 WHERE id = $1";
     ///     tx.execute(sql, &[&id, &cents]).await.map(drop)
     /// };
@@ -73,17 +75,18 @@ impl Postgres {
     ) -> Result<(), Error> {
         let Self { worker, url, ca_file, receipts_table } = self;
         let refuse = |what, problem| Error::config(format!("{what}: {problem}"));
-        let address = Address::new(&url, ca_file.as_deref())
+        let address = DatabaseAddress::new(&url, ca_file.as_deref())
             .map_err(|problem| refuse("the database's URL", problem))?;
         let table = offramp_config::table_name(&receipts_table)
             .map_err(|problem| refuse("receipts_table", problem))?;
         let queue = worker.queue.clone();
-        let (setup, effect) = (Setup::new(&queue, address, &table), Function(handler, PhantomData));
+        let (setup, effect) =
+            (ConnectionSetup::new(&queue, address, &table), FunctionEffect(handler, PhantomData));
         worker.serve(stop, move |cx, stores| Ok(start(cx, &queue, stores, setup, effect)?)).await
     }
 }
 
-/// Without the URL, which may hold a password.
+/// Leaves out the URL, which may hold a password.
 impl fmt::Debug for Postgres {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Postgres").field("worker", &self.worker).finish_non_exhaustive()
@@ -98,24 +101,31 @@ impl fmt::Debug for Postgres {
     note = "write it as `async |Json(value): Json<T>, tx: &Transaction<'_>| …`, with both types",
     note = "what it captures must be `Clone + Send + 'static`, and its future `Send`"
 )]
-pub trait TransactionHandler<T>: for<'a> sealed::Call<'a, T> + Clone + Send + 'static {}
+pub trait TransactionHandler<T>:
+    for<'a> sealed::CallInTransaction<'a, T> + Clone + Send + 'static
+{
+}
 
-impl<F: for<'a> sealed::Call<'a, T> + Clone + Send + 'static, T> TransactionHandler<T> for F {}
+impl<F: for<'a> sealed::CallInTransaction<'a, T> + Clone + Send + 'static, T> TransactionHandler<T>
+    for F
+{
+}
 
 mod sealed {
     use tokio_postgres::Transaction;
 
     use crate::Failure;
 
-    /// Names the future, which borrows the transaction, so that it can be required to be `Send`.
-    pub trait Call<'a, T> {
+    /// Gives the handler's future a name, so that it can be required to be `Send` even though it
+    /// borrows the transaction.
+    pub trait CallInTransaction<'a, T> {
         type Error: Into<Failure>;
         type Future: Future<Output = Result<(), Self::Error>> + Send;
 
         fn handle(self, argument: T, transaction: &'a Transaction<'a>) -> Self::Future;
     }
 
-    impl<'a, F, Fut, T, E> Call<'a, T> for F
+    impl<'a, F, Fut, T, E> CallInTransaction<'a, T> for F
     where
         F: FnOnce(T, &'a Transaction<'a>) -> Fut,
         Fut: Future<Output = Result<(), E>> + Send,
@@ -130,16 +140,16 @@ mod sealed {
     }
 }
 
-struct Function<F, T>(F, PhantomData<fn(T)>);
+struct FunctionEffect<F, T>(F, PhantomData<fn(T)>);
 
-impl<F: Clone, T> Clone for Function<F, T> {
+impl<F: Clone, T> Clone for FunctionEffect<F, T> {
     fn clone(&self) -> Self {
         Self(self.0.clone(), PhantomData)
     }
 }
 
-impl<F: TransactionHandler<T>, T: FromMessage + 'static> Effect for Function<F, T> {
-    const IS_ALL_SQL: bool = false;
+impl<F: TransactionHandler<T>, T: FromMessage + 'static> Effect for FunctionEffect<F, T> {
+    const IS_FULLY_TRANSACTIONAL: bool = false;
 
     async fn apply(
         &mut self,
@@ -147,7 +157,7 @@ impl<F: TransactionHandler<T>, T: FromMessage + 'static> Effect for Function<F, 
         _: Option<&Statement>,
         messages: &[&Message],
         applied: &mut usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TransactionError> {
         for message in messages {
             let function = self.0.clone();
             catch_panic(async move {
@@ -157,17 +167,20 @@ impl<F: TransactionHandler<T>, T: FromMessage + 'static> Effect for Function<F, 
             .await?;
             *applied += 1;
         }
-        // After an error that the function kept to itself, COMMIT would succeed as a rollback.
-        transaction.batch_execute("SELECT").await.map_err(|error| match Fault::from(error) {
-            Fault { kind: Kind::Aborted, .. } => Fault {
-                kind: Kind::Aborted,
-                ..Fault::retry(
+        // If the function swallowed a database error, COMMIT would roll back and still report
+        // success. An empty SELECT fails in such a transaction, which reveals it.
+        transaction.batch_execute("SELECT").await.map_err(|error| {
+            match TransactionError::from(error) {
+            TransactionError { kind: TransactionErrorKind::Aborted, .. } => TransactionError {
+                kind: TransactionErrorKind::Aborted,
+                ..TransactionError::retry(
                     "the handler returned Ok after a statement had failed; pass that error on, \
                      or run the statement in a savepoint"
                         .into(),
                 )
             },
-            fault => fault,
+            error => error,
+        }
         })
     }
 }

@@ -1,7 +1,7 @@
-//! Finds a host of the URL that answers.
+//! Connects to the first host that responds, when a PostgreSQL URL names several.
 //!
-//! tokio-postgres tries them in turn too, but its `connect_timeout` ends with the TCP handshake. It
-//! never gets past a frozen server, nor a proxy with nothing behind it.
+//! tokio-postgres also tries hosts in turn, but its `connect_timeout` covers only the TCP
+//! handshake. It would never get past a frozen server, or a proxy with nothing behind it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
@@ -12,9 +12,10 @@ use tokio::time::timeout;
 use tokio_postgres::config::{Host, LoadBalanceHosts};
 use tokio_postgres::{Config, Error};
 
-/// The caller waits for `limit`, within which every host gets its turn. One whose turn is over may
-/// still be the first to answer: it may only be slow, or have a second address.
-pub(super) async fn first_to_answer<T, F: Future<Output = Result<T, Error>>>(
+/// Starts on one host after another, so that all are tried within `limit`, the caller's timeout.
+/// Earlier attempts keep running and can still win, since a host may only be slow or have a second
+/// address.
+pub(super) async fn connect_to_first_responding<T, F: Future<Output = Result<T, Error>>>(
     config: &Config,
     limit: Duration,
     connect: impl Fn(Config) -> F,
@@ -25,33 +26,34 @@ pub(super) async fn first_to_answer<T, F: Future<Output = Result<T, Error>>>(
     }
     let share = limit / hosts.len() as u32;
     let turn = config.get_connect_timeout().map_or(share, |&turn| turn.min(share));
-    let last = hosts.pop().expect("there is at least one");
+    let last = hosts.pop().expect("there is at least one host");
     let mut attempts = FuturesUnordered::new();
     for host in hosts {
         attempts.push(connect(host));
-        if let Ok(Ok(answer)) = timeout(turn, first_success(&mut attempts)).await {
-            return Ok(answer);
+        if let Ok(Ok(connection)) = timeout(turn, first_success(&mut attempts)).await {
+            return Ok(connection);
         }
     }
     attempts.push(connect(last));
     first_success(&mut attempts).await
 }
 
-/// Or else the last error.
+/// Returns the first successful attempt, or the last error if all fail.
 async fn first_success<T>(
     attempts: &mut (impl Stream<Item = Result<T, Error>> + Unpin),
 ) -> Result<T, Error> {
     let mut failure = None;
     while let Some(result) = attempts.next().await {
         match result {
-            Ok(answer) => return Ok(answer),
+            Ok(connection) => return Ok(connection),
             Err(error) => failure = Some(error),
         }
     }
     Err(failure.expect("an attempt was just added"))
 }
 
-/// One for each host. Lists that do not match stay whole, for tokio-postgres to refuse.
+/// Makes one configuration for each host. If the lists of hosts, addresses and ports do not match,
+/// the configuration stays whole, so that tokio-postgres reports the mistake.
 fn split(config: &Config) -> Vec<Config> {
     let (hosts, addresses, ports) =
         (config.get_hosts(), config.get_hostaddrs(), config.get_ports());
@@ -80,7 +82,7 @@ fn split(config: &Config) -> Vec<Config> {
     (0..count).map(only).collect()
 }
 
-/// A `Config` cannot forget a host, so every other option is copied.
+/// Copies every option but the hosts and ports, because `Config` has no way to remove a host.
 fn without_hosts(config: &Config) -> Config {
     let mut copy = Config::new();
     copy.ssl_mode(config.get_ssl_mode())

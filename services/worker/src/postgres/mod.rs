@@ -1,11 +1,12 @@
-//! Running messages in PostgreSQL transactions, with receipts under exactly-once.
+//! Runs messages in PostgreSQL transactions, for the `postgres` handler and `Worker::postgres`.
 //!
-//! An [`Effect`] is what a message does there: the configured statement, or the user's function.
-//! `transactions` lets many messages share a transaction, `receipts` stops repeats, and `floors`
-//! prunes the receipts behind Kafka's commit.
+//! An [`Effect`] is what a message does in the database: the configured statement, or the user's
+//! function. `transactions` lets many messages share a transaction. Under exactly-once, `receipts`
+//! inserts a row for each message in that transaction, which keeps it from taking effect twice, and
+//! `floors` deletes those rows once Kafka's commit has passed them.
 
 mod address;
-mod fault;
+mod error;
 mod floors;
 mod function;
 mod hosts;
@@ -23,45 +24,48 @@ use offramp_runtime::Context;
 use offramp_store::Stores;
 use tokio_postgres::{Statement, Transaction};
 
-use self::address::Address;
-use self::fault::Fault;
-use self::floors::Floors;
+use self::address::DatabaseAddress;
+use self::error::TransactionError;
+use self::floors::FloorUpdater;
 pub use self::function::{Postgres, TransactionHandler};
-use self::pool::{Pool, Setup};
-pub(crate) use self::statement::Sql;
+use self::pool::{ConnectionSetup, Pool};
+pub(crate) use self::statement::StatementHandler;
 pub use self::statement::reach_postgres;
-use self::transactions::{Shared, Transactions};
+use self::transactions::{TransactionContext, TransactionRunner};
 use crate::Message;
 
 /// What messages do in a transaction.
 pub(crate) trait Effect: Clone + Send + 'static {
-    /// Whether all that it does is undone with the transaction.
-    const IS_ALL_SQL: bool;
+    /// Whether a rollback undoes everything that the effect does. A user's function may do more.
+    const IS_FULLY_TRANSACTIONAL: bool;
 
-    /// Applies the messages in their order, counting in `applied` those that have succeeded. A
-    /// fault is that of the next one.
+    /// Applies the messages in order, and counts the successful ones in `applied`. An error belongs
+    /// to the first message that is not counted.
     fn apply(
         &mut self,
         transaction: &Transaction<'_>,
         prepared: Option<&Statement>,
         messages: &[&Message],
         applied: &mut usize,
-    ) -> impl Future<Output = Result<(), Fault>> + Send;
+    ) -> impl Future<Output = Result<(), TransactionError>> + Send;
 }
 
-/// Gives what makes each slot's handler. The floors are kept for as long as one of those lives.
+/// Creates the connection pool, and returns a factory for each slot's handler. Under exactly-once
+/// it also starts the task that prunes receipts, which runs while the factory or a handler lives.
 fn start<E: Effect>(
     cx: &Context,
     queue: &Arc<Queue>,
     stores: &Stores,
-    setup: Setup,
+    setup: ConnectionSetup,
     effect: E,
-) -> Result<impl FnMut() -> Transactions<E> + use<E>, Error> {
+) -> Result<impl FnMut() -> TransactionRunner<E> + use<E>, Error> {
     let pool = Arc::new(Pool::new(cx, queue, setup));
     let floors = match queue.delivery {
-        Delivery::ExactlyOnce => Some(Floors::new(stores, queue.clone(), pool.clone())?.spawn()),
+        Delivery::ExactlyOnce => {
+            Some(FloorUpdater::new(stores, queue.clone(), pool.clone())?.spawn())
+        }
         _ => None,
     };
-    let shared = Arc::new(Shared::new(queue, pool, floors));
-    Ok(move || Transactions::new(shared.clone(), effect.clone()))
+    let context = Arc::new(TransactionContext::new(queue, pool, floors));
+    Ok(move || TransactionRunner::new(context.clone(), effect.clone()))
 }

@@ -1,4 +1,5 @@
-//! A statement's parameters, taken from a message and sent as text.
+//! Takes the parameters of the `postgres` handler's statement from a message. They are sent as
+//! text, so that PostgreSQL converts each to the type that the statement needs.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -12,19 +13,19 @@ use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
 
 use crate::Message;
 
-/// A value that PostgreSQL reads as whichever type it needs. `None` is NULL.
+/// A parameter in text form. `None` is NULL.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Text<'a>(Option<Cow<'a, [u8]>>);
+pub(super) struct TextParam<'a>(Option<Cow<'a, [u8]>>);
 
-/// The error is why the message can never fill the parameter.
+/// Takes one parameter from the message. An error is permanent, so the message is rejected.
 pub(super) fn fill<'a>(
     param: &Param,
     kind: &Type,
     message: &'a Message,
-) -> Result<Text<'a>, String> {
+) -> Result<TextParam<'a>, String> {
     let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
-    let is_json = matches!(*base(kind), Type::JSON | Type::JSONB);
-    Ok(Text(match param {
+    let is_json = matches!(*base_type(kind), Type::JSON | Type::JSONB);
+    Ok(TextParam(match param {
         Param::Id => owned(message.id()),
         Param::Topic => Some(message.topic().as_bytes().into()),
         Param::Partition => owned(message.partition().to_string()),
@@ -39,16 +40,16 @@ pub(super) fn fill<'a>(
     }))
 }
 
-/// A domain is read as the type that it is made from, which may be another domain.
-fn base(kind: &Type) -> &Type {
+/// The type that underlies a domain, which may be built on another domain.
+fn base_type(kind: &Type) -> &Type {
     match kind.kind() {
-        Kind::Domain(inner) => base(inner),
+        Kind::Domain(inner) => base_type(inner),
         _ => kind,
     }
 }
 
-fn field<'a>(value: &'a [u8], pointer: &str, is_json: bool) -> Result<Text<'a>, String> {
-    Ok(Text(match decode(value)? {
+fn field<'a>(value: &'a [u8], pointer: &str, is_json: bool) -> Result<TextParam<'a>, String> {
+    Ok(TextParam(match decode(value)? {
         Cow::Borrowed(json) => field_text(json, pointer, is_json)?.map(into_bytes),
         Cow::Owned(json) => {
             field_text(&json, pointer, is_json)?.map(|text| text.into_owned().into_bytes().into())
@@ -56,7 +57,8 @@ fn field<'a>(value: &'a [u8], pointer: &str, is_json: bool) -> Result<Text<'a>, 
     }))
 }
 
-/// The field is never parsed as a number, because a float would lose digits.
+/// The text of the field at a JSON pointer. A number is never parsed, since a float would lose
+/// digits.
 fn field_text<'a>(
     json: &'a str,
     pointer: &str,
@@ -64,7 +66,7 @@ fn field_text<'a>(
 ) -> Result<Option<Cow<'a, str>>, String> {
     let mut json: &RawValue = serde_json::from_str(json).map_err(not_json)?;
     for step in pointer.split('/').skip(1) {
-        // A NULL in its place would quietly turn a sum into NULL.
+        // A missing field is an error, because a NULL would silently turn a sum into NULL.
         json = child(json, &step.replace("~1", "/").replace("~0", "~"))
             .ok_or_else(|| format!("the value has no {pointer}"))?;
     }
@@ -100,7 +102,7 @@ fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
     }
 }
 
-impl ToSql for Text<'_> {
+impl ToSql for TextParam<'_> {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Send + Sync>> {
         let Some(bytes) = &self.0 else { return Ok(IsNull::Yes) };
         out.extend_from_slice(bytes);
@@ -111,9 +113,9 @@ impl ToSql for Text<'_> {
         true
     }
 
-    /// As text, a `bytea` would have its backslashes read as escapes.
+    /// Sends `bytea` as binary, because in text form its backslashes would be read as escapes.
     fn encode_format(&self, kind: &Type) -> Format {
-        if *base(kind) == Type::BYTEA { Format::Binary } else { Format::Text }
+        if *base_type(kind) == Type::BYTEA { Format::Binary } else { Format::Text }
     }
 
     to_sql_checked!();
@@ -125,7 +127,8 @@ mod tests {
 
     #[test]
     fn a_pointer_gives_the_fields_own_text() {
-        let value = "\u{feff} {\"a/b\": [1, {\"n\": 12345678901234567890.10}], \"s\": \"x\\\"é\", \"z\": null}\r\n";
+        let value = "\u{feff} {\"a/b\": [1, {\"n\": 12345678901234567890.10}], \
+                     \"s\": \"x\\\"é\", \"z\": null}\r\n";
         let read = |pointer, is_json| {
             let text = field(value.as_bytes(), pointer, is_json)?.0;
             Ok::<_, String>(text.map(|text| String::from_utf8(text.into_owned()).unwrap()))

@@ -1,4 +1,5 @@
-//! The worker's connections: at most `concurrency`, and only as many as are needed at once.
+//! The PostgreSQL connection pool that a worker's slots share. It opens connections on demand, up
+//! to `concurrency`, and checks the statement and the receipt tables on each new one.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -12,69 +13,74 @@ use tokio::time::timeout;
 use tokio_postgres::{Client, IsolationLevel, Statement, Transaction};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::address::Address;
-use super::fault::{explain, is_name_taken};
-use super::receipts::Tables;
+use super::address::DatabaseAddress;
+use super::error::{explain, is_name_taken};
+use super::receipts::ReceiptTables;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A commit that a crash can undo would be a message that is acknowledged and lost. Any other level
-/// is set to itself, since a reload could otherwise turn it off in the middle of the transaction.
-const DURABLE: &str = "SELECT set_config('synchronous_commit', \
+/// Turns `synchronous_commit` on if it is off, because a commit that a crash can undo would lose an
+/// acknowledged message. Any other level is set to itself, so that a reload of the server's
+/// configuration cannot turn it off in the middle of the transaction.
+const FORCE_SYNCHRONOUS_COMMIT: &str = "SELECT set_config('synchronous_commit', \
     coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true)";
 
-/// What a connection needs before its first message.
-pub(super) struct Setup {
-    pub address: Address,
-    /// Under exactly-once.
-    pub tables: Option<Tables>,
+/// Where to connect, and what to check on a connection before its first message.
+pub(super) struct ConnectionSetup {
+    pub address: DatabaseAddress,
+    /// Present only under exactly-once.
+    pub tables: Option<ReceiptTables>,
     /// The configured statement, and how many `params` it is given.
     pub statement: Option<(String, usize)>,
 }
 
 pub(super) struct Pool {
-    pub setup: Setup,
+    pub setup: ConnectionSetup,
     connect_timeout: Duration,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<DatabaseConnection>>,
     permits: Arc<Semaphore>,
     pub health: Dependency,
-    /// What each transaction starts with. It lasts no longer, which suits a pooler.
+    /// The SQL that starts each transaction. Its settings end with the transaction, so they are
+    /// safe behind a connection pooler.
     pub settings: String,
 }
 
-pub(super) struct Connection {
+pub(super) struct DatabaseConnection {
     pub client: Client,
-    /// A `COMMIT` is sent and not answered.
+    /// Whether a `COMMIT` has been sent and not yet answered.
     pub is_committing: bool,
     _task: AbortOnDropHandle<()>,
 }
 
-/// A connection that is closed unless it is given back.
-pub(super) struct Loan {
-    pub connection: Connection,
+/// A connection taken from the pool. Dropping it closes it; [`Pool::release`] keeps it for reuse.
+pub(super) struct PooledConnection {
+    pub connection: DatabaseConnection,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Pool {
-    pub fn new(cx: &Context, queue: &Queue, setup: Setup) -> Self {
-        // A frozen worker's locks must be gone before its messages are handed to another.
+    pub fn new(cx: &Context, queue: &Queue, setup: ConnectionSetup) -> Self {
+        // The server must release a frozen worker's locks before the lease ends and another worker
+        // gets the same messages.
         let idle_millis = (queue.lease.as_millis() * 2 / 3).min(i32::MAX as u128);
         Self {
             settings: format!(
-                "SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; {DURABLE}"
+                "SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
+                 {FORCE_SYNCHRONOUS_COMMIT}"
             ),
             health: cx.health.watch(setup.address.to_string()),
             setup,
-            // Sooner than the call's time-out, which would spend the messages' attempts.
+            // Connecting must time out before the call does, since that would spend attempts.
             connect_timeout: CONNECT_TIMEOUT.min(queue.timeout / 2),
             idle: Mutex::default(),
             permits: Arc::new(Semaphore::new(queue.concurrency)),
         }
     }
 
-    pub async fn borrow(&self) -> Result<Loan, String> {
-        let permit = self.permits.clone().acquire_owned().await.expect("it is never closed");
+    pub async fn acquire(&self) -> Result<PooledConnection, String> {
+        let permit =
+            self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         let open = std::iter::from_fn(|| self.idle().pop()).find(|idle| !idle.client.is_closed());
         let connection = match open {
             Some(connection) => connection,
@@ -87,51 +93,53 @@ impl Pool {
                 .inspect_err(|error| self.health.failed(error))
                 .map_err(|error| format!("{}: {error}", self.setup.address))?,
         };
-        Ok(Loan { connection, _permit: permit })
+        Ok(PooledConnection { connection, _permit: permit })
     }
 
-    pub fn give_back(&self, loan: Loan) {
-        self.idle().push(loan.connection);
+    pub fn release(&self, pooled: PooledConnection) {
+        self.idle().push(pooled.connection);
     }
 
-    /// Closes an outdated connection, and the idle ones, which would each fail in the same way.
-    pub fn start_over(&self, loan: Loan) {
+    /// Closes an outdated connection and all the idle ones, which would fail in the same way.
+    pub fn discard_with_idle(&self, pooled: PooledConnection) {
         self.idle().clear();
-        drop(loan);
+        drop(pooled);
     }
 
-    /// Closes a connection that may be in the middle of a statement.
-    pub async fn interrupt(&self, loan: Loan) {
+    /// Cancels the statement that the connection may be running, and closes the connection.
+    pub async fn interrupt(&self, pooled: PooledConnection) {
         // Cancelling a commit ends its wait for a synchronous standby and undoes nothing, so the
         // next attempt would trust a receipt that a failover can lose. Left alone, the commit keeps
         // the receipt locked until the standby has it.
-        if loan.connection.is_committing {
+        if pooled.connection.is_committing {
             return;
         }
-        let _ = timeout(CANCEL_TIMEOUT, self.setup.address.cancel(&loan.connection.client)).await;
+        let _ = timeout(CANCEL_TIMEOUT, self.setup.address.cancel(&pooled.connection.client)).await;
     }
 
-    async fn connect(&self) -> Result<Connection, String> {
+    async fn connect(&self) -> Result<DatabaseConnection, String> {
         let (mut client, task) = self.setup.address.connect(self.connect_timeout).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
         transaction.batch_execute(&self.settings).await.map_err(|error| explain(&error))?;
         self.setup.verify(&transaction).await?;
         transaction.commit().await.map_err(|error| explain(&error))?;
-        Ok(Connection { client, is_committing: false, _task: task })
+        Ok(DatabaseConnection { client, is_committing: false, _task: task })
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<DatabaseConnection>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Setup {
-    pub fn new(queue: &Queue, address: Address, receipts_table: &str) -> Self {
-        let tables = (queue.delivery == Delivery::ExactlyOnce).then(|| Tables::new(receipts_table));
+impl ConnectionSetup {
+    pub fn new(queue: &Queue, address: DatabaseAddress, receipts_table: &str) -> Self {
+        let tables =
+            (queue.delivery == Delivery::ExactlyOnce).then(|| ReceiptTables::new(receipts_table));
         Self { address, tables, statement: None }
     }
 
-    /// Tries the statement, and creates the tables of receipts if they are missing.
+    /// Checks that the statement can be prepared, and creates the receipt tables if they are
+    /// missing.
     pub async fn verify(&self, transaction: &Transaction<'_>) -> Result<(), String> {
         if let Some((_, params)) = self.statement {
             let wanted = self.parameter_count(transaction).await.map_err(|error| {
@@ -154,16 +162,18 @@ impl Setup {
         })
     }
 
-    /// Prepares the configured statement for this transaction alone; drop it before the commit.
+    /// Prepares the configured statement for this transaction only. Drop it before the commit.
     ///
-    /// Behind a pooler the next transaction may get another server connection, where the same name
-    /// is another program's statement. This also keeps its parameters' types those of the columns.
+    /// Behind a connection pooler the next transaction may get another server connection, where the
+    /// same name is another program's statement. Preparing each time also keeps the parameters'
+    /// types up to date when a column's type changes.
     pub async fn prepare_statement(
         &self,
         transaction: &Transaction<'_>,
     ) -> Result<Option<Statement>, tokio_postgres::Error> {
         let Some((sql, _)) = &self.statement else { return Ok(None) };
-        // A pooler that tracks statements would answer a text that it knows with the old types.
+        // A random comment makes the text unique. A pooler that caches statements would otherwise
+        // answer with the types that it saw before.
         transaction.prepare(&format!("{sql}\n-- {}", new_token())).await.map(Some)
     }
 
@@ -183,7 +193,8 @@ impl Setup {
     }
 }
 
-/// At this level each statement sees what was committed before it, which the floor relies on.
+/// Begins a READ COMMITTED transaction. Each statement then sees everything committed before it,
+/// which the check of receipts relies on to notice that some were just pruned.
 pub(super) async fn begin(client: &mut Client) -> Result<Transaction<'_>, tokio_postgres::Error> {
     client.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await
 }

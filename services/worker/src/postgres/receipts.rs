@@ -1,4 +1,8 @@
-//! The tables that make delivery exactly-once, and every statement on them.
+//! The two tables that make delivery exactly-once, and every statement on them.
+//!
+//! A receipt is a row that is committed together with a message's effect, so that a second delivery
+//! finds it and does nothing. A partition's floor is the offset below which receipts have been
+//! pruned. To redrive a dead letter is to send it back to the queue.
 //!
 //! A receipt's key is the message id without its timestamp: `source`, which is a hash of group,
 //! topic id and partition, and `offset`. Its state is one of
@@ -20,39 +24,44 @@ use crate::Message;
 
 type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
-/// The quoted names. No statement on them is prepared under a name, which a pooler could mix up.
-pub(super) struct Tables {
+/// The quoted names of the tables. Statements on them are never prepared under a name, because a
+/// connection pooler could mix such names up.
+pub(super) struct ReceiptTables {
     receipts: String,
     floors: String,
 }
 
-/// What names a message's receipt.
+/// The primary key of a message's receipt.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Key {
+pub(super) struct ReceiptKey {
     pub source: String,
     offset: Offset,
 }
 
-/// Below this offset a partition's receipts are pruned, and every message is finished.
+/// The offset below which a partition's messages are all finished and its receipts are pruned.
+/// `generation` counts the partition's seeks and re-creations up to when the floor was set.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Floor {
     pub generation: i64,
     pub offset: Offset,
 }
 
-/// What the tables say of a message.
+/// What the tables say about a message that is about to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
-    /// It has had no effect, and this transaction holds its receipt.
-    Ours,
+pub(super) enum ReceiptStatus {
+    /// The message has had no effect yet, and this transaction now holds its receipt.
+    Acquired,
+    /// The message has already had its effect, or lies below the floor.
     Finished,
+    /// The message was given up on, and may run only if it is redriven.
     Dead,
-    /// Its partition was moved, and no worker has compared that with the floor yet.
+    /// A seek or a reset has moved the partition, and no worker has compared its new offset with
+    /// the floor yet.
     Moved,
 }
 
-impl Key {
-    /// A redriven message keeps its id, and so its receipt.
+impl ReceiptKey {
+    /// Derives the key from a message id. A redriven message keeps its id, and so its receipt.
     pub fn of(id: &str) -> Self {
         let mut parts = id.rsplitn(3, '_').skip(1);
         match (parts.next().and_then(|offset| offset.parse().ok()), parts.next()) {
@@ -66,8 +75,8 @@ impl Key {
     }
 }
 
-impl Tables {
-    /// The name is `table` or `schema.table`, and is folded to lower case as SQL would.
+impl ReceiptTables {
+    /// Takes the name as `table` or `schema.table`, and folds it to lower case as SQL would.
     pub fn new(name: &str) -> Self {
         let name = name.to_lowercase().replace('.', "\".\"");
         Self { receipts: format!("\"{name}\""), floors: format!("\"{name}_floors\"") }
@@ -75,11 +84,11 @@ impl Tables {
 
     /// Creates the tables if they are missing, and finds out whether they can be read.
     pub async fn prepare(&self, transaction: &Transaction<'_>) -> Result<(), Error> {
-        // Asked first, since even IF NOT EXISTS needs the right to create.
+        // Check first, because even CREATE TABLE IF NOT EXISTS needs the right to create.
         let missing = "SELECT WHERE to_regclass($1) IS NULL OR to_regclass($2) IS NULL";
         let names: Params<'_> = &[(&self.receipts, Type::TEXT), (&self.floors, Type::TEXT)];
         if !transaction.query_typed(missing, names).await?.is_empty() {
-            transaction.batch_execute(&self.definition()).await?;
+            transaction.batch_execute(&self.create_tables_sql()).await?;
         }
         try_join(self.read_floors(transaction, &[]), self.read_dead(transaction, &[], &[])).await?;
         Ok(())
@@ -88,9 +97,10 @@ impl Tables {
     async fn insert(
         &self,
         transaction: &Transaction<'_>,
-        messages: &[(&Message, &Key)],
+        messages: &[(&Message, &ReceiptKey)],
     ) -> Result<Vec<Row>, Error> {
-        // Updating locks a receipt that is there, so it cannot be pruned before `read_dead`.
+        // ON CONFLICT DO UPDATE locks an existing receipt, so that it cannot be pruned before
+        // `read_dead` looks at it.
         let sql = format!(
             r#"INSERT INTO {} AS old (source, "offset", state)
                SELECT * FROM unnest($1, $2, $3)
@@ -135,8 +145,9 @@ impl Tables {
         transaction.query_typed(&sql, params).await
     }
 
-    /// The lock is there because two sessions that create one table at once collide.
-    fn definition(&self) -> String {
+    /// The SQL that creates the tables. It takes a lock, because two connections that create the
+    /// same table at once would collide.
+    fn create_tables_sql(&self) -> String {
         let Self { receipts, floors } = self;
         format!(
             r#"SELECT pg_advisory_xact_lock(hashtext('offramp tables'));
@@ -151,54 +162,58 @@ impl Tables {
     }
 }
 
-impl fmt::Display for Tables {
+impl fmt::Display for ReceiptTables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} and {}", self.receipts, self.floors)
     }
 }
 
-impl Tables {
-    /// Inserts the messages' receipts. The transaction may go on only if all are [`Finding::Ours`].
-    pub async fn take(
+impl ReceiptTables {
+    /// Inserts the messages' receipts, and returns the status of each. The transaction may go on
+    /// only if all are [`ReceiptStatus::Acquired`].
+    pub async fn acquire(
         &self,
         transaction: &Transaction<'_>,
-        messages: &[(&Message, &Key)],
-    ) -> Result<Vec<Finding>, Error> {
-        // In one order everywhere, so that two workers with the same messages do not deadlock.
+        messages: &[(&Message, &ReceiptKey)],
+    ) -> Result<Vec<ReceiptStatus>, Error> {
+        // Insert in sorted order, so that two workers with the same messages cannot deadlock.
         let mut sorted = messages.to_vec();
         sorted.sort_unstable_by_key(|(_, key)| *key);
         let mut sources: Vec<_> = sorted.iter().map(|(_, key)| key.source.as_str()).collect();
         let offsets: Vec<_> = sorted.iter().map(|(_, key)| key.offset).collect();
         sources.dedup();
-        // The floor is read by a later statement than the insert, and so with a later snapshot:
-        // if the insert found no receipt because it was pruned, this sees the floor that did it.
+        // The floors are read after the insert, and so with a later snapshot. If the insert found
+        // no receipt because it had just been pruned, this read sees the raised floor.
         let (inserted, floors) =
             try_join(self.insert(transaction, &sorted), self.read_floors(transaction, &sources))
                 .await?;
         let floor = |row: &Row| (row.get(0), Floor { generation: row.get(1), offset: row.get(2) });
         let floors: HashMap<String, Floor> = floors.iter().map(floor).collect();
         let all_inserted = inserted.len() == messages.len();
-        let (mut ours, mut dead) = (HashSet::new(), HashSet::new());
+        let (mut acquired, mut dead) = (HashSet::new(), HashSet::new());
         if !all_inserted {
-            ours.extend(inserted.iter().map(Key::read));
+            acquired.extend(inserted.iter().map(ReceiptKey::read));
             let rows = self.read_dead(transaction, &sources, &offsets).await?;
-            dead.extend(rows.iter().map(Key::read));
+            dead.extend(rows.iter().map(ReceiptKey::read));
         }
-        let find = |&(message, key): &(&Message, &Key)| match floors
+        let find = |&(message, key): &(&Message, &ReceiptKey)| match floors
             .get(&key.source)
             .filter(|_| !message.is_redriven())
         {
-            Some(floor) if i64::from(message.generation()) > floor.generation => Finding::Moved,
-            Some(floor) if key.offset < floor.offset => Finding::Finished,
-            _ if all_inserted || ours.contains(key) => Finding::Ours,
-            _ if dead.contains(key) => Finding::Dead,
-            _ => Finding::Finished,
+            Some(floor) if i64::from(message.generation()) > floor.generation => {
+                ReceiptStatus::Moved
+            }
+            Some(floor) if key.offset < floor.offset => ReceiptStatus::Finished,
+            _ if all_inserted || acquired.contains(key) => ReceiptStatus::Acquired,
+            _ if dead.contains(key) => ReceiptStatus::Dead,
+            _ => ReceiptStatus::Finished,
         };
         Ok(messages.iter().map(find).collect())
     }
 
-    /// Raises a floor to the commit and prunes what is below. Gives the floor as it was.
-    pub async fn raise(
+    /// Raises a partition's floor to the commit, and prunes the receipts below it. Returns the
+    /// previous floor.
+    pub async fn raise_floor(
         &self,
         transaction: &Transaction<'_>,
         source: &str,
@@ -241,7 +256,7 @@ impl Tables {
 }
 
 fn state(message: &Message) -> &'static str {
-    match (message.is_given_up(), message.is_redriven()) {
+    match (message.is_receipt_check(), message.is_redriven()) {
         (true, _) => "dead",
         (false, true) => "redriven",
         (false, false) => "done",
@@ -254,7 +269,7 @@ mod tests {
 
     #[test]
     fn a_key_is_the_id_without_its_timestamp() {
-        assert_eq!(Key::of("mA_b-_7_-1"), Key { source: "mA_b-".into(), offset: 7 });
-        assert_eq!(Key::of("foreign"), Key { source: "foreign".into(), offset: 0 });
+        assert_eq!(ReceiptKey::of("mA_b-_7_-1"), ReceiptKey { source: "mA_b-".into(), offset: 7 });
+        assert_eq!(ReceiptKey::of("foreign"), ReceiptKey { source: "foreign".into(), offset: 0 });
     }
 }

@@ -1,4 +1,5 @@
-//! `type = "postgres"`: one statement for each message.
+//! The built-in `postgres` handler, which runs one configured SQL statement for each message. This
+//! file supplies that [`Effect`]; the parent module adds transactions and receipts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,36 +12,36 @@ use offramp_store::Stores;
 use tokio::time::timeout;
 use tokio_postgres::{Statement, Transaction};
 
-use super::fault::explain;
+use super::error::explain;
 use super::pool::begin;
-use super::{Address, Effect, Fault, Setup, params, start};
+use super::{ConnectionSetup, DatabaseAddress, Effect, TransactionError, params, start};
 use crate::{Message, engine};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The handler, with its settings checked.
-pub(crate) struct Sql {
-    setup: Box<Setup>,
-    effect: Execute,
+/// The `postgres` handler with its settings checked, ready to run.
+pub(crate) struct StatementHandler {
+    setup: Box<ConnectionSetup>,
+    effect: StatementEffect,
 }
 
 #[derive(Clone)]
-struct Execute {
+struct StatementEffect {
     params: Arc<[Param]>,
     min_rows: u64,
 }
 
-impl Sql {
+impl StatementHandler {
     pub fn new(queue: &Queue, settings: &Postgres) -> Result<Self, Error> {
-        let address = Address::new(&settings.url.expose()?, settings.ca_file.as_deref())
+        let address = DatabaseAddress::new(&settings.url.expose()?, settings.ca_file.as_deref())
             .map_err(|problem| settings.url.error(problem))?;
         let statement = Some((settings.statement.clone(), settings.params.len()));
         Ok(Self {
-            setup: Box::new(Setup {
+            setup: Box::new(ConnectionSetup {
                 statement,
-                ..Setup::new(queue, address, &settings.receipts_table)
+                ..ConnectionSetup::new(queue, address, &settings.receipts_table)
             }),
-            effect: Execute {
+            effect: StatementEffect {
                 params: settings.params.as_slice().into(),
                 min_rows: settings.min_rows,
             },
@@ -53,13 +54,13 @@ impl Sql {
     }
 }
 
-/// Connects and tries the statement, in a transaction that is rolled back. The outer error
-/// is a wrong setting; within are the server's name, or why it will not do.
+/// Connects and checks the statement, in a transaction that is rolled back. The outer error is a
+/// wrong setting. The inner result is the server's name, or why the server cannot be used.
 pub async fn reach_postgres(
     queue: &Queue,
     settings: &Postgres,
 ) -> Result<Result<String, String>, Error> {
-    let Sql { setup, .. } = Sql::new(queue, settings)?;
+    let StatementHandler { setup, .. } = StatementHandler::new(queue, settings)?;
     let attempt = async {
         let (mut client, _task) = setup.address.connect(CHECK_TIMEOUT).await?;
         let transaction = begin(&mut client).await.map_err(|error| explain(&error))?;
@@ -71,8 +72,8 @@ pub async fn reach_postgres(
     Ok(result.map_err(|error| format!("{name}: {error}")).map(|()| name))
 }
 
-impl Effect for Execute {
-    const IS_ALL_SQL: bool = true;
+impl Effect for StatementEffect {
+    const IS_FULLY_TRANSACTIONAL: bool = true;
 
     async fn apply(
         &mut self,
@@ -80,30 +81,30 @@ impl Effect for Execute {
         prepared: Option<&Statement>,
         messages: &[&Message],
         applied: &mut usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TransactionError> {
         let statement = prepared.expect("each transaction prepares the statement");
-        // All are sent before the first answer is read, so the round trips overlap.
-        let (mut answers, mut refusal) = (FuturesOrdered::new(), Ok(()));
+        // Send every statement before reading the first result, so that the round trips overlap.
+        let (mut executions, mut rejection) = (FuturesOrdered::new(), Ok(()));
         for message in messages {
             let params = self.params.iter().zip(statement.params());
             let filled = params.map(|(param, kind)| params::fill(param, kind, message));
             match filled.collect::<Result<Vec<_>, _>>() {
-                Ok(values) => answers.push_back(transaction.execute_raw(statement, values)),
+                Ok(values) => executions.push_back(transaction.execute_raw(statement, values)),
                 Err(error) => {
-                    refusal = Err(Fault::reject(error));
+                    rejection = Err(TransactionError::reject(error));
                     break;
                 }
             }
         }
-        while let Some(rows) = answers.next().await {
+        while let Some(rows) = executions.next().await {
             let (rows, min_rows) = (rows?, self.min_rows);
             if rows < min_rows {
-                return Err(Fault::retry(format!(
+                return Err(TransactionError::retry(format!(
                     "the statement affected {rows} rows, and min_rows is {min_rows}"
                 )));
             }
             *applied += 1;
         }
-        refusal
+        rejection
     }
 }

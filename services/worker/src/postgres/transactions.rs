@@ -1,7 +1,10 @@
-//! Lets the messages of a call share a transaction, without sharing each other's failures.
+//! Runs the messages of one handler call in as few transactions as possible, without letting one
+//! message's failure fail the others.
 //!
-//! A message that fails is taken out, and the others run again without it. One that is slow goes
-//! back and gets a call of its own. Transactions that meet in the same rows take turns.
+//! A message that fails is taken out, and the others run again without it. A slow message is
+//! returned to the queue and later gets a call of its own. When transactions contend for the same
+//! rows, they run one at a time for a while. Under exactly-once each transaction also inserts its
+//! messages' receipts, the rows that keep them from taking effect twice.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -14,344 +17,384 @@ use offramp_core::{Delivery, Outcome};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Effect;
-use super::fault::{Fault, Kind, explain, is_name_taken};
-use super::floors::Keeper;
-use super::pool::{Connection, Loan, Pool, begin};
-use super::receipts::{Finding, Key};
+use super::error::{TransactionError, TransactionErrorKind, explain, is_name_taken};
+use super::floors::FloorTask;
+use super::pool::{DatabaseConnection, Pool, PooledConnection, begin};
+use super::receipts::{ReceiptKey, ReceiptStatus};
 use crate::{Message, engine};
 
-const BATCH: usize = 256;
-/// A call is sized to take this long, and its transaction is given up after ten times as long.
-const CALL_TIME: Duration = Duration::from_millis(100);
-/// How long transactions take turns after two have met. Then they try side by side again.
-const TURNS: Duration = Duration::from_secs(30);
-const MAX_SLOW: usize = 4096;
-/// Keeps the messages of a moved partition from spinning while its floor is looked at.
+const MAX_CALL_SIZE: usize = 256;
+/// A call is sized to take this long. A shared transaction is abandoned after ten times as long.
+const TARGET_CALL_TIME: Duration = Duration::from_millis(100);
+/// How long transactions run one at a time after contention, before they try in parallel again.
+const SERIALIZE_FOR: Duration = Duration::from_secs(30);
+const MAX_SLOW_IDS: usize = 4096;
+/// A delay that keeps the messages of a partition from being retried in a tight loop after a seek,
+/// until the floor task has checked the new offset.
 const MOVED_PAUSE: Duration = Duration::from_millis(100);
 
-/// What a worker's slots have in common.
-pub(super) struct Shared {
+/// What all of a worker's slots share.
+pub(super) struct TransactionContext {
     pool: Arc<Pool>,
-    floors: Option<Keeper>,
+    floors: Option<FloorTask>,
     at_most_once: bool,
-    call_time: Duration,
-    /// The advisory lock by which all workers of the group take turns.
-    turn: i64,
-    lessons: Mutex<Lessons>,
+    target_call_time: Duration,
+    /// The key of the advisory lock that serializes transactions across the group's workers.
+    advisory_lock_key: i64,
+    history: Mutex<ContentionHistory>,
 }
 
-struct Lessons {
-    turns_until: Instant,
-    /// The ids of messages that have held a transaction up.
-    slow: HashSet<String>,
+/// What this worker has learned from contended and slow transactions.
+struct ContentionHistory {
+    serialize_until: Instant,
+    /// The ids of messages that have held up a shared transaction, and so must run alone.
+    slow_ids: HashSet<String>,
 }
 
-pub(crate) struct Transactions<E> {
-    shared: Arc<Shared>,
+pub(crate) struct TransactionRunner<E> {
+    context: Arc<TransactionContext>,
     effect: E,
-    /// Kept here so that a call that is dropped can be interrupted.
-    loan: Option<Loan>,
+    /// The connection in use. It is stored here so that it can be interrupted if the call is
+    /// dropped.
+    pooled: Option<PooledConnection>,
 }
 
 /// The messages of one transaction.
-struct Group<'a> {
-    messages: Vec<(&'a Message, &'a Key)>,
-    /// Other messages wait for this transaction.
-    has_company: bool,
-    takes_turn: bool,
+struct TransactionGroup<'a> {
+    messages: Vec<(&'a Message, &'a ReceiptKey)>,
+    /// Whether the call has other messages, which a slow one would hold up.
+    is_shared: bool,
+    /// Whether to take the advisory lock first, and so run one transaction at a time.
+    is_serialized: bool,
 }
 
-/// How a transaction ended. Only `Committed`, and perhaps `Unknown`, has left anything behind.
-enum End {
+/// How a transaction ended. Only `Committed`, and possibly `CommitUnknown`, has changed any data.
+enum TransactionResult {
     Committed,
-    /// Not every message may run.
-    Found(Vec<Finding>),
-    /// For a reason that is no message's fault.
+    /// The receipts show that some of the messages may not run.
+    ReceiptConflict(Vec<ReceiptStatus>),
+    /// The database could not be used, for a reason that is no message's fault.
     Unavailable(String),
-    /// In the effect of this message, or after the last.
-    Failed(Option<usize>, Fault),
-    /// Its statement's name was taken, so it is tried again.
+    /// The effect of the message at this index failed. `None` means a failure after the last one.
+    Failed(Option<usize>, TransactionError),
+    /// The prepared statement's name was in use, so the transaction is tried again.
     NameTaken,
-    /// The commit's answer was lost.
-    Unknown(String),
-    /// It took too long for a shared one, at this message if it got to any.
+    /// The connection was lost while committing, so the commit may or may not have happened.
+    CommitUnknown(String),
+    /// A shared transaction took too long, at the message with this index if it was applying one.
     Slow(Option<usize>),
 }
 
-impl End {
+impl TransactionResult {
     fn before_effects(error: tokio_postgres::Error) -> Self {
         let (is_name_taken, text) = (is_name_taken(&error), explain(&error));
-        match Fault::from(error).kind {
+        match TransactionError::from(error).kind {
             _ if is_name_taken => Self::NameTaken,
-            // Preparing waits for the tables' locks, as running does.
-            Kind::Contended => Self::Slow(None),
+            // Preparing a statement waits for table locks too, so it can time out on one.
+            TransactionErrorKind::Contended => Self::Slow(None),
             _ => Self::Unavailable(text),
         }
     }
 }
 
-impl Shared {
-    pub fn new(queue: &Queue, pool: Arc<Pool>, floors: Option<Keeper>) -> Self {
+impl TransactionContext {
+    pub fn new(queue: &Queue, pool: Arc<Pool>, floors: Option<FloorTask>) -> Self {
         Self {
             pool,
             floors,
             at_most_once: queue.delivery == Delivery::AtMostOnce,
-            call_time: CALL_TIME.min(queue.timeout / 40),
-            turn: queue
+            target_call_time: TARGET_CALL_TIME.min(queue.timeout / 40),
+            advisory_lock_key: queue
                 .group
                 .bytes()
                 .fold(0, |hash, byte| (hash * 257 + i64::from(byte)) % (1 << 53)),
-            lessons: Mutex::new(Lessons { turns_until: Instant::now(), slow: HashSet::new() }),
+            history: Mutex::new(ContentionHistory {
+                serialize_until: Instant::now(),
+                slow_ids: HashSet::new(),
+            }),
         }
     }
 
-    fn patience(&self) -> Duration {
-        self.call_time * 10
+    fn time_limit(&self) -> Duration {
+        self.target_call_time * 10
     }
 
-    /// Gives `None` when others have waited long enough for the work.
-    async fn with_patience<T>(
+    /// Runs `work`, and returns `None` if it holds up the call's other messages for too long.
+    async fn with_time_limit<T>(
         &self,
-        group: &Group<'_>,
+        group: &TransactionGroup<'_>,
         work: impl Future<Output = T>,
     ) -> Option<T> {
-        match group.has_company {
-            true => timeout(self.patience(), work).await.ok(),
+        match group.is_shared {
+            true => timeout(self.time_limit(), work).await.ok(),
             false => Some(work.await),
         }
     }
 
-    fn note_slow(&self, message: &Message) {
-        let slow = &mut self.lessons().slow;
-        if slow.len() >= MAX_SLOW {
-            slow.clear();
+    fn mark_slow(&self, message: &Message) {
+        let slow_ids = &mut self.history().slow_ids;
+        if slow_ids.len() >= MAX_SLOW_IDS {
+            slow_ids.clear();
         }
-        slow.insert(message.id());
+        slow_ids.insert(message.id());
     }
 
-    fn lessons(&self) -> MutexGuard<'_, Lessons> {
-        self.lessons.lock().unwrap_or_else(PoisonError::into_inner)
+    fn history(&self) -> MutexGuard<'_, ContentionHistory> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl<E: Effect> engine::Handler for Transactions<E> {
-    fn batch(&self) -> usize {
-        // Another's failure would have the function called twice for a message.
-        if self.shared.at_most_once && !E::IS_ALL_SQL { 1 } else { BATCH }
+impl<E: Effect> engine::SlotHandler for TransactionRunner<E> {
+    fn max_call_size(&self) -> usize {
+        // If one message fails, the others run again. Under at-most-once that is allowed only if
+        // the rollback undoes all that they did.
+        if self.context.at_most_once && !E::IS_FULLY_TRANSACTIONAL { 1 } else { MAX_CALL_SIZE }
     }
 
-    fn call_time(&self) -> Option<Duration> {
-        Some(self.shared.call_time)
+    fn target_call_time(&self) -> Option<Duration> {
+        Some(self.context.target_call_time)
     }
 
-    fn narrow(&self, messages: &[Message]) -> Option<Range<usize>> {
-        let slow = &self.shared.lessons().slow;
-        if slow.is_empty() {
+    fn select_for_call(&self, messages: &[Message]) -> Option<Range<usize>> {
+        let slow_ids = &self.context.history().slow_ids;
+        if slow_ids.is_empty() {
             return None;
         }
-        messages.iter().position(|message| slow.contains(&message.id())).map(|n| n..n + 1)
+        messages.iter().position(|message| slow_ids.contains(&message.id())).map(|n| n..n + 1)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
         outcomes.resize(messages.len(), Outcome::Returned);
-        let keys: Vec<_> = messages.iter().map(|message| Key::of(&message.id())).collect();
-        let (mut groups, began) = (plan(messages, &keys), Instant::now());
+        let keys: Vec<_> = messages.iter().map(|message| ReceiptKey::of(&message.id())).collect();
+        let (mut groups, began) = (plan_transactions(messages, &keys), Instant::now());
         let mut is_moved = false;
-        while let Some(numbers) = groups.pop() {
-            if numbers.is_empty() {
+        while let Some(indexes) = groups.pop() {
+            if indexes.is_empty() {
                 continue;
             }
-            let has_company = messages.len() > 1;
-            let group = Group {
-                messages: numbers.iter().map(|&n| (&messages[n], &keys[n])).collect(),
-                has_company,
-                takes_turn: has_company && Instant::now() < self.shared.lessons().turns_until,
+            let is_shared = messages.len() > 1;
+            let group = TransactionGroup {
+                messages: indexes.iter().map(|&n| (&messages[n], &keys[n])).collect(),
+                is_shared,
+                is_serialized: is_shared && Instant::now() < self.context.history().serialize_until,
             };
-            let mut settle_all =
-                |outcome: Outcome| numbers.iter().for_each(|&n| outcomes[n] = outcome.clone());
+            let mut set_outcomes =
+                |outcome: Outcome| indexes.iter().for_each(|&n| outcomes[n] = outcome.clone());
             match self.transact(&group).await {
-                End::Committed if messages[numbers[0]].is_given_up() => {
-                    settle_all(Outcome::Reject { error: "it has no receipt".into() })
+                TransactionResult::Committed if messages[indexes[0]].is_receipt_check() => {
+                    set_outcomes(Outcome::Reject { error: "it has no receipt".into() })
                 }
-                End::Committed => settle_all(Outcome::Done),
-                End::Found(findings) => {
-                    is_moved |= findings.contains(&Finding::Moved);
-                    groups.push(sift(&numbers, findings, outcomes));
+                TransactionResult::Committed => set_outcomes(Outcome::Done),
+                TransactionResult::ReceiptConflict(statuses) => {
+                    is_moved |= statuses.contains(&ReceiptStatus::Moved);
+                    groups.push(filter_runnable(&indexes, statuses, outcomes));
                 }
-                End::Unknown(_) if self.shared.at_most_once => settle_all(Outcome::Cancelled),
-                End::Unknown(error) => settle_all(Outcome::Busy { after: None, error }),
-                End::Unavailable(error) => settle_all(Outcome::Unreached { error }),
-                End::NameTaken => groups.push(numbers),
-                End::Slow(Some(at)) => self.shared.note_slow(&messages[numbers[at]]),
-                End::Slow(None) => {}
-                End::Failed(culprit, fault) if fault.kind == Kind::Contended && has_company => {
-                    self.shared.lessons().turns_until = Instant::now() + TURNS;
-                    match culprit.filter(|_| group.takes_turn) {
-                        // It was not one of ours that was in the way.
+                TransactionResult::CommitUnknown(_) if self.context.at_most_once => {
+                    set_outcomes(Outcome::Cancelled)
+                }
+                TransactionResult::CommitUnknown(error) => {
+                    set_outcomes(Outcome::Busy { after: None, error })
+                }
+                TransactionResult::Unavailable(error) => set_outcomes(Outcome::Unreached { error }),
+                TransactionResult::NameTaken => groups.push(indexes),
+                TransactionResult::Slow(Some(at)) => self.context.mark_slow(&messages[indexes[at]]),
+                TransactionResult::Slow(None) => {}
+                TransactionResult::Failed(failed_at, error)
+                    if error.kind == TransactionErrorKind::Contended && is_shared =>
+                {
+                    self.context.history().serialize_until = Instant::now() + SERIALIZE_FOR;
+                    match failed_at.filter(|_| group.is_serialized) {
+                        // Offramp's transactions already ran one at a time, so another program
+                        // holds the lock that this message needs.
                         Some(at) => {
-                            self.shared.note_slow(&messages[numbers[at]]);
-                            groups.extend(around(&numbers, at));
+                            self.context.mark_slow(&messages[indexes[at]]);
+                            groups.extend(split_around(&indexes, at));
                         }
-                        None => groups.push(numbers),
+                        None => groups.push(indexes),
                     }
                 }
-                End::Failed(_, fault) if numbers.len() == 1 => settle_all(fault.outcome),
-                End::Failed(Some(at), fault) if fault.kind != Kind::Aborted => {
-                    outcomes[numbers[at]] = fault.outcome;
-                    groups.extend(around(&numbers, at));
+                TransactionResult::Failed(_, error) if indexes.len() == 1 => {
+                    set_outcomes(error.outcome)
                 }
-                End::Failed(..) => groups.extend(halves(&numbers)),
+                TransactionResult::Failed(Some(at), error)
+                    if error.kind != TransactionErrorKind::Aborted =>
+                {
+                    outcomes[indexes[at]] = error.outcome;
+                    groups.extend(split_around(&indexes, at));
+                }
+                TransactionResult::Failed(..) => groups.extend(halves(&indexes)),
             }
-            // Those that are done must not wait for the rest, which goes back.
-            if began.elapsed() >= self.shared.patience() {
+            // Finished messages must not wait long for their report. The rest keep the outcome
+            // `Returned`, and go back to the queue.
+            if began.elapsed() >= self.context.time_limit() {
                 break;
             }
         }
         if let ([message], [Outcome::Done | Outcome::Reject { .. }]) = (messages, &outcomes[..]) {
-            self.shared.lessons().slow.remove(&message.id());
+            self.context.history().slow_ids.remove(&message.id());
         }
-        if is_moved && let Some(floors) = &self.shared.floors {
+        if is_moved && let Some(floors) = &self.context.floors {
             floors.wake();
             sleep(MOVED_PAUSE).await;
         }
     }
 
-    async fn abandon(&mut self) {
-        if let Some(loan) = self.loan.take() {
-            self.shared.pool.interrupt(loan).await;
+    async fn abort_call(&mut self) {
+        if let Some(pooled) = self.pooled.take() {
+            self.context.pool.interrupt(pooled).await;
         }
     }
 }
 
-impl<E: Effect> Transactions<E> {
-    pub(super) fn new(shared: Arc<Shared>, effect: E) -> Self {
-        Self { shared, effect, loan: None }
+impl<E: Effect> TransactionRunner<E> {
+    pub(super) fn new(context: Arc<TransactionContext>, effect: E) -> Self {
+        Self { context, effect, pooled: None }
     }
 
-    async fn transact(&mut self, group: &Group<'_>) -> End {
-        let loan = match self.shared.pool.borrow().await {
-            Ok(loan) => self.loan.insert(loan),
-            Err(error) => return End::Unavailable(error),
+    async fn transact(&mut self, group: &TransactionGroup<'_>) -> TransactionResult {
+        let pooled = match self.context.pool.acquire().await {
+            Ok(pooled) => self.pooled.insert(pooled),
+            Err(error) => return TransactionResult::Unavailable(error),
         };
-        let end = transact(&self.shared, &mut self.effect, &mut loan.connection, group).await;
-        let loan = self.loan.take().expect("it was just borrowed");
-        match &end {
-            End::Slow(_) => self.shared.pool.interrupt(loan).await,
-            End::Unavailable(_) | End::Unknown(_) => drop(loan),
-            End::Failed(_, Fault { kind: Kind::Lost, .. }) => drop(loan),
-            End::Failed(_, Fault { kind: Kind::Outdated, .. }) => self.shared.pool.start_over(loan),
-            _ => self.shared.pool.give_back(loan),
+        let result = transact(&self.context, &mut self.effect, &mut pooled.connection, group).await;
+        let pooled = self.pooled.take().expect("the connection was stored above");
+        match &result {
+            TransactionResult::Slow(_) => self.context.pool.interrupt(pooled).await,
+            TransactionResult::Unavailable(_) | TransactionResult::CommitUnknown(_) => drop(pooled),
+            TransactionResult::Failed(
+                _,
+                TransactionError { kind: TransactionErrorKind::ConnectionLost, .. },
+            ) => drop(pooled),
+            TransactionResult::Failed(
+                _,
+                TransactionError { kind: TransactionErrorKind::Outdated, .. },
+            ) => self.context.pool.discard_with_idle(pooled),
+            _ => self.context.pool.release(pooled),
         }
-        end
+        result
     }
 }
 
-/// Dropping the transaction sends its rollback, ahead of whatever uses the connection next.
+/// Runs one transaction. Every early return drops it, which sends a rollback ahead of whatever uses
+/// the connection next.
 async fn transact<E: Effect>(
-    shared: &Shared,
+    context: &TransactionContext,
     effect: &mut E,
-    connection: &mut Connection,
-    group: &Group<'_>,
-) -> End {
-    let Connection { client, is_committing, .. } = connection;
+    connection: &mut DatabaseConnection,
+    group: &TransactionGroup<'_>,
+) -> TransactionResult {
+    let DatabaseConnection { client, is_committing, .. } = connection;
     let transaction = match begin(client).await {
         Ok(transaction) => transaction,
-        Err(error) => return End::Unavailable(explain(&error)),
+        Err(error) => return TransactionResult::Unavailable(explain(&error)),
     };
     let (mut applied, mut is_applying) = (0, false);
     let work = async {
         let receipts = async {
-            match &shared.pool.setup.tables {
-                Some(receipts) => receipts.take(&transaction, &group.messages).await,
+            match &context.pool.setup.tables {
+                Some(receipts) => receipts.acquire(&transaction, &group.messages).await,
                 None => Ok(Vec::new()),
             }
         };
-        let company = async {
-            if !group.has_company {
+        let lock_setup = async {
+            if !group.is_shared {
                 return Ok(());
             }
-            // Sooner than PostgreSQL would look for a deadlock.
+            // Give up on a lock sooner than PostgreSQL would start looking for a deadlock.
             let mut sql =
-                format!("SET LOCAL lock_timeout = {}", 1 + shared.patience().as_millis() / 4);
-            if group.takes_turn {
-                sql = format!("SELECT pg_advisory_xact_lock({}); {sql}", shared.turn);
+                format!("SET LOCAL lock_timeout = {}", 1 + context.time_limit().as_millis() / 4);
+            if group.is_serialized {
+                sql = format!("SELECT pg_advisory_xact_lock({}); {sql}", context.advisory_lock_key);
             }
             transaction.batch_execute(&sql).await
         };
-        let settings = transaction.batch_execute(&shared.pool.settings);
+        let settings = transaction.batch_execute(&context.pool.settings);
         let messages: Vec<_> = group.messages.iter().map(|(message, _)| *message).collect();
         let statement = async {
-            match messages[0].is_given_up() {
+            match messages[0].is_receipt_check() {
                 true => Ok(None),
-                false => shared.pool.setup.prepare_statement(&transaction).await,
+                false => context.pool.setup.prepare_statement(&transaction).await,
             }
         };
-        let (_, findings, _, statement) =
-            try_join4(settings, receipts, company, statement).await.map_err(End::before_effects)?;
-        if findings.iter().any(|finding| *finding != Finding::Ours) {
-            return Err(End::Found(findings));
+        let (_, statuses, _, statement) = try_join4(settings, receipts, lock_setup, statement)
+            .await
+            .map_err(TransactionResult::before_effects)?;
+        if statuses.iter().any(|status| *status != ReceiptStatus::Acquired) {
+            return Err(TransactionResult::ReceiptConflict(statuses));
         }
-        if messages[0].is_given_up() {
+        if messages[0].is_receipt_check() {
             return Ok(());
         }
         is_applying = true;
         let result = effect.apply(&transaction, statement.as_ref(), &messages, &mut applied).await;
-        result.map_err(|fault| End::Failed((applied < messages.len()).then_some(applied), fault))
+        result.map_err(|error| {
+            TransactionResult::Failed((applied < messages.len()).then_some(applied), error)
+        })
     };
-    match shared.with_patience(group, work).await {
+    match context.with_time_limit(group, work).await {
         Some(Ok(())) => {}
-        Some(Err(end)) => return end,
+        Some(Err(result)) => return result,
         None => {
-            return End::Slow((is_applying && applied < group.messages.len()).then_some(applied));
+            return TransactionResult::Slow(
+                (is_applying && applied < group.messages.len()).then_some(applied),
+            );
         }
     }
     *is_committing = true;
     let committed = transaction.commit().await;
     *is_committing = false;
-    match committed.map_err(Fault::from) {
-        Ok(()) => End::Committed,
-        Err(fault) if fault.kind == Kind::Lost => End::Unknown(fault.text().to_owned()),
-        Err(fault) => End::Failed(None, fault),
+    match committed.map_err(TransactionError::from) {
+        Ok(()) => TransactionResult::Committed,
+        Err(error) if error.kind == TransactionErrorKind::ConnectionLost => {
+            TransactionResult::CommitUnknown(error.text().to_owned())
+        }
+        Err(error) => TransactionResult::Failed(None, error),
     }
 }
 
-/// The first transactions, the last of which runs first: the messages that are to run, and those
-/// whose receipts are only looked for.
-fn plan(messages: &[Message], keys: &[Key]) -> Vec<Vec<usize>> {
-    // A letter that was redriven twice must meet its own receipt in a later transaction.
+/// Splits a call into its first transactions: the messages to run, and those whose receipts are
+/// only to be checked. The result is a stack, so the last runs first.
+fn plan_transactions(messages: &[Message], keys: &[ReceiptKey]) -> Vec<Vec<usize>> {
+    // A dead letter that was sent back twice appears twice with one receipt key. The second copy is
+    // left out, so that it finds the first one's receipt in a later transaction.
     let mut seen = HashSet::with_capacity(keys.len());
-    let (given_up, mut open): (Vec<_>, Vec<_>) = (0..messages.len())
+    let (receipt_checks, mut runnable): (Vec<_>, Vec<_>) = (0..messages.len())
         .filter(|&n| seen.insert(&keys[n]))
-        .partition(|&n| messages[n].is_given_up());
-    // Where keys name rows, every transaction then locks them in the same order.
-    open.sort_by_cached_key(|&n| messages[n].key());
-    vec![open, given_up]
+        .partition(|&n| messages[n].is_receipt_check());
+    // Sort by Kafka key. Where keys identify rows, all transactions then lock in the same order.
+    runnable.sort_by_cached_key(|&n| messages[n].key());
+    vec![runnable, receipt_checks]
 }
 
-/// Settles the messages that may not run, and gives the others.
-fn sift(numbers: &[usize], findings: Vec<Finding>, outcomes: &mut [Outcome]) -> Vec<usize> {
-    let mut ours = Vec::new();
-    for (&n, finding) in numbers.iter().zip(findings) {
-        match finding {
-            Finding::Ours => ours.push(n),
-            Finding::Finished => outcomes[n] = Outcome::Done,
-            Finding::Dead => {
+/// Sets the outcomes of the messages whose receipts forbid running, and returns the others.
+fn filter_runnable(
+    indexes: &[usize],
+    statuses: Vec<ReceiptStatus>,
+    outcomes: &mut [Outcome],
+) -> Vec<usize> {
+    let mut runnable = Vec::new();
+    for (&n, status) in indexes.iter().zip(statuses) {
+        match status {
+            ReceiptStatus::Acquired => runnable.push(n),
+            ReceiptStatus::Finished => outcomes[n] = Outcome::Done,
+            ReceiptStatus::Dead => {
                 let error = "it was given up before, and runs only if its dead letter is redriven";
                 outcomes[n] = Outcome::Reject { error: error.into() };
             }
-            Finding::Moved => {}
+            ReceiptStatus::Moved => {}
         }
     }
-    ours
+    runnable
 }
 
-/// What is left without one message. Halving the untried keeps many failures cheap.
-fn around(numbers: &[usize], at: usize) -> [Vec<usize>; 3] {
-    let [last, next] = halves(&numbers[at + 1..]);
-    [last, next, numbers[..at].to_vec()]
+/// The transactions to try without the message at `at`, as a stack. The untried messages are split
+/// in half, which keeps the cost down when many of them fail.
+fn split_around(indexes: &[usize], at: usize) -> [Vec<usize>; 3] {
+    let [last, next] = halves(&indexes[at + 1..]);
+    [last, next, indexes[..at].to_vec()]
 }
 
-fn halves(numbers: &[usize]) -> [Vec<usize>; 2] {
-    let (first, second) = numbers.split_at(numbers.len() / 2);
+fn halves(indexes: &[usize]) -> [Vec<usize>; 2] {
+    let (first, second) = indexes.split_at(indexes.len() / 2);
     [second.to_vec(), first.to_vec()]
 }

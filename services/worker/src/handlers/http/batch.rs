@@ -1,4 +1,5 @@
-//! A batch's request: its body, and how large it may be.
+//! Requests of the `http` handler that carry several messages: their JSON body, a limit on their
+//! size that is learned from the server, and reading the response.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,20 +11,21 @@ use super::client::describe;
 use crate::handlers::json;
 use crate::message::Message;
 
-/// Enough for the largest batch, with an error for each message.
-const REPLIES_LIMIT: usize = 16 << 20;
-/// About what a message's JSON takes beside its record.
-const FIELD_BYTES: usize = 200;
-/// The limit doubles this often, since the server's may have been raised.
-const GROWTH: Duration = Duration::from_secs(30);
+/// The largest response that is read. It has room for an error for every message of a request.
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
+/// Roughly how many bytes a message's JSON adds to the size of its record.
+const JSON_OVERHEAD_BYTES: usize = 200;
+/// The size limit doubles this often, in case the server's own limit has been raised.
+const DOUBLING_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How large a batch the server is thought to take, and when it last refused one.
+/// How many bytes the server is thought to accept, and when it last refused a request as too large.
+/// There is no limit until the first refusal.
 #[derive(Default)]
 pub(super) struct SizeLimit(Mutex<Option<(usize, Instant)>>);
 
 impl SizeLimit {
-    /// How many of the messages fit in a request, unless all do. One always does.
-    pub fn fitting(&self, messages: &[Message]) -> Option<usize> {
+    /// How many of the messages fit in a request, or `None` if all do. It is at least one.
+    pub fn count_that_fits(&self, messages: &[Message]) -> Option<usize> {
         if messages.len() == 1 {
             return None;
         }
@@ -35,7 +37,7 @@ impl SizeLimit {
         too_many.map(|count| count.max(1))
     }
 
-    /// Notes that the server has refused this batch as too large.
+    /// Lowers the limit to at most half the size of these messages, which the server has refused.
     pub fn lower_below(&self, messages: &[Message]) {
         let limit = self.current().min(messages.iter().map(size).sum::<usize>() / 2);
         *self.lock() = Some((limit, Instant::now()));
@@ -43,7 +45,7 @@ impl SizeLimit {
 
     fn current(&self) -> usize {
         self.lock().map_or(usize::MAX, |(limit, since)| {
-            let doublings = since.elapsed().as_secs() / GROWTH.as_secs();
+            let doublings = since.elapsed().as_secs() / DOUBLING_INTERVAL.as_secs();
             limit.saturating_mul(2_usize.saturating_pow(doublings as u32))
         })
     }
@@ -54,7 +56,7 @@ impl SizeLimit {
 }
 
 fn size(message: &Message) -> usize {
-    message.fetched.claim.run.entries[message.position].bytes as usize + FIELD_BYTES
+    message.fetched.claim.run.entries[message.position].bytes as usize + JSON_OVERHEAD_BYTES
 }
 
 pub(super) fn body(messages: &[Message]) -> Bytes {
@@ -67,12 +69,13 @@ pub(super) fn body(messages: &[Message]) -> Bytes {
     body.into()
 }
 
-/// All of it or nothing: a body that was cut short must not pass for an empty one.
+/// Reads the whole body or fails. A truncated body must not be mistaken for an empty one, which
+/// would mean that every message succeeded.
 pub(super) async fn read_body(mut response: Response) -> Result<Vec<u8>, String> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(describe)? {
-        if body.len() + chunk.len() > REPLIES_LIMIT {
-            return Err(format!("the response is larger than {} MiB", REPLIES_LIMIT >> 20));
+        if body.len() + chunk.len() > MAX_RESPONSE_BYTES {
+            return Err(format!("the response is larger than {} MiB", MAX_RESPONSE_BYTES >> 20));
         }
         body.extend_from_slice(&chunk);
     }

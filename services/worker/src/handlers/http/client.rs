@@ -1,4 +1,5 @@
-//! Connections to the handler's server.
+//! Builds the HTTP client of the `http` handler from the queue's settings, and tests the connection
+//! for `offramp check`.
 
 use std::cell::Cell;
 use std::error::Error as _;
@@ -9,7 +10,8 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, ClientBuilder, Request, Response, Url, redirect};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Shorter than the keep-alive of common servers, so that few requests meet a closing connection.
+/// How long an idle connection is kept. This is shorter than the keep-alive of common servers, so
+/// that few requests go out on a connection that the server is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
 
 tokio::task_local! {
@@ -17,8 +19,8 @@ tokio::task_local! {
     static HAS_CONNECTED: Cell<bool>;
 }
 
-/// The URL, and the headers of every request.
-pub(super) fn target(settings: &offramp_config::Http) -> Result<(Url, HeaderMap), Error> {
+/// The URL to post to, and the headers that every request carries.
+pub(super) fn url_and_headers(settings: &offramp_config::Http) -> Result<(Url, HeaderMap), Error> {
     let url = Url::parse(&settings.url.expose()?).map_err(|error| settings.url.error(error))?;
     let mut headers = HeaderMap::new();
     let content_type = HeaderValue::try_from(&settings.content_type);
@@ -32,7 +34,7 @@ pub(super) fn target(settings: &offramp_config::Http) -> Result<(Url, HeaderMap)
         value.set_sensitive(true);
         headers.insert(HeaderName::try_from(name).map_err(|error| secret.error(error))?, value);
     }
-    // The builder turns a user and password in the URL into a header.
+    // Building a request moves a user and password from the URL into a header.
     let request = build(settings, &url, Client::builder())?.post(url).headers(headers).build();
     let request = request.map_err(|error| settings.url.error(describe(error)))?;
     Ok((request.url().clone(), request.headers().clone()))
@@ -44,14 +46,14 @@ pub(super) fn build(
     builder: ClientBuilder,
 ) -> Result<Client, Error> {
     offramp_runtime::install_tls_provider();
-    let note_connecting = tower::util::MapRequestLayer::new(|destination| {
+    let record_connect = tower::util::MapRequestLayer::new(|destination| {
         let _ = HAS_CONNECTED.try_with(|has_connected| has_connected.set(true));
         destination
     });
     let mut builder = builder
-        .connector_layer(note_connecting)
+        .connector_layer(record_connect)
         .redirect(redirect::Policy::none())
-        // It retries only over HTTP/2, but would copy every request to be able to.
+        // reqwest retries only over HTTP/2, but would copy every request to be able to.
         .retry(reqwest::retry::never().max_retries_per_request(0))
         .pool_idle_timeout(IDLE_TIMEOUT)
         .user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION")));
@@ -62,32 +64,33 @@ pub(super) fn build(
         let tls = offramp_runtime::trust_only(path).map_err(|error| settings.url.error(error))?;
         builder = builder.tls_backend_preconfigured(tls);
     } else if url.scheme() == "http" {
-        // No need to load the system's certificates, which a slim image may lack.
+        // Plain HTTP needs no system certificates, and a slim image may lack them.
         builder = builder.tls_certs_only([]);
     }
     builder.build().map_err(|error| settings.url.error(describe(error)))
 }
 
-/// Also says whether the request went over a connection that had been used before.
+/// Sends the request, and also returns whether it went over a reused connection.
 pub(super) async fn send(client: &Client, request: Request) -> (reqwest::Result<Response>, bool) {
     let sending = async { (client.execute(request).await, !HAS_CONNECTED.with(Cell::get)) };
     HAS_CONNECTED.scope(Cell::new(false), sending).await
 }
 
-/// Connects as the handler would, TLS included, and hangs up before any request. The inner error
-/// says why there was no connection.
+/// Connects as the handler would, TLS included, and disconnects before sending a request. The outer
+/// error is a wrong setting; the inner one says why connecting failed.
 pub async fn reach_http(settings: &offramp_config::Http) -> Result<Result<(), String>, Error> {
     const CONNECTED: &str = "connected, and hung up";
     let hang_up = tower::util::MapResultLayer::new(|connection: Result<_, tower::BoxError>| {
         connection.and(Err::<_, tower::BoxError>(CONNECTED.into()))
     });
-    let (url, _) = target(settings)?;
+    let (url, _) = url_and_headers(settings)?;
     let builder = Client::builder().connect_timeout(CONNECT_TIMEOUT).connector_layer(hang_up);
     let ending = build(settings, &url, builder)?.head(url).send().await.err().map(describe);
     Ok(ending.filter(|reason| !reason.ends_with(CONNECTED)).map_or(Ok(()), Err))
 }
 
-/// The first cause, and the server's address, but not the URL, which may hold a secret.
+/// Describes an error by its root cause and the server's address. The URL is left out because it
+/// may hold a secret.
 pub(super) fn describe(error: reqwest::Error) -> String {
     let address = error
         .url()

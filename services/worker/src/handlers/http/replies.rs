@@ -1,7 +1,8 @@
-//! What the body of a batch's 2xx says of each message.
+//! Turns the body of a 2xx response to a request with several messages into an outcome for each.
 //!
-//! Most servers answer something like `OK`, which means that all is done. Only a body that tries to
-//! give outcomes is held to their form, since taking a failure for success would lose a message.
+//! Most servers answer something like `OK`, which means that every message is done. A body that
+//! seems to give outcomes must have the documented form, or all its messages are retried, because
+//! mistaking a failure for success would lose a message.
 
 use std::time::Duration;
 
@@ -11,12 +12,12 @@ use offramp_core::text::decode_lossy;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::handlers::json::Reply;
-use crate::handlers::tail::Tail;
+use crate::handlers::json::HandlerReply;
+use crate::handlers::output_excerpt::OutputExcerpt;
 
 const FORM: &str = r#"a JSON array of replies, such as [{"id": "…", "outcome": "done"}]"#;
 
-/// One outcome for each id. `after` is the wait that the response's header asks for.
+/// Returns one outcome for each id. `after` is the delay from the `Retry-After` header.
 pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> Vec<Outcome> {
     let text = decode_lossy(body);
     let text = text.trim_ascii();
@@ -28,7 +29,7 @@ pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> 
     }
     let values: Result<Vec<Value>, _> =
         serde_json::Deserializer::from_str(text).into_iter().collect();
-    let fault = match values {
+    let problem = match values {
         Ok(values) if values.iter().any(|value| gives_outcome(value, ids)) => {
             "has outcomes in another form"
         }
@@ -36,18 +37,21 @@ pub(super) fn outcomes(body: &[u8], ids: &[String], after: Option<Duration>) -> 
         Err(_) if mentions_outcome(text, ids) => "has outcomes in another form",
         _ => return vec![Outcome::Done; ids.len()],
     };
-    let mut tail = Tail::default();
-    tail.push(body);
-    vec![retry(tail.explain(format_args!("the response {fault}, and must be {FORM}"))); ids.len()]
+    let mut excerpt = OutputExcerpt::default();
+    excerpt.push(body);
+    vec![
+        retry(excerpt.append_to(format_args!("the response {problem}, and must be {FORM}")));
+        ids.len()
+    ]
 }
 
 /// The outcomes by id, if the text is an array of replies.
 fn replies(text: &str, after: Option<Duration>) -> Option<HashMap<String, Outcome>> {
     let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
     let mut by_id = HashMap::default();
-    for mut reply in items.iter().filter_map(|item| Reply::parse(item.get())) {
+    for mut reply in items.iter().filter_map(|item| HandlerReply::parse(item.get())) {
         let known = by_id.entry(std::mem::take(&mut reply.id)).or_insert(Outcome::Done);
-        // Of two replies to one message, a failure is the safe one to believe.
+        // If a message has two replies, it is safer to believe the failure.
         if *known == Outcome::Done {
             *known = reply.outcome(after);
         }
@@ -55,7 +59,7 @@ fn replies(text: &str, after: Option<Duration>) -> Option<HashMap<String, Outcom
     (items.is_empty() || !by_id.is_empty()).then_some(by_id)
 }
 
-/// Whether an outcome stands beside one of the ids anywhere in the value.
+/// Whether anything in the value looks like an outcome for one of the ids.
 fn gives_outcome(value: &Value, ids: &[String]) -> bool {
     let is_id = |text: &str| ids.iter().any(|id| id == text);
     let names_id = |value: &Value| match value {
@@ -64,7 +68,7 @@ fn gives_outcome(value: &Value, ids: &[String]) -> bool {
     };
     let has_outcome = |value: &Value| match value {
         Value::Object(fields) => fields.keys().any(|name| name.eq_ignore_ascii_case("outcome")),
-        value => value.as_str().is_some_and(|text| Reply::OUTCOMES.contains(&text)),
+        value => value.as_str().is_some_and(|text| HandlerReply::OUTCOMES.contains(&text)),
     };
     match value {
         Value::Array(items) => items.iter().any(|item| gives_outcome(item, ids)),
@@ -74,7 +78,7 @@ fn gives_outcome(value: &Value, ids: &[String]) -> bool {
                     has_outcome(field) && is_id(name) || gives_outcome(field, ids)
                 })
         }
-        // Some frameworks encode a string of JSON once more.
+        // Some frameworks encode JSON twice, so look inside strings too.
         Value::String(text) if text.starts_with(['[', '{']) => {
             serde_json::from_str(text).is_ok_and(|inner| gives_outcome(&inner, ids))
         }
@@ -82,7 +86,7 @@ fn gives_outcome(value: &Value, ids: &[String]) -> bool {
     }
 }
 
-/// For text that is not JSON, such as a printed Python list.
+/// Like [`gives_outcome`], for text that is not JSON, such as a printed Python list.
 fn mentions_outcome(text: &str, ids: &[String]) -> bool {
     text.to_ascii_lowercase().contains("outcome") && ids.iter().any(|id| text.contains(id))
 }

@@ -1,4 +1,5 @@
-//! The request for one message.
+//! Builds the `http` handler's request for a single message. The record's value is the body, and
+//! everything else about the message goes into headers.
 
 use std::fmt::{Display, Write};
 
@@ -10,13 +11,17 @@ use reqwest::header::{HeaderName, HeaderValue};
 use super::Endpoint;
 use crate::message::Message;
 
-/// All but the characters that are safe anywhere in a URL.
+/// The characters to percent-encode: all but those that are safe anywhere in a URL.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// About how long the values of a request's own headers are.
+/// Roughly the total length of the header values that are added for one message.
 const HEADER_BYTES: usize = 512;
 
-/// The values of its headers are parts of `buffer`, so that making them rarely allocates.
-pub(super) fn of_message(endpoint: &Endpoint, message: &Message, buffer: &mut BytesMut) -> Request {
+/// Builds the request. Its header values are slices of `buffer`, so they rarely allocate.
+pub(super) fn for_message(
+    endpoint: &Endpoint,
+    message: &Message,
+    buffer: &mut BytesMut,
+) -> Request {
     let record = message.record();
     let mut request = endpoint.post(Bytes::copy_from_slice(record.value.unwrap_or_default()));
     let headers = request.headers_mut();
@@ -28,7 +33,7 @@ pub(super) fn of_message(endpoint: &Endpoint, message: &Message, buffer: &mut By
             headers.append(name, value);
         }
     };
-    // Checked as the program is compiled, not for each request.
+    // A static has the name validated at compile time instead of for each request.
     macro_rules! name {
         ($name:literal) => {{
             static NAME: HeaderName = HeaderName::from_static($name);
@@ -48,7 +53,7 @@ pub(super) fn of_message(endpoint: &Endpoint, message: &Message, buffer: &mut By
     if record.value.is_none() {
         set(name!("offramp-tombstone"), &true);
     }
-    if let Some(form) = Some(form(record.headers)).filter(|form| !form.is_empty()) {
+    if let Some(form) = Some(form_encode(record.headers)).filter(|form| !form.is_empty()) {
         set(name!("offramp-headers"), &form);
     }
     if let Some(traceparent) = message.traceparent() {
@@ -57,8 +62,8 @@ pub(super) fn of_message(endpoint: &Endpoint, message: &Message, buffer: &mut By
     request
 }
 
-/// A record's headers, form-encoded. A null value has no `=`.
-fn form(headers: offramp_protocol::Headers<'_>) -> String {
+/// Form-encodes a record's headers. A header with a null value gets no `=`.
+fn form_encode(headers: offramp_protocol::Headers<'_>) -> String {
     let mut form = String::new();
     for (n, (name, value)) in headers.enumerate() {
         form.extend((n > 0).then_some('&'));

@@ -1,4 +1,5 @@
-//! Whether a request that got no answer has reached the handler.
+//! Works out whether a request that got no response can have reached the handler. The `http`
+//! handler needs to know, because a message that was never delivered spends no attempt.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
@@ -9,40 +10,42 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// How long a connection that is sent nothing is watched.
-const PROBE: Duration = Duration::from_millis(250);
+/// How long a probe waits for the server to close a connection on which nothing is sent.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// It was never written, or TLS refused it.
+/// Whether the request was never written, or the server refused the TLS handshake.
 pub(super) fn was_not_sent(error: &reqwest::Error) -> bool {
     let is_refusal = |cause: &(dyn Error + 'static)| {
-        let tls = cause.downcast_ref::<io::Error>().and_then(|io| io.get_ref()?.downcast_ref());
+        let inner = cause.downcast_ref::<io::Error>().and_then(|io| io.get_ref()?.downcast_ref());
         cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
-            || matches!(tls, Some(rustls::Error::AlertReceived(alert)) if is_of_handshake(*alert))
+            || matches!(inner, Some(rustls::Error::AlertReceived(it)) if refuses_handshake(*it))
     };
     error.is_connect() || causes(error).any(is_refusal)
 }
 
-/// Under TLS 1.3 a client hears that its certificate is missing only after it has begun to write.
-fn is_of_handshake(alert: rustls::AlertDescription) -> bool {
+/// Whether the alert refuses a handshake. Under TLS 1.3 a client learns that its certificate is
+/// missing only after it has begun to write, so this does not show as a connect error.
+fn refuses_handshake(alert: rustls::AlertDescription) -> bool {
     use rustls::AlertDescription::{BadCertificate, CertificateRequired, HandshakeFailure};
     matches!(alert, CertificateRequired | BadCertificate | HandshakeFailure)
 }
 
-/// A server's system resets a connection that is closed before all of the request was read.
+/// Whether the connection was reset, as the server's kernel does when the server closes it before
+/// reading the whole request.
 pub(super) fn was_reset(error: &reqwest::Error) -> bool {
     let mut kinds = causes(error).filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
     kinds.any(|kind| matches!(kind, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
 }
 
-/// Whether the server takes connections and closes them unasked, as a port forwarder does while
-/// nothing is behind it.
-pub(super) async fn hangs_up_on_everyone(url: &Url) -> bool {
+/// Whether the server accepts connections and closes them at once, as a port forwarder does while
+/// nothing is listening behind it.
+pub(super) async fn closes_every_connection(url: &Url) -> bool {
     let probe = async {
         let address = format!("{}:{}", url.host_str()?, url.port_or_known_default()?);
         let mut stream = TcpStream::connect(address).await.ok()?;
         Some(!matches!(stream.read(&mut [0]).await, Ok(1..)))
     };
-    timeout(PROBE, probe).await == Ok(Some(true))
+    timeout(PROBE_TIMEOUT, probe).await == Ok(Some(true))
 }
 
 fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
