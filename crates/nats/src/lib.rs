@@ -1,6 +1,8 @@
-//! Scale events over NATS, and the only user of async-nats. Internal: nothing here is a stable API.
+//! Carries scale events from the lag monitor to the scaler over NATS. This is the only crate that
+//! uses async-nats. It is internal: nothing here is a stable API.
 //!
-//! Each event carries an absolute count and is repeated, so nothing here queues or resends one.
+//! Each event carries an absolute replica count and is repeated regularly, so a lost event does no
+//! harm and nothing here queues or resends one.
 
 mod server;
 
@@ -18,19 +20,19 @@ pub use crate::server::{Error, Server};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// A connection that comes back by itself after an outage.
+/// A connection to NATS that reconnects by itself after an outage.
 pub struct Link(Client);
 
-/// The events of one queue.
+/// A subscription to the scale events of one queue.
 pub struct Subscription(Subscriber);
 
 impl Server {
-    /// Waits until the server lets this process in. Outages show in `health`, now and later.
+    /// Connects, retrying until it succeeds. This and any later outage are reported to `health`.
     pub async fn link(&self, health: &Health) -> Link {
         let nats = health.watch(self.name());
         loop {
             let watcher = nats.clone();
-            let connected = self.connect(move |event| note(&watcher, event)).await;
+            let connected = self.connect(move |event| update_health(&watcher, event)).await;
             match nats.observe(connected) {
                 Some(client) => return Link(client),
                 None => sleep(RETRY_PAUSE).await,
@@ -39,7 +41,7 @@ impl Server {
     }
 }
 
-fn note(nats: &Dependency, event: Event) {
+fn update_health(nats: &Dependency, event: Event) {
     match event {
         Event::Connected => nats.ok(),
         Event::Disconnected => nats.failed(&"the connection was lost"),
@@ -52,13 +54,13 @@ fn note(nats: &Dependency, event: Event) {
 }
 
 impl Link {
-    fn is_up(&self) -> bool {
+    fn is_connected(&self) -> bool {
         self.0.connection_state() == State::Connected
     }
 
-    /// Sends the event, or drops it: one that waited out an outage would arrive stale.
+    /// Sends the event, or drops it if NATS is down, since it would be stale after the outage.
     pub async fn publish(&self, event: &ScaleEvent) {
-        if self.is_up() {
+        if self.is_connected() {
             let mut headers = HeaderMap::new();
             headers.insert("Content-Type", ScaleEvent::CONTENT_TYPE);
             let subject = Scale::subject(&event.data.queue, &event.data.service);
@@ -67,7 +69,7 @@ impl Link {
         }
     }
 
-    /// `None` if the connection has ended for good.
+    /// Subscribes to a queue's events. Returns `None` if the connection has ended for good.
     pub async fn subscribe(&self, queue: &str) -> Option<Subscription> {
         self.0.subscribe(Scale::subject(queue, "*")).await.ok().map(Subscription)
     }
@@ -78,8 +80,11 @@ impl Subscription {
     pub async fn next(&mut self) -> Option<Result<ScaleEvent, String>> {
         let message = self.0.next().await?;
         Some(ScaleEvent::from_json(&message.payload).and_then(|event| {
-            let fits = *message.subject == Scale::subject(&event.data.queue, &event.data.service);
-            fits.then_some(event).ok_or_else(|| "its data does not match its subject".to_owned())
+            let matches_subject =
+                *message.subject == Scale::subject(&event.data.queue, &event.data.service);
+            matches_subject
+                .then_some(event)
+                .ok_or_else(|| "its data does not match its subject".to_owned())
         }))
     }
 }

@@ -1,4 +1,5 @@
-//! Where NATS is, how to log in, and what a failure to connect means.
+//! Turns the `[nats]` settings into a connection: the address, the login and TLS. It also explains
+//! a failure to connect in terms of those settings.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,9 +10,9 @@ use offramp_core::text;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-const TIMEOUT: Duration = Duration::from_secs(4);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Why NATS cannot be used. Each ends with its remedy, after a semicolon.
+/// Why NATS cannot be used. Each message ends with its remedy, after a semicolon.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it cannot be reached: {0}; check nats.url, and that the server is running")]
@@ -30,7 +31,7 @@ pub enum Error {
 /// A NATS server that has not been contacted yet.
 #[derive(Clone)]
 pub struct Server {
-    /// Without the login, which async-nats would otherwise log.
+    /// The URL with its login removed, because async-nats would log it.
     url: Url,
     login: Login,
     ca_file: Option<PathBuf>,
@@ -45,7 +46,7 @@ enum Login {
 }
 
 impl Server {
-    /// Finds whatever is wrong with the settings and the files that they name.
+    /// Checks the settings and the files that they name, without connecting.
     pub fn new(nats: &Nats) -> Result<Self, offramp_config::Error> {
         let malformed = |problem: &dyn std::fmt::Display| {
             nats.url.error(format_args!(
@@ -75,13 +76,14 @@ impl Server {
         Ok(server)
     }
 
-    /// "NATS at …", without secrets.
+    /// The server's name for logs and health checks, such as "NATS at host:4222". It has no
+    /// secrets.
     pub fn name(&self) -> String {
         let host = self.url.host_str().unwrap_or_default();
         format!("NATS at {host}:{}", self.url.port().unwrap_or(4222))
     }
 
-    /// Logs in once, and gives the server's version.
+    /// Logs in once, and returns the server's version.
     pub async fn check(&self) -> Result<String, Error> {
         Ok(self.connect(drop).await?.server_info().version)
     }
@@ -101,9 +103,9 @@ impl Server {
     fn options(&self) -> Result<ConnectOptions, offramp_config::Error> {
         let mut options = ConnectOptions::new()
             .name("offramp")
-            .connection_timeout(TIMEOUT)
-            // So that a server that has hung is noticed before its last event is stale.
-            .ping_interval(TIMEOUT)
+            .connection_timeout(RESPONSE_TIMEOUT)
+            // Frequent pings detect a hung server before its last event has gone stale.
+            .ping_interval(RESPONSE_TIMEOUT)
             .reconnect_delay_callback(|attempts| {
                 Duration::from_millis(250) * attempts.saturating_sub(1).min(4) as u32
             });
@@ -132,7 +134,7 @@ impl Server {
     fn explain(&self, error: &ConnectError) -> Error {
         let cause = std::error::Error::source(error);
         let text = cause.map_or_else(|| error.to_string(), ToString::to_string);
-        // What follows is advice on calls of async-nats, which users cannot follow.
+        // After a semicolon async-nats gives advice on its own API, which users cannot follow.
         let text = text.split("; ").next().unwrap_or_default().escape_debug().to_string();
         let text = text.replace("\\\"", "\"").replace("\\'", "'");
         let is_tls = cause

@@ -1,4 +1,5 @@
-//! The metrics of a whole queue. A figure that is not known now has no series at all.
+//! The gauges that the lag monitor exports for a whole queue. A figure that is currently unknown
+//! has no series at all, so that no dashboard or alert takes a stale value for a current one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use offramp_config::Queue;
 use offramp_protocol::Scale;
 use offramp_runtime::Metrics;
 
-/// A name and its help.
+/// A metric's name and its help text.
 type Metric = (&'static str, &'static str);
 type Series = (Metric, Vec<(&'static str, String)>);
 
@@ -32,18 +33,20 @@ const MEASURED: Metric =
 pub(crate) struct Gauges {
     metrics: Metrics,
     queue: Arc<Queue>,
-    shown: BTreeSet<Series>,
-    /// Seconds since 1970. It stays through an outage, which is how an alert learns of one.
-    measured: Option<f64>,
+    exported: BTreeSet<Series>,
+    /// When the last complete measurement was made, in seconds since 1970. It stays exported
+    /// through an outage, so that an alert can fire on its age.
+    measured_at: Option<f64>,
 }
 
 impl Gauges {
     pub fn new(metrics: &Metrics, queue: &Arc<Queue>) -> Self {
         let (metrics, queue) = (metrics.clone(), queue.clone());
-        Self { metrics, queue, shown: BTreeSet::new(), measured: None }
+        Self { metrics, queue, exported: BTreeSet::new(), measured_at: None }
     }
 
-    pub fn show<'a>(
+    /// Exports the figures of a new measurement, and removes the series that it no longer has.
+    pub fn update<'a>(
         &mut self,
         Survey { redis, kafka, status }: &Survey,
         unread: Option<u64>,
@@ -81,31 +84,31 @@ impl Gauges {
             });
             add(COMMIT_LAG, &[], lag.sum::<i64>() as f64);
             add(UNREAD, &[], unread as f64);
-            self.measured = Some(redis.now.0 as f64 / 1000.0);
+            self.measured_at = Some(redis.now.0 as f64 / 1000.0);
         }
         self.replace(values);
     }
 
-    /// For a measurement that failed.
-    pub fn withdraw(&mut self) {
+    /// Removes every series but the time of the last measurement, after a measurement has failed.
+    pub fn clear_figures(&mut self) {
         self.replace(BTreeMap::new());
     }
 
-    /// For when another monitor speaks for the queue.
-    pub fn stand_by(&mut self) {
-        self.measured = None;
-        self.withdraw();
+    /// Removes every series, because another monitor now reports on the queue.
+    pub fn clear_all(&mut self) {
+        self.measured_at = None;
+        self.clear_figures();
     }
 
     fn replace(&mut self, mut values: BTreeMap<Series, f64>) {
-        values.extend(self.measured.map(|seconds| ((MEASURED, Vec::new()), seconds)));
-        for series in self.shown.iter().filter(|series| !values.contains_key(series)) {
+        values.extend(self.measured_at.map(|seconds| ((MEASURED, Vec::new()), seconds)));
+        for series in self.exported.iter().filter(|series| !values.contains_key(series)) {
             self.metrics.remove_gauge(series.0.0, &self.labels(series));
         }
         for (series @ ((name, help), _), &value) in &values {
             self.metrics.set_gauge(name, help, &self.labels(series), value);
         }
-        self.shown = values.into_keys().collect();
+        self.exported = values.into_keys().collect();
     }
 
     fn labels<'a>(&'a self, (_, labels): &'a Series) -> Vec<(&'a str, &'a str)> {
@@ -116,6 +119,6 @@ impl Gauges {
 
 impl Drop for Gauges {
     fn drop(&mut self) {
-        self.stand_by();
+        self.clear_all();
     }
 }

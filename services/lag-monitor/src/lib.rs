@@ -1,7 +1,9 @@
-//! The lag monitor measures a queue and says how many replicas it wants. Internal: nothing here is
-//! a stable API.
+//! The lag monitor measures a queue's backlog and publishes how many replicas it needs. The crate
+//! is internal: nothing here is a stable API.
 //!
-//! It is a thin loop around [`Autoscaler`]. It starts and stops nothing, and no work waits for it.
+//! It is a thin loop around [`Autoscaler`]. The scaler applies its decisions; the monitor itself
+//! starts and stops nothing, and no message waits for it. One monitor for each queue holds a lease
+//! and leads, and any others stand by.
 
 mod gauges;
 mod load;
@@ -23,10 +25,10 @@ use tracing::info;
 
 use crate::gauges::Gauges;
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 const STANDBY_INTERVAL: Duration = Duration::from_secs(3);
 
-/// Measures the queue or stands by, until it is stopped.
+/// Measures the queue, or stands by for the monitor that does, until it is stopped.
 pub async fn run(
     cx: Context,
     queue: Arc<Queue>,
@@ -43,12 +45,12 @@ pub async fn run(
         link: OnceCell::new(),
         admin,
     };
-    let linking = async {
+    let connecting = async {
         if let Some(nats) = &nats {
             monitor.link.get_or_init(|| nats.link(&cx.health)).await;
         }
     };
-    cx.stop.run_until_cancelled(async { tokio::join!(linking, monitor.run(&cx)) }).await;
+    cx.stop.run_until_cancelled(async { tokio::join!(connecting, monitor.run(&cx)) }).await;
     monitor.presence.leave().await;
     Ok(())
 }
@@ -58,7 +60,7 @@ struct Monitor {
     presence: Presence,
     redis: Dependency,
     kafka: Dependency,
-    /// Empty without NATS, and until it first answers.
+    /// The connection to NATS. It is empty until NATS first answers, or if none is configured.
     link: OnceCell<Link>,
 }
 
@@ -68,41 +70,44 @@ impl Monitor {
         let leading = cx.metrics.leading(Service::LagMonitor.name(), &self.admin.queue.name);
         loop {
             let takes_over = tokio::time::timeout(STANDBY_INTERVAL, self.presence.lead()).await;
-            // A standby asks too, or an outage of Redis would pass for another monitor's lease.
+            // A standby reads from Redis too. Otherwise it could not tell an outage of Redis from
+            // another monitor holding the lease.
             let Some(earlier) = self.redis.observe(self.admin.store.scales().await) else {
-                gauges.withdraw();
-                sleep(INTERVAL).await;
+                gauges.clear_figures();
+                sleep(MEASURE_INTERVAL).await;
                 continue;
             };
             if takes_over.is_ok() {
                 leading.set(1.0);
                 self.lead(&earlier, &mut gauges).await;
                 leading.set(0.0);
-                gauges.withdraw();
+                gauges.clear_figures();
             } else {
-                gauges.stand_by();
+                gauges.clear_all();
             }
         }
     }
 
-    /// Returns when the lease is lost. `earlier` are the decisions of whoever led before.
+    /// Measures and publishes until the lease is lost. `earlier` holds the previous leader's
+    /// decisions, from which this one continues if they are recent.
     async fn lead(&self, earlier: &[(Scale, Timestamp)], gauges: &mut Gauges) {
         let (queue, now) = (&self.admin.queue, self.admin.store.now());
         let mut desired = [Service::Worker, Service::Ingestor].map(|service| {
-            let holds = |(scale, at): &&(Scale, Timestamp)| {
+            let is_recent = |(scale, at): &&(Scale, Timestamp)| {
                 scale.service == service.name()
                     && now.since(*at) <= queue.scale.cooldown.max(Scale::FRESH_FOR)
             };
-            earlier.iter().find(holds).map(|(scale, _)| scale.desired)
+            earlier.iter().find(is_recent).map(|(scale, _)| scale.desired)
         });
         let [workers, ingestors] = desired.map(Option::unwrap_or_default);
         let mut autoscaler = Autoscaler::new(load::policy(queue), workers, ingestors);
         while self.presence.leads() {
-            let mut next = Instant::now() + INTERVAL;
+            let mut next = Instant::now() + MEASURE_INTERVAL;
             match self.measure().await {
-                // A measurement may outlast the lease, and then another monitor speaks.
+                // The lease may have passed to another monitor during the measurement, so check it
+                // again.
                 Some(survey) if self.presence.leads() => {
-                    let load = load::of(queue, &survey);
+                    let load = load::from_survey(queue, &survey);
                     let decision = autoscaler.decide(&load);
                     let scales = [
                         decision.workers.map(|desired_replicas| {
@@ -112,7 +117,7 @@ impl Monitor {
                             self.scale(Service::Ingestor, load.ingestors, desired_replicas)
                         }),
                     ];
-                    gauges.show(
+                    gauges.update(
                         &survey,
                         load.unread.and(survey.status.unread),
                         scales.iter().flatten(),
@@ -125,14 +130,15 @@ impl Monitor {
                                 scale.service, scale.desired, scale.reason
                             );
                         }
-                        self.announce(scale, load.now).await;
+                        self.publish_decision(scale, load.now).await;
                     }
-                    // Workers are standing by in case that changes.
+                    // An idle queue at its minimum size can be measured less often, because running
+                    // workers will take any message that arrives.
                     if is_idle(&load) && desired[0] <= Some(queue.scale.min) {
                         next = next.max(Instant::now() + self.admin.store.idle_interval());
                     }
                 }
-                _ => gauges.withdraw(),
+                _ => gauges.clear_figures(),
             }
             sleep_until(next).await;
         }
@@ -154,7 +160,8 @@ impl Monitor {
         Scale { queue, service, current, desired, backlog, reason }
     }
 
-    async fn announce(&self, scale: Scale, now: Timestamp) {
+    /// Publishes a decision over NATS, and stores it in Redis for scalers and the next leader.
+    async fn publish_decision(&self, scale: Scale, now: Timestamp) {
         let event = ScaleEvent::new(new_token().to_string(), now, scale);
         if let Some(link) = self.link.get() {
             link.publish(&event).await;
@@ -164,6 +171,6 @@ impl Monitor {
 }
 
 fn is_idle(load: &QueueLoad) -> bool {
-    let is_staffed = load.workers > 0 && load.ingestors > 0;
-    is_staffed && load.unread == Some(0) && load.ready + load.running + load.blocked == 0
+    let has_replicas = load.workers > 0 && load.ingestors > 0;
+    has_replicas && load.unread == Some(0) && load.ready + load.running + load.blocked == 0
 }

@@ -1,4 +1,5 @@
-//! A queue's settings and figures, in the terms of the scaling rule.
+//! Converts a queue's settings and the lag monitor's measurements into the inputs of the scaling
+//! rule in `offramp_core`.
 
 use offramp_admin::Survey;
 use offramp_config::Queue;
@@ -12,7 +13,7 @@ pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
     ScalePolicy {
         workers: scale.min..=scale.max,
         ingestors: scale.ingestors.min..=scale.ingestors.max,
-        concurrency: narrow(queue.concurrency),
+        concurrency: saturating_u32(queue.concurrency),
         drain_within: scale.drain_within,
         cooldown: scale.cooldown,
         rate_limit: queue.rate_limit,
@@ -20,12 +21,15 @@ pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
     }
 }
 
-pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> QueueLoad {
+pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> QueueLoad {
     let replicas = |service: Service| {
-        narrow(redis.processes.iter().filter(|process| process.service == service.name()).count())
+        saturating_u32(
+            redis.processes.iter().filter(|process| process.service == service.name()).count(),
+        )
     };
-    // A topic that does not exist is empty. One that may not be described is unknown.
-    let sees_all = kafka.as_ref().is_ok_and(|kafka| {
+    // A topic that does not exist counts as empty. If Kafka refuses to describe one for any other
+    // reason, the backlog is unknown.
+    let is_backlog_known = kafka.as_ref().is_ok_and(|kafka| {
         let is_absent = |error: &Error| {
             matches!(error, Error::UnknownTopic { .. } | Error::UnknownPartition { .. })
         };
@@ -33,26 +37,26 @@ pub(crate) fn of(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> Que
     });
     let budget =
         Budget::new(&redis.usage, &queue.cursor_rules(), queue.max_staged, queue.max_parked);
-    let has = |code| status.problems.iter().any(|problem| problem.code == code);
-    let staging_full =
-        has(Code::RedisFull) || queue.rules.priorities().any(|account| budget.is_full(account));
+    let has_problem = |code| status.problems.iter().any(|problem| problem.code == code);
+    let staging_full = has_problem(Code::RedisFull)
+        || queue.rules.priorities().any(|account| budget.is_full(account));
     QueueLoad {
         now: redis.now,
-        unread: status.unread_runnable().filter(|_| sees_all),
+        unread: status.unread_runnable().filter(|_| is_backlog_known),
         ready: status.ready,
         running: status.running,
         blocked: status.blocked,
         totals: redis.live.summary.totals,
         workers: replicas(Service::Worker),
         ingestors: replicas(Service::Ingestor),
-        partitions: narrow(status.partitions.len()),
+        partitions: saturating_u32(status.partitions.len()),
         paused: status.paused,
-        handler_down: has(Code::HandlerDown),
+        handler_down: has_problem(Code::HandlerDown),
         staging_full,
-        parked_full: has(Code::ParkedFull),
+        parked_full: has_problem(Code::ParkedFull),
     }
 }
 
-fn narrow(number: usize) -> u32 {
+fn saturating_u32(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }

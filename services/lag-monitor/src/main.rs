@@ -1,4 +1,5 @@
-//! `offramp-lag-monitor`: the same as `offramp run --only lag-monitor`.
+//! The `offramp-lag-monitor` program, which measures queues and publishes the replica counts that
+//! they need. It does the same as `offramp run --only lag-monitor`.
 
 use offramp_kafka::Cluster;
 use offramp_store::Stores;

@@ -1,4 +1,6 @@
-//! From scale events to counts: fresh ones only, in order, and within bounds.
+//! Receives the lag monitor's scale events and turns them into replica counts for the rest of the
+//! scaler. Stale and out-of-order events are ignored, and counts are clamped to the configured
+//! bounds. While NATS is silent, the same decisions are read from Redis.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,21 +17,22 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 /// After this long without an event, the counts are read from Redis.
-const SILENCE: Duration = Duration::from_secs(6);
-const POLL: Duration = Duration::from_secs(1);
-/// A stream of bad events must not flood the log.
-const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+const NATS_SILENCE_TIMEOUT: Duration = Duration::from_secs(6);
+const REDIS_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Bad events are logged at most this often, so that a stream of them cannot flood the log.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One service whose count is applied.
-pub(crate) struct Target {
+/// A service that is scaled, and the channel to the task that applies its count.
+pub(crate) struct ScaledService {
     service: Service,
     bounds: Bounds,
-    /// Every event is passed on, also a repeat, which is the occasion to try again after a failure.
+    /// Every event is sent here, even if the count is unchanged, because a repeat prompts another
+    /// try after a failure.
     desired: watch::Sender<Option<u32>>,
     newest: Timestamp,
 }
 
-impl Target {
+impl ScaledService {
     pub fn new(service: Service, bounds: Bounds, desired: watch::Sender<Option<u32>>) -> Self {
         Self { service, bounds, desired, newest: Timestamp::MIN }
     }
@@ -40,7 +43,7 @@ pub(crate) async fn listen(
     queue: Arc<Queue>,
     stores: Stores,
     nats: Server,
-    mut targets: Vec<Target>,
+    mut targets: Vec<ScaledService>,
 ) -> anyhow::Result<()> {
     let (sender, mut events) = tokio::sync::mpsc::channel::<Result<ScaleEvent, String>>(16);
     let from_nats = async {
@@ -52,31 +55,33 @@ pub(crate) async fn listen(
         }
         None::<()>
     };
-    // A scaler need not have Redis. Where it does, a queue at zero workers never waits for NATS.
+    // Redis is optional for a scaler. With it, a queue at zero workers can scale up while NATS is
+    // down.
     let store = stores.open(&queue).ok();
     let applying = async {
         let help = "Scale events that were stale or malformed";
         let ignored = cx.metrics.counter("scale_events_ignored", help, &[("queue", &queue.name)]);
-        let (mut heard, mut complained) = (Instant::now(), None::<Instant>);
+        let (mut last_event_at, mut last_warning_at) = (Instant::now(), None::<Instant>);
         loop {
             let event = tokio::select! {
                 biased;
                 Some(event) = events.recv() => event,
-                stored = stored(store.as_ref(), heard) => {
+                stored = read_stored_decisions(store.as_ref(), last_event_at) => {
                     for (scale, time) in stored {
-                        // That of a monitor that has stopped is stale, which is no news.
+                        // A stopped monitor leaves a stale decision in Redis. That is expected, so
+                        // the error is not logged.
                         let _ = apply(&mut targets, &scale, time);
                     }
                     continue;
                 }
             };
             match event.and_then(|event| apply(&mut targets, &event.data, event.time)) {
-                Ok(()) => heard = Instant::now(),
+                Ok(()) => last_event_at = Instant::now(),
                 Err(problem) => {
                     ignored.inc();
-                    if complained.is_none_or(|at| at.elapsed() >= COMPLAIN_EVERY) {
-                        complained = Some(Instant::now());
-                        warn!("ignoring a scale event: {}", shorten(&problem));
+                    if last_warning_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+                        last_warning_at = Some(Instant::now());
+                        warn!("ignoring a scale event: {}", sanitize_for_log(&problem));
                     }
                 }
             }
@@ -89,19 +94,24 @@ pub(crate) async fn listen(
     }
 }
 
-/// The monitor's decisions in Redis, once NATS has been silent for too long.
-async fn stored(store: Option<&Store>, heard: Instant) -> Vec<(Scale, Timestamp)> {
+/// Waits until NATS has been silent for too long, and then reads the monitor's decisions from
+/// Redis. Without Redis it never returns.
+async fn read_stored_decisions(
+    store: Option<&Store>,
+    last_event_at: Instant,
+) -> Vec<(Scale, Timestamp)> {
     let Some(store) = store else { return std::future::pending().await };
-    sleep(SILENCE.saturating_sub(heard.elapsed()).max(POLL)).await;
+    sleep(NATS_SILENCE_TIMEOUT.saturating_sub(last_event_at.elapsed()).max(REDIS_POLL_INTERVAL))
+        .await;
     let scales = store.scales().await.unwrap_or_default();
     scales.into_iter().map(|(scale, at)| (scale, instant(at))).collect()
 }
 
-fn apply(targets: &mut [Target], scale: &Scale, time: Timestamp) -> Result<(), String> {
+fn apply(targets: &mut [ScaledService], scale: &Scale, time: Timestamp) -> Result<(), String> {
     let target = targets.iter_mut().find(|target| target.service.name() == scale.service);
     let target = target.ok_or("only workers and ingestors are scaled")?;
     let age = Timestamp::now().duration_since(time);
-    // One from the future would also make every later event look overtaken.
+    // Refuse an event from the future too, or every later event would look out of order.
     if age.unsigned_abs() > Scale::FRESH_FOR {
         let (seconds, side) =
             (age.as_secs().abs(), if age.is_negative() { "ahead" } else { "old" });
@@ -116,12 +126,16 @@ fn apply(targets: &mut [Target], scale: &Scale, time: Timestamp) -> Result<(), S
     let count = scale.desired.clamp(target.bounds.min, target.bounds.max);
     if target.desired.send_replace(Some(count)) != Some(count) {
         let bounded = if count == scale.desired { "" } else { ", as this scaler's bounds allow" };
-        info!("scaling {}s to {count}{bounded} ({})", target.service, shorten(&scale.reason));
+        info!(
+            "scaling {}s to {count}{bounded} ({})",
+            target.service,
+            sanitize_for_log(&scale.reason)
+        );
     }
     Ok(())
 }
 
-/// Text from an event, fit for one line of a log.
-fn shorten(text: &str) -> String {
+/// Makes text from an event safe for one line of a log.
+fn sanitize_for_log(text: &str) -> String {
     text.chars().take(200).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

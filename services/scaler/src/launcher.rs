@@ -1,4 +1,5 @@
-//! The command line that starts one more replica on this machine.
+//! Builds the command line with which the `process` scaler starts a worker or an ingestor on this
+//! machine.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -11,18 +12,21 @@ use offramp_runtime::{LogFormat, Service};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
-/// Beyond `shutdown_timeout`, and within what the scaler itself is given to stop.
-const LAST_WORDS: Duration = Duration::from_millis(2500);
+/// The time that a replica gets to exit beyond `shutdown_timeout`. It must fit within the time that
+/// the scaler itself is given to stop.
+const EXIT_MARGIN: Duration = Duration::from_millis(2500);
 
-/// The process that the scaler is part of.
+/// Describes the process that the scaler runs in.
 #[derive(Clone, Default)]
 pub struct Host {
     pub log_format: LogFormat,
-    /// If it is `offramp run`: the arguments that describe its queue, which replicas need too.
+    /// If that process is `offramp run`, the arguments that describe its queue. Replicas need them
+    /// too.
     pub run_arguments: Option<Vec<String>>,
-    /// Settings for the replicas that may be secret, and so stay off their command lines.
+    /// Environment variables for the replicas, for settings that may be secret and so must stay off
+    /// their command lines.
     pub variables: Vec<(&'static str, String)>,
-    /// The services that it runs itself. Each counts as one replica.
+    /// The services that this process runs itself. Each counts as one replica.
     pub residents: Vec<Service>,
     /// Held while `scaler.command` runs, because tools such as `docker compose` fail when two
     /// copies run at once. Clones share it, so it covers every queue.
@@ -35,7 +39,7 @@ pub(crate) struct Launcher {
     variables: Vec<(&'static str, String)>,
     pub service: Service,
     /// How many replicas run inside the scaler's own process.
-    pub resident: u32,
+    pub in_process_replicas: u32,
     /// How long a replica has between SIGTERM and SIGKILL.
     pub grace: Duration,
 }
@@ -48,17 +52,18 @@ impl Launcher {
         service: Service,
     ) -> anyhow::Result<Self> {
         let own = std::env::current_exe().context("cannot find this program's own file")?;
-        let [single, whole] = [service.program(), "offramp"].map(|name| own.with_file_name(name));
+        let [service_program, main_program] =
+            [service.program(), "offramp"].map(|name| own.with_file_name(name));
         let run = ["run", "--only", service.name()].map(OsString::from).to_vec();
         let (program, mut arguments) = match &host.run_arguments {
             Some(_) => (own, run),
-            None if single.is_file() => (single, Vec::new()),
-            None if whole.is_file() => (whole, run),
+            None if service_program.is_file() => (service_program, Vec::new()),
+            None if main_program.is_file() => (main_program, run),
             None => {
                 let problem = format!(
                     "scaler.type: \"process\" starts {} or {}, and neither exists; install one",
-                    single.display(),
-                    whole.display()
+                    service_program.display(),
+                    main_program.display()
                 );
                 return Err(Error::new(problem).into());
             }
@@ -79,8 +84,8 @@ impl Launcher {
             arguments,
             variables: host.variables.clone(),
             service,
-            resident: host.residents.contains(&service).into(),
-            grace: queue.shutdown_timeout + LAST_WORDS,
+            in_process_replicas: host.residents.contains(&service).into(),
+            grace: queue.shutdown_timeout + EXIT_MARGIN,
         })
     }
 

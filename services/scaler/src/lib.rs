@@ -1,7 +1,8 @@
-//! The scaler applies the replica counts that the lag monitor asks for. Internal: nothing here is
-//! a stable API.
+//! The scaler applies the replica counts that the lag monitor asks for, by starting child processes
+//! or by running a command. The crate is internal: nothing here is a stable API.
 //!
-//! It measures nothing, and trusts no event further than its own configuration's bounds.
+//! It measures nothing itself, and whatever an event says, it stays within the bounds in its own
+//! configuration.
 
 mod command;
 mod events;
@@ -17,12 +18,12 @@ use offramp_store::Stores;
 use tokio::sync::watch;
 use tracing::{Instrument, warn};
 
-use crate::command::Template;
-use crate::events::Target;
+use crate::command::CommandTemplate;
+use crate::events::ScaledService;
 pub use crate::launcher::Host;
 use crate::launcher::Launcher;
 
-/// Finds what would keep a scaler from starting.
+/// Checks the scaler's settings without starting it.
 pub fn check(config: &Config) -> Result<(), Error> {
     settings(config).map(drop)
 }
@@ -36,7 +37,7 @@ pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores, host: Host) -> 
         [(Service::Worker, workers), (Service::Ingestor, queue.scale.ingestors)]
     {
         let (desired, counts) = watch::channel(None);
-        targets.push(Target::new(service, bounds, desired));
+        targets.push(ScaledService::new(service, bounds, desired));
         let (what, stop) = (format!("scaling {service}s"), cx.stop.clone());
         if let Some(template) = &template {
             let lock = host.command_lock.clone();
@@ -49,7 +50,10 @@ pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores, host: Host) -> 
             );
         } else {
             let launcher = Launcher::new(&host, &cx.config, &queue, service)?;
-            tasks.spawn(what, pool::keep(launcher, bounds.min, counts, stop).in_current_span());
+            tasks.spawn(
+                what,
+                pool::maintain_replicas(launcher, bounds.min, counts, stop).in_current_span(),
+            );
         }
     }
     let listening = events::listen(cx.clone(), queue, stores, nats, targets);
@@ -57,8 +61,9 @@ pub async fn run(cx: Context, queue: Arc<Queue>, stores: Stores, host: Host) -> 
     tasks.join().await
 }
 
-/// Where the events come from, and the command that applies them, unless processes do.
-fn settings(config: &Config) -> Result<(Server, Option<Template>), Error> {
+/// The NATS server that events come from, and the command that applies them. There is no command if
+/// the scaler starts processes itself.
+fn settings(config: &Config) -> Result<(Server, Option<CommandTemplate>), Error> {
     let scaler = config.scaler.as_ref().ok_or_else(|| {
         Error::new("scaler: is not configured; add [scaler] with type = \"process\" or \"command\"")
     })?;
@@ -67,7 +72,7 @@ fn settings(config: &Config) -> Result<(Server, Option<Template>), Error> {
     })?;
     let template = match scaler {
         Scaler::Process => None,
-        Scaler::Command(words) => Some(Template::new(words)?),
+        Scaler::Command(argv) => Some(CommandTemplate::new(argv)?),
     };
     Ok((Server::new(nats)?, template))
 }

@@ -1,4 +1,5 @@
-//! `offramp-scaler`: the same as `offramp run --only scaler`.
+//! The `offramp-scaler` program, which applies the lag monitor's replica counts. It does the same
+//! as `offramp run --only scaler`.
 
 use offramp_runtime::{ProcessArgs, Service};
 use offramp_scaler::Host;

@@ -1,4 +1,5 @@
-//! `type = "process"`: the replicas are this process's children.
+//! The scaler with `type = "process"`, which runs the replicas as its own child processes and
+//! restarts any that exit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,31 +13,32 @@ use tracing::{Instrument, info, warn};
 
 use crate::launcher::Launcher;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
 
-/// Keeps `min` replicas running until the first count arrives, and then that many.
-pub(crate) async fn keep(
+/// Keeps `min` replicas running until the first count arrives, and from then on the latest count.
+pub(crate) async fn maintain_replicas(
     launcher: Launcher,
     min: u32,
     mut counts: watch::Receiver<Option<u32>>,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     let launcher = Arc::new(launcher);
-    // A token for each replica that is meant to run, and a task for each that still does.
+    // `wanted` has a stop token for each replica that should run. `running` has a task for each
+    // that does, including those that are still stopping.
     let (mut wanted, mut running) = (Vec::<CancellationToken>::new(), JoinSet::new());
     let mut highest = 0;
     loop {
         let count = counts.borrow_and_update().unwrap_or(min);
-        let count = count.saturating_sub(launcher.resident) as usize;
+        let count = count.saturating_sub(launcher.in_process_replicas) as usize;
         highest = count.max(highest);
-        // The youngest go first: they are the least likely to be deep in a long job.
+        // Stop the newest replicas first, since they are the least likely to be deep in a long job.
         wanted.drain(count.min(wanted.len())..).for_each(|replica| replica.cancel());
-        // Those that are still stopping count, or a wavering count could pass `max`.
+        // Replicas that are still stopping count too, or a fluctuating count could exceed `max`.
         while wanted.len() < count && running.len() < highest {
-            let dismissed = stop.child_token();
-            running.spawn(supervise(launcher.clone(), dismissed.clone()).in_current_span());
-            wanted.push(dismissed);
+            let stop_replica = stop.child_token();
+            running.spawn(supervise(launcher.clone(), stop_replica.clone()).in_current_span());
+            wanted.push(stop_replica);
         }
         tokio::select! {
             biased;
@@ -50,17 +52,18 @@ pub(crate) async fn keep(
     Ok(())
 }
 
-/// Runs one replica, and starts it again whenever it ends, until it is dismissed.
-async fn supervise(launcher: Arc<Launcher>, dismissed: CancellationToken) {
-    let (service, mut pause) = (launcher.service, FIRST_PAUSE);
-    while !dismissed.is_cancelled() {
+/// Runs one replica, and restarts it with a backoff whenever it exits, until `stop_replica` is
+/// cancelled.
+async fn supervise(launcher: Arc<Launcher>, stop_replica: CancellationToken) {
+    let (service, mut backoff) = (launcher.service, INITIAL_BACKOFF);
+    while !stop_replica.is_cancelled() {
         let began = Instant::now();
         let problem = match BoundChild::spawn(&mut launcher.command()) {
             Err(error) => format!("a {service} does not start: {error}"),
             Ok(mut child) => {
                 let id = child.id().unwrap_or_default();
                 info!("started {service} {id}");
-                match dismissed.run_until_cancelled(child.wait()).await {
+                match stop_replica.run_until_cancelled(child.wait()).await {
                     Some(Ok(status)) => format!("{service} {id} has ended with {status}"),
                     Some(Err(error)) => format!("{service} {id} is lost: {error}"),
                     None if child.stop(launcher.grace).await => {
@@ -70,11 +73,11 @@ async fn supervise(launcher: Arc<Launcher>, dismissed: CancellationToken) {
                 }
             }
         };
-        if began.elapsed() > LONGEST_PAUSE {
-            pause = FIRST_PAUSE;
+        if began.elapsed() > MAX_BACKOFF {
+            backoff = INITIAL_BACKOFF;
         }
-        warn!("{problem}; starting another in {}", format_duration(pause));
-        dismissed.run_until_cancelled(sleep(pause)).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        warn!("{problem}; starting another in {}", format_duration(backoff));
+        stop_replica.run_until_cancelled(sleep(backoff)).await;
+        backoff = (backoff * 2).min(MAX_BACKOFF);
     }
 }
