@@ -36,8 +36,7 @@ impl Lanes {
 
     pub(crate) fn recall(&mut self, recall: Recall) -> Vec<Run> {
         let is_meant = |((run, _), _): &mut (Published, u64)| {
-            run.header.lane == Lane::Work(recall.priority)
-                && recall.position.is_none_or(|position| position == run.header.position)
+            run.header.lane == Lane::Work(recall.priority) && recall.covers(run.header.position)
         };
         self.runs.extract_if(.., is_meant).map(|((run, _), _)| run).collect()
     }
@@ -50,28 +49,39 @@ impl Lanes {
     }
 
     /// The places of the runs in these lanes.
-    pub(crate) fn within(&self, open: &RangeInclusive<Lane>) -> Vec<usize> {
+    fn within(&self, open: &RangeInclusive<Lane>) -> Vec<usize> {
         let places = self.runs().enumerate().filter(|(_, run)| open.contains(&run.header.lane));
         places.map(|(place, _)| place).collect()
+    }
+
+    /// The place of the run to claim next.
+    pub(crate) fn next(
+        &self,
+        open: &RangeInclusive<Lane>,
+        interleave_to: Option<u64>,
+    ) -> Option<usize> {
+        let position = |&place: &usize| interleave_to.map(|_| self.run(place).header.position);
+        self.within(open)
+            .into_iter()
+            .min_by_key(position)
+            .filter(|place| position(place) <= interleave_to)
     }
 
     /// Claims, and takes what it has claimed off the demand.
     pub(crate) fn claim(
         &mut self,
         open: &RangeInclusive<Lane>,
-        interleaved: bool,
+        interleave_to: Option<u64>,
         demand: &mut Demand,
     ) -> Vec<Published> {
         let mut claims = Vec::new();
         while demand.chains + demand.messages > 0 {
-            let places = self.within(open);
             if let Some(fraction) = demand.probe {
-                claims.extend(self.claim_probe(&places, fraction));
+                claims.extend(self.claim_probe(&self.within(open), fraction));
                 demand.chains = demand.chains.saturating_sub(claims.len());
                 break;
             }
-            let position = |&place: &usize| interleaved.then(|| self.run(place).header.position);
-            let Some(place) = places.into_iter().min_by_key(position) else { break };
+            let Some(place) = self.next(open, interleave_to) else { break };
             let is_suspect = self.run(place).header.alone;
             if is_suspect && !(claims.is_empty() && demand.takes_suspect) {
                 break;

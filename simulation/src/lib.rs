@@ -10,9 +10,10 @@ mod lanes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use offramp_core::{
-    BatchId, BatchIndex, BatchState, BudgetCharge, CommandReply, Cursors, Decisions, Event,
-    IndexEntry, IngestPosition, Lane, LaneFronts, MessageRef, Order, Partition, Pauses, PayloadId,
-    Priority, Progress, Report, Run, Snapshot, Summary, Timestamp, Token, UnsettledCall, Usage,
+    BatchId, BatchIndex, BatchState, BudgetCharge, ClaimLimits, CommandReply, Cursors, Decisions,
+    Event, IndexEntry, IngestPosition, Lane, LaneFronts, MessageRef, Order, Partition, Pauses,
+    PayloadId, Priority, Progress, Report, Run, Snapshot, Summary, Timestamp, Token, UnsettledCall,
+    Usage,
 };
 
 pub use crate::lanes::{Demand, Lanes, Published};
@@ -40,8 +41,7 @@ pub struct RedisModel {
     /// Counts the writes, and numbers the events.
     pub version: u64,
     claiming: ClaimSettings,
-    lowest_claimable: Option<Priority>,
-    interleaved: bool,
+    limits: ClaimLimits,
     /// The event of a change of the pauses, for as long as it keeps the lanes closed.
     pauses_event: Option<u64>,
     next_start: Timestamp,
@@ -208,8 +208,7 @@ impl RedisModel {
         self.inbox.drain(..handled.len());
         self.pauses_event.take_if(|event| handled.contains(event));
         self.summary = decisions.summary.clone();
-        self.lowest_claimable = decisions.lowest_claimable;
-        self.interleaved = decisions.interleaves_lanes;
+        self.limits = decisions.claim_limits;
         self.store_batches(decisions);
         for &recall in &decisions.recalls {
             self.lanes.recall(recall).into_iter().for_each(|run| self.post(Event::Recalled(run)));
@@ -255,7 +254,7 @@ impl RedisModel {
             self.post(event);
         }
         let claims = match call.report.letters {
-            true => self.lanes.claim(&(Lane::Dead..=Lane::Dead), false, &mut { call.demand }),
+            true => self.lanes.claim(&(Lane::Dead..=Lane::Dead), None, &mut { call.demand }),
             false => self.claim_work(call.demand, now),
         };
         session.calls = call.number;
@@ -310,17 +309,20 @@ impl RedisModel {
                 (now.0 + HORIZON_MS).checked_sub(start).map_or(0, |ahead| ahead / interval + 1);
             (demand.chains, demand.messages) = (demand.chains.min(permits as usize), 0);
         }
-        let last = self.lowest_claimable.unwrap_or(Priority(Priority::LIMIT as u8 - 1));
+        let last = self.limits.lowest_priority.unwrap_or(Priority(Priority::LIMIT as u8 - 1));
         let open = match self.pauses_event {
             None => Lane::Work(Priority(0))..=Lane::Work(last),
             Some(_) => Lane::Dead..=Lane::Work(last),
         };
         let asked = demand.chains;
-        let claims = self.lanes.claim(&open, self.interleaved, &mut demand);
+        let claims = self.lanes.claim(&open, self.limits.interleave_to, &mut demand);
         if let Some(interval) = self.claiming.interval_ms.filter(|_| !claims.is_empty()) {
             self.next_start = Timestamp(start + (asked - demand.chains) as u64 * interval);
         }
-        if self.claiming.at_most_once && demand.chains > 0 && self.lanes.within(&open).is_empty() {
+        if self.claiming.at_most_once
+            && demand.chains > 0
+            && self.lanes.next(&open, self.limits.interleave_to).is_none()
+        {
             self.post(Event::WorkersIdle);
         }
         claims

@@ -42,7 +42,7 @@ fn moving_in_and_out_in_mid_stream_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn a_drain_runs_only_the_gaps_and_lists_what_is_parked_in_them() {
+fn a_drain_runs_only_what_precedes_finished_messages_and_lists_what_is_parked_there() {
     let s = Scenario::new();
     park_failures(&s);
     s.handler.reply(|call| Reply::fail_if([3, 5].contains(&call.number()) && call.attempt() == 1));

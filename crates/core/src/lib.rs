@@ -53,7 +53,8 @@ pub use retry_state::{Disposition, Reason, RetryState};
 pub use run::{DeadLetterInfo, Lane, LaneFronts, Run, RunEntry, RunHeader, RunOrder};
 pub use scaling::{Autoscaler, DesiredCounts, DesiredReplicas, QueueLoad, ScalePolicy};
 pub use scheduler::{
-    BatchCopy, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot, WaitSpan,
+    BatchCopy, ClaimLimits, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot,
+    WaitSpan,
 };
 pub use settings::{Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy};
 pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};

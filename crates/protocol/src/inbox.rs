@@ -115,7 +115,7 @@ struct_layout!(CalledMessage as CalledMessageV1 {
 stored_as_postcard!(SettledCall, "settled call", version 1);
 struct_layout!(SettledCall as SettledCallV1 { id: Token, succeeded: bool });
 
-stored_as_postcard!(CommittedOffset, "confirmed commit", version 1);
+stored_as_postcard!(CommittedOffset, "commit event", version 1);
 struct_layout!(CommittedOffset as CommittedOffsetV1 {
     partition: Partition,
     generation: u32,

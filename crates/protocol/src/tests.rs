@@ -218,7 +218,7 @@ proptest! {
         let unpaused_at = Timestamp(whole.version);
         let metadata = CommitMetadata {
             unpaused_at,
-            awaits_offsets: whole.committed_ahead % 2 == 1,
+            awaits_offsets: whole.rules_hash % 2 == 1,
             ..CommitMetadata::new("q", fitted.clone())
         };
         let text = encode_metadata(&metadata);

@@ -5,7 +5,8 @@
 -- KEYS   traces (list); the committer's signal (list); unsettled calls (hash);
 --        each copy's old and new payload; each freed payload; each reply (list)
 -- ARGV   token, next token, id of the last event handled or "", summary,
---        the last lane that may be claimed from or "", 1 if the lanes are interleaved,
+--        the last lane that may be claimed from or "",
+--        the last position up to which the lanes are interleaved or "",
 --        then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
 --        batch states (payload id, state), recalls (lowest score, highest), runs (score, id, run),
@@ -16,7 +17,7 @@
 --        the score and id of each lane's first run, before the new runs were added
 local MAX_TRACES, REPLY_LIFE_MS = 10000, 60000
 local traces, wake_commits, unsettled = key(), key(), key()
-local token, next_token, last_event, summary, gate, interleaved = arg(), arg(), arg(), arg(), arg(), arg()
+local token, next_token, last_event, summary, gate, interleave_to = arg(), arg(), arg(), arg(), arg(), arg()
 
 local function lane_fronts()
   local fronts, id, score = {}, first_run(0, DEAD_LANE - 1)
@@ -28,7 +29,8 @@ local function lane_fronts()
   return fronts
 end
 
-local found, old_gate, pauses_event = unpack(call('HMGET', STATE, 'token', 'gate', 'pauses_event'))
+local found, old_gate, old_interleave_to, pauses_event =
+  unpack(call('HMGET', STATE, 'token', 'gate', 'interleave_to', 'pauses_event'))
 if found == next_token then
   return { micros, 1, lane_fronts() }
 end
@@ -50,7 +52,7 @@ if pauses_event and call('XREVRANGE', INBOX, pauses_event, pauses_event)[1] then
 elseif pauses_event then
   call('HDEL', STATE, 'pauses_event')
 end
-call('HSET', STATE, 'token', next_token, 'summary', summary, 'gate', gate, 'interleaved', interleaved)
+call('HSET', STATE, 'token', next_token, 'summary', summary, 'gate', gate, 'interleave_to', interleave_to)
 
 for _ = 1, number() do
   local from, to, id, index, parts = key(), key(), arg(), arg(), {}
@@ -82,7 +84,7 @@ for _ = 1, number() do
   end
 end
 local fronts = lane_fronts()
-local has_work, has_letters = gate ~= old_gate, false
+local has_work, has_letters = gate ~= old_gate or interleave_to ~= old_interleave_to, false
 for _ = 1, number() do
   local score, id = arg(), arg()
   call('ZADD', LANES, score, id)

@@ -43,13 +43,13 @@ call('HSET', SESSIONS, session, struct.pack('<ddd', sequence, now + lease, now))
 
 local mode = arg()
 wanted = { chains = number(), messages = number(), bytes = number(), alone = mode == 'alone' }
-local gate, paused, interval, next_start, interleaved, recorded_run, halted, checked_on =
-  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'interleaved', 'run_id', 'halted', 'checked_on'))
+local gate, paused, interval, next_start, interleave_to, recorded_run, halted, checked_on =
+  unpack(call('HMGET', STATE, 'gate', 'paused', 'interval', 'next_start', 'interleave_to', 'run_id', 'halted', 'checked_on'))
 paused = paused or halted
 local from_lane, to_lane, list = 0, tonumber(gate) or DEAD_LANE - 1, WAKE_WORKERS
-interval = tonumber(interval) or 0
+interval, interleave_to = tonumber(interval) or 0, tonumber(interleave_to or '')
 if mode == 'dead' then
-  from_lane, to_lane, list, paused, interval = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0
+  from_lane, to_lane, list, paused, interval, interleave_to = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, nil
 end
 if paused or not is_checked(checked_on) or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
@@ -71,7 +71,7 @@ if mode == 'probe' and wants_more() then
   claim_probe(to_lane, number())
   wanted.chains = chains - #claims
 else
-  claim_in_order(from_lane, to_lane, interleaved == '1')
+  claim_in_order(from_lane, to_lane, interleave_to)
 end
 for n, claim in ipairs(claims) do
   call('HSET', CLAIMS, prefix .. n, claim)
@@ -81,7 +81,7 @@ if interval > 0 and #claims > 0 then
 end
 
 local left = 'empty'
-if first_run(from_lane, to_lane) then
+if next_run(from_lane, to_lane, interleave_to) then
   wake(list)
   left = limited and 'limited' or met_suspect and 'suspect' or 'more'
 elseif recorded_run and recorded_run ~= '' and mode ~= 'dead' and wanted.chains > 0 then

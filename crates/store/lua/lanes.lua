@@ -10,12 +10,13 @@ local claims, met_suspect = {}, false
 local wanted = { chains = 0, messages = 0, bytes = 0, alone = false }
 
 -- The id of the run to claim next. That is the first run of the most urgent lane or, if the
--- prioritizer has interleaved the lanes, whichever lane's first run has the lowest position.
-local function next_run(from_lane, to_lane, interleaved)
-  local best, best_position = nil, LANE
+-- prioritizer has interleaved the lanes, whichever lane's first run has the lowest position,
+-- unless that is beyond `interleave_to`.
+local function next_run(from_lane, to_lane, interleave_to)
+  local best, best_position = nil, (interleave_to or 0) + 1
   while from_lane <= to_lane do
     local id, score = first_run(from_lane, to_lane)
-    if not id or not interleaved then
+    if not id or not interleave_to then
       return id or best
     end
     if score % LANE < best_position then
@@ -58,9 +59,9 @@ end
 
 -- Claims from the front of the lanes until the call has both the wanted chains and the wanted
 -- messages. A chain is never split, since its messages must run in order on one worker.
-local function claim_in_order(from_lane, to_lane, interleaved)
+local function claim_in_order(from_lane, to_lane, interleave_to)
   while wants_more() do
-    local id = next_run(from_lane, to_lane, interleaved)
+    local id = next_run(from_lane, to_lane, interleave_to)
     if not id then
       break
     end

@@ -141,8 +141,9 @@ impl Store {
             .arg(token.to_string())
             .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
-        call.arg(decisions.lowest_claimable.map_or_else(String::new, |last| last.0.to_string()));
-        call.arg(decisions.interleaves_lanes);
+        let limits = decisions.claim_limits;
+        call.arg(limits.lowest_priority.map_or_else(String::new, |last| last.0.to_string()));
+        call.arg(limits.interleave_to.map_or_else(String::new, |last| last.to_string()));
 
         call.arg(decisions.copies.len());
         for copying in &decisions.copies {
@@ -164,8 +165,8 @@ impl Store {
         }
         call.arg(decisions.recalls.len());
         for recall in &decisions.recalls {
-            call.arg(score(Lane::Work(recall.priority), recall.position.unwrap_or(0)));
-            call.arg(score(Lane::Work(recall.priority), recall.position.unwrap_or(u64::MAX)));
+            call.arg(score(Lane::Work(recall.priority), recall.first));
+            call.arg(score(Lane::Work(recall.priority), recall.last));
         }
         call.arg(decisions.runs.len());
         for (n, run) in decisions.runs.iter().enumerate() {

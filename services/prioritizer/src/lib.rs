@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use offramp_config::Queue;
 use offramp_core::{
-    Event, KnownWorkers, Priority, Scheduler, SchedulerSettings, SettledCall, Summary, Timestamp,
-    Token, Totals, WaitSpan,
+    ClaimLimits, Event, KnownWorkers, Scheduler, SchedulerSettings, SettledCall, Summary,
+    Timestamp, Token, Totals, WaitSpan,
 };
 use offramp_protocol::{Code, Problem};
 use offramp_runtime::{
@@ -79,8 +79,8 @@ struct Term {
     token: Token,
     /// The last event that the scheduler has handled and that is still in the inbox.
     handled: Option<InboxId>,
-    /// The summary and the lowest claimable priority that were last stored, if any were.
-    stored: Option<(Summary, Option<Priority>)>,
+    /// The summary and the limits on claims that were last stored, if any were.
+    stored: Option<(Summary, ClaimLimits)>,
     /// The totals that the metrics have counted up to.
     totals: Totals,
     /// A batch is missing from Redis, so the next term must restart the queue from Kafka's commit.
@@ -226,8 +226,8 @@ impl PrioritizerService {
             term.lost = self.store.expire_leases(term.token).await?.is_some();
             return Ok(false);
         }
-        let is_stored = |(summary, lowest_claimable): &(Summary, _)| {
-            *summary == decisions.summary && *lowest_claimable == decisions.lowest_claimable
+        let is_stored = |(summary, claim_limits): &(Summary, _)| {
+            *summary == decisions.summary && *claim_limits == decisions.claim_limits
         };
         if decisions.is_empty()
             && term.handled.is_none()
@@ -242,7 +242,7 @@ impl PrioritizerService {
         self.metrics.stepped(&term.totals, &decisions.summary.totals, began.elapsed());
         term.totals = decisions.summary.totals;
         term.token = packed.next;
-        term.stored = Some((decisions.summary, decisions.lowest_claimable));
+        term.stored = Some((decisions.summary, decisions.claim_limits));
         decisions.waits.iter().for_each(|wait| self.trace(wait));
         Ok(true)
     }

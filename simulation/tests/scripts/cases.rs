@@ -101,6 +101,16 @@ fn under_weights_claims_alternate_between_the_lanes() {
 }
 
 #[test]
+fn under_weights_a_worker_waits_for_a_priority_whose_window_it_has_emptied() {
+    let mut both = Both::new("priority.weights = [8, 1, 1]");
+    both.produce(0..100, |offset| (0, u8::from(offset >= 50)));
+    let mut leader = both.take_over();
+    both.catch_up(&mut leader);
+    let claimed = both.claim(&mut Worker::new(false), 100);
+    assert_eq!((claimed.len(), claimed.iter().filter(|&&offset| offset >= 50).count()), (19, 3));
+}
+
+#[test]
 fn a_rate_limit_is_shared_by_all_workers() {
     let mut both = Both::new("rate_limit = '1/h'");
     both.produce(0..5, plain);

@@ -209,7 +209,7 @@ impl Promises {
 
     pub fn decided(&mut self, decisions: &Decisions, kafka: &Kafka, redis: &RedisModel) {
         self.seen.extend(decisions.needs_lane_fronts.then_some("a window was full"));
-        self.seen.extend(decisions.interleaves_lanes.then_some("lanes were interleaved"));
+        self.seen.extend(decisions.claim_limits.interleave_to.map(|_| "lanes were interleaved"));
         for progress in &decisions.progress {
             self.covers(&progress.unfinished, &progress.partition, kafka);
         }

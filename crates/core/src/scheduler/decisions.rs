@@ -19,10 +19,7 @@ pub struct Decisions {
     pub batch_states: Vec<(PayloadId, BatchState)>,
     pub recalls: Vec<Recall>,
     pub runs: Vec<Run>,
-    /// Workers must claim nothing less urgent than this, because more urgent work is on its way.
-    pub lowest_claimable: Option<Priority>,
-    /// Workers claim the run with the lowest position in any lane, instead of lane by lane.
-    pub interleaves_lanes: bool,
+    pub claim_limits: ClaimLimits,
     /// The scheduler needs to hear how far the workers have claimed, which Redis answers to every
     /// step. So the step must be made even if it stores nothing.
     pub needs_lane_fronts: bool,
@@ -39,11 +36,38 @@ pub struct Decisions {
     pub waits: Vec<WaitSpan>,
 }
 
-/// Moves unclaimed runs from a priority's lane back to the inbox: those at one position, or all.
+/// Which of the published runs workers may claim. The limits keep them from running ahead into
+/// less deserving work while more deserving work is not published yet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ClaimLimits {
+    /// The lanes of less urgent priorities are closed.
+    pub lowest_priority: Option<Priority>,
+    /// Under weights, workers claim the run with the lowest position in any lane, up to this one.
+    /// With `None` they empty one lane after another.
+    pub interleave_to: Option<u64>,
+}
+
+/// Moves the unclaimed runs at these positions of a priority's lane back to the inbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recall {
     pub priority: Priority,
-    pub position: Option<u64>,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Recall {
+    /// The runs from one position to the end of the lane.
+    pub fn starting_at(priority: Priority, first: u64) -> Self {
+        Self { priority, first, last: u64::MAX }
+    }
+
+    pub fn at(priority: Priority, position: u64) -> Self {
+        Self { priority, first: position, last: position }
+    }
+
+    pub fn covers(&self, position: u64) -> bool {
+        (self.first..=self.last).contains(&position)
+    }
 }
 
 /// Makes a batch's next revision from these byte ranges of the last.
@@ -64,7 +88,7 @@ pub struct WaitSpan {
 }
 
 impl Decisions {
-    /// Whether the step can be left out, provided that `summary` and `lowest_claimable` are what
+    /// Whether the step can be left out, provided that `summary` and `claim_limits` are what
     /// Redis has already.
     pub fn is_empty(&self) -> bool {
         !(self.batch_lost || self.needs_lane_fronts)

@@ -27,7 +27,7 @@ use foldhash::HashSet;
 
 use self::batch_storage::BatchStorage;
 use self::commit_gate::CommitGate;
-pub use self::decisions::{BatchCopy, Decisions, Recall, WaitSpan};
+pub use self::decisions::{BatchCopy, ClaimLimits, Decisions, Recall, WaitSpan};
 use self::dispatcher::{DispatchContext, Dispatcher};
 use self::holds::Holds;
 pub use self::inputs::{SchedulerSettings, Snapshot};
@@ -110,6 +110,8 @@ impl Scheduler {
             Event::Revoked(claim) => self.on_worker_lost(&claim, now),
             Event::Recalled(run) => self.on_recalled(&run, now),
             Event::Committed(commit) => self.on_commit(&commit, now),
+            // A worker that has only outrun the dispatcher needs no further commit.
+            Event::WorkersIdle if self.dispatcher.has_backlog() => {}
             Event::WorkersIdle => self.gate.iter_mut().for_each(CommitGate::note_idle_workers),
             Event::Unsettled(call) => self.on_unsettled(call),
             Event::Settled(SettledCall { id, succeeded }) => self.settle(id, succeeded, now),
@@ -130,8 +132,8 @@ impl Scheduler {
         // Batches are copied before anything is published, so that runs name the new revisions.
         let changed = self.storage.store_changes(&mut self.table, &mut decisions, now);
         self.progress.note_changes(changed);
-        let Self { table, keys, unsettled, settings, random, .. } = self;
-        let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules, random };
+        let Self { table, keys, unsettled, settings, .. } = self;
+        let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules };
         self.dispatcher.dispatch(&mut cx, &mut decisions, now);
 
         let request = |gate: &mut CommitGate| gate.request_commits(table, self.totals.handled, now);
@@ -213,7 +215,7 @@ impl Scheduler {
         self.totals.handled += report.handled;
         self.totals.busy = self.totals.busy.saturating_add(report.busy);
         if !report.letters {
-            self.dispatcher.note_report(report);
+            self.dispatcher.note_report(report, now);
         }
         for &(reference, began) in &report.starts {
             let message = self.table.find_in_run(reference);

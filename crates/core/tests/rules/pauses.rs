@@ -69,7 +69,7 @@ fn a_pause_takes_back_what_is_published_and_a_resume_publishes_it_again() {
     let mut queue = TestQueue::new(settings(Order::Key));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
     queue.handle(Event::PausesChanged(Pauses { scopes: vec![Scope::default()], boundary: None }));
-    assert!(queue.decide().recalls.contains(&Recall { priority: NORMAL, position: None }));
+    assert!(queue.decide().recalls.contains(&Recall::starting_at(NORMAL, 0)));
     queue.handle(Event::Recalled(run));
     let paused = queue.decide();
     assert_eq!((paused.runs.len(), paused.summary.priorities[NORMAL.index()].parked), (0, 2));

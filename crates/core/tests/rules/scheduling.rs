@@ -27,10 +27,7 @@ fn an_urgent_message_takes_the_earlier_ones_of_its_key_along() {
     let run = queue.stage(&[message(0), IndexEntry { key: 2, ..message(1) }]).runs.remove(0);
     let decisions = queue.stage(&[IndexEntry { priority: HIGH, ..message(2) }, message(3)]);
     assert_eq!(queue.runs(&decisions), []);
-    assert_eq!(
-        decisions.recalls,
-        [Recall { priority: NORMAL, position: Some(run.header.position) }]
-    );
+    assert_eq!(decisions.recalls, [Recall::at(NORMAL, run.header.position)]);
     queue.handle(Event::Recalled(run));
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(URGENT, vec![0, 2]), (USUAL, vec![1])]);
@@ -109,12 +106,7 @@ fn a_held_key_waits_for_an_operator() {
 fn giving_up_a_ready_message_takes_it_from_its_lane() {
     let mut queue = TestQueue::new(settings(Order::None));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
-    assert!(
-        queue
-            .command(1, Action::DeadLetter)
-            .recalls
-            .contains(&Recall { priority: NORMAL, position: None })
-    );
+    assert!(queue.command(1, Action::DeadLetter).recalls.contains(&Recall::starting_at(NORMAL, 0)));
     queue.handle(Event::Recalled(run));
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(Lane::Dead, vec![1]), (USUAL, vec![0])]);
@@ -138,7 +130,7 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
     mapped.rules.topics.insert(TOPIC.into(), HIGH);
     let lowest_claimable = |queue: &mut TestQueue, more_coming| {
         queue.handle(Event::Staged(IngestPosition { more_coming, ..staged(0) }, Vec::new()));
-        queue.decide().lowest_claimable
+        queue.decide().claim_limits.lowest_priority
     };
     assert_eq!(
         lowest_claimable(
@@ -153,8 +145,8 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
         [Some(HIGH), None, Some(HIGH)]
     );
     queue.now.0 -= 3_600_000;
-    assert_eq!(queue.decide().lowest_claimable, Some(HIGH));
-    assert_eq!(queue.wait(10_000).lowest_claimable, None);
+    assert_eq!(queue.decide().claim_limits.lowest_priority, Some(HIGH));
+    assert_eq!(queue.wait(10_000).claim_limits.lowest_priority, None);
 }
 
 #[test]
@@ -238,4 +230,23 @@ fn new_settings_apply_to_what_is_staged_and_wait_for_what_is_running() {
     queue.report(0, Outcome::Done);
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(USUAL, vec![1, 2])]);
+}
+
+#[test]
+fn at_most_once_does_not_commit_on_for_a_worker_that_has_only_emptied_the_window() {
+    let once = SchedulerSettings {
+        delivery: Delivery::AtMostOnce,
+        min_window: 4,
+        ..settings(Order::None)
+    };
+    let mut queue = TestQueue::new(once);
+    queue.stage(&Vec::from_iter((0..1_000).map(message)));
+    queue.handle(Event::Committed(CommittedOffset {
+        partition: staged(0).partition,
+        generation: 0,
+        offset: 32,
+    }));
+    queue.decide();
+    queue.handle(Event::WorkersIdle);
+    assert_eq!(queue.wait(1_000).progress[0].unfinished.committed_ahead, 32);
 }

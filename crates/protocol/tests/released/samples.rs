@@ -320,7 +320,7 @@ fn problem(code: Code, severity: Severity) -> Problem {
 }
 
 /// Codes are stored by name.
-fn codes() -> FormatSample {
+fn codes() -> [FormatSample; 2] {
     use Code::*;
     #[rustfmt::skip]
     let codes = [
@@ -330,8 +330,11 @@ fn codes() -> FormatSample {
         RedisEvicting, SettingsDiffer, TopicRecreated, StateLost, CommitHeld, Paused, RateLimited,
         Starved, StagingFull, Other,
     ];
-    sample("codes", serde_json::to_vec(&codes).unwrap(), move |bytes| {
-        assert_eq!(serde_json::from_slice::<Vec<Code>>(bytes).unwrap(), codes);
+    let later = [DeadLettersUnsafe, OpenTransaction, TopicDeleted, Settling, FewKeys];
+    [("codes", codes.to_vec()), ("codes.later", later.to_vec())].map(|(name, codes)| {
+        sample(name, serde_json::to_vec(&codes).unwrap(), move |bytes| {
+            assert_eq!(serde_json::from_slice::<Vec<Code>>(bytes).unwrap(), codes);
+        })
     })
 }
 
@@ -369,11 +372,13 @@ fn operations() -> Vec<FormatSample> {
         backlog: 3,
         reason: "why".into(),
     };
+    let [first_codes, later_codes] = codes();
     let event = ScaleEvent::new("id".into(), time(1), scale.clone());
     vec![
         stored("process", process),
         stored("notice", Problem { until: Some(20), ..notice }),
-        codes(),
+        first_codes,
+        later_codes,
         stored(
             "boundary",
             DrainBoundary::from([(partition(), 10), (Partition::new("sms", 0), 1 << 40)]),

@@ -4,6 +4,7 @@
 //! window of each priority there: enough that no worker waits for the prioritizer, and little
 //! enough that the rest can still be put in another order.
 
+mod outage;
 mod ready;
 mod runs;
 mod unread;
@@ -12,6 +13,7 @@ mod window;
 
 use std::time::Duration;
 
+use self::outage::OutageDetector;
 use self::ready::{ReadySet, age_rank};
 use self::runs::{ChosenMessage, MAX_RUN_MESSAGES, RunPacker};
 use self::unread::UnreadTopics;
@@ -23,8 +25,8 @@ use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
 use super::unsettled::UnsettledCalls;
 use crate::{
-    Breaker, Decisions, Lane, LaneFronts, Priority, PriorityRules, Recall, Report, Run,
-    SchedulerSettings, Timestamp,
+    ClaimLimits, Decisions, Lane, LaneFronts, Priority, PriorityRules, Recall, Report, Run,
+    RunOrder, SchedulerSettings, Timestamp,
 };
 
 /// Under weights, priorities take turns run by run. So a window is cut into this many runs, and
@@ -35,6 +37,8 @@ const MAX_RUN_LETTERS: usize = 64;
 /// How often Redis is asked how far the workers have claimed, while messages wait for room in a
 /// window and nothing else causes a step.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// It asks less often the longer nothing has been claimed, as in a paused queue, but at least this.
+const SLOWEST_POLL: Duration = Duration::from_millis(500);
 
 /// The other parts of the scheduler that publishing a message involves.
 pub(super) struct DispatchContext<'a> {
@@ -42,15 +46,15 @@ pub(super) struct DispatchContext<'a> {
     pub keys: &'a mut KeyOrder,
     pub unsettled: &'a UnsettledCalls,
     pub rules: &'a PriorityRules,
-    pub random: &'a mut fastrand::Rng,
 }
 
 #[derive(Debug, Default)]
 struct PriorityQueue {
     ready: ReadySet,
     window: Window,
-    /// Whether it had anything unpublished or unclaimed after the last decisions.
-    had_work: bool,
+    /// Under weights, the most messages that its runs were allowed. Runs that were cut for a quick
+    /// handler would keep the other priorities waiting for long if it became slow.
+    longest_turn: Option<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -65,12 +69,12 @@ pub(super) struct Dispatcher {
     unread: UnreadTopics,
     lease: Duration,
     min_window: usize,
-    /// When Redis last named the fronts of the lanes.
+    /// When Redis last named the fronts of the lanes, and when that last showed a run to be claimed.
     observed_at: Timestamp,
-    /// How many calls have failed since the last one that succeeded, and whether any has since the
-    /// last decisions.
-    failures_in_a_row: u32,
-    has_new_failure: bool,
+    claimed_at: Timestamp,
+    outage: OutageDetector,
+    /// Whether the last decisions set the windows aside, because every call was failing.
+    publishes_all: bool,
 }
 
 impl Dispatcher {
@@ -83,8 +87,8 @@ impl Dispatcher {
     /// Forgets all ready messages and takes back all runs, so that the caller can offer the
     /// messages again under new settings or pauses.
     pub fn reset(&mut self, settings: &SchedulerSettings) {
-        let given_up = std::mem::take(&mut self.given_up);
-        *self = Self { given_up, ..Self::new(settings) };
+        let Self { given_up, outage, .. } = std::mem::take(self);
+        *self = Self { given_up, outage, ..Self::new(settings) };
         self.recall_all();
     }
 
@@ -105,17 +109,18 @@ impl Dispatcher {
             return;
         }
         let window = &mut self.queues[recall.priority.index()].window;
-        if let (Some(weights), None, Some((first, _))) =
-            (&mut self.weights, recall.position, window.positions())
+        if let (Some(weights), Some((first, last))) = (&mut self.weights, window.positions())
+            && recall.last == u64::MAX
+            && recall.covers(last)
         {
-            weights.rewind(recall.priority, first);
+            weights.rewind(recall.priority, recall.first.max(first));
         }
-        window.recall(recall.position);
+        window.recall(recall);
         self.recalls.push(recall);
     }
 
     pub fn recall_all(&mut self) {
-        all_priorities().for_each(|priority| self.recall(Recall { priority, position: None }));
+        all_priorities().for_each(|priority| self.recall(Recall::starting_at(priority, 0)));
     }
 
     /// Notes whether a partition has unread records of this priority, which lower ones wait for.
@@ -129,15 +134,18 @@ impl Dispatcher {
         self.unread.set(partition, unread.map(|priority| (priority, now + self.lease)));
     }
 
-    pub fn note_report(&mut self, report: &Report) {
-        let failures = report.others.iter().filter(|(_, outcome)| outcome.is_retried()).count();
-        let before = if report.done().next().is_some() { 0 } else { self.failures_in_a_row };
-        self.failures_in_a_row = before.saturating_add(failures as u32);
-        self.has_new_failure |= failures > 0;
+    pub fn note_report(&mut self, report: &Report, now: Timestamp) {
+        self.outage.note_report(report, now);
     }
 
     pub fn observe(&mut self, fronts: &LaneFronts, now: Timestamp) {
-        self.queues.iter_mut().zip(fronts).for_each(|(queue, front)| queue.window.observe(*front));
+        let lanes = self.queues.iter_mut().zip(fronts);
+        if let Some(claimed) = lanes.filter_map(|(queue, front)| queue.window.observe(*front)).max()
+        {
+            let position = self.next_position().unwrap_or(claimed).max(claimed);
+            self.weights.iter_mut().for_each(|weights| weights.note_claimed(position));
+            self.claimed_at = now;
+        }
         self.observed_at = now;
     }
 
@@ -150,48 +158,75 @@ impl Dispatcher {
     ) {
         self.queues.iter_mut().for_each(|queue| queue.window.advance_time(now));
         self.unread.expire(now, now + self.lease);
+        // The clock may have been set back.
         self.observed_at = self.observed_at.min(now);
-        self.align_weights();
-
-        self.publish_given_up(cx, &mut decisions.runs);
-        let is_failing = self.failures_in_a_row >= Breaker::THRESHOLD;
-        let wants_samples = std::mem::take(&mut self.has_new_failure) && is_failing;
-        for priority in cx.rules.priorities() {
-            self.fill_window(cx, priority, &mut decisions.runs);
-            if wants_samples {
-                self.publish_samples(cx, priority, &mut decisions.runs);
-            }
-            let queue = &mut self.queues[priority.index()];
-            queue.had_work = queue.ready.first_rank().is_some() || queue.window.unclaimed() > 0;
+        self.publishes_all = self.outage.is_failing(now);
+        cx.rules.priorities().for_each(|priority| self.shrink_window(priority));
+        if self.queues.iter().all(|queue| queue.window.unclaimed() == 0) {
+            self.weights.iter_mut().for_each(Weights::rebase);
         }
 
-        // Workers that have emptied a lane must not go on to the next while its priority has more.
-        // But while every call fails, their probes must be able to reach any message.
-        let backlog = self.most_urgent_backlog();
-        let closes_lanes = backlog.filter(|_| self.weights.is_none() && !is_failing);
+        self.publish_given_up(cx, &mut decisions.runs);
+        for priority in cx.rules.priorities() {
+            self.fill_window(cx, priority, &mut decisions.runs);
+        }
         decisions.summary.unread_priority = self.unread.most_urgent();
-        decisions.lowest_claimable =
-            closes_lanes.into_iter().chain(self.unread.most_urgent()).min();
-        decisions.needs_lane_fronts = backlog.is_some() && now >= self.observed_at + POLL_INTERVAL;
-        decisions.interleaves_lanes = self.weights.is_some();
+        decisions.claim_limits = self.claim_limits();
+        decisions.needs_lane_fronts = self.next_poll().is_some_and(|poll| poll <= now);
         decisions.recalls = std::mem::take(&mut self.recalls);
     }
 
     pub fn next_deadline(&self) -> Option<Timestamp> {
         let refill = all_priorities().any(|priority| self.can_publish(priority));
-        let poll = self.most_urgent_backlog().map(|_| self.observed_at + POLL_INTERVAL);
-        [refill.then_some(Timestamp(0)), poll, self.unread.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        let deadlines =
+            [refill.then_some(Timestamp(0)), self.next_poll(), self.unread.next_deadline()];
+        deadlines.into_iter().flatten().min()
     }
 
-    fn most_urgent_backlog(&self) -> Option<Priority> {
-        all_priorities().find(|priority| self.queues[priority.index()].ready.first_rank().is_some())
+    /// Whether any ready message waits for room in a window.
+    pub fn has_backlog(&self) -> bool {
+        self.backlogs().next().is_some()
+    }
+
+    /// The priorities that have unpublished messages, most urgent first.
+    fn backlogs(&self) -> impl Iterator<Item = Priority> {
+        all_priorities()
+            .filter(|priority| self.queues[priority.index()].ready.first_rank().is_some())
+    }
+
+    /// Under weights, the position of the run that the workers will claim next.
+    fn next_position(&self) -> Option<u64> {
+        let weights = self.weights.as_ref()?;
+        let published = self.queues.iter().filter_map(|queue| Some(queue.window.positions()?.0));
+        published.chain(self.backlogs().map(|priority| weights.position(priority))).min()
+    }
+
+    fn next_poll(&self) -> Option<Timestamp> {
+        let interval =
+            (self.observed_at.since(self.claimed_at) / 4).clamp(POLL_INTERVAL, SLOWEST_POLL);
+        self.has_backlog().then(|| self.observed_at + interval)
+    }
+
+    /// Workers that have claimed a priority's whole window must wait for its next messages, and
+    /// not go on with others that would have come after those.
+    fn claim_limits(&self) -> ClaimLimits {
+        let Some(weights) = &self.weights else {
+            let lowest_priority = self.backlogs().chain(self.unread.most_urgent()).min();
+            return ClaimLimits { lowest_priority, interleave_to: None };
+        };
+        let coming = self.backlogs().filter(|&priority| !weights.is_exhausted(priority));
+        let next = coming.map(|priority| weights.position(priority)).min();
+        ClaimLimits {
+            lowest_priority: None,
+            interleave_to: next.or(Some(RunOrder::POSITION_LIMIT)),
+        }
     }
 
     fn window_size(&self, priority: Priority) -> usize {
-        self.queues[priority.index()].window.size(self.min_window)
+        match self.publishes_all {
+            true => u32::MAX as usize,
+            false => self.queues[priority.index()].window.size(self.min_window),
+        }
     }
 
     /// A window is refilled only once a quarter of it is free, so that the new runs are not tiny.
@@ -214,6 +249,19 @@ impl Dispatcher {
         positions.filter(|_| self.weights.is_none()).map_or(0, |(_, last)| last)
     }
 
+    /// Takes back what was published for workers that have since become much slower.
+    fn shrink_window(&mut self, priority: Priority) {
+        let size = self.window_size(priority);
+        let PriorityQueue { window, longest_turn, .. } = &mut self.queues[priority.index()];
+        let first =
+            if longest_turn.take_if(|turn| *turn > 4 * size).is_some() && window.unclaimed() > 0 {
+                Some(0)
+            } else {
+                window.exceeds(2 * size).then(|| window.position_after(size)).flatten()
+            };
+        first.into_iter().for_each(|first| self.recall(Recall::starting_at(priority, first)));
+    }
+
     fn fill_window(
         &mut self,
         cx: &mut DispatchContext<'_>,
@@ -234,27 +282,6 @@ impl Dispatcher {
             has_room
         });
         self.publish(cx, chosen, priority, runs);
-    }
-
-    /// A worker whose calls all fail backs off, and probes its handler with the newest message or
-    /// a random one. Those must come from the whole backlog, or a stretch of bad messages that is
-    /// longer than the window would look like an outage that never ends.
-    fn publish_samples(
-        &mut self,
-        cx: &mut DispatchContext<'_>,
-        priority: Priority,
-        runs: &mut Vec<Run>,
-    ) {
-        for fraction in [cx.random.f64(), 1.0] {
-            let (size, mut chosen) = (self.window_size(priority), Vec::new());
-            let queue = &mut self.queues[priority.index()];
-            if queue.window.unclaimed() < 2 * size
-                && let Some(sample) = queue.ready.take_at(fraction)
-            {
-                choose(cx, &mut chosen, sample, priority);
-            }
-            self.publish(cx, chosen, priority, runs);
-        }
     }
 
     fn publish_given_up(&mut self, cx: &mut DispatchContext<'_>, runs: &mut Vec<Run>) {
@@ -306,39 +333,11 @@ impl Dispatcher {
             let run = packer.pack(&mut rest, Lane::Work(priority), position, limit);
             if let Some(weights) = &mut self.weights {
                 weights.count(priority, run.entries.len());
+                let longest = &mut self.queues[priority.index()].longest_turn;
+                *longest = Some(limit).max(*longest);
             }
             self.queues[priority.index()].window.publish(run.header.order(), run.entries.len());
             runs.push(run);
-        }
-    }
-
-    /// Prepares the weights' counters for publishing.
-    fn align_weights(&mut self) {
-        if self.weights.is_none() {
-            return;
-        }
-        // Long runs that were cut for a quick handler would be very long turns for a slow one.
-        for priority in all_priorities() {
-            let most = 4 * self.window_size(priority) + MAX_RUN_MESSAGES;
-            if self.queues[priority.index()].window.unclaimed() > most {
-                self.recall(Recall { priority, position: None });
-            }
-        }
-        let (Some(weights), queues) = (&mut self.weights, &self.queues) else { return };
-        let next_claim =
-            |(priority, queue): (Priority, &PriorityQueue)| match queue.window.positions() {
-                Some((first, _)) => Some(first),
-                None => (queue.had_work && queue.ready.first_rank().is_some())
-                    .then(|| weights.position(priority)),
-            };
-        let workers_position = all_priorities().zip(queues).filter_map(next_claim).min();
-        let furthest = || all_priorities().map(|priority| weights.position(priority)).max();
-        let workers_position = workers_position.or_else(furthest).unwrap_or(0);
-        for (priority, _) in all_priorities().zip(queues).filter(|(_, queue)| !queue.had_work) {
-            weights.catch_up(priority, workers_position);
-        }
-        if queues.iter().all(|queue| queue.window.unclaimed() == 0) {
-            weights.rebase(workers_position);
         }
     }
 }

@@ -49,19 +49,6 @@ impl ReadySet {
             };
         }
     }
-
-    /// Removes a message from this far through the set, where 0 is the oldest and 1 the newest.
-    pub fn take_at(&mut self, fraction: f64) -> Option<(u64, MessageHandle)> {
-        let place = fraction * self.groups.len() as f64;
-        let number = (place as usize).min(self.groups.len().checked_sub(1)?);
-        let (&group, ordinals) = self.groups.iter_mut().nth(number)?;
-        let within = ((place - number as f64) * ordinals.len() as f64) as usize;
-        let ordinal = ordinals.remove(within.min(ordinals.len() - 1));
-        if ordinals.is_empty() {
-            self.groups.remove(&group);
-        }
-        Some((group.age_rank, MessageHandle { batch: group.batch, ordinal }))
-    }
 }
 
 /// Lower ranks run first. What has come back from the workers goes before the rest of its batch.

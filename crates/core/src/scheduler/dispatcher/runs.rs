@@ -90,7 +90,7 @@ impl RunPacker<'_> {
             return add_entry(table, run, first, false);
         };
         run.header.ordered = true;
-        let recall = Recall { priority, position: Some(run.header.position) };
+        let recall = Recall::at(priority, run.header.position);
         let messages = self.keys.put_in_run(chain, recall);
         messages.map(|message| add_entry(table, run, message, message != first)).sum()
     }

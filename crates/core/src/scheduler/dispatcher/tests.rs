@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use super::super::fixtures::{NOW, entry, settings, stage};
 use super::*;
-use crate::{IndexEntry, Offset, Order, Outcome};
+use crate::{Breaker, IndexEntry, Offset, Order, Outcome};
 
 const MIN_WINDOW: usize = SchedulerSettings::DEFAULT_MIN_WINDOW;
 const NORMAL: Priority = Priority(0);
@@ -14,6 +14,7 @@ struct Queue {
     dispatcher: Dispatcher,
     table: MessageTable,
     lanes: Vec<Run>,
+    limits: ClaimLimits,
     now: Timestamp,
 }
 
@@ -21,7 +22,14 @@ impl Queue {
     fn new(weights: Option<Vec<u32>>) -> Self {
         let settings = SchedulerSettings { order: Order::None, weights, ..settings() };
         let dispatcher = Dispatcher::new(&settings);
-        Self { settings, dispatcher, table: MessageTable::default(), lanes: Vec::new(), now: NOW }
+        Self {
+            settings,
+            dispatcher,
+            table: MessageTable::default(),
+            lanes: Vec::new(),
+            limits: ClaimLimits::default(),
+            now: NOW,
+        }
     }
 
     fn stage(&mut self, offsets: Range<Offset>, priority: Priority) -> Vec<MessageHandle> {
@@ -42,12 +50,13 @@ impl Queue {
             keys: &mut KeyOrder::new(&self.settings),
             unsettled: &UnsettledCalls::new(&self.settings, []),
             rules: &self.settings.rules,
-            random: &mut fastrand::Rng::with_seed(1),
         };
         let mut decisions = Decisions::default();
         self.dispatcher.dispatch(&mut cx, &mut decisions, self.now);
         let is_recalled = |run: &mut Run| {
-            decisions.recalls.iter().any(|of| run.header.lane == Lane::Work(of.priority))
+            decisions.recalls.iter().any(|of| {
+                run.header.lane == Lane::Work(of.priority) && of.covers(run.header.position)
+            })
         };
         let recalled = Vec::from_iter(self.lanes.extract_if(.., is_recalled));
         let front = |n| {
@@ -56,6 +65,7 @@ impl Queue {
             lane.next().map(|run| run.header.order())
         };
         self.dispatcher.observe(&std::array::from_fn(front), self.now);
+        self.limits = decisions.claim_limits;
         self.lanes.extend(decisions.runs.clone());
         let interleaves = self.settings.weights.is_some();
         self.lanes.sort_by_key(|run| {
@@ -74,7 +84,10 @@ impl Queue {
     /// Claims up to so many messages, and returns their offsets and priorities.
     fn claim(&mut self, count: usize) -> Vec<(Offset, Priority)> {
         let mut claimed = Vec::new();
-        while claimed.len() < count && !self.lanes.is_empty() {
+        let last = self.limits.interleave_to.unwrap_or(u64::MAX);
+        while claimed.len() < count
+            && self.lanes.first().is_some_and(|run| run.header.position <= last)
+        {
             let run = &mut self.lanes[0];
             let entry = run.entries.remove(0);
             let message = self.table.find(run.message(&entry)).unwrap();
@@ -136,10 +149,10 @@ fn lower_lanes_are_closed_while_a_more_urgent_priority_has_unpublished_messages(
     let mut queue = Queue::new(None);
     queue.stage(0..10, LOW);
     queue.stage(10..5_000, NORMAL);
-    assert_eq!(queue.step().lowest_claimable, Some(NORMAL));
+    assert_eq!(queue.step().claim_limits.lowest_priority, Some(NORMAL));
     queue.claim(MIN_WINDOW);
     queue.step();
-    assert_eq!(queue.step().lowest_claimable, None);
+    assert_eq!(queue.step().claim_limits.lowest_priority, None);
 }
 
 #[test]
@@ -156,18 +169,76 @@ fn a_retry_that_falls_due_does_not_wait_behind_a_full_window() {
 }
 
 #[test]
-fn while_every_call_fails_a_probe_can_reach_the_newest_message() {
+fn while_every_call_fails_all_is_published_and_afterwards_it_is_taken_back() {
     let mut queue = Queue::new(None);
     let first = queue.stage(0..20_000, NORMAL)[0];
-    queue.step();
-    let mut report = Report::default();
+    let (mut failures, mut mixed) = (Report::default(), Report::default());
+    mixed.push(queue.table.reference(first), Outcome::Done);
     for _ in 0..Breaker::THRESHOLD {
-        report
-            .push(queue.table.reference(first), Outcome::Retry { after: None, error: "no".into() });
+        let failure = Outcome::Retry { after: None, error: "no".into() };
+        failures.push(queue.table.reference(first), failure.clone());
+        mixed.push(queue.table.reference(first), failure);
     }
-    queue.dispatcher.note_report(&report);
-    assert_eq!(queue.step().lowest_claimable, None);
-    assert_eq!(queue.lanes.last().unwrap().header.first_offset, 19_999);
+    let unclaimed_after = |queue: &mut Queue, report: &Report, millis| {
+        queue.dispatcher.note_report(report, queue.now);
+        queue.now.0 += millis;
+        queue.step();
+        queue.unclaimed()
+    };
+    assert_eq!(unclaimed_after(&mut queue, &mixed, 0), MIN_WINDOW);
+    assert_eq!(unclaimed_after(&mut queue, &failures, 60_000), 20_000);
+    queue.stage(20_000..20_001, NORMAL);
+    assert_eq!(unclaimed_after(&mut queue, &failures, 0), 20_001);
+    assert_eq!(unclaimed_after(&mut queue, &mixed, 0), 20_001);
+    assert_eq!(unclaimed_after(&mut queue, &mixed, 3_000), MIN_WINDOW);
+}
+
+#[test]
+fn a_retry_goes_first_also_after_a_quick_handler_has_become_slow() {
+    let mut queue = Queue::new(None);
+    let retry = queue.stage(0..200_000, NORMAL)[0];
+    while queue.unclaimed() < 30_000 {
+        queue.claim(usize::MAX);
+        queue.step();
+    }
+    queue.now.0 += 1_000;
+    queue.offer(retry);
+    queue.step();
+    assert_eq!(queue.claim(1), [(0, NORMAL)]);
+}
+
+#[test]
+fn weights_hold_for_workers_that_claim_in_bursts() {
+    let mut queue = Queue::new(Some(vec![9, 1]));
+    queue.stage(0..5_000, NORMAL);
+    queue.stage(5_000..10_000, LOW);
+    let mut claimed = Vec::new();
+    for burst in 1..=10 {
+        for _ in 0..20 {
+            queue.now.0 += 50;
+            queue.step();
+        }
+        while claimed.len() < 100 * burst {
+            queue.step();
+            claimed.extend(queue.claim(100 * burst - claimed.len()));
+        }
+    }
+    let low = claimed.iter().filter(|(_, priority)| *priority == LOW).count();
+    assert!(low.abs_diff(100) <= 5, "{low} of 1,000");
+}
+
+#[test]
+fn a_priority_with_little_work_saves_no_share_up() {
+    let mut queue = Queue::new(Some(vec![1, 1]));
+    queue.stage(0..5_000, LOW);
+    for n in 0..100 {
+        queue.stage(5_000 + n..5_001 + n, NORMAL);
+        queue.now.0 += 1_000;
+        queue.step();
+        queue.claim(10);
+    }
+    queue.stage(6_000..7_000, NORMAL);
+    assert!(queue.low_among(100, 100).abs_diff(50) <= 6);
 }
 
 #[test]

@@ -14,13 +14,15 @@ pub(super) struct Weights {
     /// How far one message advances each priority's counter.
     steps: [f64; Priority::LIMIT],
     counters: [f64; Priority::LIMIT],
+    /// The workers are known to have claimed everything below this position.
+    claimed: u64,
 }
 
 impl Weights {
     pub fn new(weights: &[u32]) -> Self {
         let heaviest = f64::from(weights.iter().copied().max().unwrap_or(1));
         let step = |n| weights.get(n).map_or(1.0, |&weight| heaviest / f64::from(weight));
-        Self { steps: std::array::from_fn(step), counters: [0.0; Priority::LIMIT] }
+        Self { steps: std::array::from_fn(step), counters: [0.0; Priority::LIMIT], claimed: 0 }
     }
 
     /// The position of the priority's next run.
@@ -32,16 +34,16 @@ impl Weights {
         self.counters[priority.index()] += messages as f64 * self.steps[priority.index()];
     }
 
-    /// Lets a priority that had no work start where the workers are now. Otherwise it would have
-    /// saved up its share, and would keep the others waiting until it had used that.
-    pub fn catch_up(&mut self, priority: Priority, workers_position: u64) {
-        let counter = &mut self.counters[priority.index()];
-        *counter = counter.max(workers_position as f64);
+    /// Notes how far the workers have come. A priority that has had less work than its share moves
+    /// up with them, or it would save its share up and later shut the others out.
+    pub fn note_claimed(&mut self, position: u64) {
+        self.claimed = self.claimed.max(position);
+        self.counters = self.counters.map(|counter| counter.max(self.claimed as f64));
     }
 
     /// Undoes the counting of runs that were taken back, from this position on.
     pub fn rewind(&mut self, priority: Priority, position: u64) {
-        self.counters[priority.index()] = position as f64;
+        self.counters[priority.index()] = position.max(self.claimed) as f64;
     }
 
     /// Whether the priority must wait for [`Self::rebase`], as Redis can hold no higher position.
@@ -49,8 +51,9 @@ impl Weights {
         self.counters[priority.index()] >= LAST_POSITION
     }
 
-    /// Counts from zero again at this position. No run may be left in any lane.
-    pub fn rebase(&mut self, position: u64) {
-        self.counters = self.counters.map(|counter| (counter - position as f64).max(0.0));
+    /// Counts from zero again where the workers are. No run may be left in any lane.
+    pub fn rebase(&mut self) {
+        let claimed = std::mem::take(&mut self.claimed) as f64;
+        self.counters = self.counters.map(|counter| counter - claimed);
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{RunOrder, Timestamp};
+use crate::{Recall, RunOrder, Timestamp};
 
 /// The window holds twice what the workers claim in this time.
 const PERIOD: Duration = Duration::from_millis(50);
@@ -23,7 +23,8 @@ pub(super) struct Window {
     unclaimed: usize,
     period_start: Timestamp,
     claimed_this_period: usize,
-    claimed_last_period: usize,
+    /// The most that an earlier period has claimed, halved for each period since.
+    claimed_before: usize,
 }
 
 impl Window {
@@ -33,7 +34,14 @@ impl Window {
 
     /// How many messages may be unclaimed, given the least that the caller wants.
     pub fn size(&self, at_least: usize) -> usize {
-        (2 * self.claimed_this_period.max(self.claimed_last_period)).clamp(at_least, MAX_MESSAGES)
+        (2 * self.claimed_this_period.max(self.claimed_before)).clamp(at_least, MAX_MESSAGES)
+    }
+
+    /// Whether more than this many messages are unclaimed even without the longest run. One run too
+    /// many is normal, since a chain is published whole even if it does not fit.
+    pub fn exceeds(&self, messages: usize) -> bool {
+        let longest = || self.in_lane.values().copied().max().unwrap_or(0);
+        self.unclaimed > messages && self.unclaimed - longest() > messages
     }
 
     /// The lowest and the highest position of the unclaimed runs.
@@ -49,28 +57,42 @@ impl Window {
         self.unclaimed += messages;
     }
 
-    /// Forgets the runs at one position, or all runs, without counting them as claimed.
-    pub fn recall(&mut self, position: Option<u64>) {
+    /// The position of the first run that has at least this many messages in front of it.
+    pub fn position_after(&self, messages: usize) -> Option<u64> {
+        let mut before = 0;
+        let last_kept = self.in_lane.iter().find(|(_, count)| {
+            before += **count;
+            before >= messages
+        })?;
+        self.in_lane.keys().map(|run| run.position).find(|&at| at > last_kept.0.position)
+    }
+
+    /// Forgets runs without counting them as claimed.
+    pub fn recall(&mut self, recall: Recall) {
         self.confirm_published();
-        let is_meant = |run: &RunOrder, _: &mut usize| position.is_none_or(|at| at == run.position);
+        let is_meant = |run: &RunOrder, _: &mut usize| recall.covers(run.position);
         let recalled = self.in_lane.extract_if(.., is_meant).map(|(_, messages)| messages);
         self.unclaimed -= recalled.sum::<usize>();
     }
 
-    /// Takes in the lane's first run as it was before the last step added its own.
-    pub fn observe(&mut self, front: Option<RunOrder>) {
+    /// Takes in the lane's first run as it was before the last step added its own. Returns the
+    /// position of the last run that has been claimed since the step before, if any has.
+    pub fn observe(&mut self, front: Option<RunOrder>) -> Option<u64> {
         let rest = front.map(|front| self.in_lane.split_off(&front)).unwrap_or_default();
-        let claimed: usize = std::mem::replace(&mut self.in_lane, rest).values().sum();
-        self.unclaimed -= claimed;
-        self.claimed_this_period += claimed;
+        let claimed = std::mem::replace(&mut self.in_lane, rest);
+        let messages: usize = claimed.values().sum();
+        self.unclaimed -= messages;
+        self.claimed_this_period += messages;
         self.confirm_published();
+        claimed.last_key_value().map(|(run, _)| run.position)
     }
 
     pub fn advance_time(&mut self, now: Timestamp) {
         let elapsed = now.since(self.period_start);
         if elapsed >= PERIOD || now < self.period_start {
             let claimed = std::mem::take(&mut self.claimed_this_period);
-            self.claimed_last_period = if elapsed < 2 * PERIOD { claimed } else { 0 };
+            let missed = (elapsed.as_millis() / PERIOD.as_millis()).saturating_sub(1).min(31);
+            self.claimed_before = claimed.max(self.claimed_before / 2) >> missed;
             self.period_start = now;
         }
     }
@@ -102,10 +124,13 @@ mod tests {
         window.observe(Some(run(3)));
         assert_eq!((window.unclaimed(), window.size(16)), (101, 400));
 
-        window.recall(Some(3));
+        assert_eq!(window.position_after(1), Some(3));
+        window.recall(Recall::at(crate::Priority(0), 3));
         window.advance_time(Timestamp(0) + PERIOD);
         assert_eq!((window.unclaimed(), window.size(16)), (1, 400));
         window.advance_time(Timestamp(0) + 2 * PERIOD);
+        assert_eq!(window.size(16), 200);
+        window.advance_time(Timestamp(0) + 20 * PERIOD);
         assert_eq!(window.size(16), 16);
     }
 }

@@ -38,7 +38,7 @@ impl Keys {
     fn round_trip(&mut self, pace: usize) -> u32 {
         let ready = self.ready()[0];
         let (count, id) = (self.publish(ready), self.table.get(ready.0).chain.unwrap());
-        let run = Recall { priority: ready.1, position: None };
+        let run = Recall::at(ready.1, 0);
         for (n, message) in Vec::from_iter(self.order.put_in_run(id, run)).into_iter().enumerate() {
             self.order.came_back(&self.table, message, n < pace);
             if n < pace {
