@@ -10,7 +10,9 @@ use crate::report::{Figures, Row};
 pub fn run(bench: &mut Bench, cases: &[Case], other: PathBuf) {
     let programs = [bench.offramp.clone(), other];
     let rounds = std::mem::replace(&mut bench.rounds, 1);
-    println!("| Case | This program | The other | This ÷ other |\n|---|---|---|---|");
+    println!(
+        "| Case | This program | The other | This ÷ other | This ÷ bare |\n|---|---|---|---|---|"
+    );
     for case in cases {
         let round = |number: u32| {
             let mut rows: [Vec<Row>; 2] = Default::default();
@@ -36,6 +38,15 @@ fn print_case(rounds: &[[Vec<Row>; 2]]) {
         let (pairs, unit) = (Vec::from_iter(rounds.iter().map(pair)), row.own_figure().1);
         let [ours, theirs] = [0, 1].map(|side| Figures::of(&pairs, unit, |pair| pair[side]));
         let ratio = Figures::of(&pairs, " ×", |[ours, theirs]| ours / theirs);
-        println!("| {} | {ours} | {theirs} | {ratio} |", row.case);
+        let to_bare = |[ours, _]: &[Vec<Row>; 2]| {
+            Some(ours[number].own_figure().0 / ours[number].bare_figure()?)
+        };
+        let to_bare: Option<Vec<_>> = rounds.iter().map(to_bare).collect();
+        let to_bare = to_bare.map(|ratios| Figures::of(&ratios, " ×", |&ratio| ratio).to_string());
+        println!(
+            "| {} | {ours} | {theirs} | {ratio} | {} |",
+            row.case,
+            to_bare.unwrap_or_default()
+        );
     }
 }

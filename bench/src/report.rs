@@ -77,6 +77,11 @@ impl Row {
         (figures.median(), figures.unit)
     }
 
+    /// The figure of the bare client, if the case has one.
+    pub fn bare_figure(&self) -> Option<f64> {
+        self.beside.as_ref().map(|(_, figures)| figures.median())
+    }
+
     fn is_met(&self) -> bool {
         match self.target {
             Target::AtLeast(least) => self.result.median() >= least,
