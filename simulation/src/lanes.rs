@@ -1,4 +1,7 @@
 //! A model of the lanes, and of how `lanes.lua` cuts claims out of them.
+//!
+//! A run is a list of messages that is published for workers to claim. A lane holds one priority's
+//! runs in order. A chain is the unfinished messages of one key, which must run in order.
 
 use std::ops::{Range, RangeInclusive};
 

@@ -4,6 +4,9 @@
 //! `tests/simulation` runs the real rules against this model, since it needs millions of steps and
 //! must replay them from a seed. `tests/scripts` runs the model beside the real scripts, and so
 //! keeps the two alike.
+//!
+//! A run is a list of messages that is published for workers to claim. A lane holds one priority's
+//! runs in order.
 
 mod lanes;
 

@@ -8,7 +8,7 @@ use offramp_tests::{Browser, Reply, Scenario, repository};
 use crate::console::{await_console, console_port};
 
 /// All that the operator can see and touch.
-trait Desk {
+trait OperatorInterface {
     /// The words that are shown for a problem.
     fn problem(&self, code: &str) -> Option<String>;
     /// Whether it shows no figure at all for the queue.
@@ -18,7 +18,7 @@ trait Desk {
 
 struct Terminal<'a>(&'a Scenario);
 
-impl Desk for Terminal<'_> {
+impl OperatorInterface for Terminal<'_> {
     fn problem(&self, code: &str) -> Option<String> {
         let page = self.0.offramp(&["status"]).stdout;
         let has_code = |part: &&str| part.split_whitespace().nth(2) == Some(code);
@@ -36,7 +36,7 @@ impl Desk for Terminal<'_> {
     }
 }
 
-impl Desk for Browser {
+impl OperatorInterface for Browser {
     fn problem(&self, code: &str) -> Option<String> {
         self.texts(&format!("main:not(.stale) .problem[data-code={code}]")).into_iter().next()
     }
@@ -77,7 +77,11 @@ fn with_only_the_dashboard() {
     .assert_no_script_errors();
 }
 
-fn a_bad_night<D: Desk>(s: &Scenario, port: u16, sit_down: impl FnOnce() -> D) -> D {
+fn a_bad_night<D: OperatorInterface>(
+    s: &Scenario,
+    port: u16,
+    open_interface: impl FnOnce() -> D,
+) -> D {
     const ALL_BUT_COMMITTER: &str = "ingestor,prioritizer,worker,console";
     let log_in = |password| {
         s.config.set("redis.url", format!("redis://ops:{password}@{}", s.redis.address()));
@@ -87,21 +91,21 @@ fn a_bad_night<D: Desk>(s: &Scenario, port: u16, sit_down: impl FnOnce() -> D) -
     log_in("mistyped");
     let services = s.run_only(ALL_BUT_COMMITTER);
     await_console(s, port);
-    let desk = sit_down();
+    let interface = open_interface();
     let named = |code: &str, words: &str| {
         let (began, what) = (Instant::now(), format!("{code}, with {words:?}"));
-        let shown = s.await_some(&what, || desk.problem(code).filter(|of| of.contains(words)));
+        let shown = s.await_some(&what, || interface.problem(code).filter(|of| of.contains(words)));
         eprintln!("{code} was named after {:.1?}", began.elapsed());
         shown
     };
     let mended = |code: &str| {
         s.await_drained();
-        s.until(&format!("the end of {code}"), || desk.problem(code).is_none());
+        s.until(&format!("the end of {code}"), || interface.problem(code).is_none());
     };
 
     // A wrong password.
     let shown = named("redis_denied", "password in redis.url");
-    assert!(desk.figures_are_unknown() && !shown.contains("mistyped"), "{shown}");
+    assert!(interface.figures_are_unknown() && !shown.contains("mistyped"), "{shown}");
     services.kill();
     log_in("right");
 
@@ -111,7 +115,7 @@ fn a_bad_night<D: Desk>(s: &Scenario, port: u16, sit_down: impl FnOnce() -> D) -
     s.run_only(ALL_BUT_COMMITTER);
     let committer = s.run_only("committer");
     named("group_in_use", "those consumers");
-    assert_eq!(desk.problem("redis_denied"), None);
+    assert_eq!(interface.problem("redis_denied"), None);
     s.produce_keyed(0..10, 5);
     drop(old_consumer);
     mended("group_in_use");
@@ -129,7 +133,7 @@ fn a_bad_night<D: Desk>(s: &Scenario, port: u16, sit_down: impl FnOnce() -> D) -
         _ => Reply::ok(),
     });
     s.produce_keyed(110..120, 2);
-    desk.give_up_on_held_message(&named("key_held", "no such account"));
+    interface.give_up_on_held_message(&named("key_held", "no such account"));
     mended("key_held");
 
     // The committer has stopped.
@@ -148,7 +152,7 @@ fn a_bad_night<D: Desk>(s: &Scenario, port: u16, sit_down: impl FnOnce() -> D) -
 
     s.handler.assert_none_lost((0..140).filter(|&number| number != 110));
     assert_eq!(Vec::from_iter(s.dead_letters().iter().map(|letter| letter.number())), [110]);
-    desk
+    interface
 }
 
 #[test]

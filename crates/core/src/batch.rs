@@ -2,6 +2,9 @@
 //!
 //! A batch is a group of records from one partition that an ingestor has *staged*, that is, copied
 //! to Redis. The ingestor writes its [`BatchIndex`], and the prioritizer its [`BatchState`].
+//!
+//! A run is a list of messages that is published for workers to claim. A partition gets a new epoch
+//! each time that the committer opens it, as after a seek or a loss of Redis's state.
 
 use std::collections::BTreeMap;
 use std::fmt;

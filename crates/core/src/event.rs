@@ -2,6 +2,10 @@
 //!
 //! The scheduler publishes lists of ready messages (*runs*) to a *lane* for each priority, from
 //! which workers claim them. These events tell it about new messages and what became of old ones.
+//!
+//! A run is a list of messages that is published for workers to claim. A lane holds one priority's
+//! messages that are published for workers to claim. A generation is a partition's life between two
+//! seeks, or re-creations of its topic.
 
 use crate::{
     BatchIndex, Command, LaneFronts, MessageRef, Offset, Partition, Pauses, Report, Run,

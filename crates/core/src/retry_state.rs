@@ -1,5 +1,7 @@
 //! The attempts and the last error of a message that has failed, and what happens to it next. The
 //! prioritizer stores this with the state of the message's batch.
+//!
+//! A receipt is the row that an exactly-once handler commits together with a message's effect.
 
 use crate::Timestamp;
 

@@ -3,6 +3,8 @@
 //! A *run* is a list of ready messages from one partition. It waits in the *lane* of its priority
 //! until workers claim it, whole or in parts. Consecutive messages of one key form a *chain*, which
 //! one worker handles in order. A run holds no payloads, only their byte ranges in staged batches.
+//!
+//! A receipt is the row that an exactly-once handler commits together with a message's effect.
 
 use crate::{MessageRef, Offset, Partition, PayloadId, Priority, Reason, Timestamp, TopicId};
 

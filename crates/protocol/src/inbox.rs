@@ -1,17 +1,24 @@
-//! The events in the prioritizer's inbox. Each is an entry of a Redis stream, whose first field is
-//! named after the kind of the event and holds its value.
+//! The stored form of what the prioritizer is told, and of its replies to operators' commands.
 //!
-//! | Kind | Value | Further fields | Written by |
-//! |---|---|---|---|
-//! | `staged` | [`IngestPosition`] | `index` for each new batch | ingestor, committer |
-//! | `report` | [`Report`] | | worker, committer |
-//! | `unsettled`, `settled` | [`UnsettledCall`], [`SettledCall`] | | worker, committer, prioritizer |
-//! | `committed` | [`CommittedOffset`] | | committer |
-//! | `command` | [`Command`] | | operator |
-//! | `pauses` | Empty | All fields of the hash `pauses` | `pause.lua` |
-//! | `revoked` | The claim | `reported`: a bit for each of its entries | `expire_leases.lua` |
-//! | `recalled` | The run | | `decide.lua` |
-//! | `hungry` | Empty | | `exchange.lua` |
+//! Its inbox is a Redis stream. An entry's first field is named after the kind of the event, and
+//! holds its value. The fields of each value are explained at its type in `offramp-core`; this file
+//! only fixes their stored order.
+//!
+//! | Kind | Says that | Further fields |
+//! |---|---|---|
+//! | `staged` | An ingestor has stored batches, or a partition was opened | `index`, for each batch |
+//! | `report` | Messages have outcomes, or their dead letters are written | |
+//! | `unsettled` | A server may still be working on a call that a worker gave up on | |
+//! | `settled` | Such a call has ended | |
+//! | `committed` | Kafka has confirmed a commit, under at-most-once | |
+//! | `command` | An operator wants something done to a message | |
+//! | `pauses` | What is paused has changed | The hash `pauses` |
+//! | `revoked` | A worker went silent, and these were its messages | `reported`, a bit for each |
+//! | `recalled` | The prioritizer has taken these unclaimed messages back | |
+//! | `hungry` | A worker is idle, under at-most-once; the word is a released name | |
+//!
+//! Lua scripts write the last four. `revoked` and `recalled` hold a run, which is a list of
+//! messages as workers claim them.
 
 use std::time::Duration;
 
@@ -81,6 +88,7 @@ struct_layout!(IngestPosition as IngestPositionV1 {
 stored_as_postcard!(Report, "report", version 1);
 struct_layout!(Report as ReportV1 {
     batches: Vec<BatchId>,
+    // A position in `batches`, and the message's ordinal in that batch.
     done: Vec<(u32, u16)>,
     others: Vec<(MessageRef, Outcome)>,
     letters: bool,
@@ -143,5 +151,6 @@ impl Stored for Command {
     }
 }
 
+// A reply is `Ok(())` or a refusal. It is stored under its command's id, not in the inbox.
 stored_as_postcard!(CommandReply, "reply to a command", version 1);
 enum_layout!(Refusal as RefusalV1 { NotStaged, BehindItsKey, GivenUp, TooLarge, Paused });

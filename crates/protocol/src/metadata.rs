@@ -3,6 +3,8 @@
 //! It is `offramp:` followed by base64 of a version byte, the queue's name and unfinished offsets,
 //! and the optional fields if one of them is set. A reader ignores whatever follows the fields that
 //! it knows.
+//!
+//! A cursor is how far a partition has been read, for one priority or for all.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;

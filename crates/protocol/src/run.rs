@@ -8,6 +8,8 @@
 //!
 //! Numbers are little-endian. Everything before the entries, followed by any whole chains of
 //! them, is again a run.
+//!
+//! A chain is the unfinished messages of one key, which must run in order.
 
 use offramp_core::{
     DeadLetterInfo, Lane, MessageRef, Offset, Partition, PayloadId, Priority, Reason, Run,

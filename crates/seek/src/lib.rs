@@ -3,6 +3,8 @@
 //!
 //! The active committer carries a seek out, so that none of its own commits can overwrite it.
 //! Operators' commands use the same code to preview a seek, and to take over a stopped deployment.
+//!
+//! A generation is a partition's life between two seeks, or re-creations of its topic.
 
 mod error;
 mod plan;

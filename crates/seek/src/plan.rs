@@ -2,6 +2,8 @@
 //! skips or repeats, and whether it must be refused. Previews and real seeks share this plan.
 //!
 //! Each seek starts a new generation of the partition, which makes its earlier state void.
+//!
+//! A generation is a partition's life between two seeks, or re-creations of its topic.
 
 use std::collections::BTreeMap;
 

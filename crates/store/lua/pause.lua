@@ -1,4 +1,5 @@
 -- Pause or resume the queue or parts of it, or set a drain's boundary. Safe to repeat.
+-- The lanes hold the messages that are published for workers to claim.
 --
 -- KEYS   pauses (hash)
 -- ARGV   "1" to pause the whole queue | "0" to resume it | "", a fresh token,

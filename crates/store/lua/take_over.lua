@@ -1,5 +1,6 @@
 -- Become the queue's active prioritizer. Storing a new token fences the previous one, and the lanes
 -- of ready messages are cleared for the new one to refill. Safe to repeat.
+-- The lanes hold the messages that are published for workers to claim.
 --
 -- KEYS   the prioritizer's lease
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,

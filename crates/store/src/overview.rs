@@ -1,4 +1,6 @@
 //! Read-only views of a queue's state, for `offramp status`, the console and the lag monitor.
+//!
+//! A lane holds one priority's messages that are published for workers to claim.
 
 use std::collections::BTreeMap;
 

@@ -3,6 +3,8 @@
 //! A round reads the group's commits from Kafka and the unfinished offsets from Redis, and has
 //! [`reconcile`] pick a step for each partition. It then commits, and opens the partitions that are
 //! new, were moved by a seek, or have lost their state in Redis.
+//!
+//! A generation is a partition's life between two seeks, or re-creations of its topic.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -3,6 +3,8 @@
 //!
 //! It starts from the cursors in Redis, which hold the offsets still to be staged. It never reads
 //! or writes a group's offsets.
+//!
+//! A cursor is how far a partition has been read, for one priority or for all.
 
 mod assignment;
 mod batch_builder;

@@ -15,7 +15,7 @@ use crate::settings::{MAX_PARKED, MAX_STAGED};
 
 #[derive(Default)]
 pub struct Promises {
-    /// Every labelling that the queue has had, by its hash.
+    /// All cursor rules that the queue has had, by their hash.
     pub rules_by_hash: BTreeMap<u64, CursorRules>,
     /// The records whose acknowledgement or dead letter Redis has never accepted.
     pub unfinished: BTreeMap<Partition, BTreeSet<Offset>>,

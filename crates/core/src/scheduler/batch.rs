@@ -1,4 +1,8 @@
 //! One staged batch, as the scheduler holds it in memory.
+//!
+//! A batch is up to 1,024 messages of one partition, stored as one value in Redis. Each message has
+//! an ordinal, its number in the batch. When most have finished, the rest are copied into a smaller
+//! value, the batch's next revision.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

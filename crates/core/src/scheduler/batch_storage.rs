@@ -1,5 +1,8 @@
 //! Keeps Redis holding little but unfinished messages: frees finished batches, copies mostly
 //! finished ones into smaller ones, and says what each counts for in the budgets.
+//!
+//! A copy is the batch's next revision. A step is one atomic write of the prioritizer's decisions
+//! to Redis.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,4 +1,7 @@
 //! What the scheduler wants stored in Redis.
+//!
+//! A run is a list of messages that is published for workers to claim. A lane is the sorted set of
+//! one priority's runs. A step is one atomic write of the prioritizer's decisions to Redis.
 
 use std::ops::Range;
 

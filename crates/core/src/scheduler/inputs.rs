@@ -1,4 +1,6 @@
 //! What a scheduler starts from.
+//!
+//! The lanes are where Redis holds the messages that are published for workers to claim.
 
 use std::time::Duration;
 

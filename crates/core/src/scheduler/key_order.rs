@@ -2,6 +2,9 @@
 //!
 //! A key's unfinished messages form a chain. The front of a chain is published as a whole, for one
 //! worker to run in order, and nothing more of it is published until all of that has come back.
+//!
+//! A run is a list of messages that is published for workers to claim. To recall a run is to take
+//! it back before anyone has claimed it.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;

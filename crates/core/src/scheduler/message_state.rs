@@ -1,4 +1,8 @@
 //! The states of a staged message, each defined by what the message waits for.
+//!
+//! A run is a list of messages that is published for workers to claim. A chain is the unfinished
+//! messages of one key, which must run in order. A receipt is the row that an exactly-once handler
+//! commits together with a message's effect.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum MessageState {

@@ -1,8 +1,12 @@
-//! The prioritizer's state machine: events and the time go in, decisions and the next deadline
-//! come out.
+//! The prioritizer's state machine: events and the time go in, decisions and the next deadline come
+//! out.
 //!
 //! The state lives in the parts, none of which knows the [`Scheduler`]. It passes each event to the
 //! parts that it concerns, and hands a message from one part to the next.
+//!
+//! A run is a list of messages that is published for workers to claim. A chain is the unfinished
+//! messages of one key, which must run in order. A receipt is the row that an exactly-once handler
+//! commits together with a message's effect.
 
 mod batch;
 mod batch_storage;

@@ -1,4 +1,7 @@
 //! The partitions that the scheduler has heard of, and which batches belong to each.
+//!
+//! A partition gets a new epoch each time that the committer opens it, as after a seek or a loss of
+//! Redis's state. Whatever was staged in an earlier epoch no longer counts.
 
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};

@@ -1,4 +1,7 @@
 //! Tells the committer what is unfinished in each partition, which is what it commits.
+//!
+//! Unfinished offsets are kept for each cursor. A cursor is how far the ingestor has read for one
+//! priority, or for all of them together.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

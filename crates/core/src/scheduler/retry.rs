@@ -1,4 +1,6 @@
 //! What a failure does to a message: its history and an outcome in, its next history out.
+//!
+//! Under exactly-once a receipt is a row that a handler commits together with the message's effect.
 
 use std::time::Duration;
 

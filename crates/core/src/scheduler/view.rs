@@ -1,4 +1,7 @@
 //! Answers an operator's questions about staged messages. It changes nothing.
+//!
+//! A chain is the unfinished messages of one key, which must run in order. A message is parked if
+//! it waits for a time, a resume or an operator, or behind such a message.
 
 use super::holds::Holds;
 use super::key_order::KeyOrder;

@@ -1,5 +1,7 @@
 //! The part of `offramp check` that tries each PostgreSQL handler: the connection, the statement
 //! and the tables of receipts. The statement is not executed.
+//!
+//! A receipt is the row that an exactly-once handler commits together with a message's effect.
 
 use std::sync::Arc;
 

@@ -25,12 +25,13 @@ pub(super) struct UnsettledCallTracker(Mutex<CallRegistry>);
 
 #[derive(Default)]
 struct CallRegistry {
-    /// Each message with an unsettled call, and since when the call has been unsettled.
+    /// Each message with an unsettled call, and since when. A request that carries several messages
+    /// counts as one call for each, since their keys wait separately.
     open: HashMap<Token, (CalledMessage, Instant)>,
     /// The calls that the claim loop has yet to report as unsettled.
-    opened: Vec<Token>,
+    unreported_open: Vec<Token>,
     /// The calls that it has yet to report as ended, and whether each succeeded.
-    settled: Vec<(Token, bool)>,
+    unreported_ends: Vec<(Token, bool)>,
 }
 
 /// Registers an unsettled call, so that its messages' keys wait, and awaits the response in the
@@ -58,18 +59,21 @@ pub(super) fn watch(
         return;
     }
     local.unsettled.open(&calls);
+    // All claims of a worker are lost together, so any message's token will tell of that.
     let (local, settle, cancel_token) =
         (local.clone(), queue.settle, messages[0].fetched.cancel_token.clone());
     tokio::spawn(async move {
         match timeout(settle, response).await {
             Ok(Some(done)) => {
-                // If the claim was lost, Redis may also have lost the outcomes of the key's earlier
-                // messages. Those then run again, so this one must too.
-                let settled =
+                // A claim is lost when the lease ends or Redis goes back to an older state. The
+                // outcomes of the key's earlier messages may then be lost too. Those run again, so
+                // this one must as well, or the key would end with an older value.
+                let unreported_ends =
                     calls.iter().map(|(n, id, _)| (*id, done[*n] && !cancel_token.is_cancelled()));
-                local.unsettled.lock().settled.extend(settled);
+                local.unsettled.lock().unreported_ends.extend(unreported_ends);
             }
-            // The connection is lost and the server may go on, so the wait starts again.
+            // The server was still working when the connection broke, and can no longer answer. So
+            // it gets a whole `settle` from now.
             Ok(None) => {
                 local.unsettled.open(&calls);
                 local.wake_claim_loop.notify_one();
@@ -88,30 +92,31 @@ impl UnsettledCallTracker {
     /// Adds the calls that became unsettled or settled to the session's next report, and returns
     /// whether there were any.
     pub fn report_to(&self, session: &mut Session, now: impl Fn() -> Timestamp) -> bool {
-        let CallRegistry { open, opened, settled } = &mut *self.lock();
-        let has_changes = !(opened.is_empty() && settled.is_empty());
-        for id in opened.drain(..) {
+        let CallRegistry { open, unreported_open, unreported_ends } = &mut *self.lock();
+        let has_changes = !(unreported_open.is_empty() && unreported_ends.is_empty());
+        for id in unreported_open.drain(..) {
             let Some((of, since)) = open.get(&id) else { continue };
             let since = Timestamp(now().0.saturating_sub(since.elapsed().as_millis() as u64));
             session.note_unsettled(UnsettledCall { id, since, of: Some(of.clone()) });
         }
-        settled.drain(..).for_each(|(id, done)| session.note_settled(id, done));
+        unreported_ends.drain(..).for_each(|(id, done)| session.note_settled(id, done));
         has_changes
     }
 
-    /// Starts over after Redis has refused the session: every open call is reported again, and no
-    /// late success counts any more.
+    /// Starts over after Redis has said that it no longer knows this worker, whose lease has ended
+    /// or whose state was lost. Every open call is reported again. Unreported successes become
+    /// plain ends, for the reason that [`watch`] gives.
     pub fn report_again(&self) {
-        let CallRegistry { open, opened, settled } = &mut *self.lock();
-        settled.iter_mut().for_each(|(_, done)| *done = false);
-        *opened = open.keys().copied().collect();
+        let CallRegistry { open, unreported_open, unreported_ends } = &mut *self.lock();
+        unreported_ends.iter_mut().for_each(|(_, done)| *done = false);
+        *unreported_open = open.keys().copied().collect();
     }
 
     fn open(&self, calls: &[(usize, Token, CalledMessage)]) {
         let mut state = self.lock();
         for (_, id, called) in calls {
             state.open.insert(*id, (called.clone(), Instant::now()));
-            state.opened.push(*id);
+            state.unreported_open.push(*id);
         }
     }
 

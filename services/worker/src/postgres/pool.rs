@@ -1,5 +1,7 @@
 //! The PostgreSQL connection pool that a worker's slots share. It opens connections on demand, up
 //! to `concurrency`, and checks the statement and the receipt tables on each new one.
+//!
+//! A receipt is the row that an exactly-once handler commits together with a message's effect.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

@@ -10,6 +10,8 @@
 //! - `done`: the effect is committed;
 //! - `dead`: a worker saw no effect, and none may follow unless the dead letter is redriven;
 //! - `redriven`: the effect of a redriven message is committed. These are never pruned.
+//!
+//! A generation is a partition's life between two seeks, or re-creations of its topic.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;

@@ -1,5 +1,6 @@
 //! The built-in `postgres` handler, which runs one configured SQL statement for each message. This
-//! file supplies that [`Effect`]; the parent module adds transactions and receipts.
+//! file supplies that [`Effect`]. The parent module adds the transactions and, under exactly-once,
+//! the receipts: rows that record which messages have had their effect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,6 +74,8 @@ pub async fn reach_postgres(
 }
 
 impl Effect for StatementEffect {
+    // Unlike a user's function it can do nothing outside the database, so a rollback undoes it all
+    // and it is safe to run a message again when another one of its transaction has failed.
     const IS_FULLY_TRANSACTIONAL: bool = true;
 
     async fn apply(
@@ -91,6 +94,7 @@ impl Effect for StatementEffect {
             match filled.collect::<Result<Vec<_>, _>>() {
                 Ok(values) => executions.push_back(transaction.execute_raw(statement, values)),
                 Err(error) => {
+                    // Only the first failure is reported, and that may be an earlier statement's.
                     rejection = Err(TransactionError::reject(error));
                     break;
                 }
@@ -98,11 +102,13 @@ impl Effect for StatementEffect {
         }
         while let Some(rows) = executions.next().await {
             let (rows, min_rows) = (rows?, self.min_rows);
+            // The row may yet be written by someone else, so this is retried and not rejected.
             if rows < min_rows {
                 return Err(TransactionError::retry(format!(
                     "the statement affected {rows} rows, and min_rows is {min_rows}"
                 )));
             }
+            // After an error, this count tells the caller which message is to blame.
             *applied += 1;
         }
         rejection

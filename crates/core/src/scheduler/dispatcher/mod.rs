@@ -3,6 +3,11 @@
 //! Each priority has a lane in Redis, from which workers claim. The dispatcher publishes only a
 //! window of each priority there: enough that no worker waits for the prioritizer, and little
 //! enough that the rest can still be put in another order.
+//!
+//! A lane holds runs, which are lists of messages, in the order of their positions. A chain is the
+//! unfinished messages of one key, which must run in order. A step is one atomic write of the
+//! prioritizer's decisions to Redis. A receipt is the row that an exactly-once handler commits
+//! together with a message's effect.
 
 mod outage;
 mod ready;

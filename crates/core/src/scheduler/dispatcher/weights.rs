@@ -3,6 +3,9 @@
 //! Each priority has a counter, which every published message advances by the inverse of the
 //! priority's weight. A run's position is that counter, and workers claim the run with the lowest
 //! position in any lane. A priority of twice the weight so gets twice the messages.
+//!
+//! A run is a list of published messages, and a lane is the sorted set of one priority's runs in
+//! Redis.
 
 use crate::{Priority, RunOrder};
 

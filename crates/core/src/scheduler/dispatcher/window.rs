@@ -1,16 +1,24 @@
-//! How much of one priority is published and not yet claimed, and how much may be.
+//! How many messages of one priority are published for workers and not yet claimed, and how many
+//! may be.
+//!
+//! The order of published messages is fixed, so the dispatcher publishes no more than the workers
+//! are about to need. It publishes them in runs, which are lists of messages, into a lane, which is
+//! a sorted set of one priority's runs in Redis. Runs sort by their position, a number that several
+//! may share, and then by their first offset.
 //!
 //! Workers do not tell the prioritizer what they claim. But they claim from the front of a lane,
-//! and Redis names the first run of each lane in its answer to every step. Every run that was
-//! published before that one has been claimed.
+//! and each time that the prioritizer stores its decisions, which is called a step, Redis answers
+//! with the lane's first run. Every run that sorts before that one has been claimed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{Recall, RunOrder, Timestamp};
 
-/// The window holds twice what the workers claim in this time.
+/// The window holds twice what the workers claim in this time. A worker claims 20 ms of work ahead,
+/// so that lasts through a slow step, and lets the window grow while the workers speed up.
 const PERIOD: Duration = Duration::from_millis(50);
+/// Enough for the million messages a second that one prioritizer can handle.
 const MAX_MESSAGES: usize = 65_536;
 
 #[derive(Debug, Default)]
@@ -38,7 +46,7 @@ impl Window {
     }
 
     /// Whether more than this many messages are unclaimed even without the longest run. One run too
-    /// many is normal, since a chain is published whole even if it does not fit.
+    /// many is normal, since the last key's messages are published together even if not all fit.
     pub fn exceeds(&self, messages: usize) -> bool {
         let longest = || self.in_lane.values().copied().max().unwrap_or(0);
         self.unclaimed > messages && self.unclaimed - longest() > messages
@@ -57,7 +65,8 @@ impl Window {
         self.unclaimed += messages;
     }
 
-    /// The position of the first run that has at least this many messages in front of it.
+    /// Where to cut the lane so that at least this many messages stay. Runs that share a position
+    /// can only be taken back together, so the cut is at the next higher position.
     pub fn position_after(&self, messages: usize) -> Option<u64> {
         let mut before = 0;
         let last_kept = self.in_lane.iter().find(|(_, count)| {
