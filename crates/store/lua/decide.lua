@@ -20,11 +20,11 @@ local traces, wake_commits, unsettled = key(), key(), key()
 local token, next_token, last_event, summary, gate, interleave_to = arg(), arg(), arg(), arg(), arg(), arg()
 
 local function lane_fronts()
-  local fronts, id, score = {}, first_run(0, DEAD_LANE - 1)
+  local fronts, id, score = {}, first_run_and_score(0, DEAD_LANE - 1)
   while id do
     table.insert(fronts, score)
     table.insert(fronts, id)
-    id, score = first_run(math.floor(score / LANE) + 1, DEAD_LANE - 1)
+    id, score = first_run_and_score(math.floor(score / LANE) + 1, DEAD_LANE - 1)
   end
   return fronts
 end

@@ -51,7 +51,10 @@ interval, interleave_to = tonumber(interval) or 0, tonumber(interleave_to or '')
 if mode == 'dead' then
   from_lane, to_lane, list, paused, interval, interleave_to = DEAD_LANE, DEAD_LANE, WAKE_COMMITTER, false, 0, nil
 end
-if paused or not is_checked(checked_on) or not is_trusted(recorded_run) then
+-- Checking the server takes an INFO, which is slow, so that is left out if there is nothing to do.
+local at_most_once = recorded_run and recorded_run ~= ''
+local has_nothing = not at_most_once and not first_run(from_lane, to_lane)
+if paused or has_nothing or not is_checked(checked_on) or not is_trusted(recorded_run) then
   return { micros, 'empty', 0, 0, claims }
 end
 
@@ -84,7 +87,7 @@ local left = 'empty'
 if next_run(from_lane, to_lane, interleave_to) then
   wake(list)
   left = limited and 'limited' or met_suspect and 'suspect' or 'more'
-elseif recorded_run and recorded_run ~= '' and mode ~= 'dead' and wanted.chains > 0 then
+elseif at_most_once and mode ~= 'dead' and wanted.chains > 0 then
   post_event('hungry', '')
 end
 return { micros, left, start - micros, interval * 1000, claims }

@@ -13,11 +13,14 @@ local wanted = { chains = 0, messages = 0, bytes = 0, alone = false }
 -- prioritizer has interleaved the lanes, whichever lane's first run has the lowest position,
 -- unless that is beyond `interleave_to`.
 local function next_run(from_lane, to_lane, interleave_to)
-  local best, best_position = nil, (interleave_to or 0) + 1
+  if not interleave_to then
+    return first_run(from_lane, to_lane)
+  end
+  local best, best_position = nil, interleave_to + 1
   while from_lane <= to_lane do
-    local id, score = first_run(from_lane, to_lane)
-    if not id or not interleave_to then
-      return id or best
+    local id, score = first_run_and_score(from_lane, to_lane)
+    if not id then
+      break
     end
     if score % LANE < best_position then
       best, best_position = id, score % LANE

@@ -79,11 +79,15 @@ local function post_event(...)
   return call('XADD', INBOX, 'NOMKSTREAM', '*', ...)
 end
 
--- The id and the score of the first run in these lanes, if they have one.
+-- The id of the first run in these lanes, if they have one.
 local function first_run(from_lane, to_lane)
-  local first = call('ZRANGEBYSCORE', LANES, digits(from_lane * LANE), digits((to_lane + 1) * LANE - 1),
-    'WITHSCORES', 'LIMIT', 0, 1)
-  return first[1], tonumber(first[2] or 0)
+  return call('ZRANGEBYSCORE', LANES, digits(from_lane * LANE), digits((to_lane + 1) * LANE - 1), 'LIMIT', 0, 1)[1]
+end
+
+-- The same with the run's score, which costs Redis as much again to format.
+local function first_run_and_score(from_lane, to_lane)
+  local id = first_run(from_lane, to_lane)
+  return id, id and tonumber(call('ZSCORE', LANES, id))
 end
 
 -- Wakes one process that is blocked on the list. That process wakes the next if it leaves work

@@ -35,7 +35,7 @@ pub fn settings() -> SchedulerSettings {
         lease: 10 * second,
         weights: None,
         rate_limited: false,
-        min_window: SchedulerSettings::DEFAULT_MIN_WINDOW,
+        min_window: 4096,
         delivery: Delivery::AtLeastOnce,
         settling: Settling { settle: 10 * second, outlives_worker: true },
     }

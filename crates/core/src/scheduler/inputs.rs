@@ -28,8 +28,8 @@ pub struct SchedulerSettings {
 }
 
 impl SchedulerSettings {
-    /// Enough for any worker to go on for the time that the prioritizer takes to publish more.
-    pub const DEFAULT_MIN_WINDOW: usize = 4096;
+    /// The most that one worker claims ahead of its slots, so that one call can always be filled.
+    pub const DEFAULT_MIN_WINDOW: usize = 16_384;
 }
 
 /// A queue as a new prioritizer finds it in Redis. It clears the lanes first, and then reads the

@@ -4,7 +4,8 @@ use super::super::fixtures::{NOW, entry, settings, stage};
 use super::*;
 use crate::{Breaker, IndexEntry, Offset, Order, Outcome};
 
-const MIN_WINDOW: usize = SchedulerSettings::DEFAULT_MIN_WINDOW;
+/// As in the fixture's settings.
+const MIN_WINDOW: usize = 4096;
 const NORMAL: Priority = Priority(0);
 const LOW: Priority = Priority(1);
 
