@@ -13,10 +13,10 @@ mod lanes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use offramp_core::{
-    BatchId, BatchIndex, BatchState, BudgetCharge, ClaimLimits, CommandReply, Cursors, Decisions,
-    Event, IndexEntry, IngestPosition, Lane, LaneFronts, MessageRef, Order, Partition, Pauses,
-    PayloadId, Priority, Progress, Report, Run, Snapshot, Summary, Timestamp, Token, UnsettledCall,
-    Usage,
+    BatchId, BatchIndex, BatchState, BudgetCharge, ClaimLimits, CommandReply, CursorRules, Cursors,
+    Decisions, Event, IndexEntry, IngestPosition, JournalEntry, Lane, LaneFronts, MessageRef,
+    Order, Partition, PartitionCheckpoint, PauseHistory, Pauses, PayloadId, Priority, Progress,
+    Report, RestoredOffsets, Run, Snapshot, Summary, Timestamp, Token, UnsettledCall, Usage,
 };
 
 pub use crate::lanes::{Demand, Lanes, Published};
@@ -38,6 +38,15 @@ pub struct RedisModel {
     pub summary: Summary,
     pub unsettled: BTreeMap<u64, UnsettledCall>,
     pub replies: BTreeMap<u64, CommandReply>,
+    pub journal: Vec<JournalEntry>,
+    /// The token of the committer's round.
+    pub round: Token,
+    /// Counts the failovers.
+    pub server: u32,
+    /// The server on which the committer has last compared this state with Kafka.
+    checked_on: Option<u32>,
+    pub pause_history: PauseHistory,
+    /// What the history comes to.
     pub pauses: Pauses,
     /// The whole queue is paused.
     pub paused: bool,
@@ -65,6 +74,8 @@ pub struct OpenPartition {
     pub token: Token,
     pub position: IngestPosition,
     pub progress: Progress,
+    /// The state that it was opened with, for as long as the cursors do not say all of it.
+    pub restored: Option<PartitionCheckpoint>,
 }
 
 #[derive(Clone, Debug)]
@@ -127,16 +138,32 @@ impl RedisModel {
 
     /// Starts the queue from nothing, as the prioritizer has it do. The pauses stay.
     pub fn wipe(&mut self) {
-        self.fail_over(Self {
-            pauses: self.pauses.clone(),
-            paused: self.paused,
+        let Self { pause_history, pauses, paused, round, server, version, .. } =
+            std::mem::take(self);
+        *self = Self {
+            pause_history,
+            pauses,
+            paused,
+            round,
+            server,
+            version: version + 1,
             ..Self::default()
-        });
+        };
     }
 
     /// Goes back to what a replica had.
     pub fn fail_over(&mut self, replica: Self) {
-        *self = Self { version: self.version + 1, ..replica };
+        *self = Self { version: self.version + 1, server: self.server + 1, ..replica };
+    }
+
+    /// Lets workers claim from this server. `loss` is posted if the state comes from another.
+    pub fn record_check(&mut self, server: u32, loss: Option<UnsettledCall>) {
+        if let (true, Some(loss)) =
+            (self.checked_on.replace(server).is_some_and(|old| old != server), loss)
+        {
+            self.post(Event::Unsettled(loss));
+            (self.token, self.lanes) = Default::default();
+        }
     }
 
     pub fn post(&mut self, event: Event) {
@@ -144,20 +171,34 @@ impl RedisModel {
         self.inbox.push_back((self.version, event));
     }
 
-    pub fn open(&mut self, partition: &Partition, cursors: Cursors) {
-        let position = IngestPosition {
-            partition: partition.clone(),
-            epoch: cursors.epoch,
-            unstaged: cursors.unstaged(),
-            more_coming: true,
-            unknown_priorities: 0,
-        };
+    pub fn open(
+        &mut self,
+        partition: &Partition,
+        state: &PartitionCheckpoint,
+        (rules, epoch): (&CursorRules, Token),
+    ) {
+        let cursors = Cursors::open(&state.unfinished, rules, epoch);
+        let position = IngestPosition::opened(partition.clone(), &cursors);
         self.post(Event::Staged(position.clone(), Vec::new()));
-        let progress = Progress::opened(partition.clone(), cursors.unstaged());
-        let opened = OpenPartition { token: cursors.epoch, cursors, position, progress };
-        if self.partitions.insert(partition.clone(), opened).is_some() {
+        self.checked_on.get_or_insert(self.server);
+        let progress = Progress::opened(partition.clone(), state);
+        let restored = (!state.is_only_a_position()).then(|| state.clone());
+        let must_reload = restored.is_some() || self.partitions.contains_key(partition);
+        self.partitions.insert(
+            partition.clone(),
+            OpenPartition { token: epoch, cursors, position, progress, restored },
+        );
+        if must_reload {
             (self.token, self.lanes) = Default::default();
         }
+    }
+
+    /// What an ingestor reads of a partition before it stages anything.
+    pub fn cursors(&self, partition: &Partition) -> Option<(Cursors, Token)> {
+        let opened = self.partitions.get(partition)?;
+        let restored =
+            opened.restored.as_ref().map(|of| RestoredOffsets::new(&of.unfinished).into());
+        Some((Cursors { restored, ..opened.cursors.clone() }, opened.token))
     }
 
     pub fn stage(&mut self, Staging { from, to, cursors, position, batches }: Staging) -> Write {
@@ -182,11 +223,15 @@ impl RedisModel {
         (self.token, self.claiming, self.lanes) = (token, claiming, Lanes::default());
     }
 
-    /// Replaces the pauses. If they change, every ingestor's token becomes `token`.
-    pub fn set_pauses(&mut self, pauses: Pauses, token: Token) {
-        self.post(Event::PausesChanged(pauses.clone()));
-        if std::mem::replace(&mut self.pauses, pauses) != self.pauses {
-            self.pauses_event = Some(self.version);
+    /// Adds changes of the pauses. If other parts are paused then, every ingestor's token becomes
+    /// `token`.
+    pub fn merge_pauses(&mut self, changes: &PauseHistory, token: Token) {
+        self.pause_history.merge(changes);
+        let (paused, pauses) = self.pause_history.current();
+        self.paused = paused;
+        if pauses != self.pauses {
+            self.post(Event::PausesChanged(pauses.clone()));
+            (self.pauses, self.pauses_event) = (pauses, Some(self.version));
             self.partitions.values_mut().for_each(|opened| opened.token = token);
         }
     }
@@ -224,6 +269,10 @@ impl RedisModel {
             let opened = self.partitions.get_mut(&progress.partition).expect("it is open");
             opened.progress = progress.clone();
         }
+        self.journal.extend(decisions.journal.iter().cloned());
+        for partition in &decisions.restored {
+            self.partitions.get_mut(partition).expect("it is open").restored = None;
+        }
         for (id, call) in &decisions.unsettled {
             match call {
                 Some(call) => self.unsettled.insert(id.0, call.clone()),
@@ -257,6 +306,7 @@ impl RedisModel {
             self.post(event);
         }
         let claims = match call.report.letters {
+            _ if self.checked_on.is_some_and(|server| server != self.server) => Vec::new(),
             true => self.lanes.claim(&(Lane::Dead..=Lane::Dead), None, &mut { call.demand }),
             false => self.claim_work(call.demand, now),
         };
@@ -281,6 +331,11 @@ impl RedisModel {
             summary: self.summary.clone(),
             partitions: self.partitions.values().map(|opened| opened.position.clone()).collect(),
             batches: present.map(|batch| (batch.index.clone(), batch.state.clone())).collect(),
+            restored: self
+                .partitions
+                .iter()
+                .filter_map(|(name, of)| Some((name.clone(), of.restored.clone()?)))
+                .collect(),
             claimed: self.claimed().collect(),
             inbox: self.inbox.iter().map(|(_, event)| event.clone()).collect(),
             pauses: self.pauses.clone(),

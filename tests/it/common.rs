@@ -140,8 +140,9 @@ pub fn with_random_keys(numbers: Range<u64>, keys: u64) -> Vec<Record> {
 /// Waits until the committer has made a commit that began after this call.
 #[track_caller]
 pub fn await_next_commits(s: &Scenario) {
-    let checked =
-        || -> Option<u64> { s.redis.query(&["HGET", &s.redis.keys("*:state").pop()?, "checked"]) };
+    let checked = || -> Option<u64> {
+        s.redis.query(&["HGET", &s.redis.keys("*:v2:state").pop()?, "checked"])
+    };
     // A partition's progress is stored a moment after its outcomes.
     let from = epoch_ms(SystemTime::now()) as u64 + 1000;
     s.until("a further round of the committer", || checked() > Some(from));

@@ -80,7 +80,7 @@ fn an_old_redis_cannot_repeat_what_is_below_the_floor() {
 
     // As if the restart could not be noticed, Redis hands out again what has no receipt any more.
     s.redis.restart();
-    s.redis.query::<()>(&["HDEL", &s.redis.keys("*:state")[0], "checked_on"]);
+    s.redis.query::<()>(&["HDEL", &s.redis.keys("*:v2:state")[0], "checked_on"]);
     s.run_only("prioritizer,worker");
     s.await_status("all done again", |queue| queue.done_total == 100);
     ledger.assert_booked_once(0..100);

@@ -109,11 +109,11 @@ fn a_failover_to_a_stale_replica_loses_nothing() {
 fn whichever_key_is_evicted_nothing_is_lost() {
     let s = Scenario::builder().redis(&["--rename-command", "CONFIG", ""]).build();
     let staging = stage(&s, 0);
-    let keys = ["batch:*", "indexes", "cursors", "inbox", "runs", "lanes", "state"];
+    let keys = ["batch:*", "indexes", "v2:cursors", "inbox", "runs", "lanes", "v2:state"];
     for (round, key) in (0..).zip(keys) {
         s.produce(round * 10..round * 10 + 10);
         s.await_status("ten staged", |queue| queue.ready == 10);
-        let found = s.redis.keys(&format!("*}}:{key}"));
+        let found = s.redis.keys(&format!("*:{key}"));
         s.redis.query::<()>(&["DEL", &found[0]]);
         let worker = s.run_only("worker");
         s.await_drained();

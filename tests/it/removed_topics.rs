@@ -51,7 +51,8 @@ fn a_deleted_topics_unread_records_are_named_and_its_state_is_removed() {
     let loss = s.await_problem("retention_loss");
     assert!(loss.mentions(&doomed) && loss.mentions("500"), "{loss:?}");
     let fields = |hash: &String| s.redis.query::<Vec<String>>(&["HKEYS", hash]);
-    let hashes = ["*:cursors", "*:progress", "*:confirmed"].map(|name| s.redis.keys(name)).concat();
+    let hashes =
+        ["*:v2:cursors", "*:progress", "*:confirmed"].map(|name| s.redis.keys(name)).concat();
     s.until("its state to be removed", || {
         !hashes.iter().flat_map(fields).any(|of| of.contains(&doomed))
     });

@@ -157,9 +157,10 @@ fn without_commits_the_floor_stops_a_replay() {
 #[test]
 fn the_rarer_events_of_the_inbox_are_read() {
     let s = Scenario::new();
-    let prioritizer = s.run_only("prioritizer");
-    prioritizer.await_log("leading");
-    let (inbox, run) = (format!("offramp:{{{QUEUE}}}:inbox"), Fixture::value("0.1.0", "run"));
+    s.run_without_workers();
+    s.await_committed(0, 0);
+    s.until("an inbox", || !s.redis.keys("*:inbox").is_empty());
+    let (inbox, run) = (format!("offramp:{{{QUEUE}}}:v2:inbox"), Fixture::value("0.1.0", "run"));
     let mut events = redis::pipe();
     events.cmd("XADD").arg((&inbox, "*", "revoked", &run, "reported", b"\x01"));
     events.cmd("XADD").arg((&inbox, "*", "recalled", &run));

@@ -10,6 +10,7 @@ use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
 
+use crate::retention::backlogs_near_retention;
 use crate::transactions::open_transactions;
 use crate::{KafkaView, count, describe, roughly};
 
@@ -32,6 +33,7 @@ pub(crate) fn diagnose(
         Ok(kafka) => {
             found.problems.extend(kafka.catalog.missing_topics(queue, redis.now));
             found.problems.extend(open_transactions(kafka, redis.now).take(MAX_PARTITIONS_SHOWN));
+            found.problems.extend(backlogs_near_retention(kafka, redis).take(MAX_PARTITIONS_SHOWN));
         }
         Err(error) => found.problems.push(error.problem(Code::KafkaDown, redis.now)),
     }
@@ -42,6 +44,7 @@ pub(crate) fn diagnose(
     found.throughput();
     found.problems.extend(crate::order_problems::find(queue, redis, status));
     found.problems.extend(crate::pause::problems(&queue.name, redis));
+    found.problems.extend(crate::upgrade::problem(redis));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {
         (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))

@@ -7,9 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use offramp_core::{
-    DrainBoundary, MessageDetails, MessageView, Offset, Offsets, Partition, Progress,
-};
+use offramp_core::{DrainBoundary, MessageDetails, MessageView, Offset, Partition, Progress};
 use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
@@ -153,7 +151,7 @@ impl Admin {
     }
 
     async fn blocking_messages(&self) -> Result<Option<Drained>, Error> {
-        let ((snapshot, _), now) = (self.redis(self.store.snapshot().await)?, self.store.now());
+        let (snapshot, now) = (self.snapshot().await?, self.store.now());
         let list = move |view: MessageView<'_>| {
             let with_description = |(partition, message): (Partition, MessageDetails)| {
                 let address = MessageAddress { partition, offset: message.offset };
@@ -224,9 +222,8 @@ impl Admin {
 /// How many offsets below the boundary may be unfinished; `None` while a partition is not open.
 fn unfinished_below(redis: &Overview, boundary: &DrainBoundary) -> Option<u64> {
     let left: BTreeMap<_, _> =
-        redis.progress.iter().map(|of| (&of.partition, &of.unfinished.by_cursor)).collect();
-    let below = |(partition, edge): (_, &Offset)| {
-        Some(Offsets::union(*left.get(partition)?).count_below(*edge))
-    };
+        redis.progress.iter().map(|of| (&of.partition, &of.unfinished)).collect();
+    let below =
+        |(partition, edge): (_, &Offset)| Some(left.get(partition)?.all().count_below(*edge));
     boundary.iter().map(below).sum()
 }

@@ -12,12 +12,13 @@ mod parked;
 mod partitions;
 mod pause;
 mod redrive;
-mod status_report;
-mod transactions;
-
+mod retention;
 mod staged;
 mod status;
+mod status_report;
 mod superseded;
+mod transactions;
+mod upgrade;
 mod words;
 
 use std::sync::Arc;
@@ -34,7 +35,9 @@ pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::drain::Drained;
 pub use crate::message::{MessageAddress, MessageLocation};
 pub use crate::partitions::PartitionDetail;
+pub use crate::pause::PauseResult;
 pub use crate::redrive::Redrive;
+use crate::retention::RetentionCache;
 pub use crate::status::{KafkaView, Survey};
 pub use crate::status_report::StatusReport;
 pub use crate::superseded::Superseded;
@@ -47,6 +50,7 @@ pub struct Admin {
     pub store: Store,
     pub cluster: Cluster,
     kafka: Kafka,
+    retention: RetentionCache,
 }
 
 /// The long tasks of operators' commands.
@@ -115,7 +119,13 @@ impl Admin {
     /// creating new ones, and so cannot fail.
     pub fn over(config: &Config, queue: &Arc<Queue>, cluster: &Cluster, store: &Store) -> Self {
         let kafka = config.kafka.clone();
-        Self { queue: queue.clone(), store: store.clone(), cluster: cluster.clone(), kafka }
+        Self {
+            queue: queue.clone(),
+            store: store.clone(),
+            cluster: cluster.clone(),
+            kafka,
+            retention: RetentionCache::default(),
+        }
     }
 
     /// Fetches the Kafka cluster's id, which the store needs to detect that a queue belongs to

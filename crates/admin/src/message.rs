@@ -4,7 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use offramp_core::{Action, Command, MessageDetails, Offset, Partition, Refusal, Selector};
+use offramp_core::{
+    Action, Command, MessageDetails, Offset, Partition, Refusal, RestoredOffsets, Selector,
+};
 use offramp_kafka::Bound;
 use offramp_store::new_token;
 
@@ -54,7 +56,7 @@ impl Admin {
     pub async fn locate(&self, address: &MessageAddress) -> Result<MessageLocation, Error> {
         let MessageAddress { partition, offset } = address.clone();
         self.identify_cluster().await;
-        let (snapshot, _) = self.redis(self.store.snapshot().await)?;
+        let snapshot = self.snapshot().await?;
         let Some(staged) = snapshot.partitions.iter().find(|staged| staged.partition == partition)
         else {
             let name = &self.queue.name;
@@ -62,7 +64,10 @@ impl Admin {
                 "the queue {name} has not opened {partition}; offramp status lists its partitions"
             )));
         };
-        let (unfinished, claimed) = (staged.unstaged.clone(), snapshot.claimed.clone());
+        let (mut unfinished, claimed) = (staged.unstaged.clone(), snapshot.claimed.clone());
+        for (_, restored) in snapshot.restored.iter().filter(|(of, _)| *of == partition) {
+            RestoredOffsets::new(&restored.unfinished).narrow(&mut unfinished);
+        }
         let found = self.ask_scheduler(snapshot, move |view| view.details(&partition, offset));
         let Some(message) = found.await else {
             let partitions = [address.partition.clone()];
@@ -92,14 +97,14 @@ impl Admin {
         let command =
             Command { id: new_token(), selector: Selector::Message { partition, offset }, action };
         self.identify_cluster().await;
+        self.redis(self.store.upgrade_if_stopped().await)?;
         let processes = self.redis(self.store.processes().await)?;
         let reply = if processes.iter().any(|of| of.service == "prioritizer" && of.active) {
             self.redis(self.store.command(&command, REPLY_TIMEOUT).await)?
         } else {
             // With no prioritizer running, the command is queued and nobody would see a later
             // refusal. So it is first checked here, by the prioritizer's own rules.
-            let ((snapshot, _), selector) =
-                (self.redis(self.store.snapshot().await)?, command.selector.clone());
+            let (snapshot, selector) = (self.snapshot().await?, command.selector.clone());
             match self.ask_scheduler(snapshot, move |view| view.refusal(&selector, action)).await {
                 Some(refusal) => Some(Err(refusal)),
                 None => self.redis(self.store.command(&command, Duration::ZERO).await)?,

@@ -9,7 +9,7 @@ impl Admin {
         skip: usize,
         limit: usize,
     ) -> Result<(usize, Vec<(MessageAddress, MessageLocation)>), Error> {
-        let (snapshot, _) = self.redis(self.store.snapshot().await)?;
+        let snapshot = self.snapshot().await?;
         let (total, page) =
             self.ask_scheduler(snapshot, move |view| view.parked_page(skip, limit)).await;
         let messages: Vec<_> = page.iter().map(|(_, message)| message).collect();

@@ -8,9 +8,28 @@ use offramp_store::Overview;
 
 use crate::{Admin, Error};
 
+/// What a pause or a resume has come to.
+#[derive(Clone, Debug)]
+pub struct PauseResult {
+    /// In its normalized form.
+    pub scope: Scope,
+    /// Kafka has the change too.
+    pub is_saved: bool,
+}
+
+impl PauseResult {
+    /// What the operator must be told if Kafka does not have the change.
+    pub fn warning(&self) -> Option<&'static str> {
+        (!self.is_saved).then_some(
+            "Kafka does not have this change yet, so a loss of Redis would undo it; a committer \
+             saves it as soon as one runs and reaches Kafka",
+        )
+    }
+}
+
 impl Admin {
-    /// Pauses all or part of the queue, and returns the scope in its normalized form.
-    pub async fn pause(&self, scope: &Scope) -> Result<Scope, Error> {
+    /// Pauses all or part of the queue, and waits a few seconds for Kafka to have that.
+    pub async fn pause(&self, scope: &Scope) -> Result<PauseResult, Error> {
         let scope = self.name_server(resolve_scope(&self.queue, scope))?;
         self.identify_cluster().await;
         // A mistyped scope would silently pause nothing, so it is refused. But that check is
@@ -22,21 +41,22 @@ impl Admin {
         {
             return self.name_server(Err(unknown_scope(&self.queue, &scope)));
         }
-        self.redis(self.store.pause(&scope, true).await)?;
-        Ok(scope)
+        let history = self.redis(self.store.pause(&scope, true).await)?;
+        Ok(PauseResult { scope, is_saved: self.redis(self.store.await_saved(&history).await)? })
     }
 
     /// Lifts every pause within the scope. Fails if a wider one still holds some of it.
-    pub async fn resume(&self, scope: &Scope) -> Result<Scope, Error> {
+    pub async fn resume(&self, scope: &Scope) -> Result<PauseResult, Error> {
         let scope = self.name_server(resolve_scope(&self.queue, scope))?;
         self.identify_cluster().await;
-        self.redis(self.store.pause(&scope, false).await)?;
+        let history = self.redis(self.store.pause(&scope, false).await)?;
+        let is_saved = self.redis(self.store.await_saved(&history).await)?;
         let pauses = self.redis(self.store.pauses().await)?;
         let is_stopped =
             pauses.boundary.is_some() || self.redis(self.store.live_summary().await)?.paused;
         let wider = pauses.scopes.into_iter().find(|other| other.overlaps(&scope));
         match is_stopped.then(Scope::default).or(wider) {
-            None => Ok(scope),
+            None => Ok(PauseResult { scope, is_saved }),
             Some(wider) => Err(Error::Refused(format!(
                 "{scope} stays paused, because {wider} is; {}",
                 resume_command(&self.queue.name, &wider)

@@ -1,7 +1,7 @@
 //! Runs dead letters again (*redrives* them) by copying them to the queue's redrive topic, which
 //! the queue reads like any other of its topics.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use offramp_core::{Offset, Order, Partition, key_hash};
 use offramp_kafka::{
@@ -17,9 +17,9 @@ use crate::dead::id_hash;
 use crate::superseded::OriginalRecord;
 use crate::{Admin, Error, LetterCursor, LetterFilter, OnProgress, Superseded, Task, TaskProgress};
 
-/// How many letters are read at once, and how many copies may await the broker's acknowledgement.
+/// How many letters are read and copied between two checks of the lease. If Redis loses the lease
+/// while a redrive is frozen, another one may copy this many letters a second time.
 const RECORDS_PER_READ: usize = 256;
-const IN_FLIGHT: usize = 8192;
 
 /// What a redrive came to, in letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
@@ -61,9 +61,10 @@ impl Admin {
         let mut lease = None;
         if !dry_run {
             self.identify_cluster().await;
+            self.redis(self.store.upgrade_if_stopped().await)?;
             let name = format!("process {}", std::process::id());
             let lease =
-                lease.insert(Presence::exclusive(&self.store, &self.queue, "redrive", name));
+                lease.insert(Presence::exclusive_once(&self.store, &self.queue, "redrive", name));
             while tokio::time::timeout(self.store.heartbeat(), lease.lead()).await.is_err() {
                 self.redis(self.store.live_summary().await)?;
                 report(TaskProgress { task: Task::AwaitingOtherRedrive, done: 0, total: 0 });
@@ -166,8 +167,7 @@ impl Admin {
         self.cluster.ensure_archive(topic, &self.queue).await?;
         let producer = Producer::for_archives(&self.kafka)?;
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, &extent)?;
-        let (mut sent, mut done) = (VecDeque::<Confirmation>::new(), 0);
-        let (total, mut more) = (chosen.len() as u64, true);
+        let (total, mut done, mut more) = (chosen.len() as u64, 0, true);
         while more {
             let mut letters = Vec::new();
             let keep = |partition: &Partition, record: &FetchedRecord| {
@@ -176,15 +176,15 @@ impl Admin {
                 }
             };
             more = scan.read(RECORDS_PER_READ, keep).await?;
-            if !lease.leads() {
+            if !letters.is_empty() && !self.redis(lease.confirm_lead().await)? {
                 let why = "the redrive lost its lease in Redis; run it again to copy the rest";
                 return Err(Error::Refused(why.to_owned()));
             }
+            let mut sent = Vec::with_capacity(letters.len());
             for letter in letters {
-                sent.push_back(letter.send(&producer, topic).await?);
+                sent.push(letter.send(&producer, topic).await?);
             }
-            let confirmed = sent.len().saturating_sub(if more { IN_FLIGHT } else { 0 });
-            for confirmation in sent.drain(..confirmed) {
+            for confirmation in sent {
                 confirmation.await?;
                 done += 1;
             }

@@ -6,6 +6,11 @@ use offramp_store::PayloadRange;
 use crate::{Admin, Error};
 
 impl Admin {
+    pub(crate) async fn snapshot(&self) -> Result<Snapshot, Error> {
+        let store = self.redis(self.store.for_reading().await)?;
+        Ok(self.redis(store.snapshot().await)?.0)
+    }
+
     /// Loads the snapshot into a private scheduler and queries it, so that the answer follows the
     /// same rules as the prioritizer's.
     pub(crate) async fn ask_scheduler<T: Send + 'static>(

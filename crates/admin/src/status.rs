@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use offramp_core::{Lane, Offset, Partition, Priority, PriorityCounts, Start};
-use offramp_kafka::{Bound, Catalog};
+use offramp_kafka::{Bound, Catalog, Retention};
 use offramp_protocol::instant;
 use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
 use offramp_store::Overview;
@@ -26,6 +26,8 @@ pub struct KafkaView {
     pub stable_ends: BTreeMap<Partition, Offset>,
     /// The partitions in which a transaction has been open for more than a few seconds.
     pub long_transactions: Vec<Partition>,
+    /// Of the partitions whose commit is behind their end.
+    pub retention: BTreeMap<Partition, Retention>,
 }
 
 /// A queue's status, with the data from Redis and Kafka that it was computed from.
@@ -77,9 +79,21 @@ impl Admin {
         let recent = Bound::UnstableTime(recently.as_millis() as i64);
         let first_recent = cluster.offsets(&long_transactions, recent).await?;
         long_transactions.retain(|of| first_recent.get(of).is_none_or(|at| *at > stable_ends[of]));
-        let committed =
-            committed.into_iter().map(|(partition, commit)| (partition, commit.offset)).collect();
-        Ok(KafkaView { catalog, committed, starts, ends, stable_ends, long_transactions })
+        let committed = BTreeMap::from_iter(
+            committed.into_iter().map(|(partition, commit)| (partition, commit.offset)),
+        );
+        let is_behind = |partition: &&Partition| committed.get(*partition) < ends.get(*partition);
+        let retention =
+            self.retention.get(cluster, ends.keys().filter(is_behind).cloned().collect()).await;
+        Ok(KafkaView {
+            catalog,
+            committed,
+            starts,
+            ends,
+            stable_ends,
+            long_transactions,
+            retention,
+        })
     }
 
     /// How many records of a partition are in Kafka and not staged, if its leader has answered.

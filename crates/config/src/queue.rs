@@ -26,6 +26,10 @@ pub struct Queue {
     pub group: String,
     pub ingest_group: String,
     pub redrive_topic: String,
+    /// Holds the checkpoint.
+    pub state_topic: String,
+    /// Holds copies of parked messages.
+    pub parked_topic: String,
     pub start: Start,
     pub delivery: Delivery,
     pub order: Order,
@@ -41,6 +45,7 @@ pub struct Queue {
     pub max_staged: u64,
     /// In bytes.
     pub max_parked: u64,
+    pub keep_parked: bool,
     pub handler: Handler,
     pub rules: PriorityRules,
     /// One for each level; `None` is strict priority.
@@ -124,6 +129,9 @@ pub(crate) struct QueueSettings {
     /// Redis memory for messages that wait for a time, a retry or an operator.
     #[schemars(extend("default" = "128MiB"))]
     max_parked: Size,
+    /// Copy parked messages to `<group>.parked` before the topic's retention deletes them.
+    #[schemars(extend("default" = true))]
+    keep_parked: bool,
     /// What is done with each message.
     #[schemars(extend("x-example" = r#"{ type = "http", url = "http://localhost:8000/" }"#))]
     handler: Handler,
@@ -197,6 +205,8 @@ impl QueueSettings {
             topics,
             ingest_group: self.ingest_group.unwrap_or_else(|| format!("{group}.ingest")),
             redrive_topic: topic_name_for(&group, "redrive"),
+            state_topic: topic_name_for(&group, "state"),
+            parked_topic: topic_name_for(&group, "parked"),
             retry: self.retry.resolve(&table.at("retry"), delivery, order)?,
             dead_letter: self.retry.dead_letter.unwrap_or_else(|| topic_name_for(&group, "dead")),
             group,
@@ -212,6 +222,7 @@ impl QueueSettings {
             rate_limit: self.rate_limit.map(|rate| rate.0),
             max_staged: self.max_staged.0,
             max_parked: self.max_parked.0,
+            keep_parked: self.keep_parked,
             handler,
             rules,
             weights,
@@ -247,9 +258,11 @@ pub(crate) fn resolve_all(
         queues.push((settings.resolve(name, &table)?, table));
     }
     check_conflicts(&queues)?;
-    let reserved: Arc<BTreeSet<String>> = Arc::new(
-        queues.iter().flat_map(|(q, _)| [q.dead_letter.clone(), q.redrive_topic.clone()]).collect(),
-    );
+    let own_topics = |(queue, _): &(Queue, Setting)| {
+        [&queue.dead_letter, &queue.redrive_topic, &queue.state_topic, &queue.parked_topic]
+            .map(String::clone)
+    };
+    let reserved = Arc::new(BTreeSet::from_iter(queues.iter().flat_map(own_topics)));
     let finish = |(mut queue, _): (Queue, Setting)| {
         queue.topics.reserve(Arc::clone(&reserved));
         (queue.name.clone(), Arc::new(queue))

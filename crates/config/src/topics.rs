@@ -29,7 +29,7 @@ pub(crate) enum Partitions {
 pub struct Topics {
     names: Vec<String>,
     patterns: Vec<Regex>,
-    /// Every queue's dead-letter and redrive topic.
+    /// The topics that Offramp itself writes, for any queue.
     reserved: Arc<BTreeSet<String>>,
     partitions: Option<BTreeSet<i32>>,
     partitions_by_topic: BTreeMap<String, BTreeSet<i32>>,
@@ -45,7 +45,7 @@ impl Topics {
         !self.patterns.is_empty()
     }
 
-    /// Patterns never match a dead-letter or redrive topic, nor Kafka's own `__*`.
+    /// Patterns never match one of Offramp's own topics, nor Kafka's `__*`.
     pub fn matches(&self, topic: &str) -> bool {
         self.names.iter().any(|name| name == topic)
             || (!topic.starts_with("__")

@@ -9,12 +9,13 @@
 //! placement of readers affects only speed and never correctness.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use crate::{
-    Delivery, Label, Offset, Offsets, Order, Priority, PriorityRules, Token, TopicId,
-    UnfinishedOffsets,
+    Delivery, Label, Offset, Offsets, Order, ParkedMessage, Priority, PriorityRules, ReadEnd,
+    RestoredOffsets, Token, TopicId, UnfinishedOffsets,
 };
 
 /// The rules that assign each record of a partition to a cursor.
@@ -96,6 +97,10 @@ pub struct Cursors {
     /// the partition was opened.
     pub committed_ahead: Offset,
     pub version: u64,
+    pub read_end: Option<ReadEnd>,
+    /// Only records at these offsets are staged. Redis stores them apart from the cursors, and only
+    /// for as long as they leave anything out.
+    pub restored: Option<Arc<RestoredOffsets>>,
 }
 
 /// One read of consecutive records, from [`Cursors::begin`] to [`Cursors::advance`].
@@ -123,13 +128,14 @@ impl Cursors {
     /// The cursors of a newly opened partition, which stage everything that is `unfinished`. If the
     /// rules have changed since those offsets were recorded, every cursor gets all of them.
     pub fn open(unfinished: &UnfinishedOffsets, cursor_rules: &CursorRules, epoch: Token) -> Self {
-        let (hash, count) = (cursor_rules.hash(), cursor_rules.cursor_count());
-        let all = Offsets::union(&unfinished.by_cursor);
-        let cursors = if unfinished.rules_hash == hash && unfinished.by_cursor.len() == count {
-            unfinished.by_cursor.clone()
-        } else {
-            vec![all.clone(); count]
+        let (hash, restored) = (cursor_rules.hash(), Arc::new(RestoredOffsets::new(unfinished)));
+        let roughly = |cursor| {
+            let (last, earlier) =
+                restored.of_cursor(hash, cursor).ranges().split_last().expect("it has no end");
+            let joined = earlier.first().zip(earlier.last()).map(|(low, high)| low.start..high.end);
+            joined.into_iter().chain([last.clone()]).collect()
         };
+        let cursors = (0..cursor_rules.cursor_count()).map(roughly).collect();
         let mut opened = Self {
             generation: unfinished.generation,
             epoch,
@@ -143,8 +149,10 @@ impl Cursors {
             passed_over: 0,
             committed_ahead: unfinished.committed_ahead,
             version: unfinished.version,
+            read_end: unfinished.read_end,
+            restored: Some(restored),
         };
-        opened.passed_over = all.count_below(opened.furthest());
+        opened.passed_over = unfinished.all().count_below(opened.furthest());
         opened
     }
 
@@ -226,7 +234,14 @@ impl Cursors {
         let label = label(&span.cursor_rules.rules, topic);
         let cursor = if span.cursor_rules.single_cursor { 0 } else { label.priority.index() };
         let range = span.cursors[cursor].range_of(offset).filter(|_| moving & (1 << cursor) != 0);
-        let staged = range.is_some();
+        let range_end = match &self.restored {
+            Some(restored) => {
+                let exact = restored.of_cursor(span.hash, cursor).range_of(offset);
+                range.zip(exact).map(|(range, exact)| range.end.min(exact.end))
+            }
+            None => range.map(|range| range.end),
+        };
+        let staged = range_end.is_some();
         // A record is counted when a pass first skips it, and uncounted when a later one stages it.
         if staged && offset < pass.furthest {
             self.passed_over = self.passed_over.saturating_sub(1);
@@ -237,7 +252,7 @@ impl Cursors {
             label,
             cursor_rules: &span.cursor_rules,
             hash: span.hash,
-            range_end: range?.end,
+            range_end: range_end?,
         })
     }
 
@@ -246,26 +261,50 @@ impl Cursors {
         for (span, (moving, _)) in self.spans.iter_mut().zip(pass.spans) {
             for (index, cursor) in span.cursors.iter_mut().enumerate() {
                 if moving & (1 << index) != 0 {
-                    cursor.remove_below(position);
+                    let exact = self.restored.as_ref().map(|of| of.of_cursor(span.hash, index));
+                    let next = exact.and_then(|exact| exact.next_from(position));
+                    cursor.remove_below(next.unwrap_or(position));
                 }
             }
         }
         self.drop_finished_spans();
     }
 
-    /// Moves the cursors past the records below `log_start`, which Kafka's retention has deleted.
-    /// Returns how many unstaged offsets were lost.
-    pub fn skip_to(&mut self, log_start: Offset) -> u64 {
-        let lost = Offsets::union(self.all_cursors()).count_below(log_start);
-        for span in &mut self.spans {
-            span.cursors.iter_mut().for_each(|cursor| cursor.remove_below(log_start));
+    /// The offsets below `log_start` that are still to be staged, and for which there is no copy.
+    /// Kafka's retention has deleted their records.
+    pub fn lost_below<'a>(
+        &self,
+        log_start: Offset,
+        copies: impl Iterator<Item = &'a ParkedMessage> + Clone,
+    ) -> Offsets {
+        let mut lost = Vec::new();
+        for RuleSpan { cursor_rules, hash, cursors, .. } in &self.spans {
+            for (index, cursor) in cursors.iter().enumerate() {
+                let exact = self.restored.as_ref().map_or(cursor, |of| of.of_cursor(*hash, index));
+                let copied = copies.clone().filter(|copy| {
+                    cursor_rules.single_cursor
+                        || cursor_rules.rules.level(&copy.level).index() == index
+                });
+                let copied = copied.map(ParkedMessage::covered).collect();
+                lost.push(cursor.intersection(exact).difference(&copied));
+            }
         }
-        self.drop_finished_spans();
+        let mut lost = Offsets::union(&lost);
+        lost.remove_from(log_start);
         lost
     }
 
+    /// Moves the cursors past everything below `offset`.
+    pub fn skip_to(&mut self, offset: Offset) {
+        for span in &mut self.spans {
+            span.cursors.iter_mut().for_each(|cursor| cursor.remove_below(offset));
+        }
+        self.drop_finished_spans();
+    }
+
     /// The offsets that are not staged yet. [`UnfinishedOffsets`] can describe only one set of
-    /// rules, so what is left of older rule spans is added to every current cursor.
+    /// rules, so what is left of older rule spans is added to every current cursor. The offsets
+    /// that `restored` leaves out are included.
     pub fn unstaged(&self) -> UnfinishedOffsets {
         let (current, older) = self.spans.split_last().expect("there is always a rule span");
         let with_older = |cursor| {
@@ -279,6 +318,7 @@ impl Cursors {
             rules_hash: current.hash,
             committed_ahead: self.committed_ahead,
             version: self.version,
+            read_end: self.read_end,
             by_cursor: current.cursors.iter().map(with_older).collect(),
         }
     }

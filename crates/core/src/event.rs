@@ -8,8 +8,8 @@
 //! seeks, or re-creations of its topic.
 
 use crate::{
-    BatchIndex, Command, LaneFronts, MessageRef, Offset, Partition, Pauses, Report, Run,
-    SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
+    BatchIndex, Command, Cursors, LaneFronts, MessageRef, ParkedQuery, Partition, Pauses, Report,
+    Run, SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
 };
 
 /// An input to the scheduler. All but the last two variants arrive through the inbox, a Redis
@@ -26,11 +26,14 @@ pub enum Event {
     Revoked(Run),
     /// A run that the prioritizer has taken back from its lane.
     Recalled(Run),
-    /// Under at-most-once: Kafka has confirmed this commit.
-    Committed(CommittedOffset),
+    /// Under at-most-once: Kafka knows that the messages of this request may run.
+    Released(Release),
     /// Under at-most-once: a worker with a free slot has found nothing to claim.
     WorkersIdle,
     Command(Command),
+    /// The committer has missed entries of the journal, and needs each partition's whole state.
+    JournalMissed,
+    ParkedQuery(ParkedQuery),
     Unsettled(UnsettledCall),
     Settled(SettledCall),
     /// The complete set of pauses that applies from now on.
@@ -54,12 +57,19 @@ pub struct IngestPosition {
     pub unknown_priorities: u64,
 }
 
+impl IngestPosition {
+    /// The position of a partition that has just been opened.
+    pub fn opened(partition: Partition, cursors: &Cursors) -> Self {
+        let (epoch, unstaged) = (cursors.epoch, cursors.unstaged());
+        Self { partition, epoch, unstaged, more_coming: true, unknown_priorities: 0 }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CommittedOffset {
+pub struct Release {
     pub partition: Partition,
-    /// The commit counts only if the partition is still in this generation.
-    pub generation: u32,
-    pub offset: Offset,
+    /// See [`crate::Progress::release_request`].
+    pub request: Token,
 }
 
 impl Event {

@@ -8,6 +8,7 @@ mod backoff;
 mod batch;
 mod breaker;
 mod budget;
+mod checkpoint;
 mod command;
 mod commit;
 mod cursors;
@@ -16,6 +17,8 @@ mod known_workers;
 mod label;
 mod names;
 mod offsets;
+mod parked;
+mod pause_history;
 mod pauses;
 mod progress;
 mod report;
@@ -34,16 +37,22 @@ mod words;
 pub use batch::{BatchIndex, BatchState, BudgetCharge, IndexEntry, Invalid};
 pub use breaker::{Admission, Breaker, Probe};
 pub use budget::{Budget, Usage};
+pub use checkpoint::{
+    Checkpoint, CheckpointChange, Histories, HistoryChanges, JournalEntry, JournalFollower,
+    PartitionChange, PartitionCheckpoint, Terms,
+};
 pub use command::{Action, Command, CommandReply, Refusal, Selector};
 pub use commit::{
     Commit, CommitMetadata, CommitStep, OpenCause, PartitionFacts, PartitionLog, reconcile,
 };
 pub use cursors::{Admitted, CursorRules, Cursors, ReadPass, RuleSpan};
-pub use event::{CommittedOffset, Event, IngestPosition};
+pub use event::{Event, IngestPosition, Release};
 pub use known_workers::KnownWorkers;
 pub use label::{Label, key_hash};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
 pub use offsets::{Offset, Offsets};
+pub use parked::{ParkedMessage, ParkedPage, ParkedQuery};
+pub use pause_history::{PauseChange, PauseHistory};
 pub use pauses::{DrainBoundary, Pauses, Scope};
 pub use progress::{
     MessageDetails, PriorityCounts, Progress, Summary, Totals, TracePoint, WaitingFor,
@@ -60,5 +69,5 @@ pub use settings::{Delivery, OnFailure, Order, Priority, PriorityRules, RetryPol
 pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};
 pub use start::{GroupFacts, Start, StartPolicy};
 pub use time::Timestamp;
-pub use unfinished::UnfinishedOffsets;
+pub use unfinished::{ReadEnd, RestoredOffsets, UnfinishedOffsets};
 pub use words::count;

@@ -64,6 +64,49 @@ impl Offsets {
         sets.into_iter().flat_map(|set| set.0.iter().cloned()).collect()
     }
 
+    /// The offsets that are in both sets.
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.combine(other, |ours, theirs| ours && theirs)
+    }
+
+    /// The offsets that are not in `other`.
+    pub fn difference(&self, other: &Self) -> Self {
+        self.combine(other, |ours, theirs| ours && !theirs)
+    }
+
+    /// The offsets that are in just one of the sets. Applying this to either set gives the other.
+    pub fn symmetric_difference(&self, other: &Self) -> Self {
+        self.combine(other, |ours, theirs| ours != theirs)
+    }
+
+    /// The lowest member that is not below `offset`.
+    pub fn next_from(&self, offset: Offset) -> Option<Offset> {
+        let next = self.0.partition_point(|range| range.end <= offset);
+        self.0.get(next).map(|range| range.start.max(offset))
+    }
+
+    /// The start and the end of each range, in rising order.
+    pub fn edges(&self) -> impl Iterator<Item = Offset> {
+        self.0.iter().flat_map(|range| [range.start, range.end])
+    }
+
+    /// Walks along both sets once. `keeps` is told whether each has an offset.
+    fn combine(&self, other: &Self, keeps: impl Fn(bool, bool) -> bool) -> Self {
+        let (mut ours, mut theirs) = (self.edges().peekable(), other.edges().peekable());
+        let (mut in_ours, mut in_theirs, mut start) = (false, false, None);
+        let mut ranges = Vec::new();
+        while let Some(&edge) = ours.peek().into_iter().chain(theirs.peek()).min() {
+            in_ours ^= ours.next_if_eq(&edge).is_some();
+            in_theirs ^= theirs.next_if_eq(&edge).is_some();
+            if keeps(in_ours, in_theirs) {
+                start.get_or_insert(edge);
+            } else {
+                ranges.extend(start.take().map(|start| start..edge));
+            }
+        }
+        Self(ranges)
+    }
+
     /// Joins the highest ranges until at most `limit` are left. No offset leaves the set.
     ///
     /// For unfinished offsets, this forgets all finished work from some offset upwards. Joining any

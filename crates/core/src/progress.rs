@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use crate::{
-    MessageRef, Offset, Partition, PayloadId, Priority, Reason, RetryState, Timestamp,
-    TraceContext, UnfinishedOffsets,
+    MessageRef, Offset, Partition, PartitionCheckpoint, PayloadId, Priority, Reason, RetryState,
+    Timestamp, Token, TraceContext, UnfinishedOffsets,
 };
 
 /// A partition's unfinished work, from which the committer makes its commit. It may be a little
@@ -13,8 +13,10 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub partition: Partition,
-    /// What is not finished, whether it is staged or not.
+    /// What is not finished, whether it is staged or not. The highest ranges may be joined.
     pub unfinished: UnfinishedOffsets,
+    /// `unfinished` does not say everything: ranges are joined, or a message has a history.
+    pub needs_checkpoint: bool,
     /// The lowest unfinished message, which keeps the commit from moving, if it is staged.
     pub holder: Option<MessageDetails>,
     /// How many messages wait for an operator, and the first of them.
@@ -22,22 +24,30 @@ pub struct Progress {
     pub first_held: Option<MessageDetails>,
     /// The highest offset that is known to be finished, or -1.
     pub newest_finished: Offset,
-    /// Under at-most-once, the highest commit that the prioritizer knows Kafka to have confirmed.
-    pub confirmed_commit: Offset,
+    /// Under at-most-once, the id of a request to let more messages run. The committer confirms it
+    /// once Kafka has this state or a newer one.
+    pub release_request: Option<Token>,
 }
 
 impl Progress {
-    /// The progress of a partition that has just been opened.
-    pub fn opened(partition: Partition, unfinished: UnfinishedOffsets) -> Self {
-        let (holder, first_held) = (None, None);
+    /// How many ranges of unfinished offsets it keeps, for all cursors together.
+    const MAX_RANGES: usize = 1024;
+
+    /// The progress of a partition in this state, of which nothing is staged.
+    pub fn opened(partition: Partition, state: &PartitionCheckpoint) -> Self {
+        let exact = &state.unfinished;
+        let (mut unfinished, limit) = (exact.clone(), Self::MAX_RANGES / exact.by_cursor.len());
+        unfinished.by_cursor.iter_mut().for_each(|offsets| offsets.join_highest(limit));
         Self {
             partition,
+            needs_checkpoint: unfinished.range_count() < exact.range_count()
+                || !state.histories.is_empty(),
             unfinished,
-            holder,
+            holder: None,
             held: 0,
-            first_held,
+            first_held: None,
             newest_finished: -1,
-            confirmed_commit: 0,
+            release_request: None,
         }
     }
 }
@@ -81,6 +91,8 @@ pub enum WaitingFor {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     pub totals: Totals,
+    /// What each partition's [`UnfinishedOffsets::version`] has risen by since it was opened.
+    pub version: u64,
     /// How many batches the prioritizer has taken in and not freed.
     pub batches: u64,
     /// A topic of this priority has unread records, so less urgent messages wait.

@@ -1,19 +1,14 @@
 //! Archive topics are those that Offramp itself writes: the dead-letter and redrive topics. This
 //! module creates them, and checks that an existing one would keep the records written to it.
-#![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::{Queue, format_duration};
 use offramp_core::TopicId;
-use rdkafka::bindings as sys;
-use rdkafka::error::RDKafkaErrorCode;
 
-use crate::admin::{AdminClient, NativeBox, c_string, slice, text};
 use crate::producer::LETTER_LIMIT_BYTES;
+use crate::topics::NewTopic;
 use crate::{Cluster, Error};
 
 /// Kafka's default retention. With less, a dead letter written before a holiday is gone by the time
@@ -80,81 +75,13 @@ impl Cluster {
         queue: &Arc<Queue>,
         only_validate: bool,
     ) -> Result<(), Error> {
-        let (topic, replicas) = (name.to_owned(), self.sources(queue).await?.replicas);
-        self.run_blocking(move |admin| admin.create(&topic, replicas, only_validate)).await
-    }
-}
-
-impl AdminClient {
-    /// The topic's settings by name. The map is empty if the broker does not support the request.
-    fn topic_settings(&self, topic: &str) -> Result<BTreeMap<String, String>, Error> {
-        let (what, mut settings) =
-            (format!("reading the settings of topic {topic}"), BTreeMap::new());
-        // SAFETY: the request copies the resource, and the results live as long as the event.
-        unsafe {
-            let kind = sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC;
-            let resource = sys::rd_kafka_ConfigResource_new(kind, c_string(topic).as_ptr());
-            let mut resource = NativeBox::new(resource, sys::rd_kafka_ConfigResource_destroy);
-            let event = self.request(&what, |client, options, queue| {
-                sys::rd_kafka_DescribeConfigs(client, &raw mut resource.0, 1, options, queue);
-            });
-            let event = match event {
-                Err(Error::Unsupported { .. }) => return Ok(settings),
-                event => event?,
-            };
-            let mut count = 0;
-            let result = sys::rd_kafka_event_DescribeConfigs_result(event.0);
-            let first = sys::rd_kafka_DescribeConfigs_result_resources(result, &raw mut count);
-            for &resource in slice(first, count) {
-                match sys::rd_kafka_ConfigResource_error(resource).into() {
-                    RDKafkaErrorCode::NoError => {}
-                    code => return Err(self.error(&what, code, "")),
-                }
-                let first = sys::rd_kafka_ConfigResource_configs(resource, &raw mut count);
-                for &entry in slice(first, count) {
-                    let name = text(sys::rd_kafka_ConfigEntry_name(entry));
-                    settings.insert(name, text(sys::rd_kafka_ConfigEntry_value(entry)));
-                }
-            }
-        }
-        Ok(settings)
-    }
-
-    fn create(&self, topic: &str, replicas: usize, only_validate: bool) -> Result<(), Error> {
-        let what = format!("creating topic {topic}");
-        let limit = LETTER_LIMIT_BYTES.to_string();
-        let settings = [
-            ("retention.ms", "-1"),
-            ("retention.bytes", "-1"),
-            ("cleanup.policy", "delete"),
-            ("max.message.bytes", &limit),
+        let settings = vec![
+            ("retention.ms", "-1".to_owned()),
+            ("retention.bytes", "-1".to_owned()),
+            ("cleanup.policy", "delete".to_owned()),
+            ("max.message.bytes", LETTER_LIMIT_BYTES.to_string()),
         ];
-        // A replica or partition count of -1 selects the broker's default.
-        let replicas = if replicas == 0 { -1 } else { replicas as i32 };
-        // SAFETY: the request copies the new topic, and the results live as long as the event.
-        unsafe {
-            let new =
-                sys::rd_kafka_NewTopic_new(c_string(topic).as_ptr(), -1, replicas, null_mut(), 0);
-            let mut new = NativeBox::new(new, sys::rd_kafka_NewTopic_destroy);
-            for (name, value) in settings {
-                let (name, value) = (c_string(name), c_string(value));
-                sys::rd_kafka_NewTopic_set_config(new.0, name.as_ptr(), value.as_ptr());
-            }
-            let event = self.request(&what, |client, options, queue| {
-                let validate = only_validate.into();
-                sys::rd_kafka_AdminOptions_set_validate_only(options, validate, null_mut(), 0);
-                sys::rd_kafka_CreateTopics(client, &raw mut new.0, 1, options, queue);
-            })?;
-            let mut count = 0;
-            let result = sys::rd_kafka_event_CreateTopics_result(event.0);
-            let first = sys::rd_kafka_CreateTopics_result_topics(result, &raw mut count);
-            slice(first, count).iter().try_for_each(|&result| {
-                let reason = text(sys::rd_kafka_topic_result_error_string(result));
-                match sys::rd_kafka_topic_result_error(result).into() {
-                    RDKafkaErrorCode::NoError | RDKafkaErrorCode::TopicAlreadyExists => Ok(()),
-                    code => Err(self.error(&what, code, &reason)),
-                }
-            })
-        }
+        let topic = NewTopic { name: name.to_owned(), partitions: None, settings };
+        self.create(topic, queue, only_validate).await
     }
 }

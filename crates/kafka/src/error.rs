@@ -40,6 +40,10 @@ pub enum Error {
         topic: String,
         setting: String,
     },
+    /// A topic has the name of one of Offramp's own, and holds someone else's records.
+    InOtherUse {
+        topic: String,
+    },
     /// Kafka accepts a commit from a non-member only while the group has no members.
     GroupInUse {
         group: String,
@@ -96,6 +100,7 @@ impl Error {
             Self::ShortRetention { topic, setting } => format!(
                 "topic {topic} has a {setting}, so Kafka deletes letters that nobody may have seen"
             ),
+            Self::InOtherUse { topic } => format!("topic {topic} is in use for something else"),
             Self::GroupInUse { group } => format!("group {group} has members"),
             Self::MetadataTooLarge => {
                 "the broker allows less commit metadata than Offramp wrote".to_owned()
@@ -123,6 +128,7 @@ impl Error {
             Self::Invalid { .. } => "a compacted topic needs a key",
             Self::Compacts { .. } => "set its cleanup.policy to delete",
             Self::ShortRetention { .. } => "set its retention.ms and retention.bytes to -1",
+            Self::InOtherUse { .. } => "give the queue another group, since that gives the name",
             Self::GroupInUse { .. } => "stop them, or give the queue another group",
             Self::Config(_)
             | Self::MetadataTooLarge

@@ -53,33 +53,39 @@ impl Cluster {
             return Ok(BTreeMap::new());
         }
         let partitions = partitions.to_vec();
-        self.run_blocking(move |admin| admin.list_offsets(&partitions, bound)).await
+        let list = move |admin: &AdminClient| {
+            let listed = admin
+                .list_offsets(&Vec::from_iter(partitions.into_iter().map(|of| (of, bound))))?;
+            Ok(listed.into_iter().map(|(partition, (offset, _))| (partition, offset)).collect())
+        };
+        self.run_blocking(list).await
     }
 }
 
 impl AdminClient {
-    fn list_offsets(
+    /// Each offset comes with the timestamp of its record, in a search by time. The bounds must
+    /// all be of one kind.
+    pub fn list_offsets(
         &self,
-        partitions: &[Partition],
-        bound: Bound,
-    ) -> Result<BTreeMap<Partition, ListedOffset>, Error> {
+        bounds: &[(Partition, Bound)],
+    ) -> Result<BTreeMap<Partition, (ListedOffset, i64)>, Error> {
         const WHAT: &str = "listing offsets";
         use sys::rd_kafka_IsolationLevel_t as IsolationLevel;
-        let (place, level) = match bound {
-            Bound::Start => (-2, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
-            Bound::End => (-1, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED),
-            Bound::StableEnd => (-1, IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED),
-            Bound::Time(millis) => {
-                (millis.max(0), IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED)
+        let Some(&(_, bound)) = bounds.first() else { return Ok(BTreeMap::new()) };
+        let level = match bound {
+            Bound::StableEnd | Bound::Time(_) => {
+                IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED
             }
-            Bound::UnstableTime(millis) => {
-                (millis.max(0), IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED)
-            }
+            _ => IsolationLevel::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED,
         };
-        let list = partition_list(
-            partitions.iter().map(|partition| (partition, place)),
-            |element, place| element.offset = place,
-        );
+        let list =
+            partition_list(bounds.iter().map(|(of, bound)| (of, *bound)), |element, bound| {
+                element.offset = match bound {
+                    Bound::Start => -2,
+                    Bound::End | Bound::StableEnd => -1,
+                    Bound::Time(millis) | Bound::UnstableTime(millis) => millis.max(0),
+                };
+            });
         let (mut offsets, mut failure) = (BTreeMap::new(), None);
         // SAFETY: the request copies the list, and the results live as long as the event.
         unsafe {
@@ -104,7 +110,10 @@ impl AdminClient {
                         let epoch = sys::rd_kafka_topic_partition_get_leader_epoch(element);
                         offsets.insert(
                             Partition::new(text(element.topic), element.partition),
-                            (element.offset, (epoch >= 0).then_some(epoch)),
+                            (
+                                (element.offset, (epoch >= 0).then_some(epoch)),
+                                sys::rd_kafka_ListOffsetsResultInfo_timestamp(info),
+                            ),
                         );
                     }
                     code => {

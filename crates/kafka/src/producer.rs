@@ -42,8 +42,8 @@ pub struct WrittenAt {
     pub offset: i64,
 }
 
-/// An idempotent producer that waits for all replicas. A record that is not confirmed within
-/// 30 s (`message.timeout.ms`) fails.
+/// A producer that waits for all replicas. It is idempotent, and fails a record that is not
+/// confirmed within 30 s (`message.timeout.ms`), unless its constructor says otherwise.
 pub struct Producer {
     config: ClientConfig,
     reporter: DeliveryReporter,
@@ -53,19 +53,34 @@ pub struct Producer {
 impl Producer {
     /// Creates the producer without contacting a broker.
     pub fn new(kafka: &Kafka) -> Result<Self, Error> {
-        Self::with(kafka, client_config(kafka)?)
+        let mut config = client_config(kafka)?;
+        config.set("enable.idempotence", "true");
+        Self::with(kafka, config)
     }
 
-    /// A producer for the dead-letter and redrive topics. An ordinary producer makes the broker
+    /// A producer for dead letters, redrives and parked messages. An ordinary one makes the broker
     /// auto-create a missing topic with the broker's defaults, even while it writes nothing.
     pub fn for_archives(kafka: &Kafka) -> Result<Self, Error> {
         let mut config = client_config(kafka)?;
-        config.set("allow.auto.create.topics", "false");
+        config.set("allow.auto.create.topics", "false").set("enable.idempotence", "true");
+        Self::with(kafka, config)
+    }
+
+    /// A producer for the checkpoint, for which commits wait, so it sends at once and gives up soon.
+    /// It is not idempotent, which would delay its first write. The caller must notice a record
+    /// that was repeated or overtaken, by the offsets that the records get.
+    pub fn for_checkpoints(kafka: &Kafka) -> Result<Self, Error> {
+        let mut config = client_config(kafka)?;
+        for name in ["request.required.acks", "queue.buffering.max.ms", "delivery.timeout.ms"] {
+            config.remove(name);
+        }
+        config.set("allow.auto.create.topics", "false").set("enable.idempotence", "false");
+        config.set("acks", "all").set("linger.ms", "0").set("message.timeout.ms", "4000");
         Self::with(kafka, config)
     }
 
     fn with(kafka: &Kafka, mut config: ClientConfig) -> Result<Self, Error> {
-        config.set("enable.idempotence", "true").set("partitioner", "murmur2_random");
+        config.set("partitioner", "murmur2_random");
         // A dead letter is larger than its original, so the client's size limit is raised and the
         // topic's own limit decides.
         set_default(&mut config, "message.max.bytes", LETTER_LIMIT_BYTES);

@@ -19,7 +19,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use tokio::sync::Notify;
 
-use crate::admin::{NativeBox, c_string, slice, text};
+use crate::admin::{NativeBox, c_string, partition_list, slice, text};
 use crate::client::{
     LastError, METADATA_REFRESH_MILLIS, creation_error, non_member_config, set_default,
 };
@@ -29,6 +29,9 @@ use crate::{Error, unpacking};
 const FETCH_BATCH_SIZE: usize = 512;
 /// The prefetch budget that the queues of one process divide between them.
 const PROCESS_PREFETCH_KIB: usize = 64 << 10;
+
+/// A seek waits only for the client's own thread, and not for a broker.
+const SEEK_TIMEOUT_MILLIS: i32 = 1000;
 
 /// A consumer whose partitions are assigned by its caller, and whose prefetch is bounded.
 pub struct Reader {
@@ -50,10 +53,10 @@ pub enum ReadItem<'a> {
     /// The end of the log. Everything below this offset has been read, including transaction
     /// markers and gaps.
     End(Offset),
-    /// The requested offset is not in the log, and reading has stopped. If a new leader has
-    /// truncated the log, `diverged` may give the first offset at which its log differs.
+    /// The requested offset is not in the log, and reading has stopped. If it lies beyond the end
+    /// of the position's leader epoch, `epoch_end` is that end.
     OutOfRange {
-        diverged: Option<Offset>,
+        epoch_end: Option<Offset>,
     },
     /// A fetch has failed. librdkafka keeps retrying.
     Failed(String),
@@ -118,6 +121,41 @@ impl Reader {
             Ok(())
         } else {
             self.consumer.incremental_assign(&list).map_err(failed)
+        }
+    }
+
+    /// Like [`Self::start`], at the end of each log.
+    pub(crate) fn start_at_end<'a>(
+        &mut self,
+        partitions: impl Iterator<Item = &'a Partition>,
+    ) -> Result<(), Error> {
+        let mut list = TopicPartitionList::new();
+        for partition in partitions {
+            list.add_partition_offset(&partition.topic, partition.number, rdkafka::Offset::End)
+                .map_err(failed)?;
+        }
+        self.consumer.incremental_assign(&list).map_err(failed)
+    }
+
+    /// Moves an assigned partition to a position, which librdkafka checks with the leader. Returns
+    /// whether it has accepted the request.
+    pub(crate) fn seek(
+        &mut self,
+        partition: &Partition,
+        offset: Offset,
+        leader_epoch: i32,
+    ) -> bool {
+        // SAFETY: the element belongs to the list, which the seek fills in and does not keep. The
+        // error is ours to free.
+        unsafe {
+            let list = partition_list([(partition, ())], |element, ()| {
+                element.offset = offset;
+                sys::rd_kafka_topic_partition_set_leader_epoch(element, leader_epoch);
+            });
+            let client = self.consumer.client().native_ptr();
+            let error = sys::rd_kafka_seek_partitions(client, list.0, SEEK_TIMEOUT_MILLIS);
+            NativeBox::new(error, sys::rd_kafka_error_destroy).0.is_null()
+                && (*(*list.0).elems).err == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR
         }
     }
 
@@ -206,8 +244,8 @@ fn failed(error: KafkaError) -> Error {
     Error::Other { what: "assigning partitions".to_owned(), reason: error.to_string() }
 }
 
-/// Finds the offset at which a log was truncated, which librdkafka gives only in its error text.
-fn divergence(why: &str) -> Option<Offset> {
+/// Finds where a leader epoch ends, which librdkafka gives only in its error text.
+fn epoch_end(why: &str) -> Option<Offset> {
     let (_, rest) = why.split_once("log truncation detected")?.1.split_once("end offset is ")?;
     rest.split(' ').next()?.parse().ok()
 }
@@ -300,7 +338,7 @@ impl FetchedRecord {
             RDKafkaErrorCode::AutoOffsetReset
             | RDKafkaErrorCode::OffsetOutOfRange
             | RDKafkaErrorCode::LogTruncation => {
-                ReadItem::OutOfRange { diverged: divergence(&why()) }
+                ReadItem::OutOfRange { epoch_end: epoch_end(&why()) }
             }
             _ => ReadItem::Failed(why()),
         })
@@ -325,13 +363,13 @@ unsafe fn nullable<'a>(first: *const u8, size: usize) -> Option<&'a [u8]> {
 
 #[cfg(test)]
 mod tests {
-    use super::divergence;
+    use super::epoch_end;
 
     #[test]
     fn a_truncation_is_told_from_an_offset_that_is_out_of_range() {
         let cut = "Partition log truncation detected at offset 100 (leader epoch 0): \
                    broker end offset is 90 (offset leader epoch 0). Reset to INVALID.";
-        assert_eq!(divergence(cut), Some(90));
-        assert_eq!(divergence("fetch failed: Broker: Offset out of range (broker 1)"), None);
+        assert_eq!(epoch_end(cut), Some(90));
+        assert_eq!(epoch_end("fetch failed: Broker: Offset out of range (broker 1)"), None);
     }
 }

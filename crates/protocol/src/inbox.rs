@@ -10,9 +10,11 @@
 //! | `report` | Messages have outcomes, or their dead letters are written | |
 //! | `unsettled` | A server may still be working on a call that a worker gave up on | |
 //! | `settled` | Such a call has ended | |
-//! | `committed` | Kafka has confirmed a commit, under at-most-once | |
+//! | `committed` | Kafka knows that more messages may run, under at-most-once | |
 //! | `command` | An operator wants something done to a message | |
-//! | `pauses` | What is paused has changed | The hash `pauses` |
+//! | `parked` | The committer asks which messages it must copy | |
+//! | `missed` | The committer has missed entries of the journal | |
+//! | `pauses` | What is paused has changed | |
 //! | `revoked` | A worker went silent, and these were its messages | `reported`, a bit for each |
 //! | `recalled` | The prioritizer has taken these unclaimed messages back | |
 //! | `hungry` | A worker is idle, under at-most-once; the word is a released name | |
@@ -23,14 +25,14 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Action, BatchId, BatchIndex, CalledMessage, Command, CommandReply, CommittedOffset, Event,
-    IngestPosition, MessageRef, Offset, Outcome, Partition, Refusal, Report, Run, Selector,
-    SettledCall, Timestamp, Token, UnfinishedOffsets, UnsettledCall,
+    Action, BatchId, BatchIndex, CalledMessage, Command, CommandReply, Event, IngestPosition,
+    MessageRef, Offset, Outcome, ParkedQuery, Partition, PauseHistory, Refusal, Release, Report,
+    Run, Selector, SettledCall, Timestamp, Token, UnfinishedOffsets, UnsettledCall,
 };
 
-use crate::layout::{HasLayout, enum_layout, struct_layout};
-use crate::stored::{Format, stored_as_postcard};
-use crate::{Error, Stored, decode_claim, decode_pauses};
+use crate::layout::{enum_layout, struct_layout};
+use crate::stored::stored_as_postcard;
+use crate::{Error, Stored, decode_claim, format_1};
 
 /// A value that a service can post to the inbox as an event.
 pub trait InboxEvent: Stored {
@@ -50,9 +52,25 @@ kinds!(
     Report: "report",
     UnsettledCall: "unsettled",
     SettledCall: "settled",
-    CommittedOffset: "committed",
-    Command: "command"
+    Release: "committed",
+    Command: "command",
+    ParkedQuery: "parked",
+    JournalMissed: "missed"
 );
+
+/// See [`Event::JournalMissed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JournalMissed;
+
+impl Stored for JournalMissed {
+    fn encode(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn decode(_: &[u8]) -> Result<Self, Error> {
+        Ok(Self)
+    }
+}
 
 /// Reads an entry of the inbox from its fields.
 pub fn decode_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
@@ -66,9 +84,11 @@ pub fn decode_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
         (Report::KIND, []) => Event::Reported(Stored::decode(value)?),
         (UnsettledCall::KIND, []) => Event::Unsettled(Stored::decode(value)?),
         (SettledCall::KIND, []) => Event::Settled(Stored::decode(value)?),
-        (CommittedOffset::KIND, []) => Event::Committed(Stored::decode(value)?),
+        (Release::KIND, []) => Event::Released(Stored::decode(value)?),
         (Command::KIND, []) => Event::Command(Stored::decode(value)?),
-        ("pauses", fields) => Event::PausesChanged(decode_pauses(fields)?),
+        (ParkedQuery::KIND, []) => Event::ParkedQuery(Stored::decode(value)?),
+        (JournalMissed::KIND, []) => Event::JournalMissed,
+        ("pauses", []) => Event::PausesChanged(PauseHistory::decode(value)?.current().1),
         ("revoked", [(_, reported)]) => Event::Revoked(decode_claim(value, reported)?),
         ("recalled", []) => Event::Recalled(Run::decode(value)?),
         ("hungry", []) => Event::WorkersIdle,
@@ -76,8 +96,8 @@ pub fn decode_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
     })
 }
 
-stored_as_postcard!(IngestPosition, "staging event", version 1);
-struct_layout!(IngestPosition as IngestPositionV1 {
+stored_as_postcard!(IngestPosition, "staging event", version 2, from 1 format_1::position);
+struct_layout!(IngestPosition as IngestPositionV2 {
     partition: Partition,
     epoch: Token,
     unstaged: UnfinishedOffsets,
@@ -123,33 +143,13 @@ struct_layout!(CalledMessage as CalledMessageV1 {
 stored_as_postcard!(SettledCall, "settled call", version 1);
 struct_layout!(SettledCall as SettledCallV1 { id: Token, succeeded: bool });
 
-stored_as_postcard!(CommittedOffset, "commit event", version 1);
-struct_layout!(CommittedOffset as CommittedOffsetV1 {
-    partition: Partition,
-    generation: u32,
-    offset: Offset,
-});
+stored_as_postcard!(Release, "release", version 2, from 1 format_1::release);
+struct_layout!(Release as ReleaseV2 { partition: Partition, request: Token });
 
-const COMMAND: Format = Format { what: "command", version: 2 };
+stored_as_postcard!(Command, "command", version 2, from 1 format_1::command);
 struct_layout!(Command as CommandV2 { id: Token, selector: Selector, action: Action });
 enum_layout!(Selector as SelectorV2 { Message { partition: Partition, offset: Offset } });
 enum_layout!(Action as ActionV1 { Retry, DeadLetter });
-
-impl Stored for Command {
-    fn encode(&self) -> Vec<u8> {
-        COMMAND.encode_postcard(&self.to_layout())
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        if bytes.first() != Some(&1) {
-            return COMMAND.decode_postcard(bytes).map(Self::from_layout);
-        }
-        // Version 1 names one message, and has no id since nobody waits for its reply.
-        let layout = Format { version: 1, ..COMMAND }.decode_postcard(bytes)?;
-        let (partition, offset, action) = HasLayout::from_layout(layout);
-        Ok(Self { id: Token(0), selector: Selector::Message { partition, offset }, action })
-    }
-}
 
 // A reply is `Ok(())` or a refusal. It is stored under its command's id, not in the inbox.
 stored_as_postcard!(CommandReply, "reply to a command", version 1);

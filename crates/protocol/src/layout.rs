@@ -20,9 +20,10 @@ pub(crate) trait HasLayout: Sized {
     fn from_layout(layout: Self::Layout) -> Self;
 }
 
-/// Declares the layout of a struct: its stored fields, in their stored order.
+/// Declares the layout of a struct: its stored fields, in their stored order. A field that is named
+/// after `without` is not stored, and is read as its default.
 macro_rules! struct_layout {
-    ($type:ident as $layout:ident { $($field:ident: $of:ty),* $(,)? }) => {
+    ($type:ident as $layout:ident { $($field:ident: $of:ty),* $(,)? } $(without $unstored:ident)?) => {
         #[derive(serde::Serialize, serde::Deserialize)]
         pub(crate) struct $layout {
             $($field: <$of as $crate::layout::HasLayout>::Layout,)*
@@ -36,7 +37,10 @@ macro_rules! struct_layout {
             }
 
             fn from_layout(layout: $layout) -> Self {
-                Self { $($field: <$of as $crate::layout::HasLayout>::from_layout(layout.$field),)* }
+                Self {
+                    $($field: <$of as $crate::layout::HasLayout>::from_layout(layout.$field),)*
+                    $($unstored: Default::default(),)?
+                }
             }
         }
     };
@@ -106,7 +110,21 @@ macro_rules! stored_as_they_are {
     )*};
 }
 
-stored_as_they_are!((), bool, u8, u16, u32, u64, i32, i64, String, Arc<str>, Duration, [u8; 24]);
+stored_as_they_are!(
+    (),
+    bool,
+    u8,
+    u16,
+    u32,
+    u64,
+    i32,
+    i64,
+    String,
+    Arc<str>,
+    Duration,
+    [u8; 8],
+    [u8; 24]
+);
 
 impl<T: HasLayout> HasLayout for Option<T> {
     type Layout = Option<T::Layout>;
@@ -177,3 +195,7 @@ macro_rules! tuple_layout {
 
 tuple_layout!(A 0, B 1);
 tuple_layout!(A 0, B 1, C 2);
+tuple_layout!(A 0, B 1, C 2, D 3);
+tuple_layout!(A 0, B 1, C 2, D 3, E 4);
+tuple_layout!(A 0, B 1, C 2, D 3, E 4, F 5);
+tuple_layout!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);

@@ -3,7 +3,9 @@
 //! Services meet only in these formats. This crate never knows where the bytes go, and decoding
 //! never panics, whatever it is given.
 
+mod checkpoint;
 mod confirmed;
+mod format_1;
 mod id;
 mod inbox;
 mod index;
@@ -12,6 +14,7 @@ pub mod letter;
 mod metadata;
 mod origin;
 mod owner;
+mod parked;
 mod pauses;
 mod presence;
 mod problem;
@@ -26,13 +29,15 @@ mod stored;
 mod tests;
 mod values;
 
+pub use checkpoint::{StateKey, decode_checkpoint, encode_state_records};
 pub use confirmed::Confirmed;
 pub use id::IdPrefix;
-pub use inbox::{InboxEvent, decode_event};
+pub use inbox::{InboxEvent, JournalMissed, decode_event};
 pub use metadata::{METADATA_LIMIT, decode_metadata, encode_metadata, fit_metadata};
 pub use origin::Origin;
 pub use owner::Owner;
-pub use pauses::{BOUNDARY_FIELD, decode_pauses, scope_field};
+pub use parked::ParkedCopy;
+pub use pauses::decode_pauses;
 pub use presence::ProcessRecord;
 pub use problem::{Code, Problem, Severity, instant};
 pub use record::{Header, Headers, Record, RecordWriter};

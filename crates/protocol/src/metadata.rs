@@ -1,111 +1,60 @@
-//! The text that the committer puts in the metadata of a Kafka commit.
-//!
-//! It is `offramp:` followed by base64 of a version byte, the queue's name and unfinished offsets,
-//! and the optional fields if one of them is set. A reader ignores whatever follows the fields that
-//! it knows.
+//! The text that the committer puts in the metadata of a Kafka commit: `offramp:`, followed by the
+//! stored value in base64. A committer stops at a newer version, which keeps an old one from
+//! opening the queue again after a loss of Redis.
 //!
 //! A cursor is how far a partition has been read, for one priority or for all.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use offramp_core::{CommitMetadata, Offset, Offsets, Timestamp, TopicId, UnfinishedOffsets};
+use offramp_core::{CommitMetadata, Offset, PauseHistory, UnfinishedOffsets};
 
-use crate::Error;
-use crate::stored::{Format, append};
+use crate::layout::struct_layout;
+use crate::stored::stored_as_postcard;
+use crate::{Error, Stored};
 
 /// A broker takes 4,096 characters by default; some refuse exactly that many.
 pub const METADATA_LIMIT: usize = 4000;
-const PREFIX: &str = "offramp:";
-const FORMAT: Format = Format { what: "commit's metadata", version: 1 };
 
-/// The queue, generation, topic id, hash of the cursor rules, `committed_ahead`, version and each
-/// cursor's ranges. Ranges are stored as the distances from one edge to the next, and the last one
-/// has no end.
-type RequiredFields = (String, u32, [u8; 16], [u8; 8], Offset, u64, Vec<Vec<u64>>);
-/// `awaits_offsets` and `unpaused_at`.
-type OptionalFields = (bool, u64);
+const PREFIX: &str = "offramp:";
+
+stored_as_postcard!(CommitMetadata, "commit's metadata", version 2, from 1 crate::format_1::metadata, if is_sound);
+struct_layout!(CommitMetadata as CommitMetadataV2 {
+    queue: String,
+    unfinished: UnfinishedOffsets,
+    awaits_offsets: bool,
+    pauses: PauseHistory,
+    checkpoint: Option<Offset>,
+});
+
+fn is_sound(metadata: &CommitMetadata) -> bool {
+    metadata.unfinished.is_sound()
+}
 
 pub fn encode_metadata(metadata: &CommitMetadata) -> String {
-    let CommitMetadata { queue, unfinished, awaits_offsets, unpaused_at } = metadata;
-    let steps = |offsets: &Offsets| {
-        let edges = offsets.ranges().iter().flat_map(|range| [range.start, range.end]);
-        let step =
-            |last: &mut Offset, edge: Offset| Some(edge.abs_diff(std::mem::replace(last, edge)));
-        edges.filter(|&edge| edge != Offset::MAX).scan(0, step).collect()
-    };
-    let UnfinishedOffsets { generation, topic_id, rules_hash, by_cursor, committed_ahead, version } =
-        unfinished;
-    let by_cursor = by_cursor.iter().map(steps).collect();
-    let packed: RequiredFields = (
-        queue.to_owned(),
-        *generation,
-        topic_id.0,
-        rules_hash.to_le_bytes(),
-        *committed_ahead,
-        *version,
-        by_cursor,
-    );
-    let (mut bytes, optional) = (FORMAT.encode_postcard(&packed), (*awaits_offsets, unpaused_at.0));
-    if optional != OptionalFields::default() {
-        bytes = append(bytes, &optional);
-    }
-    format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(metadata.encode()))
 }
 
 /// `None` for metadata that something else wrote.
 pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error> {
-    const DAMAGED: Error = FORMAT.damaged();
     let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else { return Ok(None) };
-    let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| DAMAGED)?;
-    let mut bytes = FORMAT.body(&bytes)?;
-    let required: RequiredFields = FORMAT.take(&mut bytes)?;
-    let (queue, generation, topic_id, rules_hash, committed_ahead, version, by_cursor) = required;
-    let (awaits_offsets, unpaused_at): OptionalFields =
-        if bytes.is_empty() { OptionalFields::default() } else { FORMAT.take(&mut bytes)? };
-    let offsets = |steps: Vec<u64>| {
-        let mut edges = vec![0_i64];
-        for step in steps {
-            edges
-                .push(edges.last()?.checked_add_unsigned(step).filter(|&edge| edge < Offset::MAX)?);
-        }
-        edges.push(Offset::MAX);
-        let (ranges, []) = edges[1..].as_chunks() else { return None };
-        Some(ranges.iter().map(|&[start, end]| start..end).collect())
-    };
-    let by_cursor: Option<Vec<Offsets>> = by_cursor.into_iter().map(offsets).collect();
-    let by_cursor = by_cursor.filter(|by_cursor| !by_cursor.is_empty()).ok_or(DAMAGED)?;
-    let unfinished = UnfinishedOffsets {
-        generation,
-        topic_id: TopicId(topic_id),
-        rules_hash: u64::from_le_bytes(rules_hash),
-        by_cursor,
-        committed_ahead,
-        version,
-    };
-    Ok(Some(CommitMetadata {
-        queue,
-        unfinished,
-        awaits_offsets,
-        unpaused_at: Timestamp(unpaused_at),
-    }))
+    let bytes = BASE64_URL_SAFE_NO_PAD.decode(text);
+    let bytes = bytes.map_err(|_| Error::Damaged { what: "commit's metadata" })?;
+    CommitMetadata::decode(&bytes).map(Some)
 }
 
-/// Forgets finished work from some offset upwards, until commit metadata with these unfinished
-/// offsets fits in `limit` characters, whatever its optional fields hold.
-pub fn fit_metadata(queue: &str, unfinished: &mut UnfinishedOffsets, limit: usize) {
-    let length = |unfinished: &UnfinishedOffsets| {
-        let metadata = CommitMetadata::new(queue, unfinished.clone());
-        encode_metadata(&CommitMetadata { unpaused_at: Timestamp(u64::MAX), ..metadata }).len()
-    };
-    loop {
-        let most =
-            unfinished.by_cursor.iter().map(|offsets| offsets.ranges().len()).max().unwrap_or(0);
-        if most <= 1 || length(unfinished) <= limit {
-            return;
+/// Shortens metadata to `limit` characters, whichever checkpoint it comes to name. It forgets
+/// finished work from some offset upwards, and as a last resort the pauses.
+pub fn fit_metadata(metadata: &mut CommitMetadata, limit: usize) {
+    let named = metadata.checkpoint.replace(Offset::MAX);
+    while encode_metadata(metadata).len() > limit {
+        let by_cursor = &mut metadata.unfinished.by_cursor;
+        match by_cursor.iter().map(|offsets| offsets.ranges().len()).max() {
+            Some(most @ 2..) => {
+                by_cursor.iter_mut().for_each(|of| of.join_highest(most - most.div_ceil(8)));
+            }
+            _ if metadata.pauses.changes.is_empty() => break,
+            _ => metadata.pauses = PauseHistory::default(),
         }
-        unfinished
-            .by_cursor
-            .iter_mut()
-            .for_each(|offsets| offsets.join_highest(most - most.div_ceil(8)));
     }
+    metadata.checkpoint = named;
 }

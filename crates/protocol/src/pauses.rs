@@ -1,30 +1,40 @@
-//! The stored form of a queue's pauses, in the Redis hash `pauses`. It has the field `boundary`
-//! during a drain, and a field `topic/partition` for each paused part, with `*` for every topic or
-//! every partition.
+//! The stored form of a queue's pauses, which Redis has in the field `history` of the hash `pauses`.
 
-use offramp_core::{DrainBoundary, Pauses, Scope};
+use std::collections::BTreeMap;
 
+use offramp_core::{DrainBoundary, PauseChange, PauseHistory, Scope, Timestamp};
+
+use crate::layout::{enum_layout, struct_layout};
+use crate::stored::stored_as_postcard;
 use crate::{Error, Stored};
 
-/// The field that holds a [`DrainBoundary`].
-pub const BOUNDARY_FIELD: &str = "boundary";
+stored_as_postcard!(PauseHistory, "history of pauses", version 1);
+struct_layout!(PauseHistory as PauseHistoryV1 { changes: BTreeMap<Timestamp, PauseChange> });
+enum_layout!(PauseChange as PauseChangeV1 {
+    Pause(scope: Scope),
+    Resume(scope: Scope),
+    Drain { boundary: DrainBoundary, paused: bool },
+});
 
-/// The field that pauses a part of the queue. Its value has no meaning.
-pub fn scope_field(scope: &Scope) -> String {
-    let partition = scope.partition.map_or("*".to_owned(), |number| number.to_string());
-    format!("{}/{partition}", scope.topic.as_deref().unwrap_or("*"))
-}
-
-pub fn decode_pauses(fields: &[(String, Vec<u8>)]) -> Result<Pauses, Error> {
-    let mut pauses = Pauses::default();
+/// Reads the hash `pauses`, given whether the claiming script takes the whole queue to be paused.
+pub fn decode_pauses(
+    fields: &BTreeMap<String, Vec<u8>>,
+    paused: bool,
+) -> Result<PauseHistory, Error> {
+    if let Some(history) = fields.get("history") {
+        return PauseHistory::decode(history);
+    }
+    // Version 0.1.0 stored no history. It has the field `boundary` during a drain, and a field
+    // `topic/partition` for each paused part, with `*` for every topic or every partition. These
+    // count as older than any other change.
+    let mut changes = Vec::from_iter(paused.then(|| PauseChange::Pause(Scope::default())));
     for (field, value) in fields {
-        if field == BOUNDARY_FIELD {
-            pauses.boundary = Some(DrainBoundary::decode(value)?);
+        if field == "boundary" {
+            changes.push(PauseChange::Drain { boundary: DrainBoundary::decode(value)?, paused });
         } else if let Some((topic, partition)) = field.rsplit_once('/') {
             let topic = (topic != "*").then(|| topic.to_owned());
-            pauses.scopes.push(Scope { topic, partition: partition.parse().ok() });
+            changes.push(PauseChange::Pause(Scope { topic, partition: partition.parse().ok() }));
         }
     }
-    pauses.scopes.sort();
-    Ok(pauses)
+    Ok(PauseHistory { changes: (1..).map(Timestamp).zip(changes).collect() })
 }

@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::layout::HasLayout;
+
 /// Why bytes could not be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -64,6 +66,10 @@ impl Format {
         rest.is_empty().then_some(value).ok_or(self.damaged())
     }
 
+    pub fn decode_layout<T: HasLayout>(self, bytes: &[u8]) -> Result<T, Error> {
+        self.decode_postcard(bytes).map(T::from_layout)
+    }
+
     pub fn encode_json(self, value: &impl Serialize) -> Vec<u8> {
         let mut bytes = vec![self.version];
         serde_json::to_writer(&mut bytes, value).expect("stored values have only text keys");
@@ -80,9 +86,10 @@ pub(crate) fn append(bytes: Vec<u8>, value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("writing to a vector cannot fail")
 }
 
-/// Stores a type as its layout, in postcard. A value that fails the check after `if` is damaged.
+/// Stores a type as its layout, in postcard. A value of version 1 is read by the function after
+/// `from 1`, and a value that fails the check after `if` is damaged.
 macro_rules! stored_as_postcard {
-    ($type:ty, $what:literal, version $version:literal $(, if $is_sound:expr)?) => {
+    ($type:ty, $what:literal, version $version:literal $(, from 1 $convert:path)? $(, if $is_sound:expr)?) => {
         impl $crate::Stored for $type {
             fn encode(&self) -> Vec<u8> {
                 let format = $crate::stored::Format { what: $what, version: $version };
@@ -91,7 +98,10 @@ macro_rules! stored_as_postcard {
 
             fn decode(bytes: &[u8]) -> Result<Self, $crate::Error> {
                 let format = $crate::stored::Format { what: $what, version: $version };
-                let value: Self = $crate::layout::HasLayout::from_layout(format.decode_postcard(bytes)?);
+                let value: Self = match bytes.first() {
+                    $(Some(1) => $convert($crate::stored::Format { version: 1, ..format }.decode_layout(bytes)?),)?
+                    _ => format.decode_layout(bytes)?,
+                };
                 $(if !$is_sound(&value) {
                     return Err(format.damaged());
                 })?

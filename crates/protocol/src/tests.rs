@@ -81,6 +81,7 @@ fn unfinished() -> impl Strategy<Value = UnfinishedOffsets> {
         generation: 2,
         committed_ahead: 7,
         version: 300,
+        read_end: Some(ReadEnd { offset: 9, leader_epoch: 4 }),
         topic_id: TopicId([1; 16]),
         rules_hash,
         by_cursor,
@@ -128,13 +129,21 @@ proptest! {
     ) {
         let cursor_rules =
             CursorRules::new(PriorityRules::default(), Order::None, Delivery::AtLeastOnce);
-        let cursors = Cursors::open(&unfinished, &cursor_rules, Token(1));
+        let cursors = Cursors { restored: None, ..Cursors::open(&unfinished, &cursor_rules, Token(1)) };
         check(&cursors, &damage);
         for survivor in
             damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok())
         {
             prop_assert!(survivor.next_by_account("t").iter().any(Option::is_some));
         }
+    }
+
+    #[test]
+    fn a_restored_state_survives(unfinished in unfinished(), damage in any::<Damage>()) {
+        let history = |attempts| RetryState { attempts, error: "no".into(), ..RetryState::default() };
+        let starts = unfinished.by_cursor[0].ranges().iter().map(|range| range.start);
+        let histories = Histories::from_iter(starts.zip((1..20).map(history).map(Into::into)));
+        check(&PartitionCheckpoint { histories: histories.into(), ..unfinished.into() }, &damage);
     }
 
     #[test]
@@ -213,14 +222,15 @@ proptest! {
         whole in unfinished(),
         damage in any::<Damage>(),
     ) {
-        let mut fitted = whole.clone();
-        fit_metadata("q", &mut fitted, METADATA_LIMIT);
-        let unpaused_at = Timestamp(whole.version);
-        let metadata = CommitMetadata {
-            unpaused_at,
+        let mut metadata = CommitMetadata {
             awaits_offsets: whole.rules_hash % 2 == 1,
-            ..CommitMetadata::new("q", fitted.clone())
+            ..CommitMetadata::new("q", whole.clone())
         };
+        metadata.pauses.record(PauseChange::Pause(Scope::default()), Timestamp(whole.rules_hash));
+        fit_metadata(&mut metadata, METADATA_LIMIT);
+        metadata.checkpoint = Some(1 << 50);
+        let fitted = metadata.unfinished.clone();
+        prop_assert!(metadata.pauses.current().0);
         let text = encode_metadata(&metadata);
         prop_assert!(text.len() <= METADATA_LIMIT);
         prop_assert_eq!(fitted.position(), whole.position());
@@ -234,6 +244,35 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn a_snapshot_of_several_records_counts_only_when_it_is_complete() {
+    let checkpoint = |ranges: Offset| {
+        let offsets = (0..ranges).map(|n| 2 * n..2 * n + 1).chain(Some(3 * ranges..Offset::MAX));
+        let unfinished =
+            UnfinishedOffsets { by_cursor: vec![offsets.collect()], ..Default::default() };
+        let state = PartitionCheckpoint::from(unfinished);
+        Checkpoint {
+            partitions: [(Partition::new("t", 0), state.into())].into(),
+            ..Default::default()
+        }
+    };
+    let records = |of: &Checkpoint| encode_state_records(&of.change_since(&Checkpoint::default()));
+    let (old, new) = (checkpoint(1), checkpoint(600_000));
+    let read = |parts: &[Vec<u8>]| {
+        let mut terms = Terms::default();
+        for (term, records) in [(1, &records(&old)[..]), (2, parts)] {
+            terms.add(term as Offset, Token(term), 0, Vec::new());
+            (1..)
+                .zip(records)
+                .for_each(|(number, part)| terms.add(9, Token(term), number, part.clone()));
+        }
+        decode_checkpoint(terms).unwrap().unwrap()
+    };
+    let parts = records(&new);
+    assert!(parts.len() > 1 && read(&parts) == new);
+    assert_eq!(read(&parts[..parts.len() - 1]), old);
 }
 
 #[test]

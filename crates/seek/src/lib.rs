@@ -14,10 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Cursors, Scope};
+use offramp_core::Scope;
 use offramp_kafka::{Cluster, GroupOffset};
 use offramp_protocol::{Move, SeekTarget, encode_metadata};
-use offramp_store::{OtherOwner, PartitionOpening, Store, new_token};
+use offramp_store::{OtherOwner, PartitionOpening, RoundStart, Store, new_token};
 use tokio::time::sleep;
 
 pub use crate::error::Error;
@@ -51,8 +51,13 @@ impl Seeker<'_> {
 
     /// Carries out a seek. Only the active committer may call this, between its rounds of commits.
     /// Other processes use `Store::request_seek`.
-    pub async fn apply(&self, scope: &Scope, target: SeekTarget) -> Result<Vec<Move>, Error> {
-        self.carry_out(self.plan(scope, target, true).await?, None).await
+    pub async fn apply(
+        &self,
+        scope: &Scope,
+        target: SeekTarget,
+        round: &RoundStart,
+    ) -> Result<Vec<Move>, Error> {
+        self.carry_out(self.plan(scope, target, true).await?, None, Some(round)).await
     }
 
     /// Seeks, and takes the queue's state from another deployment, which must have stopped.
@@ -74,13 +79,14 @@ impl Seeker<'_> {
                 ));
             }
         }
-        self.carry_out(self.plan(scope, target, false).await?, Some(other)).await
+        self.carry_out(self.plan(scope, target, false).await?, Some(other), None).await
     }
 
     async fn carry_out(
         &self,
         mut plans: Vec<PartitionPlan>,
         old_owner: Option<&OtherOwner>,
+        round: Option<&RoundStart>,
     ) -> Result<Vec<Move>, Error> {
         let queue = self.queue;
         let commit = |PartitionPlan { effect, metadata, .. }: &PartitionPlan| {
@@ -104,11 +110,12 @@ impl Seeker<'_> {
         let opening = |plan: &PartitionPlan| PartitionOpening {
             partition: plan.effect.partition.clone(),
             replaces: plan.replaces,
-            cursors: Cursors::open(&plan.metadata.unfinished, &queue.cursor_rules(), new_token()),
+            state: plan.metadata.unfinished.clone().into(),
+            epoch: new_token(),
             after_loss: false,
         };
         if !plans.is_empty() {
-            self.store.open(&plans.iter().map(opening).collect::<Vec<_>>()).await?;
+            self.store.open(&plans.iter().map(opening).collect::<Vec<_>>(), round).await?;
         }
         match failed.into_iter().next() {
             None => Ok(plans.into_iter().map(|plan| plan.effect).collect()),

@@ -8,8 +8,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    CommitMetadata, Delivery, Offset, Offsets, Partition, Scope, Start, Timestamp,
-    UnfinishedOffsets,
+    CommitMetadata, Delivery, Offset, Offsets, Partition, Scope, Start, UnfinishedOffsets,
 };
 use offramp_kafka::Bound;
 use offramp_protocol::{Move, SeekTarget, decode_metadata};
@@ -48,7 +47,9 @@ impl Seeker<'_> {
         }
         self.require_empty_group().await?;
         let commits = cluster.committed(&queue.group, &partitions).await?;
-        let progress = self.store.progress().await?.into_iter().filter(|_| is_ours);
+        let progress =
+            if is_ours { self.store.for_reading().await?.progress().await? } else { Vec::new() };
+        let progress = progress.into_iter();
         let stored: BTreeMap<_, _> = progress.map(|of| (of.partition, of.unfinished)).collect();
         let starts = cluster.offsets(&partitions, Bound::Start).await?;
         // The ends are read before the search by time. A partition without a match moves to its
@@ -95,7 +96,8 @@ impl Seeker<'_> {
                 stored.into_iter().chain(metadata.as_ref().map(|metadata| &metadata.unfinished));
             let newest =
                 ours.max_by_key(|unfinished| (unfinished.generation, unfinished.position()));
-            let generation = newest.map_or(0, |newest| newest.generation + 1);
+            let highest = newest.map(|newest| newest.generation);
+            let moved = UnfinishedOffsets::next_generation(to, topic_id, highest, self.store.now());
             let known = newest.filter(|newest| !newest.topic_id.contradicts(topic_id));
             // If the group has no commit, the state in Redis comes from another group and doesn't
             // count.
@@ -114,20 +116,15 @@ impl Seeker<'_> {
                 // A commit without Offramp's metadata is another consumer's, and the committer
                 // would start from it.
                 Some(commit) if metadata.is_none() => Some(Offsets::from_start(commit.offset)),
-                _ => known.map(|known| Offsets::union(&known.by_cursor)),
+                _ => known.map(UnfinishedOffsets::all),
             };
             Ok(PartitionPlan {
                 effect: effect(partition, left, start, to),
                 metadata: CommitMetadata {
                     // This is a cautious guess, which the committer's next round corrects.
                     awaits_offsets: queue.start == Start::Committed,
-                    unpaused_at: metadata
-                        .as_ref()
-                        .map_or(Timestamp(0), |metadata| metadata.unpaused_at),
-                    ..CommitMetadata::new(
-                        &queue.name,
-                        UnfinishedOffsets::at(to, generation, topic_id),
-                    )
+                    unfinished: moved.clone(),
+                    ..metadata.clone().unwrap_or_else(|| CommitMetadata::new(&queue.name, moved))
                 },
                 replaces: stored.map(|stored| stored.generation),
             })

@@ -11,8 +11,9 @@ end
 for _ = 1, number() do
   local name = arg()
   if not has_batches[name] then
-    call('HDEL', CURSORS, 'g' .. name, 'o' .. name, 't' .. name, 'c' .. name, 'e' .. name, 'l' .. name)
+    call('HDEL', CURSORS, 'g' .. name, 'o' .. name, 't' .. name, 'c' .. name, 'e' .. name)
     call('HDEL', PROGRESS, name)
+    call('HDEL', RESTORED, name)
     call('HDEL', confirmed, name)
     closed = closed + 1
   end

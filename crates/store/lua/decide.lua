@@ -2,7 +2,7 @@
 -- The token fences a prioritizer that has been replaced. Safe to repeat: finding the next token
 -- already stored means that an earlier try has succeeded.
 --
--- KEYS   traces (list); the committer's signal (list); unsettled calls (hash);
+-- KEYS   traces (list); the committer's signal (list); unsettled calls (hash); the journal (list);
 --        each copy's old and new payload; each freed payload; each reply (list)
 -- ARGV   token, next token, id of the last event handled or "", summary,
 --        the last lane that may be claimed from or "",
@@ -10,13 +10,14 @@
 --        then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
 --        batch states (payload id, state), recalls (lowest score, highest), runs (score, id, run),
---        usage (field, change), progress (partition, progress), unsettled calls (id, call or ""),
+--        usage (field, change), progress (partition, progress), journal (entry),
+--        restored states to drop (partition), unsettled calls (id, call or ""),
 --        replies (reply), traces (trace);
 --        then 1 if the progress asks for a commit
 -- Reply  time, 1 (stored) | 0 (reload, nothing written),
 --        the score and id of each lane's first run, before the new runs were added
-local MAX_TRACES, REPLY_LIFE_MS = 10000, 60000
-local traces, wake_commits, unsettled = key(), key(), key()
+local MAX_TRACES, REPLY_LIFE_MS, JOURNAL_LIFE_MS = 10000, 60000, 10000
+local traces, wake_commits, unsettled, journal = key(), key(), key(), key()
 local token, next_token, last_event, summary, gate, interleave_to = arg(), arg(), arg(), arg(), arg(), arg()
 
 local function lane_fronts()
@@ -114,6 +115,13 @@ if changes > 0 then
 end
 for _ = 1, number() do
   call('HSET', PROGRESS, arg(), arg())
+end
+-- The committer empties the journal each second. Without a committer it must not grow for ever.
+for _ = 1, number() do
+  if call('RPUSH', journal, arg()) == 1 then call('PEXPIRE', journal, JOURNAL_LIFE_MS) end
+end
+for _ = 1, number() do
+  call('HDEL', RESTORED, arg())
 end
 for _ = 1, number() do
   local id, stored = arg(), arg()

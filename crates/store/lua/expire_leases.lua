@@ -15,9 +15,9 @@ local silent, heard, sessions = nil, {}, call('HGETALL', SESSIONS)
 for i = 1, #sessions, 2 do
   local session, stored = sessions[i], sessions[i + 1]
   if session ~= '' then
-    local _, expiry = struct.unpack('<dd', stored)
+    local _, expiry, heard_at = struct.unpack('<ddd', stored)
     table.insert(heard, session)
-    table.insert(heard, #stored > 16 and (struct.unpack('<d', stored, 17)) or expiry - lease)
+    table.insert(heard, heard_at)
     if may_revoke and expiry < now then
       silent = silent or {}
       silent[session] = true

@@ -3,7 +3,7 @@
 
 -- Each structure holds a marker, a member with an empty name, from its creation on. A structure
 -- without its marker was evicted or deleted, even if a writer has since recreated the key.
-local HASHES = { STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS }
+local HASHES = { STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, RESTORED }
 
 local function is_intact()
   for _, hash in ipairs(HASHES) do
@@ -33,13 +33,13 @@ local function wipe()
   for _, payload in ipairs(call('HKEYS', INDEXES)) do
     call('SADD', TRASH, payload)
   end
-  local paused, pauses_at = unpack(call('HMGET', STATE, 'paused', 'pauses_at'))
+  local paused = call('HGET', STATE, 'paused')
   call('UNLINK', INBOX, unpack(HASHES))
   for _, hash in ipairs(HASHES) do
     call('HSET', hash, '', '')
   end
   -- An empty state cannot be out of date, so this server counts as checked against Kafka.
-  call('HSET', STATE, 'checked_on', server_id(), 'pauses_at', pauses_at or 0)
+  call('HSET', STATE, 'checked_on', server_id())
   if paused then
     call('HSET', STATE, 'paused', paused)
   end

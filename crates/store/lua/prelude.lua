@@ -5,7 +5,7 @@
 -- batch is refused. Every script gets the keys below, followed by its own. Its first argument is
 -- for the owner check below, and the scripts' own headers leave it out.
 local STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, LANES, INBOX,
-  WAKE_WORKERS, WAKE_COMMITTER, ROOM, TRASH, ORIGIN, OWNER = unpack(KEYS, 1, 17)
+  WAKE_WORKERS, WAKE_COMMITTER, ROOM, TRASH, RESTORED, ORIGIN, OWNER = unpack(KEYS, 1, 18)
 local call = redis.call
 
 -- A lane holds the runs (lists of ready messages) of one priority, and all lanes share one sorted
@@ -13,7 +13,7 @@ local call = redis.call
 local LANE = 2 ^ 44
 local DEAD_LANE = 8
 
-local last_key, last_arg = 17, 1
+local last_key, last_arg = 18, 1
 
 local function key()
   last_key = last_key + 1
@@ -38,12 +38,18 @@ local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
+-- The format that these scripts read and write, and the one that the queue is stored in. A queue
+-- has none until the committer has made sure that it holds no state of format 1.
+local FORMAT = 2
+local owner_token, format = unpack(call('HMGET', OWNER, 'token', 'format'))
+local is_too_old = format and tonumber(format) > FORMAT
+
 -- Two deployments may share a queue's name by mistake. The caller sends the stamp of the owner that
 -- it has accepted as its own deployment. If the stored stamp differs, the script does nothing and
 -- returns the stored owner for the caller to check.
-do
+if not is_too_old then
   local origin = call('GET', ORIGIN) or ''
-  local stamp = origin .. (call('HGET', OWNER, 'token') or '')
+  local stamp = origin .. (owner_token or '')
   if stamp ~= ARGV[1] then
     return { 'owner', stamp, origin, call('HGET', OWNER, 'record') }
   end

@@ -4,12 +4,11 @@
 --
 -- KEYS   each batch's payload
 -- ARGV   count, then for each partition: name, token, next token, cursors or "", staging event,
---        the leader epoch last read or "", count, then for each batch:
---        payload id, index, usage field, stored bytes
+--        count, then for each batch: payload id, index, usage field, stored bytes
 -- Reply  time, for each partition 1 (stored) | 0 (reload, nothing written), usage, last id of room
 local results = {}
 for partition = 1, number() do
-  local name, token, next_token, cursors, event, epoch = arg(), arg(), arg(), arg(), arg(), arg()
+  local name, token, next_token, cursors, event = arg(), arg(), arg(), arg(), arg()
   local batches, complete = {}, true
   for i = 1, number() do
     batches[i] = { key = key(), id = arg(), index = arg(), field = arg(), bytes = arg() }
@@ -27,9 +26,6 @@ for partition = 1, number() do
       table.insert(fields, batch.index)
     end
     call('HSET', CURSORS, 't' .. name, next_token, 'c' .. name, cursors, 'e' .. name, event)
-    if epoch ~= '' then
-      call('HSET', CURSORS, 'l' .. name, epoch)
-    end
     post_event(unpack(fields))
   else
     -- A repeated call has SET its payloads again, and their batches may have been finished and

@@ -17,8 +17,6 @@ if restart == 1 or not is_intact() then
   wipe()
 end
 clear_lanes()
--- A state from version 0.1.0 has its weights here. Its workers would obey those and not the gate.
-call('HDEL', STATE, 'weights', 'served')
 -- If the rate limit has changed, the next start follows the last one by the new interval.
 local old_interval, next_start = unpack(call('HMGET', STATE, 'interval', 'next_start'))
 if next_start and old_interval ~= interval then

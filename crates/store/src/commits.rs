@@ -1,16 +1,17 @@
-//! The committer's calls to Redis: reading progress, opening and closing partitions, recording its
+//! The committer's calls to Redis: reading progress and the journal, opening and closing partitions, recording its
 //! checks against Kafka, and keeping notices for `offramp status`.
 
 use std::time::Duration;
 
 use offramp_core::{
-    Cursors, IngestPosition, Order, Partition, Progress, Timestamp, TracePoint, UnsettledCall,
+    Cursors, IngestPosition, JournalEntry, Order, Partition, PartitionCheckpoint, Progress,
+    Timestamp, Token, TracePoint, UnsettledCall,
 };
 use offramp_protocol::{Code, Problem, Stored, instant};
 use redis::Value;
 
-use crate::script::{BEGIN_ROUND, CLOSE, OPEN, RECORD_CHECK};
-use crate::{Error, Store, new_token};
+use crate::script::{BEGIN_ROUND, CLOSE, OPEN, RECORD_CHECK, TAKE_JOURNAL};
+use crate::{Error, Presence, Store, new_token};
 
 /// How long `offramp status` shows a notice, which is a problem that happened once.
 const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -22,7 +23,9 @@ pub struct PartitionOpening {
     /// The partition's generation in Redis when this was decided, if it had one. Each seek starts a
     /// new generation, and the request is ignored if the generation has changed since.
     pub replaces: Option<u32>,
-    pub cursors: Cursors,
+    pub state: PartitionCheckpoint,
+    /// See [`Cursors::epoch`].
+    pub epoch: Token,
     /// Redis has lost the partition's state, including the claims of handler calls that may still
     /// be running.
     pub after_loss: bool,
@@ -31,11 +34,33 @@ pub struct PartitionOpening {
 /// The state of Redis when a round of the committer began.
 #[derive(Clone, Debug)]
 pub struct RoundStart {
+    token: Token,
     server: String,
-    /// The whole queue is paused.
-    pub paused: bool,
-    /// When anything was last paused or resumed; zero if never.
-    pub pauses_at: Timestamp,
+    /// The token of the round before, as Redis had it.
+    before: String,
+    /// Redis has restarted or failed over, and has not been compared with Kafka since.
+    pub awaits_check: bool,
+    /// The queue has no format number yet, so [`Store::upgrade`] must come first.
+    pub needs_upgrade: bool,
+}
+
+impl RoundStart {
+    /// Whether Redis has neither lost its state nor served another committer since that round.
+    pub fn follows(&self, earlier: &Self) -> bool {
+        self.server == earlier.server && self.before == earlier.token.to_string()
+    }
+}
+
+/// What a round of the committer has found.
+#[derive(Clone, Debug, Default)]
+pub struct RoundResult {
+    /// Whether workers must stop claiming, if that is known.
+    pub halt: Option<bool>,
+    /// The round's start, if it has compared every partition. Workers claim nothing from a
+    /// restarted or failed-over server until such a round is recorded.
+    pub compared: Option<RoundStart>,
+    /// The time of the newest change of the pauses, if Kafka has them all.
+    pub pauses_saved: Option<Timestamp>,
 }
 
 impl Store {
@@ -45,28 +70,25 @@ impl Store {
         Ok(all.values().map(|progress| Progress::decode(progress)).collect::<Result<_, _>>()?)
     }
 
-    /// Opens partitions, and returns how many were opened. Their earlier batches are dropped.
-    pub async fn open(&self, openings: &[PartitionOpening]) -> Result<usize, Error> {
-        let mut call = OPEN.call();
+    /// Opens partitions, and returns how many were opened. Their earlier batches are dropped. None
+    /// is opened if Redis was emptied or another committer has begun a round since `round`.
+    pub async fn open(
+        &self,
+        openings: &[PartitionOpening],
+        round: Option<&RoundStart>,
+    ) -> Result<usize, Error> {
+        let (mut call, cursor_rules) = (OPEN.call(), self.0.queue.cursor_rules());
+        call.arg(round.map(|round| round.token.to_string()).unwrap_or_default());
         call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
         call.arg(openings.len());
-        for PartitionOpening { partition, replaces, cursors, .. } in openings {
-            let (epoch, unstaged) = (cursors.epoch, cursors.unstaged());
+        for PartitionOpening { partition, replaces, state, epoch, .. } in openings {
+            let cursors = Cursors::open(&state.unfinished, &cursor_rules, *epoch);
             call.arg(partition.to_string())
                 .arg(replaces.map(|old| old.to_string()).unwrap_or_default());
             call.arg(cursors.generation).arg(epoch.to_string()).bytes(cursors.encode());
-            call.bytes(Progress::opened(partition.clone(), unstaged.clone()).encode());
-            let partition = partition.clone();
-            call.bytes(
-                IngestPosition {
-                    partition,
-                    epoch,
-                    unstaged,
-                    more_coming: true,
-                    unknown_priorities: 0,
-                }
-                .encode(),
-            );
+            call.bytes(Progress::opened(partition.clone(), state).encode());
+            call.bytes(IngestPosition::opened(partition.clone(), &cursors).encode());
+            call.bytes(if state.is_only_a_position() { Vec::new() } else { state.encode() });
         }
         let (opened,) = self.run(&call).await?;
         Ok(opened)
@@ -82,39 +104,36 @@ impl Store {
     }
 
     /// Call this before a round reads anything else from Redis. A failover during the round then
-    /// leaves the new server unchecked.
-    pub async fn begin_round(&self) -> Result<RoundStart, Error> {
-        let (server, (paused, pauses_at)): (String, (Option<String>, Option<u64>)) =
-            self.run(&BEGIN_ROUND.call()).await?;
-        let pauses_at = Timestamp(pauses_at.unwrap_or(0));
-        Ok(RoundStart { server, paused: paused.is_some(), pauses_at })
+    /// leaves the new server unchecked. Returns `None` if another committer holds the lease.
+    pub async fn begin_round(&self, presence: &Presence) -> Result<Option<RoundStart>, Error> {
+        let (token, mut call) = (new_token(), BEGIN_ROUND.call());
+        call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
+        let (leads, server, before, is_checked, has_format): (bool, _, _, bool, bool) =
+            self.run(call.arg(token.to_string())).await?;
+        let (awaits_check, needs_upgrade) = (!is_checked, !has_format);
+        Ok(leads.then_some(RoundStart { token, server, before, awaits_check, needs_upgrade }))
     }
 
-    /// For each partition, the leader epoch of the last record that was staged, if that is known.
-    pub async fn leader_epochs(&self, partitions: &[Partition]) -> Result<Vec<Option<i32>>, Error> {
-        if partitions.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut command = redis::cmd("HMGET");
-        command.arg(self.keys().cursors());
-        command.arg(Vec::from_iter(partitions.iter().map(|partition| format!("l{partition}"))));
-        self.0.connection.query(&command).await
+    /// Takes the journal's entries. Returns `None` if Redis was emptied or another committer has
+    /// begun a round since `round`.
+    pub async fn take_journal(
+        &self,
+        round: &RoundStart,
+    ) -> Result<Option<Vec<JournalEntry>>, Error> {
+        let mut call = TAKE_JOURNAL.call();
+        call.key(self.keys().journal()).arg(round.token.to_string());
+        let (is_current, entries): (bool, Vec<Vec<u8>>) = self.run(&call).await?;
+        let entries = entries.iter().map(|entry| JournalEntry::decode(entry));
+        Ok(is_current.then_some(entries.collect::<Result<_, _>>()?))
     }
 
     /// Records that Redis agrees with what Kafka said at `began`, or that Kafka cannot be asked.
-    ///
-    /// `halt` says whether workers must stop claiming, if that is known. `compared` is the start of
-    /// a round that has compared every partition. Workers claim nothing from a restarted or
-    /// failed-over server until such a round is recorded.
-    pub async fn record_check(
-        &self,
-        began: Timestamp,
-        halt: Option<bool>,
-        compared: Option<&RoundStart>,
-    ) -> Result<(), Error> {
+    pub async fn record_check(&self, began: Timestamp, result: &RoundResult) -> Result<(), Error> {
+        let RoundResult { halt, compared, pauses_saved } = result;
         let mut call = RECORD_CHECK.call();
         call.arg(began.0).arg(halt.map_or("", |halt| if halt { "1" } else { "0" }));
-        call.arg(compared.map_or("", |start| &start.server)).bytes(self.loss_event(true));
+        call.arg(compared.as_ref().map_or("", |start| &start.server)).bytes(self.loss_event(true));
+        call.arg(pauses_saved.map(|time| time.0.to_string()).unwrap_or_default());
         self.run::<Value>(&call).await.map(drop)
     }
 

@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, HashMap};
 use offramp_config::Queue;
 use offramp_core::{
     BatchIndex, BatchState, Decisions, Delivery, Event, IngestPosition, Lane, LaneFronts, Order,
-    Priority, Progress, Run, RunOrder, Snapshot, Timestamp, Token, UnsettledCall,
+    Partition, PartitionCheckpoint, Priority, Progress, Run, RunOrder, Snapshot, Timestamp, Token,
+    UnsettledCall,
 };
 use offramp_protocol::Stored;
 use redis::Value;
@@ -83,6 +84,10 @@ impl Store {
                 });
             }
         }
+        for (name, state) in self.scan(self.keys().restored()).await? {
+            let partition = Partition::parse(&name).ok_or(Error::damaged("partition"))?;
+            snapshot.restored.push((partition, PartitionCheckpoint::decode(&state)?));
+        }
         snapshot.pauses = self.pauses().await?;
         snapshot.unsettled = self.unsettled_calls().await?;
         let indexes = self.scan(self.keys().indexes()).await?;
@@ -138,6 +143,7 @@ impl Store {
         call.key(keys.traces())
             .key(keys.wake_commits())
             .key(keys.unsettled())
+            .key(keys.journal())
             .arg(token.to_string())
             .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
@@ -189,24 +195,34 @@ impl Store {
         for progress in &decisions.progress {
             call.arg(progress.partition.to_string()).bytes(progress.encode());
         }
+        call.arg(decisions.journal.len());
+        for entry in &decisions.journal {
+            call.bytes(entry.encode());
+        }
+        call.arg(decisions.restored.len());
+        for partition in &decisions.restored {
+            call.arg(partition.to_string());
+        }
         call.arg(decisions.unsettled.len());
         for (id, unsettled) in &decisions.unsettled {
             call.arg(id.to_string())
                 .bytes(unsettled.as_ref().map(Stored::encode).unwrap_or_default());
         }
-        call.arg(decisions.replies.len());
+        call.arg(decisions.replies.len() + decisions.parked_pages.len());
         for (id, reply) in &decisions.replies {
             call.key(keys.reply(id)).bytes(reply.encode());
+        }
+        for (id, page) in &decisions.parked_pages {
+            call.key(keys.reply(id)).bytes(page.encode());
         }
         call.arg(decisions.finished_traces.len());
         for traced in &decisions.finished_traces {
             call.bytes(traced.encode());
         }
         // Under at-most-once a request wakes the committer at once, so a commit is requested only
-        // if it would advance.
+        // if messages wait for it.
         let is_due = |progress: &Progress| {
-            self.0.queue.delivery != Delivery::AtMostOnce
-                || progress.unfinished.commit() > progress.confirmed_commit
+            self.0.queue.delivery != Delivery::AtMostOnce || progress.release_request.is_some()
         };
         call.arg(decisions.progress.iter().any(is_due));
         PackedDecisions { call, next }

@@ -21,6 +21,12 @@ pub enum Error {
     NoPrimary(String),
     #[error(transparent)]
     OtherOwner(Box<OtherOwner>),
+    #[error(
+        "the queue is in format {0}, and this Offramp is too old for that, so it takes no part"
+    )]
+    NewerFormat(u32),
+    #[error("processes of version 0.1.0 still run the queue, or have only just stopped")]
+    UpgradeWaiting,
     #[error(transparent)]
     Format(#[from] offramp_protocol::Error),
 }
@@ -55,6 +61,10 @@ impl Error {
         let error = match (self, self.cause()) {
             (_, Some(error)) => error,
             (Self::Format(_), _) => return "run the same version of Offramp everywhere",
+            (Self::NewerFormat(_), _) => return "upgrade this process",
+            (Self::UpgradeWaiting, _) => {
+                return "use that version's offramp, or first finish the upgrade that offramp status shows";
+            }
             (Self::OtherOwner(_), _) => return OtherOwner::REMEDY,
             _ => return FAILOVER,
         };
@@ -102,7 +112,7 @@ impl Error {
             Self::Redis(error) | Self::Sentinel { error, .. } | Self::Announced { error, .. } => {
                 Some(error)
             }
-            Self::NoPrimary(_) | Self::OtherOwner(_) | Self::Format(_) => None,
+            _ => None,
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use offramp_core::{Command, CommandReply, Event};
+use offramp_core::{Command, CommandReply, Event, ParkedPage, ParkedQuery, Token};
 use offramp_protocol::{InboxEvent, Stored, decode_event};
 use redis::Value;
 use tokio::time::{Instant, sleep};
@@ -49,12 +49,30 @@ impl Store {
         command: &Command,
         timeout: Duration,
     ) -> Result<Option<CommandReply>, Error> {
-        self.post_events(std::slice::from_ref(command)).await?;
+        self.ask(command, command.id, timeout).await
+    }
+
+    /// Like [`Self::command`], for the messages that the committer must copy.
+    pub async fn query_parked(
+        &self,
+        query: &ParkedQuery,
+        timeout: Duration,
+    ) -> Result<Option<ParkedPage>, Error> {
+        self.ask(query, query.id, timeout).await
+    }
+
+    async fn ask<Reply: Stored>(
+        &self,
+        event: &impl InboxEvent,
+        id: Token,
+        timeout: Duration,
+    ) -> Result<Option<Reply>, Error> {
+        self.post_events(std::slice::from_ref(event)).await?;
         let deadline = Instant::now() + timeout;
         loop {
-            let reply = self.pop(self.keys().reply(command.id)).await?;
+            let reply = self.pop(self.keys().reply(id)).await?;
             if reply.is_some() || Instant::now() >= deadline {
-                return Ok(reply.as_deref().map(CommandReply::decode).transpose()?);
+                return Ok(reply.as_deref().map(Reply::decode).transpose()?);
             }
             sleep(REPLY_POLL).await;
         }

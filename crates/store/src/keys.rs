@@ -1,6 +1,10 @@
 //! The names of all of a queue's Redis keys. They share one hash tag, so a queue lives on one node
 //! of a cluster.
 //!
+//! The names follow `<prefix>:{<queue>}:v2:`, where version 0.1.0 never looks. Only `batch`, `origin`
+//! and `owner` are without the `v2`, since they are the same in every format. `lua/upgrade.lua` has
+//! the few keys that keep version 0.1.0 away.
+//!
 //! A batch is a group of one partition's records, and a cursor holds the offsets still to be read
 //! into batches. A run is a list of ready messages, and a lane holds the runs of one priority. A
 //! generation is a partition's life between two seeks.
@@ -12,7 +16,7 @@
 //! - `indexes`, `marks` (hash). By payload id: a batch's index, and its batch state. Written by:
 //!   ingestor, prioritizer.
 //! - `cursors` (hash). By partition: `c` cursors, `t` token, `g` generation, `o` epoch, `e` last
-//!   event, `l` leader epoch. Written by: ingestor; committer opens.
+//!   event. Written by: ingestor; committer opens.
 //! - `usage` (hash). Stored bytes by partition and priority level. Written by: ingestor adds,
 //!   prioritizer takes away.
 //! - `inbox` (stream). Events for the prioritizer. Written by: everyone.
@@ -21,20 +25,24 @@
 //! - `sessions`, `claims` (hash). Workers' leases; `c` claims and `r` their reported bits. Written
 //!   by: workers.
 //! - `progress` (hash). By partition: what is unfinished. Written by: prioritizer.
+//! - `journal` (list). The exact changes of each partition, for the checkpoint. Written by:
+//!   prioritizer; committer takes.
+//! - `restored` (hash). By partition: the state that it was opened with, until that is staged again.
+//!   Written by: committer; prioritizer drops.
 //! - `unsettled` (hash). Handler calls that may still be running. Written by: prioritizer.
 //! - `confirmed` (hash). By partition: the commit that Kafka has confirmed. Written by: committer.
 //! - `traces` (list). Sampled messages that await their commit. Written by: prioritizer.
 //! - `wake:workers`, `wake:committer`, `wake:commits`, `room` (list, stream). Signals to block on.
 //!   Written by: scripts.
 //! - `scales` (hash). By service: the wanted replicas. Written by: lag monitor.
-//! - `pauses` (hash). Paused topics and partitions, and the boundary of a drain. Written by:
-//!   operators.
+//! - `pauses` (hash). The history of pauses, resumes and drains. Written by: operators;
+//!   committer restores.
 //! - `seeks`, `seek:<id>` (list). Requests to the committer, and the answer to one. Written by:
 //!   operators; committer.
-//! - `reply:<id>` (list). The answer to an operator's command, for a minute. Written by:
+//! - `reply:<id>` (list). The answer to a command or a query, for a minute. Written by:
 //!   prioritizer.
 //! - `origin`, `owner` (string, hash). The group and Kafka cluster that the state belongs to; its
-//!   topics and `deployment`. Written by: committer.
+//!   topics and `deployment`, its format number, and the committer's round. Written by: committer.
 //! - `trash` (set). Payloads left over from a restart. Written by: scripts.
 //! - `processes`, `lease:<service>`, `notices` (hash, string, hash). Who runs, and what they found.
 //!   Written by: everyone.
@@ -43,8 +51,8 @@ use std::fmt::Display;
 
 use offramp_core::{Partition, Usage};
 
-/// The keys that every script gets, in the order of `lua/prelude.lua`.
-const COMMON: [&str; 17] = [
+/// The keys that every script gets, in the order of `lua/prelude.lua`. `origin` and `owner` follow.
+const COMMON: [&str; 16] = [
     "state",
     "cursors",
     "progress",
@@ -60,28 +68,44 @@ const COMMON: [&str; 17] = [
     "wake:committer",
     "room",
     "trash",
-    "origin",
-    "owner",
+    "restored",
 ];
 
 #[derive(Debug)]
 pub(crate) struct QueueKeys {
+    /// What the keys of every format start with.
+    root: String,
     base: String,
-    pub common: [String; COMMON.len()],
+    pub common: Vec<String>,
 }
 
 macro_rules! named {
     ($($method:ident $name:literal,)*) => {$(
         pub fn $method(&self) -> String {
-            format!("{}{}", self.base, $name)
+            self.named($name)
         }
     )*};
 }
 
 impl QueueKeys {
     pub fn new(prefix: &str, queue: &str) -> Self {
-        let base = format!("{prefix}:{{{queue}}}:");
-        Self { common: COMMON.map(|name| format!("{base}{name}")), base }
+        Self::under(format!("{prefix}:{{{queue}}}:"), "v2:")
+    }
+
+    /// The same queue's keys in format 1.
+    pub fn of_format_1(&self) -> Self {
+        Self::under(self.root.clone(), "")
+    }
+
+    fn under(root: String, format: &str) -> Self {
+        let base = format!("{root}{format}");
+        let common = COMMON.iter().map(|name| format!("{base}{name}"));
+        let shared = ["origin", "owner"].map(|name| format!("{root}{name}"));
+        Self { common: common.chain(shared).collect(), root, base }
+    }
+
+    pub fn named(&self, name: &str) -> String {
+        format!("{}{name}", self.base)
     }
 
     named! {
@@ -106,10 +130,12 @@ impl QueueKeys {
         state "state",
         unsettled "unsettled",
         scales "scales",
+        journal "journal",
+        restored "restored",
     }
 
     pub fn payload(&self, id: impl Display) -> String {
-        format!("{}batch:{id}", self.base)
+        format!("{}batch:{id}", self.root)
     }
 
     pub fn reply(&self, command: impl Display) -> String {

@@ -23,6 +23,7 @@ mod seeking;
 mod session;
 mod staging;
 mod stores;
+mod upgrade;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +34,7 @@ use offramp_core::{Timestamp, Token};
 pub use offramp_core::Scope;
 
 use crate::clock::Clock;
-pub use crate::commits::{PartitionOpening, RoundStart};
+pub use crate::commits::{PartitionOpening, RoundResult, RoundStart};
 use crate::connection::NodeConnection;
 pub use crate::deciding::{LeaseCheck, PackedDecisions, TakeOver};
 pub use crate::error::Error;
@@ -50,17 +51,17 @@ pub use crate::session::{
 };
 pub use crate::staging::{RoomSignal, StageReply, StageRequest};
 pub use crate::stores::Stores;
+pub use crate::upgrade::Upgrade;
 
 /// One queue in Redis. Clones share their connections, which are made when first needed.
 #[derive(Clone, Debug)]
-pub struct Store(Arc<StoreInner>);
+pub struct Store(Arc<StoreInner>, Arc<QueueKeys>);
 
 #[derive(Debug)]
 struct StoreInner {
     connection: NodeConnection,
     /// A second connection for blocking reads, which would stall every other command on the first.
     blocking: NodeConnection,
-    keys: QueueKeys,
     clock: Clock,
     queue: Arc<Queue>,
     ownership: Ownership,
@@ -77,15 +78,17 @@ impl Store {
         let (config, sentinels) = (&stores.0.config, &stores.0.sentinels);
         let redis = &config.redis;
         let keys = QueueKeys::new(&redis.prefix, &queue.name);
-        Ok(Self(Arc::new(StoreInner {
-            connection: NodeConnection::new(redis, sentinels, keys.inbox())?,
-            blocking: NodeConnection::new(redis, sentinels, keys.inbox())?,
-            keys,
-            clock: Clock::default(),
-            queue: queue.clone(),
-            ownership: Ownership::new(config, queue),
-            stores: stores.clone(),
-        })))
+        Ok(Self(
+            Arc::new(StoreInner {
+                connection: NodeConnection::new(redis, sentinels, keys.inbox())?,
+                blocking: NodeConnection::new(redis, sentinels, keys.inbox())?,
+                clock: Clock::default(),
+                queue: queue.clone(),
+                ownership: Ownership::new(config, queue),
+                stores: stores.clone(),
+            }),
+            Arc::new(keys),
+        ))
     }
 
     /// The [`Stores`] that opened this store.
@@ -118,7 +121,7 @@ impl Store {
     }
 
     fn keys(&self) -> &QueueKeys {
-        &self.0.keys
+        &self.1
     }
 
     fn lease_millis(&self) -> u64 {

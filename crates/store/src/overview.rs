@@ -11,7 +11,7 @@ use offramp_protocol::{Problem, ProcessRecord, Stored};
 
 use crate::keys::read_usage;
 use crate::script::READ_SUMMARY;
-use crate::{Error, Store};
+use crate::{Error, Store, Upgrade};
 
 /// The figures that are cheap to read, all taken in one atomic step.
 #[derive(Clone, Debug, Default)]
@@ -47,6 +47,7 @@ pub struct Overview {
     pub notices: Vec<Problem>,
     pub unsettled: Vec<UnsettledCall>,
     pub memory: RedisMemory,
+    pub upgrade: Upgrade,
 }
 
 /// What `INFO` says of Redis. Managed services may leave any of it out.
@@ -90,6 +91,11 @@ impl Store {
     }
 
     pub async fn overview(&self) -> Result<Overview, Error> {
+        let upgrade = self.upgrade_status().await?;
+        self.holding_state(&upgrade).read_overview(upgrade).await
+    }
+
+    async fn read_overview(&self, upgrade: Upgrade) -> Result<Overview, Error> {
         // The cursors, which say what is still unread, are read first. A message that is staged
         // meanwhile is then counted twice rather than not at all.
         let cursors = self.all_cursors().await?;
@@ -119,6 +125,7 @@ impl Store {
             notices,
             unsettled,
             memory,
+            upgrade,
         })
     }
 
@@ -134,8 +141,12 @@ impl Store {
 
     /// The processes that were heard from within their lease.
     pub async fn processes(&self) -> Result<Vec<ProcessRecord>, Error> {
+        self.living(self.scan(self.keys().processes()).await?.into_values().collect())
+    }
+
+    pub(crate) fn living(&self, records: Vec<Vec<u8>>) -> Result<Vec<ProcessRecord>, Error> {
         let mut alive = Vec::new();
-        for record in self.scan(self.keys().processes()).await?.values() {
+        for record in records {
             let (expiry, process) =
                 record.split_first_chunk().ok_or(Error::damaged("process record"))?;
             if f64::from_le_bytes(*expiry) >= self.now().0 as f64 {

@@ -11,7 +11,7 @@ use offramp_config::{ClusterId, Config, Queue};
 use offramp_core::Timestamp;
 use offramp_protocol::{Code, Owner, Problem, Stored};
 
-use crate::script::{BEGIN_ROUND, SET_OWNER};
+use crate::script::SET_OWNER;
 use crate::{Error, Store, new_token};
 
 /// A stamp that matches no owner, so that the script returns the stored owner to be checked.
@@ -199,7 +199,7 @@ impl Ownership {
 impl Store {
     /// The deployment that the queue belongs to, if it is not this one.
     pub async fn other_owner(&self) -> Result<Option<OtherOwner>, Error> {
-        match self.run::<redis::Value>(&BEGIN_ROUND.call()).await {
+        match self.upgrade_status().await {
             Err(Error::OtherOwner(other)) => Ok(Some(*other)),
             reply => reply.map(|_| None),
         }
@@ -222,14 +222,22 @@ impl Store {
 
     /// When any of the owner's processes was last heard from. Use it only to detect a change.
     pub async fn owners_last_heartbeat(&self) -> Result<u64, Error> {
-        let mut command = redis::cmd("HGET");
-        command.arg(self.keys().state()).arg("seen");
-        Ok(self.0.connection.query::<Option<u64>>(&command).await?.unwrap_or(0))
+        let mut commands = redis::pipe();
+        for keys in [self.keys(), &self.keys().of_format_1()] {
+            commands.cmd("HGET").arg(keys.state()).arg("seen");
+        }
+        let seen: Vec<Option<u64>> = self.0.connection.query_all(&commands).await?;
+        Ok(seen.into_iter().flatten().max().unwrap_or(0))
     }
 
     /// Whether some committer holds the queue's lease.
     pub async fn has_committer(&self) -> Result<bool, Error> {
         self.0.connection.query(redis::cmd("EXISTS").arg(self.keys().lease("committer"))).await
+    }
+
+    /// Whether some prioritizer holds the queue's lease.
+    pub async fn has_prioritizer(&self) -> Result<bool, Error> {
+        self.0.connection.query(redis::cmd("EXISTS").arg(self.keys().lease("prioritizer"))).await
     }
 
     /// Takes the queue from another owner, and drops its state unless only `redis.deployment`
@@ -242,6 +250,13 @@ impl Store {
     ) -> Result<bool, Error> {
         let ours = self.0.ownership.ours(self.0.ownership.queue.topics.names().to_vec());
         let mode = if other.relation == OwnerRelation::DeploymentChanged { "keep" } else { "wipe" };
+        // A state of format 1 is migrated first, or it would later be taken for this deployment's.
+        if !matches!(
+            self.run_under(redis::pipe(), &self.upgrade_call(), &other.stamp).await?,
+            Ok((true,))
+        ) {
+            return Ok(false);
+        }
         let call = self.set_owner_call(&ours, mode, silent_since);
         Ok(matches!(self.run_under(redis::pipe(), &call, &other.stamp).await?, Ok((true,))))
     }

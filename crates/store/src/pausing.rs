@@ -1,66 +1,120 @@
-//! Operators' calls to pause and resume the queue or parts of it, and to stop it at a drain's
-//! boundary, which is an offset for each partition.
+//! Pausing and resuming the queue or parts of it, and stopping it at a drain's boundary, which is an
+//! offset for each partition. Redis holds the history of those changes, and the committer copies it
+//! to Kafka and back.
 
-use offramp_core::{DrainBoundary, Partition, Pauses, Scope};
-use offramp_protocol::{BOUNDARY_FIELD, Stored, decode_pauses, scope_field};
-use redis::Value;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use crate::script::PAUSE;
+use offramp_core::{DrainBoundary, PauseChange, PauseHistory, Pauses, Scope, Timestamp};
+use offramp_protocol::{Stored, decode_pauses};
+use tokio::time::{Instant, sleep};
+
+use crate::script::{PAUSE, READ_PAUSES};
 use crate::{Error, Store, new_token};
+
+/// How long a committer gets to write a change to Kafka, and to show itself if none has the lease.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
+const COMMITTER_TIMEOUT: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+struct StoredPauses {
+    history: PauseHistory,
+    bytes: Vec<u8>,
+    /// What the claiming script obeys. It differs from the history if Redis has lost just this.
+    is_paused: bool,
+    /// The time of the newest change that Kafka is known to have.
+    saved: Timestamp,
+}
 
 impl Store {
     /// Pauses or resumes a part of the queue. Messages that workers have claimed still finish.
-    ///
-    /// Resuming lifts the pauses within the scope and none that is wider. Resuming the whole queue
-    /// also ends a drain.
-    pub async fn pause(&self, scope: &Scope, paused: bool) -> Result<(), Error> {
-        let mut fields = Vec::new();
-        if !paused {
-            let within = self.pauses().await?.scopes.into_iter().filter(|old| scope.contains(old));
-            fields.extend(within.map(|old| (scope_field(&old), Vec::new())));
-            fields.extend(scope.is_whole().then(|| (BOUNDARY_FIELD.to_owned(), Vec::new())));
-        } else if !scope.is_whole() {
-            fields.push((scope_field(scope), vec![b'1']));
-        }
-        self.change_pauses(scope.is_whole().then_some(paused), fields).await?;
-        // A resume is recorded in the commit metadata, so that restoring an old Redis snapshot
-        // cannot bring the pause back.
-        if paused { Ok(()) } else { self.request_commit().await }
-    }
-
-    /// Lifts the pauses that cover any of these partitions, including that of the whole queue, and
-    /// ends any drain.
-    pub async fn lift_pauses(&self, partitions: &[&Partition]) -> Result<(), Error> {
-        let scopes = self.pauses().await?.scopes.into_iter();
-        let covering = scopes.filter(|scope| partitions.iter().any(|of| scope.covers(of)));
-        let fields = covering.map(|scope| scope_field(&scope)).chain([BOUNDARY_FIELD.to_owned()]);
-        let deleted = fields.map(|field| (field, Vec::new())).collect();
-        self.change_pauses(Some(false), deleted).await
+    /// Returns the history with this change, for [`Self::await_saved`].
+    pub async fn pause(&self, scope: &Scope, paused: bool) -> Result<PauseHistory, Error> {
+        let change = if paused { PauseChange::Pause } else { PauseChange::Resume };
+        self.record_pause(change(scope.clone())).await
     }
 
     /// Lets only messages below the boundary run, or none at all with `paused`. Once the inbox has
     /// been empty after this call, the stored progress covers every outcome reported before it.
     pub async fn stop_at(&self, boundary: &DrainBoundary, paused: bool) -> Result<(), Error> {
-        let fields = vec![(BOUNDARY_FIELD.to_owned(), boundary.encode())];
-        self.change_pauses(Some(paused), fields).await
+        self.record_pause(PauseChange::Drain { boundary: boundary.clone(), paused }).await.map(drop)
+    }
+
+    /// Waits a few seconds for Kafka to have these changes, and returns whether it does.
+    pub async fn await_saved(&self, history: &PauseHistory) -> Result<bool, Error> {
+        let began = Instant::now();
+        loop {
+            let stored = self.read_pauses().await?;
+            if stored.history.newest() < history.newest() {
+                // Redis has lost them meanwhile.
+                self.merge_pauses(history).await?;
+                self.request_commit().await?;
+            } else if stored.saved >= history.newest() {
+                return Ok(true);
+            }
+            let limit = if self.has_committer().await? { SAVE_TIMEOUT } else { COMMITTER_TIMEOUT };
+            if began.elapsed() >= limit {
+                return Ok(false);
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Adds the changes that Redis lacks, and returns the whole history.
+    pub async fn merge_pauses(&self, other: &PauseHistory) -> Result<PauseHistory, Error> {
+        self.change_pauses(false, |history| history.merge(other)).await
     }
 
     pub async fn pauses(&self) -> Result<Pauses, Error> {
-        Ok(decode_pauses(&Vec::from_iter(self.scan(self.keys().pauses()).await?))?)
+        Ok(self.read_pauses().await?.history.current().1)
+    }
+
+    async fn record_pause(&self, change: PauseChange) -> Result<PauseHistory, Error> {
+        self.upgrade_if_stopped().await?;
+        let is_drain = matches!(change, PauseChange::Drain { .. });
+        let history =
+            self.change_pauses(is_drain, |of| of.record(change.clone(), self.now())).await?;
+        self.request_commit().await?;
+        Ok(history)
     }
 
     async fn change_pauses(
         &self,
-        whole: Option<bool>,
-        fields: Vec<(String, Vec<u8>)>,
-    ) -> Result<(), Error> {
-        let mut call = PAUSE.call();
-        call.key(self.keys().pauses());
-        call.arg(whole.map_or("", |paused| if paused { "1" } else { "0" }));
-        call.arg(new_token().to_string()).arg(fields.len());
-        for (name, value) in fields {
-            call.arg(name).bytes(value);
+        is_drain: bool,
+        change: impl Fn(&mut PauseHistory),
+    ) -> Result<PauseHistory, Error> {
+        loop {
+            let stored = self.read_pauses().await?;
+            let mut history = stored.history.clone();
+            change(&mut history);
+            let (is_paused, parts) = history.current();
+            if history == stored.history && is_paused == stored.is_paused {
+                return Ok(history);
+            }
+            let mut call = PAUSE.call();
+            call.key(self.keys().pauses())
+                .bytes(stored.bytes)
+                .bytes(history.encode())
+                .arg(is_paused);
+            call.arg(match parts != stored.history.current().1 {
+                true => "changed",
+                false if is_drain => "report",
+                false => "",
+            });
+            if let (true,) = self.run(call.arg(new_token().to_string())).await? {
+                return Ok(history);
+            }
         }
-        self.run::<Value>(&call).await.map(drop)
+    }
+
+    async fn read_pauses(&self) -> Result<StoredPauses, Error> {
+        let (mut fields, (paused, saved)): (BTreeMap<String, Vec<u8>>, (Option<u8>, Option<u64>)) =
+            self.run(READ_PAUSES.call().key(self.keys().pauses())).await?;
+        Ok(StoredPauses {
+            history: decode_pauses(&fields, paused.is_some())?,
+            bytes: fields.remove("history").unwrap_or_default(),
+            is_paused: paused.is_some(),
+            saved: Timestamp(saved.unwrap_or(0)),
+        })
     }
 }

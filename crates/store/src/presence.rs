@@ -26,12 +26,18 @@ pub struct Presence {
     beating: AbortOnDropHandle<()>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Shared,
+    Exclusive,
+    ExclusiveOnce,
+}
+
 #[derive(Debug)]
 struct PresenceInner {
     store: Store,
     id: String,
-    /// Only one copy of the service may be active.
-    exclusive: bool,
+    role: Role,
     process: watch::Sender<ProcessRecord>,
     /// Until when this process is certain to hold the service's lease.
     held_until: watch::Sender<Option<Instant>>,
@@ -40,24 +46,30 @@ struct PresenceInner {
 impl Presence {
     /// For a service of which any number of copies work at once.
     pub fn shared(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
-        Self::start(store, queue, service, name, false)
+        Self::start(store, queue, service, name, Role::Shared)
     }
 
     /// For a service of which one copy is active, while the others stand by.
     pub fn exclusive(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
-        Self::start(store, queue, service, name, true)
+        Self::start(store, queue, service, name, Role::Exclusive)
     }
 
-    fn start(store: &Store, queue: &Queue, service: &str, name: String, exclusive: bool) -> Self {
+    /// Like [`Self::exclusive`], for a task that another copy may finish meanwhile. It never takes
+    /// the lease again after losing it.
+    pub fn exclusive_once(store: &Store, queue: &Queue, service: &str, name: String) -> Self {
+        Self::start(store, queue, service, name, Role::ExclusiveOnce)
+    }
+
+    fn start(store: &Store, queue: &Queue, service: &str, name: String, role: Role) -> Self {
         let (service, settings) = (service.to_owned(), shared_settings(queue));
         let slots = (service == "worker").then_some(queue.concurrency as u64);
-        let active = !exclusive;
+        let active = role == Role::Shared;
         let process =
             ProcessRecord { service, name, active, settings, slots, problems: Vec::new() };
         let shared = Arc::new(PresenceInner {
             store: store.clone(),
             id: new_token().to_string(),
-            exclusive,
+            role,
             process: watch::Sender::new(process),
             held_until: watch::Sender::new(None),
         });
@@ -69,6 +81,11 @@ impl Presence {
     /// Whether this process holds the service's lease, and so is the active copy.
     pub fn leads(&self) -> bool {
         is_in_future(&self.shared.held_until.borrow())
+    }
+
+    /// Like [`Self::leads`], but asks Redis, and so notices at once if that has lost the lease.
+    pub async fn confirm_lead(&self) -> Result<bool, Error> {
+        self.shared.heartbeat("renew").await
     }
 
     /// Waits until this process holds the service's lease.
@@ -119,14 +136,18 @@ fn is_in_future(until: &Option<Instant>) -> bool {
 impl PresenceInner {
     async fn beat(self: Arc<Self>, stop: CancellationToken) {
         let mut changes = self.process.subscribe();
+        let mut mode = if self.role == Role::Shared { "serve" } else { "lead" };
         while !stop.is_cancelled() {
             let sent = Instant::now();
             changes.mark_unchanged();
             let mut is_active = false;
             // An error is ignored here, because the service's own calls fail too and report it.
-            if let Ok(holds) = self.heartbeat(if self.exclusive { "lead" } else { "serve" }).await {
+            if let Ok(holds) = self.heartbeat(mode).await {
+                if holds && self.role == Role::ExclusiveOnce {
+                    mode = "renew";
+                }
                 self.held_until.send_replace(holds.then_some(sent + self.store.0.queue.lease));
-                is_active = holds || !self.exclusive;
+                is_active = holds || self.role == Role::Shared;
                 self.process.send_if_modified(|process| {
                     std::mem::replace(&mut process.active, is_active) != is_active
                 });

@@ -1,7 +1,7 @@
 //! Assembles the Lua scripts of `lua/` and calls them.
 //!
 //! Every script starts with `prelude.lua`, which checks that the queue belongs to the caller's
-//! deployment. Every successful reply starts with Redis's time, which updates the store's clock.
+//! deployment and is not in a newer format. Every successful reply starts with Redis's time, which updates the store's clock.
 
 use std::sync::LazyLock;
 
@@ -16,20 +16,26 @@ pub(crate) struct Script {
     hash: String,
 }
 
+macro_rules! script {
+    ($($file:literal)+) => {
+        LazyLock::new(|| {
+            let source = concat!($(include_str!(concat!("../lua/", $file))),+);
+            Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
+        })
+    };
+}
+
 macro_rules! scripts {
     ($($name:ident: $($file:literal)+,)*) => {$(
-        pub(crate) static $name: LazyLock<Script> = LazyLock::new(|| {
-            let source = concat!(
-                include_str!("../lua/prelude.lua"),
-                $(include_str!(concat!("../lua/", $file))),+
-            );
-            Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
-        });
+        pub(crate) static $name: LazyLock<Script> =
+            script!("prelude.lua" "refuse_if_too_old.lua" $($file)+);
     )*};
 }
 
+pub(crate) static HEARTBEAT: LazyLock<Script> =
+    script!("prelude.lua" "integrity.lua" "heartbeat.lua");
+
 scripts! {
-    HEARTBEAT: "integrity.lua" "heartbeat.lua",
     OPEN: "integrity.lua" "open.lua",
     CONFIRM: "confirm.lua",
     STAGE: "stage.lua",
@@ -38,14 +44,18 @@ scripts! {
     EXPIRE_LEASES: "integrity.lua" "expire_leases.lua",
     EXCHANGE: "lanes.lua" "exchange.lua",
     PAUSE: "integrity.lua" "pause.lua",
+    READ_PAUSES: "read_pauses.lua",
     PUSH_EXPIRING: "push_expiring.lua",
     POST_EVENTS: "post_events.lua",
     READ_SUMMARY: "read_summary.lua",
-    BEGIN_ROUND: "begin_round.lua",
+    BEGIN_ROUND: "integrity.lua" "begin_round.lua",
+    TAKE_JOURNAL: "take_journal.lua",
     RECORD_CHECK: "integrity.lua" "record_check.lua",
     CLOSE: "integrity.lua" "close.lua",
     SET_OWNER: "integrity.lua" "set_owner.lua",
     SCALE: "scale.lua",
+    READ_FORMAT: "format_1.lua" "read_format.lua",
+    UPGRADE: "integrity.lua" "format_1.lua" "upgrade.lua",
 }
 
 /// The keys and arguments of one call, beyond the common keys.
@@ -142,6 +152,10 @@ impl Store {
             Some(Value::Int(micros)) => {
                 self.0.clock.set(micros as u64);
                 convert(Value::Array(reply)).map(Ok)
+            }
+            Some(Value::BulkString(refusal)) if refusal == b"format" => {
+                let (format,) = convert(Value::Array(reply))?;
+                Err(Error::NewerFormat(format))
             }
             _ => RecordedOwner::read(convert(Value::Array(reply))?).map(Err),
         }

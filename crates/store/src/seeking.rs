@@ -24,8 +24,8 @@ impl Store {
         target: SeekTarget,
         timeout: Duration,
     ) -> Result<SeekAnswer, Error> {
-        // The request's expiry is in Redis's time, which is known only once a script has answered.
-        self.live_summary().await?;
+        // This also brings Redis's time, in which the request expires.
+        self.upgrade_if_stopped().await?;
         let (id, expires) = (new_token(), self.now() + timeout);
         let request = SeekRequest { id, scope: scope.clone(), target, expires }.encode();
         self.push_expiring(self.keys().seeks(), request.clone(), timeout + ANSWER_TIMEOUT).await?;

@@ -1,9 +1,13 @@
 //! The ingestor's calls to Redis. To stage is to store batches of records and, in the same step, to
 //! move the partition's cursors, which hold the offsets that are still to be read.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{BatchIndex, Cursors, IngestPosition, Partition, Token, Usage};
+use offramp_core::{
+    BatchIndex, Cursors, IngestPosition, Partition, PartitionCheckpoint, RestoredOffsets, Token,
+    Usage,
+};
 use offramp_protocol::Stored;
 use redis::Value;
 
@@ -26,8 +30,7 @@ pub struct StageRequest {
     /// The new cursors, and the event for the prioritizer. With `None` the request only checks the
     /// token, and `next` must equal `token`.
     pub moved: Option<(Cursors, IngestPosition)>,
-    /// The leader epoch of the last record that was read.
-    pub leader_epoch: Option<i32>,
+
     pub batches: Vec<(BatchIndex, Vec<u8>)>,
 }
 
@@ -57,11 +60,27 @@ impl Store {
         }
         let found: Vec<(Option<Vec<u8>>, Option<String>)> =
             self.0.connection.query(&command).await?;
-        let read = |(cursors, token): (Vec<u8>, String)| {
-            let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
-            Ok((Cursors::decode(&cursors)?, Token(token)))
-        };
-        found.into_iter().map(|(cursors, token)| cursors.zip(token).map(read).transpose()).collect()
+        // A restored state changes only together with the token, so reading it later is safe.
+        let mut command = redis::cmd("HMGET");
+        command.arg(self.keys().restored()).arg("");
+        command.arg(Vec::from_iter(partitions.iter().map(Partition::to_string)));
+        let mut restored =
+            self.0.connection.query::<Vec<Option<Vec<u8>>>>(&command).await?.into_iter();
+        // Without its marker the hash was evicted, and the queue is about to restart.
+        let is_intact = restored.next().flatten().is_some();
+
+        let read =
+            |((cursors, token), restored): ((Option<Vec<u8>>, Option<String>), Option<Vec<u8>>)| {
+                let Some((cursors, token)) = cursors.zip(token).filter(|_| is_intact) else {
+                    return Ok(None);
+                };
+                let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
+                let restored = restored.as_deref().map(PartitionCheckpoint::decode).transpose()?;
+                let restored =
+                    restored.map(|state| Arc::new(RestoredOffsets::new(&state.unfinished)));
+                Ok(Some((Cursors { restored, ..Cursors::decode(&cursors)? }, Token(token))))
+            };
+        found.into_iter().zip(restored).map(read).collect()
     }
 
     /// Stores batches, moves cursors and tells the prioritizer, atomically for each partition.
@@ -75,9 +94,7 @@ impl Store {
             let moved =
                 stage.moved.as_ref().map(|(cursors, staged)| (cursors.encode(), staged.encode()));
             let (cursors, event) = moved.unwrap_or_default();
-            let leader_epoch =
-                stage.leader_epoch.map(|leader_epoch| leader_epoch.to_string()).unwrap_or_default();
-            call.bytes(cursors).bytes(event).arg(leader_epoch).arg(stage.batches.len());
+            call.bytes(cursors).bytes(event).arg(stage.batches.len());
             for (index, payload) in &stage.batches {
                 let key = self.keys().payload(index.id);
                 let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);

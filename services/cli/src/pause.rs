@@ -1,6 +1,6 @@
 //! `offramp pause` and `offramp resume`: stop and restart a queue, a topic or a partition.
 
-use offramp_core::Scope;
+use offramp_admin::PauseResult;
 
 use crate::output;
 use crate::target::{QueueArgs, ScopeArgs};
@@ -29,17 +29,18 @@ pub struct Resume {
 
 pub async fn pause(args: Pause) -> anyhow::Result<()> {
     let (_, admin) = args.queue.open()?;
-    let scope = admin.pause(&args.scope.into()).await?;
-    let name = name(&admin.queue.name, &scope);
-    output::line(format_args!("{name} is paused; calls that have begun will finish"))
+    let result = admin.pause(&args.scope.into()).await?;
+    report(&admin.queue.name, &result, "is paused; calls that have begun will finish")
 }
 
 pub async fn resume(args: Resume) -> anyhow::Result<()> {
     let (_, admin) = args.queue.open()?;
-    let scope = admin.resume(&args.scope.into()).await?;
-    output::line(format_args!("{} is resumed", name(&admin.queue.name, &scope)))
+    report(&admin.queue.name, &admin.resume(&args.scope.into()).await?, "is resumed")
 }
 
-fn name(queue: &str, scope: &Scope) -> String {
-    if scope.is_whole() { queue.to_owned() } else { format!("{queue}: {scope}") }
+fn report(queue: &str, result: &PauseResult, state: &str) -> anyhow::Result<()> {
+    let scope = if result.scope.is_whole() { String::new() } else { format!(": {}", result.scope) };
+    output::line(format_args!("{queue}{scope} {state}"))?;
+    result.warning().into_iter().for_each(output::note);
+    Ok(())
 }

@@ -1,22 +1,25 @@
-//! The committer keeps the group's offsets and writes dead letters.
+//! The committer keeps the group's offsets and the checkpoint, writes dead letters, and copies
+//! parked messages before they expire.
 //! Internal: nothing here is a stable API.
 //!
 //! It is the only reader and writer of the group's offsets, and opens each partition for the
 //! ingestors. It never decides that a message is finished.
 
-mod confirmed;
+mod checkpoint;
+mod commits;
 mod ends;
+mod exact_states;
 mod letters;
-mod metadata_builder;
 mod metrics;
 mod notices;
+mod parked;
+mod plan;
 mod retired;
 mod round;
 mod seeks;
 mod standby;
-mod views;
-
 mod traces;
+mod views;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,11 +29,13 @@ use offramp_core::Delivery;
 use offramp_kafka::Cluster;
 use offramp_runtime::{Context, Dependency, Service, instance_name};
 use offramp_store::{Presence, Store, Stores};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
 
 use crate::letters::DeadLetterWriter;
 use crate::metrics::Metrics;
+use crate::parked::{ParkedCopier, SavedState};
 use crate::round::Rounds;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -38,7 +43,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// finished.
 const LAST_ROUND_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// What the commit loop and the dead-letter loop share.
+/// What the committer's three loops share: for commits, dead letters and parked messages.
 struct CommitterService {
     cx: Context,
     queue: Arc<Queue>,
@@ -51,6 +56,7 @@ struct CommitterService {
     redis: Dependency,
     kafka: Dependency,
     metrics: Metrics,
+    saved: watch::Sender<Arc<SavedState>>,
 }
 
 /// Runs the committer, active or on standby, until it is stopped. The active one then commits once
@@ -68,12 +74,17 @@ pub async fn run(
         redis: cx.health.watch(store.name()),
         kafka: cx.health.watch(cluster.name()),
         metrics: Metrics::new(&cx, &queue),
+        saved: watch::Sender::default(),
         cx,
         queue,
         store,
         cluster,
     };
-    tokio::join!(committer.commit(), DeadLetterWriter::new(&committer).run());
+    tokio::join!(
+        committer.commit(),
+        DeadLetterWriter::new(&committer).run(),
+        ParkedCopier::new(&committer).run()
+    );
     committer.presence.leave().await;
     Ok(())
 }
@@ -88,7 +99,9 @@ impl CommitterService {
                 loop {
                     self.lead().await;
                     rounds.run().await;
-                    self.serve_seeks().await;
+                    if let Some(round) = &rounds.last_start {
+                        self.serve_seeks(round).await;
+                    }
                     self.wait_for_next_round(rounds.is_settled()).await;
                 }
             })

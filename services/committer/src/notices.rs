@@ -2,10 +2,13 @@
 //! `offramp status` shows. Each says what has happened and what to do about it.
 
 use offramp_config::Queue;
-use offramp_core::{Delivery, OpenCause, Partition, Timestamp, UnfinishedOffsets, count};
+use offramp_core::{Delivery, Offsets, OpenCause, Partition, Timestamp, count};
 use offramp_kafka::Error;
 use offramp_protocol::{Code, Problem};
+use offramp_store::PartitionOpening;
 use tracing::{info, warn};
+
+use crate::checkpoint::TermError;
 
 pub(crate) fn kafka_failure(queue: &Queue, error: &Error, now: Timestamp) -> Problem {
     match error {
@@ -88,20 +91,89 @@ pub(crate) fn topic_deleted(topic: &str, unread: u64, now: Timestamp) -> Problem
     problem.in_topic(topic)
 }
 
-/// Under at-most-once, notices for the offsets that were committed before Redis lost its state, and
+/// `work_waits` says that the queue cannot go on without its checkpoint.
+pub(crate) fn checkpoint_failure(
+    queue: &Queue,
+    error: &TermError,
+    work_waits: bool,
+    now: Timestamp,
+) -> Problem {
+    let topic = &queue.state_topic;
+    let (cause, remedy) = match error {
+        TermError::Kafka(error @ Error::Denied { .. }) => (
+            error.description(),
+            format!("grant Offramp's user Read, Write and Create on topic {topic}"),
+        ),
+        TermError::Kafka(Error::UnknownTopic { .. }) => (
+            format!("topic {topic} is missing"),
+            "wait a few seconds; after that it counts as deleted".to_owned(),
+        ),
+        TermError::Kafka(error) => {
+            (error.description(), error.remedy().unwrap_or("see the broker's log").to_owned())
+        }
+        _ => (error.to_string(), "run the same version of Offramp everywhere".to_owned()),
+    };
+    let problem = if work_waits {
+        let message = format!("the queue waits for its checkpoint in topic {topic}: {cause}");
+        let remedy =
+            format!("{remedy}; deleting the topic lets the queue go on from its commits alone");
+        Problem::new(Code::CheckpointUnavailable, now, message, remedy)
+    } else {
+        let message = format!(
+            "the checkpoint is not being written, so a loss of Redis would forget attempts and holds, \
+             and may repeat finished work: {cause}"
+        );
+        Problem::new(Code::CheckpointFailing, now, message, remedy)
+    };
+    problem.in_topic(topic)
+}
+
+/// `with_redis` says that Redis has lost its state too.
+pub(crate) fn checkpoint_lost(queue: &Queue, with_redis: bool, now: Timestamp) -> Problem {
+    let topic = &queue.state_topic;
+    let effect = match with_redis {
+        true => {
+            "the queue falls back on its commits: attempts and holds are forgotten, and finished work may run again"
+        }
+        false => "it is written again from Redis",
+    };
+    let message = format!("the checkpoint in topic {topic} was deleted, so {effect}");
+    let remedy = "no message is lost; keep that topic, with cleanup.policy=compact";
+    Problem::new(Code::CheckpointLost, now, message, remedy).in_topic(topic)
+}
+
+pub(crate) fn parked_not_copied(queue: &Queue, error: &Error, now: Timestamp) -> Problem {
+    let topic = &queue.parked_topic;
+    let message = format!(
+        "parked messages are nearing their topic's retention, after which a loss of Redis would lose \
+         them, and they cannot be copied: {}",
+        error.description()
+    );
+    let remedy = match error {
+        Error::Denied { .. } => {
+            format!("grant Offramp's user Read, Write and Create on topic {topic}")
+        }
+        _ => error.remedy().unwrap_or("see the broker's log").to_owned(),
+    };
+    let remedy = format!("{remedy}; or accept that with queues.{}.keep_parked = false", queue.name);
+    Problem::new(Code::RetentionNear, now, message, remedy).in_topic(topic)
+}
+
+/// Under at-most-once, notices for the offsets that were released before Redis lost its state, and
 /// whose messages may or may not have run.
 fn possibly_skipped(
     queue: &Queue,
     partition: &Partition,
-    unfinished: &UnfinishedOffsets,
+    in_doubt: &Offsets,
     now: Timestamp,
 ) -> Vec<Problem> {
-    let mut ranges = unfinished.in_doubt();
+    let mut ranges = in_doubt.clone();
     ranges.join_highest(5);
     let notice = |range: &std::ops::Range<i64>| {
         let message = format!(
-            "with Redis's state lost, offsets {} to {} of {partition} may not have run, and will \
-             not",
+            "with Redis's state lost, {} messages at offsets {} to {} of {partition} may not have \
+             run, and will not",
+            count(in_doubt.count_below(range.end) - in_doubt.count_below(range.start)),
             range.start,
             range.end - 1
         );
@@ -125,16 +197,16 @@ fn possibly_skipped(
 }
 
 /// Logs why partitions were opened, and returns the notices that `offramp status` should show.
-pub(crate) fn opened(
+pub(crate) fn opened<'a>(
     queue: &Queue,
-    causes: &[(Partition, OpenCause, UnfinishedOffsets)],
+    causes: impl Iterator<Item = (&'a PartitionOpening, OpenCause)>,
     now: Timestamp,
 ) -> Vec<Problem> {
     let mut notices = Vec::new();
-    for (partition, cause, unfinished) in causes {
-        let offset = unfinished.position();
+    for (PartitionOpening { partition, state, .. }, cause) in causes {
+        let offset = state.unfinished.position();
         if queue.delivery == Delivery::AtMostOnce {
-            notices.extend(possibly_skipped(queue, partition, unfinished, now));
+            notices.extend(possibly_skipped(queue, partition, &state.in_doubt, now));
         }
         let notice = match cause {
             OpenCause::New | OpenCause::Adopted | OpenCause::Seek => {
@@ -149,7 +221,7 @@ pub(crate) fn opened(
             OpenCause::StateLost => Problem::new(
                 Code::StateLost,
                 now,
-                "Redis had lost the queue's state, so it restarted from Kafka's commit",
+                "Redis had lost the queue's state, so it restarted from what Kafka has",
                 match queue.delivery {
                     Delivery::AtLeastOnce => {
                         "nothing is lost, but the last seconds of work may have run twice; find \
@@ -162,13 +234,23 @@ pub(crate) fn opened(
                 Code::TopicRecreated,
                 now,
                 format!(
-                    "topic {} was re-created or truncated, so it is read from the first record \
-                     that may be new",
+                    "topic {} was re-created, so it is read from its beginning",
                     partition.topic
                 ),
                 "whatever was unfinished in the old log is gone with it",
             )
             .in_topic(&partition.topic),
+            OpenCause::Truncated(offset) => Problem::new(
+                Code::TopicRecreated,
+                now,
+                format!(
+                    "{partition} was truncated to offset {offset}, so the records that now follow it \
+                     run in place of those that were read"
+                ),
+                "whatever was unfinished among the removed records is gone; turn \
+                 unclean.leader.election.enable off to prevent this",
+            )
+            .at(partition, offset),
         };
         if !notices.contains(&notice) {
             warn!("{}", notice.message);

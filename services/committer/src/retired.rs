@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use offramp_core::{Cursors, Delivery, Partition, TopicId};
+use offramp_core::{Checkpoint, Delivery, Partition, PartitionCheckpoint, TopicId};
 use offramp_kafka::Catalog;
-use offramp_store::{PartitionOpening, new_token};
+use offramp_store::{PartitionOpening, RoundStart, new_token};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -28,8 +28,8 @@ pub(crate) struct RetiredPartitions {
     pub kept: BTreeMap<Partition, TopicId>,
     /// The retired partitions that are missing from Kafka, and since when.
     absent: HashMap<Partition, Instant>,
-    /// The absent partitions whose loss has been reported.
-    reported: BTreeSet<Partition>,
+    /// The partitions whose deletion has been reported, and that have not come back.
+    pub deleted: BTreeSet<Partition>,
 }
 
 impl RetiredPartitions {
@@ -47,7 +47,7 @@ impl RetiredPartitions {
         views: &OffsetViews,
     ) -> Result<bool, RoundError> {
         let CommitterService { queue, cluster, .. } = committer;
-        let retired = Vec::from_iter(views.stored.keys().filter(|of| is_retired(of, catalog)));
+        let retired = Vec::from_iter(views.progress.keys().filter(|of| is_retired(of, catalog)));
         let topics = retired.iter().map(|partition| partition.topic.to_string()).collect();
         let found =
             if retired.is_empty() { Catalog::default() } else { cluster.topics(topics).await? };
@@ -68,7 +68,8 @@ impl RetiredPartitions {
                 None => {}
             }
         }
-        self.reported.retain(|partition| self.absent.contains_key(partition));
+        self.deleted
+            .retain(|of| !catalog.partitions.contains_key(of) && !self.kept.contains_key(of));
         Ok(self.kept.keys().any(|partition| !kept_before.contains_key(partition)))
     }
 
@@ -86,7 +87,7 @@ impl RetiredPartitions {
             return Ok(());
         }
         let (cursors, mut unread) = (store.all_cursors().await?, BTreeMap::<&str, u64>::new());
-        for partition in deleted.iter().filter(|of| !self.reported.contains(of)) {
+        for partition in deleted.iter().filter(|of| !self.deleted.contains(of)) {
             let known = cursors.get(partition).zip(ends.take(partition));
             *unread.entry(&partition.topic).or_default() +=
                 known.map_or(0, |(cursors, end)| cursors.unread(end));
@@ -96,29 +97,33 @@ impl RetiredPartitions {
             warn!("{}", notice.message);
             store.notify(&notice).await?;
         }
-        self.reported.extend(deleted.iter().cloned());
+        self.deleted.extend(deleted.iter().cloned());
         store.close(&deleted).await?;
         Ok(())
     }
 }
 
-/// Under at-most-once, drops the staged messages of retired partitions that await a commit. That
-/// commit will never come, and nothing is lost, since the group's offset still lies before them.
-pub(crate) async fn drop_uncommitted(
+/// Under at-most-once, drops the staged messages of retired partitions that ask for a release, which
+/// will never come. They stay unfinished in Kafka, and run if their topic comes back.
+pub(crate) async fn drop_unreleased(
     committer: &CommitterService,
+    round: &RoundStart,
     catalog: &Catalog,
-    views: &OffsetViews,
+    (views, checkpoint): (&OffsetViews, Option<&Checkpoint>),
 ) -> Result<(), RoundError> {
-    let CommitterService { store, queue, .. } = committer;
-    for partition in views.awaiting_commit.iter().filter(|of| is_retired(of, catalog)) {
-        let unfinished = &views.stored[partition];
+    for (partition, progress) in &views.progress {
+        if progress.release_request.is_none() || !is_retired(partition, catalog) {
+            continue;
+        }
+        let saved = checkpoint.and_then(|all| all.partition(partition));
         let opening = PartitionOpening {
             partition: partition.clone(),
-            replaces: Some(unfinished.generation),
-            cursors: Cursors::open(unfinished, &queue.cursor_rules(), new_token()),
+            replaces: Some(progress.unfinished.generation),
+            state: PartitionCheckpoint::newest(saved, &progress.unfinished),
+            epoch: new_token(),
             after_loss: false,
         };
-        store.open(&[opening]).await?;
+        committer.store.open(&[opening], Some(round)).await?;
         warn!("{partition} is no longer one of the queue's, so what was staged of it will not run");
     }
     Ok(())

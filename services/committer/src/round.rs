@@ -1,31 +1,29 @@
 //! One round of the committer, which runs about once a second while there is work.
 //!
-//! A round reads the group's commits from Kafka and the unfinished offsets from Redis, and has
-//! [`reconcile`] pick a step for each partition. It then commits, and opens the partitions that are
-//! new, were moved by a seek, or have lost their state in Redis.
-//!
-//! A generation is a partition's life between two seeks, or re-creations of its topic.
+//! A round compares Kafka's commits and checkpoint with the progress in Redis, and picks a step for
+//! each partition. It then writes the checkpoint, commits, and last opens the partitions that are
+//! new, were moved by a seek, or have lost their state in Redis. So Kafka always knows of an opening
+//! before any message runs in it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use offramp_core::{
-    CommitStep, Cursors, GroupFacts, Offset, OpenCause, Partition, PartitionFacts, PartitionLog,
-    StartPolicy, TopicId, reconcile,
-};
-use offramp_kafka::{Bound, Catalog, GroupOffset};
-use offramp_protocol::{Code, METADATA_LIMIT, Problem, encode_metadata};
-use offramp_store::{PartitionOpening, RoundStart, new_token};
+use offramp_core::{CommitStep, Delivery, OpenCause, PauseHistory, Release};
+use offramp_kafka::Catalog;
+use offramp_protocol::{Code, METADATA_LIMIT, Problem};
+use offramp_store::{PartitionOpening, RoundResult, RoundStart, new_token};
 use tokio::time::Instant;
-use tracing::warn;
+use tracing::{info, warn};
 
-use crate::ends::LogEnds;
-use crate::metadata_builder::MetadataBuilder;
-use crate::retired::{self, RetiredPartitions};
-use crate::views::OffsetViews;
-
+use crate::checkpoint::CheckpointKeeper;
+use crate::commits::{CommitSettings, Commits};
+use crate::exact_states::ExactStates;
+use crate::parked::SavedState;
+use crate::plan::{Planner, Steps};
 use crate::traces::Traces;
-use crate::{CommitterService, confirmed, notices};
+use crate::views::OffsetViews;
+use crate::{CommitterService, notices, retired};
 
 /// The kinds of problem that a round finds.
 pub(crate) const PROBLEMS: &[Code] = &[
@@ -35,41 +33,38 @@ pub(crate) const PROBLEMS: &[Code] = &[
     Code::TopicMissing,
     Code::NoOffsets,
     Code::CommitFailing,
+    Code::CheckpointUnavailable,
+    Code::CheckpointFailing,
 ];
+
 /// How often unchanged offsets are committed again. Kafka otherwise expires them, by default after
 /// a week.
 const RECOMMIT_INTERVAL: Duration = Duration::from_secs(600);
-/// How long the topics that match a pattern are cached. Matching lists every topic of the cluster.
-const PATTERN_REFRESH: Duration = Duration::from_secs(5);
-/// The most partitions that are reported one by one as having no offset.
-const MAX_PROBLEMS_SHOWN: usize = 10;
 
 pub(crate) struct Rounds<'a> {
     committer: &'a CommitterService,
-    catalog: Option<(Catalog, Instant)>,
-    starts: StartPolicy,
-    ends: LogEnds,
-    retired: RetiredPartitions,
-    /// The group may have members, so each round asks for them. Once it is known to be empty that
-    /// is unnecessary, because a new member would make the next commit fail.
-    expects_members: bool,
+    planner: Planner<'a>,
+    checkpoints: CheckpointKeeper<'a>,
+    exact_states: ExactStates,
+    traces: Traces,
     metadata_limit: usize,
     next_recommit: Instant,
+    /// The start of the last round that Redis has let begin.
+    pub last_start: Option<RoundStart>,
     problems: Vec<Problem>,
-    traces: Traces,
+    result: RoundResult,
     /// The last round found Kafka and Redis to agree on every partition.
     agreed: bool,
-    /// Set by a round after which no partition's state in Redis is older than its commit.
-    compared: Option<RoundStart>,
+    has_waited_to_upgrade: bool,
 }
-
-type Steps = BTreeMap<Partition, CommitStep>;
 
 /// Why a round was cut short.
 pub(crate) enum RoundError {
     Kafka(offramp_kafka::Error),
     Redis(offramp_store::Error),
     Problem(Box<Problem>),
+    /// Another committer is active, of this version or an older one, or Redis was just emptied.
+    Overtaken,
 }
 
 impl From<offramp_kafka::Error> for RoundError {
@@ -94,34 +89,37 @@ impl<'a> Rounds<'a> {
     pub fn new(committer: &'a CommitterService) -> Self {
         Self {
             committer,
-            catalog: None,
-            starts: StartPolicy::new(committer.queue.start, &committer.queue.redrive_topic),
-            ends: LogEnds::default(),
-            retired: RetiredPartitions::default(),
-            expects_members: true,
+            planner: Planner::new(committer),
+            checkpoints: CheckpointKeeper::new(committer),
+            exact_states: ExactStates::default(),
+            traces: Traces::new(&committer.cx),
             metadata_limit: METADATA_LIMIT,
             next_recommit: Instant::now(),
+            last_start: None,
             problems: Vec::new(),
-            traces: Traces::new(&committer.cx),
+            result: RoundResult::default(),
             agreed: false,
-            compared: None,
+            has_waited_to_upgrade: false,
         }
     }
 
     /// Whether the last round had nothing to do and found no problem.
     pub fn is_settled(&self) -> bool {
-        self.agreed && self.problems.is_empty() && !self.retired.has_absent()
+        self.agreed && self.problems.is_empty() && !self.planner.retired.has_absent()
     }
 
     pub async fn run(&mut self) {
         let CommitterService { store, queue, presence, redis, kafka, metrics, .. } = self.committer;
         let (began, known) = (store.now(), std::mem::take(&mut self.problems));
+        (self.agreed, self.result) = (false, RoundResult::default());
         let result = self.round().await;
         metrics.round.observe(store.now().since(began));
-        metrics.round_failures.inc_by(result.is_err().into());
+        metrics
+            .round_failures
+            .inc_by((!matches!(result, Ok(()) | Err(RoundError::Overtaken))).into());
         let succeeded = result.is_ok();
         match result {
-            Ok(()) => {}
+            Ok(()) | Err(RoundError::Overtaken) => {}
             Err(RoundError::Redis(error)) => return redis.failed(&error),
             Err(RoundError::Problem(problem)) => self.problems.push(*problem),
             Err(RoundError::Kafka(error)) => {
@@ -147,227 +145,248 @@ impl<'a> Rounds<'a> {
         // If the group has other consumers, they handle the same records, so the workers are
         // halted.
         let must_halt = self.problems.iter().any(|problem| problem.code == Code::GroupInUse);
-        let halt = (must_halt || (succeeded && presence.leads())).then_some(must_halt);
-        self.expects_members = halt.unwrap_or(self.expects_members);
-        redis.observe(store.record_check(began, halt, self.compared.as_ref()).await);
+        self.result.halt = (must_halt || succeeded).then_some(must_halt);
+        self.planner.expects_members = self.result.halt.unwrap_or(self.planner.expects_members);
+        redis.observe(store.record_check(began, &self.result).await);
     }
 
     async fn round(&mut self) -> Result<(), RoundError> {
-        let CommitterService { store, queue, cluster, kafka, presence, .. } = self.committer;
-        let began = Instant::now();
-        (self.agreed, self.compared) = (false, None);
-        let catalog = self.catalog().await?;
+        let CommitterService { store, queue, cluster, kafka, .. } = self.committer;
+        let catalog = self.planner.catalog().await?;
         cluster.id().await?;
-        let start = store.begin_round().await?;
-        self.problems.extend(catalog.missing_topics(queue, store.now()));
-        let mut views = self.views(&catalog).await?;
-        if self.retired.update(self.committer, &catalog, &views).await? {
-            views = self.views(&catalog).await?;
-        }
-        self.starts.update(GroupFacts {
-            partitions: &catalog.partitions.keys().cloned().collect(),
-            hidden_topics: &catalog.hidden().map(str::to_owned).collect(),
-            commits: &views.commits,
-            has_stored_state: !views.stored.is_empty(),
-        });
-        let mut steps = self.plan(&catalog, &views).await?;
         kafka.ok();
-        if !presence.leads() {
-            return Ok(());
+        let start = self.begin().await?;
+        self.problems.extend(catalog.missing_topics(queue, store.now()));
+        let mut views = self.planner.views(&catalog).await?;
+        if self.checkpoints.refresh(views.named_checkpoint()).await {
+            let notice = notices::checkpoint_lost(queue, views.progress.is_empty(), store.now());
+            warn!("{}", notice.message);
+            store.notify(&notice).await?;
         }
+        let known = (&mut views, self.checkpoints.saved());
+        let mut steps = self.planner.plan(&catalog, known, &mut self.problems).await?;
 
-        let opens = steps.values().any(|step| matches!(step, CommitStep::Open(..)));
-        if opens || !views.stored.is_empty() {
+        if !views.progress.is_empty() || steps.values().any(|of| matches!(of, CommitStep::Open(..)))
+        {
             let topics = catalog.topics().into_iter();
             store.record_owner(topics.filter(|of| *of != queue.redrive_topic).collect()).await?;
         }
-        let awaits_offsets = self.starts.awaits_offsets();
-        let metadata_builder =
-            MetadataBuilder::new(self.committer, &start, &views, awaits_offsets).await?;
-        let is_compared = |partition: &Partition| {
+        let mut pauses = views.pauses();
+        self.checkpoints.saved().iter().for_each(|saved| pauses.merge(&saved.pauses));
+        let pauses = store.merge_pauses(&pauses).await?;
+        let settings = CommitSettings {
+            queue: &queue.name,
+            awaits_offsets: self.planner.starts.awaits_offsets(),
+            pauses: &pauses,
+            limit: self.metadata_limit,
+        };
+        let mut commits = Commits::new(&steps, &views, &settings);
+        self.write_checkpoint(&start, (&steps, &views), &commits, &pauses).await?;
+        self.wait_for_checkpoint(&start, (&mut steps, &views), &mut commits);
+        self.commit_and_open(&start, &catalog, (steps, &views), (commits, &pauses)).await?;
+
+        let saved = self.checkpoints.saved();
+        retired::drop_unreleased(self.committer, &start, &catalog, (&views, saved)).await?;
+        self.planner.retired.remove_deleted(self.committer, &mut self.planner.ends).await
+    }
+
+    async fn begin(&mut self) -> Result<RoundStart, RoundError> {
+        let CommitterService { store, presence, .. } = self.committer;
+        let start = store.begin_round(presence).await?.ok_or(RoundError::Overtaken)?;
+        if !self.last_start.replace(start.clone()).is_some_and(|last| start.follows(&last)) {
+            self.checkpoints.forget();
+            self.exact_states = ExactStates::default();
+        }
+        if start.needs_upgrade {
+            if !store.upgrade().await? {
+                if !std::mem::replace(&mut self.has_waited_to_upgrade, true) {
+                    info!(
+                        "the upgrade waits for processes of version 0.1.0; offramp status names them"
+                    );
+                }
+                return Err(RoundError::Overtaken);
+            }
+            // Metadata of format 2 keeps an old committer away even if Redis is emptied.
+            self.next_recommit = Instant::now();
+        }
+        Ok(start)
+    }
+
+    /// Creates the state topic once the queue needs it, and writes what has changed.
+    async fn write_checkpoint(
+        &mut self,
+        start: &RoundStart,
+        (steps, views): (&Steps, &OffsetViews),
+        commits: &Commits,
+        pauses: &PauseHistory,
+    ) -> Result<(), RoundError> {
+        let CommitterService { store, queue, .. } = self.committer;
+        // Commits can be overwritten by a committer that was frozen. So whatever an older commit
+        // would undo needs the checkpoint too: a pause, a restart, or a release of at-most-once.
+        let is_needed = !commits.hold_all_messages
+            || !pauses.changes.is_empty()
+            || commits.metadata.values().any(|metadata| metadata.unfinished.has_restarted())
+            || (queue.delivery == Delivery::AtMostOnce && !commits.metadata.is_empty());
+        if is_needed && !self.checkpoints.create().await {
+            return Err(RoundError::Overtaken);
+        }
+        let (saved, deleted) = (self.checkpoints.saved(), &self.planner.retired.deleted);
+        let mut next = self
+            .exact_states
+            .next_checkpoint((store, start), (steps, views), saved, deleted)
+            .await?;
+        next.pauses = pauses.clone();
+        self.checkpoints.write(next).await;
+        Ok(())
+    }
+
+    /// If the checkpoint is failing, reports that, and puts off the steps that depend on it.
+    fn wait_for_checkpoint(
+        &mut self,
+        start: &RoundStart,
+        (steps, views): (&mut Steps, &OffsetViews),
+        commits: &mut Commits,
+    ) {
+        let CommitterService { store, queue, .. } = self.committer;
+        let (checkpoints, mut work_waits) = (&mut self.checkpoints, false);
+        if !checkpoints.is_known() {
+            for (partition, step) in steps {
+                if let CommitStep::Open(
+                    _,
+                    OpenCause::StateLost | OpenCause::Seek | OpenCause::Truncated(_),
+                ) = step
+                {
+                    (*step, work_waits) = (CommitStep::Wait, true);
+                    commits.metadata.remove(partition);
+                }
+            }
+            let awaits_release = views.progress.values().any(|of| of.release_request.is_some());
+            work_waits |= start.awaits_check || (awaits_release && !checkpoints.is_refused());
+        }
+        if work_waits {
+            checkpoints.hurry();
+        }
+        let loses_state = !(commits.hold_all_messages && commits.hold_all_pauses);
+        if let Some(error) = checkpoints.failure().filter(|_| work_waits || loses_state) {
+            self.problems.push(notices::checkpoint_failure(queue, error, work_waits, store.now()));
+        }
+    }
+
+    /// Commits to Kafka, and then tells Redis of the commits and opens partitions there.
+    async fn commit_and_open(
+        &mut self,
+        start: &RoundStart,
+        catalog: &Catalog,
+        (steps, views): (Steps, &OffsetViews),
+        (mut commits, pauses): (Commits, &PauseHistory),
+    ) -> Result<(), RoundError> {
+        let CommitterService { store, queue, .. } = self.committer;
+        let is_compared = |partition| {
             steps.get(partition) != Some(&CommitStep::Wait)
                 && catalog.hidden().all(|topic| topic != &*partition.topic)
         };
-        let compared = views.stored.keys().all(is_compared).then(|| start.clone());
+        let is_compared = self.checkpoints.is_known() && views.progress.keys().all(is_compared);
+        let compared = is_compared.then(|| start.clone());
         // A partition that must be reopened still has its old state in Redis, so the server counts
-        // as compared only once the steps below have succeeded.
+        // as compared only once that has succeeded.
         let reopens =
-            views.stored.keys().any(|of| matches!(steps.get(of), Some(CommitStep::Open(..))));
-        self.compared = compared.clone().filter(|_| !reopens);
-        confirmed::number_new_generations_by_time(queue, &mut steps, store.now());
-        let recommit = began >= self.next_recommit;
-        let nothing_to_do = steps.values().all(|step| *step == CommitStep::Nothing);
-        if self.apply_steps(steps, &views, &metadata_builder, recommit).await? {
-            (self.agreed, self.compared) = (nothing_to_do, compared);
-            if recommit {
-                self.next_recommit = began + RECOMMIT_INTERVAL;
-            }
-        }
-        retired::drop_uncommitted(self.committer, &catalog, &views).await?;
-        self.retired.remove_deleted(self.committer, &mut self.ends).await
-    }
+            views.progress.keys().any(|of| matches!(steps.get(of), Some(CommitStep::Open(..))));
+        self.result.compared = compared.clone().filter(|_| !reopens);
+        self.result.pauses_saved = self.checkpoints.is_in_use().then(|| pauses.newest());
 
-    /// Picks a step for each partition. It fails if another queue or consumer uses the group.
-    async fn plan(&mut self, catalog: &Catalog, views: &OffsetViews) -> Result<Steps, RoundError> {
-        let CommitterService { store, queue, cluster, .. } = self.committer;
-        let partitions = self.partitions(catalog);
-        let ends = self.ends.read(self.committer, &partitions, views).await?;
-        let mut steps = self.steps(&partitions, views, &ends, None);
-        if let Some(CommitStep::Taken(other)) =
-            steps.values().find(|step| matches!(step, CommitStep::Taken(_)))
-        {
-            return Err(notices::group_taken(queue, other, store.now()).into());
-        }
-        let may_open =
-            steps.values().any(|step| matches!(step, CommitStep::Open(..) | CommitStep::NoOffsets));
-        if may_open || self.expects_members {
-            // If the broker cannot list the members, the round goes on. The commit that precedes
-            // each opening will fail if there are any.
-            let members = cluster.members(&queue.group).await.unwrap_or_default();
-            if !members.is_empty() {
-                return Err(notices::group_in_use(queue, &members, store.now()).into());
-            }
-        }
-        if may_open {
-            let list = Vec::from_iter(partitions.keys().cloned());
-            let log_starts = cluster.offsets(&list, Bound::Start).await?;
-            // The commits are read again, and a partition whose commit has changed waits for the
-            // next round. A consumer may have committed just before leaving the group, or another
-            // committer may have taken over while this one was frozen.
-            let again = self.views(catalog).await?;
-            steps = self.steps(&partitions, views, &ends, Some(&log_starts));
-            for (partition, step) in &mut steps {
-                if again.commits.get(partition) != views.commits.get(partition) {
-                    *step = CommitStep::Wait;
-                }
-            }
-        }
-        let mut refused = steps.iter().filter(|(_, step)| **step == CommitStep::NoOffsets);
-        if self.starts.is_unknown_group() {
-            self.problems.extend(refused.next().map(|_| notices::no_offsets(queue, store.now())));
-        } else {
-            let problem = |(partition, _)| notices::no_offset(queue, partition, store.now());
-            self.problems.extend(refused.take(MAX_PROBLEMS_SHOWN).map(problem));
-        }
-        Ok(steps)
-    }
-
-    /// The partitions whose offsets are committed: the queue's own, and the retired ones that
-    /// exist.
-    fn partitions(&self, catalog: &Catalog) -> BTreeMap<Partition, TopicId> {
-        self.retired.kept.clone().into_iter().chain(catalog.partitions.clone()).collect()
-    }
-
-    async fn views(&self, catalog: &Catalog) -> Result<OffsetViews, RoundError> {
-        let partitions = Vec::from_iter(self.partitions(catalog).into_keys());
-        OffsetViews::read(self.committer, &partitions, self.metadata_limit).await
-    }
-
-    async fn catalog(&mut self) -> Result<Catalog, RoundError> {
-        let CommitterService { queue, cluster, .. } = self.committer;
-        match &self.catalog {
-            Some((catalog, read))
-                if queue.topics.has_patterns() && read.elapsed() < PATTERN_REFRESH =>
-            {
-                Ok(catalog.clone())
-            }
-            _ => Ok(self.catalog.insert((cluster.sources(queue).await?, Instant::now())).0.clone()),
-        }
-    }
-
-    /// Calls [`reconcile`] for each partition. `log_starts` is needed only to open a partition, so
-    /// most rounds save that request and pass `None`.
-    fn steps(
-        &self,
-        partitions: &BTreeMap<Partition, TopicId>,
-        views: &OffsetViews,
-        ends: &BTreeMap<Partition, Offset>,
-        log_starts: Option<&BTreeMap<Partition, Offset>>,
-    ) -> Steps {
-        let step = |(partition, &topic_id): (&Partition, _)| {
-            let start = log_starts.map_or(Some(&0), |starts| starts.get(partition)).copied();
-            let end = start.and(ends.get(partition).copied());
-            let log = PartitionLog { topic_id, start: start.unwrap_or(0), end };
-            let found = PartitionFacts {
-                stored: views.stored.get(partition),
-                commit: views.commits.get(partition),
-                log,
-            };
-            match reconcile(&self.committer.queue.name, self.starts.start_of(partition, log), found)
-            {
-                // Another queue may commit for a topic that this queue no longer reads.
-                CommitStep::Taken(_) if self.retired.kept.contains_key(partition) => None,
-                step => Some((partition.clone(), step)),
-            }
-        };
-        partitions.iter().filter_map(step).collect()
-    }
-
-    /// Commits to Kafka and then opens partitions in Redis. Returns whether every step was carried
-    /// out.
-    async fn apply_steps(
-        &mut self,
-        steps: Steps,
-        views: &OffsetViews,
-        metadata_builder: &MetadataBuilder<'_>,
-        recommit: bool,
-    ) -> Result<bool, RoundError> {
-        let CommitterService { store, queue, cluster, .. } = self.committer;
-        let commit = |(partition, step): (&Partition, &CommitStep)| {
-            let unfinished = match step {
-                CommitStep::Commit(unfinished) | CommitStep::Open(unfinished, _) => unfinished,
-                CommitStep::Nothing if recommit || metadata_builder.is_outdated(partition) => {
-                    views.stored.get(partition)?
-                }
-                _ => return None,
-            };
-            let metadata =
-                encode_metadata(&metadata_builder.build(partition, unfinished)).into_bytes();
-            Some((partition.clone(), GroupOffset { offset: unfinished.commit(), metadata }))
-        };
-        let failed =
-            cluster.commit(&queue.group, steps.iter().filter_map(commit).collect()).await?;
-
+        let began = Instant::now();
+        let how = (self.checkpoints.to_name(), began >= self.next_recommit);
+        let (had_changes, failure) = commits.write(self.committer, views, how).await?;
         // The commits are stored before any partition is opened, because a worker must know where a
         // generation began by the time it gets that generation's first message.
-        store.confirm(&confirmed::after_steps(&steps, &views.stored, &failed)).await?;
+        let confirmed =
+            commits.metadata.iter().map(|(of, it)| (of.clone(), (&it.unfinished).into()));
+        store.confirm(&confirmed.collect()).await?;
+        let is_at_rest = !had_changes && steps.values().all(|step| *step == CommitStep::Commit);
+        let is_complete = commits.metadata.len() == steps.len();
+        let all_opened = self.open(start, steps, views, &commits).await?;
+        self.announce(views, &commits).await?;
+        let positions =
+            commits.metadata.iter().map(|(of, it)| (of.clone(), it.unfinished.position()));
+        self.traces.commit(store, &queue.group, &positions.collect()).await?;
 
-        let (mut openings, mut causes, mut positions) =
-            (Vec::new(), Vec::<(_, OpenCause, _)>::new(), BTreeMap::new());
-        for (partition, step) in
-            steps.into_iter().filter(|(partition, _)| !failed.contains_key(partition))
-        {
-            let stored = views.stored.get(&partition);
-            if let CommitStep::Open(unfinished, cause) = step {
-                let cursors = Cursors::open(&unfinished, &queue.cursor_rules(), new_token());
-                causes.push((partition.clone(), cause, unfinished));
+        match failure {
+            Some(offramp_kafka::Error::MetadataTooLarge) if self.metadata_limit > 64 => {
+                self.metadata_limit /= 2;
+            }
+            Some(error) => return Err(error.into()),
+            None if all_opened => {
+                (self.agreed, self.result.compared) = (is_at_rest, compared);
+                if is_complete && commits.hold_all_pauses && !commits.metadata.is_empty() {
+                    self.result.pauses_saved = Some(pauses.newest());
+                }
+                if how.1 {
+                    self.next_recommit = began + RECOMMIT_INTERVAL;
+                }
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Opens the partitions whose opening is committed, and returns whether Redis took them all.
+    async fn open(
+        &self,
+        start: &RoundStart,
+        steps: Steps,
+        views: &OffsetViews,
+        commits: &Commits,
+    ) -> Result<bool, RoundError> {
+        let CommitterService { store, queue, .. } = self.committer;
+        let (mut openings, mut causes) = (Vec::new(), Vec::new());
+        for (partition, step) in steps {
+            if let (CommitStep::Open(state, cause), true) =
+                (step, commits.metadata.contains_key(&partition))
+            {
+                let replaces = views.stored(&partition).map(|stored| stored.generation);
+                let after_loss = cause == OpenCause::StateLost
+                    || (replaces.is_none() && matches!(cause, OpenCause::Truncated(_)));
                 openings.push(PartitionOpening {
                     partition,
-                    replaces: stored.map(|stored| stored.generation),
-                    cursors,
-                    after_loss: cause == OpenCause::StateLost,
+                    replaces,
+                    state: *state,
+                    epoch: new_token(),
+                    after_loss,
                 });
-            } else if let (Some(stored), CommitStep::Nothing | CommitStep::Commit(_)) =
-                (stored, step)
-            {
-                positions.insert(partition, stored.position());
+                causes.push(cause);
             }
         }
-        let opened = if openings.is_empty() { 0 } else { store.open(&openings).await? };
+        let opened =
+            if openings.is_empty() { 0 } else { store.open(&openings, Some(start)).await? };
         if opened > 0 {
-            for notice in notices::opened(queue, &causes, store.now()) {
+            for notice in notices::opened(queue, openings.iter().zip(causes), store.now()) {
                 store.notify(&notice).await?;
             }
         }
-        store.post_events(&views.new_commits(positions.keys())).await?;
-        self.traces.commit(store, &queue.group, &positions).await?;
-        match failed.into_values().next() {
-            Some(offramp_kafka::Error::MetadataTooLarge) if self.metadata_limit > 64 => {
-                self.metadata_limit /= 2;
-                Ok(false)
+        Ok(opened == openings.len())
+    }
+
+    /// Tells the prioritizer which of its requests Kafka has, and the copier of parked messages
+    /// what Kafka knows of each partition.
+    async fn announce(&self, views: &OffsetViews, commits: &Commits) -> Result<(), RoundError> {
+        let (mut releases, mut partitions) = (Vec::new(), BTreeMap::new());
+        for (partition, metadata) in &commits.metadata {
+            let (committed, progress) = (&metadata.unfinished, views.progress.get(partition));
+            let saved = self.checkpoints.saved().and_then(|all| all.partitions.get(partition));
+            let saved = saved.filter(|saved| saved.unfinished.recency() >= committed.recency());
+            let progress = progress.filter(|of| of.unfinished.recency() == committed.recency());
+            if let Some(request) = progress.and_then(|progress| progress.release_request)
+                && (saved.is_some() || self.checkpoints.is_refused())
+            {
+                releases.push(Release { partition: partition.clone(), request });
             }
-            Some(error) => Err(error.into()),
-            None => Ok(opened == openings.len()),
+            let state = saved.cloned().unwrap_or_else(|| Arc::new(committed.clone().into()));
+            let oldest_staged = progress.and_then(|of| of.holder.as_ref()).map(|of| of.staged_at);
+            partitions.insert(partition.clone(), (state, oldest_staged));
         }
+        self.committer.store.post_events(&releases).await?;
+        let deleted = self.planner.retired.deleted.clone();
+        self.committer.saved.send_replace(Arc::new(SavedState { partitions, deleted }));
+        Ok(())
     }
 }

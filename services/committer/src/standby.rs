@@ -1,6 +1,7 @@
 //! What a committer does on standby. It waits for the lease that makes it the active one, and takes
 //! the queue over if its owner in Redis is this deployment under earlier settings.
 
+use offramp_protocol::Code;
 use offramp_store::{Error, OtherOwner};
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -14,7 +15,7 @@ impl CommitterService {
         let mut owners_heartbeat = None;
         while timeout(INTERVAL, self.presence.lead()).await.is_err() {
             self.metrics.leading.set(0.0);
-            self.presence.report(round::PROBLEMS, Vec::new());
+            self.presence.report(&[round::PROBLEMS, &[Code::RetentionNear]].concat(), Vec::new());
             // The store needs the Kafka cluster's id to tell whether the queue is this
             // deployment's.
             let knows_cluster = self.kafka.observe(self.cluster.id().await).is_some();

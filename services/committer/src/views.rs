@@ -1,23 +1,20 @@
 //! Reads the two views of a queue's offsets that each round of the committer compares: the group's
-//! commits in Kafka, and the unfinished offsets in Redis.
+//! commits in Kafka, and the partitions' progress in Redis.
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Commit, CommittedOffset, Delivery, Offset, Partition, UnfinishedOffsets};
+use offramp_core::{
+    Commit, CommitMetadata, Offset, Partition, PauseHistory, Progress, UnfinishedOffsets,
+};
 use offramp_kafka::GroupOffset;
-use offramp_protocol::{Code, Problem, decode_metadata, fit_metadata};
+use offramp_protocol::{Code, Problem, decode_metadata};
 
 use crate::CommitterService;
 use crate::round::RoundError;
 
 pub(crate) struct OffsetViews {
     pub commits: BTreeMap<Partition, Commit>,
-    /// The unfinished offsets in Redis, shortened to fit into a commit's metadata.
-    pub stored: BTreeMap<Partition, UnfinishedOffsets>,
-    /// Under at-most-once, the commits that the prioritizer knows of.
-    pub known_commits: BTreeMap<Partition, Offset>,
-    /// Under at-most-once, the partitions whose next message waits for a commit.
-    pub awaiting_commit: Vec<Partition>,
+    pub progress: BTreeMap<Partition, Progress>,
 }
 
 impl OffsetViews {
@@ -26,66 +23,52 @@ impl OffsetViews {
     pub async fn read(
         committer: &CommitterService,
         partitions: &[Partition],
-        metadata_limit: usize,
     ) -> Result<Self, RoundError> {
-        let CommitterService { store, queue, cluster, .. } = committer;
-        let mut views = Self {
-            commits: BTreeMap::new(),
-            stored: BTreeMap::new(),
-            known_commits: BTreeMap::new(),
-            awaiting_commit: Vec::new(),
-        };
-        for (partition, GroupOffset { offset, metadata }) in
-            cluster.committed(&queue.group, partitions).await?
-        {
-            let metadata = match decode_metadata(&metadata) {
-                Err(error @ offramp_protocol::Error::Newer { .. }) => {
-                    let remedy = "upgrade the committer";
-                    return Err(Problem::new(
-                        Code::CommitFailing,
-                        store.now(),
-                        error.to_string(),
-                        remedy,
-                    )
-                    .into());
-                }
-                // If the metadata is unreadable, the committed offset is still valid.
-                metadata => metadata.ok().flatten(),
-            };
-            views.commits.insert(partition, Commit { offset, metadata });
-        }
-        for mut progress in store.progress().await? {
-            let partition = progress.partition.clone();
-            if queue.delivery == Delivery::AtMostOnce {
-                progress.keep_ahead_of(views.commits.get(&partition));
-                let passed = progress.unfinished.committed_ahead.min(progress.confirmed_commit);
-                if progress.holder.is_some_and(|holder| holder.offset >= passed) {
-                    views.awaiting_commit.push(partition.clone());
-                }
-                views.known_commits.insert(partition.clone(), progress.confirmed_commit);
-            }
-            fit_metadata(&queue.name, &mut progress.unfinished, metadata_limit);
-            views.stored.insert(partition, progress.unfinished);
-        }
-        Ok(views)
+        let commits = Self::read_commits(committer, partitions).await?;
+        let progress = committer.store.progress().await?.into_iter();
+        Ok(Self { commits, progress: progress.map(|of| (of.partition.clone(), of)).collect() })
     }
 
-    /// Under at-most-once, the commits that the prioritizer has not heard of yet. For each
-    /// partition in `confirmed`, Kafka must have confirmed the offsets in `stored`.
-    pub fn new_commits<'a>(
-        &self,
-        confirmed: impl Iterator<Item = &'a Partition>,
-    ) -> Vec<CommittedOffset> {
-        let if_new = |partition: &Partition| {
-            let (stored, known) =
-                (self.stored.get(partition)?, *self.known_commits.get(partition)?);
-            let (generation, offset) = (stored.generation, stored.commit());
-            (offset > known).then(|| CommittedOffset {
-                partition: partition.clone(),
-                generation,
-                offset,
-            })
-        };
-        confirmed.filter_map(if_new).collect()
+    pub async fn read_commits(
+        committer: &CommitterService,
+        partitions: &[Partition],
+    ) -> Result<BTreeMap<Partition, Commit>, RoundError> {
+        let CommitterService { store, queue, cluster, .. } = committer;
+        let decode =
+            |(partition, GroupOffset { offset, metadata })| match decode_metadata(&metadata) {
+                Err(error @ offramp_protocol::Error::Newer { .. }) => {
+                    let remedy = "upgrade the committer";
+                    Err(Problem::new(Code::CommitFailing, store.now(), error.to_string(), remedy)
+                        .into())
+                }
+                // If the metadata is unreadable, the committed offset is still valid.
+                metadata => Ok((partition, Commit { offset, metadata: metadata.ok().flatten() })),
+            };
+        cluster.committed(&queue.group, partitions).await?.into_iter().map(decode).collect()
+    }
+
+    /// The partition's unfinished offsets in Redis.
+    pub fn stored(&self, partition: &Partition) -> Option<&UnfinishedOffsets> {
+        self.progress.get(partition).map(|progress| &progress.unfinished)
+    }
+
+    pub fn metadata(&self, partition: &Partition) -> Option<&CommitMetadata> {
+        self.commits.get(partition)?.metadata.as_ref()
+    }
+
+    /// If any commit says that the queue has a checkpoint: from where to look for it.
+    pub fn named_checkpoint(&self) -> Option<Offset> {
+        self.all_metadata().filter_map(|metadata| metadata.checkpoint).max()
+    }
+
+    /// What the commits say of pauses, all together.
+    pub fn pauses(&self) -> PauseHistory {
+        let mut pauses = PauseHistory::default();
+        self.all_metadata().for_each(|metadata| pauses.merge(&metadata.pauses));
+        pauses
+    }
+
+    fn all_metadata(&self) -> impl Iterator<Item = &CommitMetadata> {
+        self.commits.values().filter_map(|commit| commit.metadata.as_ref())
     }
 }

@@ -1,6 +1,7 @@
 //! The API's handlers for pausing and resuming a queue, a topic or a partition.
 
 use axum::extract::{Path, State};
+use offramp_admin::PauseResult;
 use offramp_core::Scope;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -31,8 +32,8 @@ pub(crate) async fn pause(
     Body(request): Body<ScopeRequest>,
 ) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let scope = queue.admin.pause(&request.into()).await?;
-    Ok(queue.action_response(format!("{scope} is paused")))
+    let result = queue.admin.pause(&request.into()).await?;
+    Ok(queue.action_response(describe(&result, "is paused")))
 }
 
 pub(crate) async fn resume(
@@ -41,6 +42,11 @@ pub(crate) async fn resume(
     Body(request): Body<ScopeRequest>,
 ) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let scope = queue.admin.resume(&request.into()).await?;
-    Ok(queue.action_response(format!("{scope} runs again")))
+    let result = queue.admin.resume(&request.into()).await?;
+    Ok(queue.action_response(describe(&result, "runs again")))
+}
+
+fn describe(result: &PauseResult, state: &str) -> String {
+    let warning = result.warning().map(|warning| format!("; {warning}"));
+    format!("{} {state}{}", result.scope, warning.unwrap_or_default())
 }

@@ -5,22 +5,24 @@
 //! moves the cursors of the priorities that have room. Room is counted by account: each priority
 //! level has its own part of `max_staged`.
 
+use std::collections::VecDeque;
 use std::time::{Instant, SystemTime};
 
 use offramp_config::Queue;
 use offramp_core::{
     Budget, CursorRules, Cursors, IngestPosition, Invalid, Label, Offset, Order, Partition,
-    Priority, PriorityRules, Timestamp, Token, TraceContext, key_hash,
+    Priority, PriorityRules, ReadEnd, Timestamp, Token, TraceContext, key_hash,
 };
 use offramp_kafka::{FetchedRecord, ReadItem, Reader};
 use offramp_protocol::letter::DeadLetterHeaders;
-use offramp_protocol::{Headers, Record, RecordWriter};
+use offramp_protocol::{Headers, ParkedCopy, Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 use offramp_store::{StageRequest, new_token};
 
 use crate::batch_builder::{BatchBuilder, RecordLabels};
 use crate::due::{due, has_own_delay};
 use crate::oversized;
+use crate::readers::ReaderPosition;
 
 /// How many records one pass looks at, so that it ends even if it stages none.
 const PASS_RECORDS: usize = 4096;
@@ -43,8 +45,11 @@ pub(crate) struct PartitionIngest {
     pub last_read: Instant,
     pub could_read: bool,
     unknown_priorities: u64,
-    /// The leader epoch of the furthest record that was read.
-    leader_epoch: Option<i32>,
+    /// A leader epoch whose log is known to hold all that was read before it.
+    pub checked_epoch: Option<i32>,
+    /// While copies of expired records are being staged: those that are left, in the order of their
+    /// offsets, and the start of the log. No reader runs meanwhile.
+    pub expired: Option<(VecDeque<ParkedCopy>, Offset)>,
 }
 
 /// The settings, buffers and budget that the passes over all partitions share.
@@ -66,7 +71,9 @@ pub(crate) struct PassResult {
 }
 
 pub(crate) enum ReadError {
-    OutOfRange { diverged: Option<Offset> },
+    OutOfRange,
+    /// The next record is of this later leader epoch, whose leader may have truncated the log.
+    NewLeader(i32),
     Failed(String),
 }
 
@@ -93,7 +100,8 @@ impl PartitionIngest {
             last_read: Instant::now(),
             could_read: true,
             unknown_priorities: 0,
-            leader_epoch: None,
+            checked_epoch: None,
+            expired: None,
         }
     }
 
@@ -101,10 +109,10 @@ impl PartitionIngest {
     pub fn pass(
         &mut self,
         reader: &mut Reader,
-        position: &mut Offset,
+        ReaderPosition { start, next: position }: &mut ReaderPosition,
         context: &mut ReadContext<'_>,
     ) -> PassResult {
-        let Self { partition, cursors, builder, end, unknown_priorities, leader_epoch, .. } = self;
+        let Self { partition, cursors, builder, end, unknown_priorities, checked_epoch, .. } = self;
         let (queue, from, limit) = (context.queue, *position, self.limit);
         let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
         let mut stub_headers = RecordWriter::default();
@@ -120,18 +128,30 @@ impl PartitionIngest {
                     (*position, *end) = (offset.max(*position), Some(offset));
                     return true;
                 }
-                ReadItem::OutOfRange { diverged } => {
-                    return passed.error.replace(ReadError::OutOfRange { diverged }).is_some();
+                ReadItem::OutOfRange { .. } => {
+                    return passed.error.replace(ReadError::OutOfRange).is_some();
                 }
                 ReadItem::Failed(why) => {
                     return passed.error.replace(ReadError::Failed(why)).is_some();
                 }
             };
-            *position = fetched.offset() + 1;
+            let (offset, leader_epoch) = (fetched.offset(), fetched.leader_epoch());
+            // librdkafka notices a truncation by itself, but only of what this reader has read.
+            if let (Some(epoch), Some(read)) = (leader_epoch, cursors.read_end)
+                && epoch > read.leader_epoch
+                && (*start >= read.offset || offset < read.offset)
+                && *checked_epoch != leader_epoch
+            {
+                return passed.error.replace(ReadError::NewLeader(epoch)).is_some();
+            }
+            *position = offset + 1;
             passed.records += 1;
-            *leader_epoch = fetched.leader_epoch().max(*leader_epoch);
             if *position > limit {
                 return false;
+            }
+            if cursors.read_end.is_none_or(|read| read.offset <= offset) {
+                cursors.read_end =
+                    leader_epoch.map(|leader_epoch| ReadEnd { offset: *position, leader_epoch });
             }
             let (headers, value) = (context.writer.headers(fetched.headers()), fetched.value());
             let letter = if is_redrive { DeadLetterHeaders::read(headers) } else { None };
@@ -145,11 +165,10 @@ impl PartitionIngest {
                     topic,
                 )
             };
-            if let Some(admitted) = cursors.admit(&pass, fetched.offset(), label) {
+            if let Some(admitted) = cursors.admit(&pass, offset, label) {
                 let (label, cursor_rules) = (admitted.label, admitted.cursor_rules);
                 let trace = sample(context.tracer, queue, partition, fetched, headers);
-                let (offset, timestamp, key) =
-                    (fetched.offset(), fetched.timestamp(), fetched.key());
+                let (timestamp, key) = (fetched.timestamp(), fetched.key());
                 let trace = trace.as_ref();
                 let record = Record { offset, timestamp, trace, key, headers, value, origin: None };
                 let (record, due) = match &letter {
@@ -190,6 +209,39 @@ impl PartitionIngest {
         passed
     }
 
+    /// Stages about `most` bytes of the copies in [`Self::expired`], and returns how many it was.
+    /// They need no room, since they were all in Redis at once before.
+    pub fn stage_copies(&mut self, most: u64, context: &ReadContext<'_>) -> u64 {
+        let Self { partition, cursors, builder, expired: Some((copies, log_start)), .. } = self
+        else {
+            return 0;
+        };
+        let mut bytes = 0;
+        while bytes < most
+            && let Some(ParkedCopy { message, payload, .. }) = copies.pop_front()
+        {
+            cursors.skip_to(message.offset);
+            let pass = cursors.begin(&partition.topic, message.offset, |_| true);
+            let label = |rules: &PriorityRules, _| Label {
+                priority: rules.level(&message.level),
+                unknown: false,
+            };
+            if let Some(admitted) = cursors.admit(&pass, message.offset, label) {
+                let record = Record::read(&payload).expect("a decoded copy has a sound payload");
+                let due = message.invalid.map_or(Ok(message.due), Err);
+                let labels = RecordLabels { admitted, key: message.key, due };
+                bytes += builder.add(&record, labels, context.now, context.batch_bytes);
+            }
+            cursors.advance(pass, message.offset + 1);
+        }
+        if copies.is_empty() {
+            cursors.skip_to(*log_start);
+            self.expired = None;
+        }
+        self.moved = true;
+        bytes
+    }
+
     /// Whether the whole log is staged, and no pause or drain would hold back new records.
     pub fn is_at_end(&self) -> bool {
         self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursors.slowest())
@@ -209,8 +261,7 @@ impl PartitionIngest {
             };
             (self.cursors.clone(), staged)
         });
-        let (next, leader_epoch) = (self.token, self.leader_epoch);
-        StageRequest { partition, token, next, moved, leader_epoch, batches: self.builder.take() }
+        StageRequest { partition, token, next: self.token, moved, batches: self.builder.take() }
     }
 }
 

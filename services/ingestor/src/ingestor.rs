@@ -7,6 +7,7 @@
 
 mod problems;
 mod reading;
+mod recovery;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -53,6 +54,8 @@ pub(crate) struct IngestorService<'a> {
     touched: HashSet<Partition>,
     /// The partitions with a reader that waits for room before it starts.
     waiting: HashSet<Partition>,
+    /// The partitions whose expired records are being staged from their copies.
+    restoring: BTreeSet<Partition>,
     readers: Readers,
     writer: RecordWriter,
     /// The room left in Redis, and the last signal of new room. `None` until Redis has answered
@@ -95,6 +98,7 @@ impl<'a> IngestorService<'a> {
             unopened: BTreeSet::new(),
             touched: HashSet::default(),
             waiting: HashSet::default(),
+            restoring: BTreeSet::new(),
             readers: Readers::new(cx, &queue.ingest_group),
             writer: RecordWriter::default(),
             budget: None,
@@ -123,7 +127,7 @@ impl<'a> IngestorService<'a> {
             }
             self.place_readers()?;
             let more = self.read()?;
-            self.recover().await;
+            let more = self.recover().await || more;
             let requests = self.take_requests(check);
             let called = !requests.is_empty() || redis_changed;
             if called {

@@ -18,12 +18,17 @@ const MAX_READ_ON_OFFSETS: Offset = 50_000;
 /// The Kafka consumer of one priority, and the state of its partitions.
 pub(crate) struct PriorityReader {
     pub reader: Reader,
-    /// For each partition that it reads, the next offset.
-    pub positions: HashMap<Partition, Offset>,
+    pub positions: HashMap<Partition, ReaderPosition>,
     /// Since when the reader's next record has belonged to a partition that has no room.
     pub stalled: Option<Instant>,
     /// Partitions that it has stopped reading for lack of room.
     pub suspended: HashSet<Partition>,
+}
+
+/// Where a reader has started in a partition, and the next offset that it reads there.
+pub(crate) struct ReaderPosition {
+    pub start: Offset,
+    pub next: Offset,
 }
 
 pub(crate) struct Readers {
@@ -63,7 +68,7 @@ impl Readers {
                     consumer.as_ref().and_then(|consumer| consumer.positions.get(partition));
                 match (position, plan[account]) {
                     (Some(position), Some((wanted, _)))
-                        if (0..=MAX_READ_ON_OFFSETS).contains(&(wanted - position)) =>
+                        if (0..=MAX_READ_ON_OFFSETS).contains(&(wanted - position.next)) =>
                     {
                         continue;
                     }
@@ -91,7 +96,9 @@ impl Readers {
                 consumer.reader.start(&start)?;
                 for (partition, offset) in start {
                     consumer.suspended.remove(&partition);
-                    consumer.positions.insert(partition, offset);
+                    consumer
+                        .positions
+                        .insert(partition, ReaderPosition { start: offset, next: offset });
                 }
             }
         }

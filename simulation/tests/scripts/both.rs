@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use offramp_config::{Config, Queue};
 use offramp_core::{
-    BatchId, BatchIndex, Command, Cursors, Decisions, Delivery, Event, IndexEntry, IngestPosition,
+    BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry, IngestPosition,
     MessageRef, Offset, Outcome, Partition, PayloadId, Priority, Probe, Report, Run, Scheduler,
     Scope, Timestamp, Token, TopicId, UnfinishedOffsets,
 };
@@ -63,6 +63,7 @@ impl Both {
         let queue = config.queues["q"].clone();
         let (store, presence) = runtime.block_on(async {
             let store = Store::new(&config, &queue).unwrap();
+            assert!(store.upgrade().await.unwrap());
             (store.clone(), Presence::exclusive(&store, &queue, "prioritizer", "test".into()))
         });
         let (model, offsets) = Default::default();
@@ -76,11 +77,11 @@ impl Both {
         let replaces = self.model.partitions.get(&partition()).map(|of| of.cursors.generation);
         let start =
             UnfinishedOffsets::at(offset, replaces.map_or(0, |old| old + 1), TopicId::default());
-        let cursors = Cursors::open(&start, &self.queue.cursor_rules(), new_token());
-        self.model.open(&partition(), cursors.clone());
+        let (state, epoch) = (start.into(), new_token());
+        self.model.open(&partition(), &state, (&self.queue.cursor_rules(), epoch));
         let opening =
-            PartitionOpening { partition: partition(), replaces, cursors, after_loss: false };
-        assert_eq!(self.runtime.block_on(self.store.open(&[opening])).unwrap(), 1);
+            PartitionOpening { partition: partition(), replaces, state, epoch, after_loss: false };
+        assert_eq!(self.runtime.block_on(self.store.open(&[opening], None)).unwrap(), 1);
         self.compare();
     }
 
@@ -130,7 +131,7 @@ impl Both {
             token: staging.from,
             next: staging.to,
             moved: Some((staging.cursors.clone(), staging.position.clone())),
-            leader_epoch: None,
+
             batches: staging
                 .batches
                 .iter()
@@ -269,19 +270,13 @@ impl Both {
     pub fn pause(&mut self, paused: bool) {
         let scope = Scope { topic: Some("t".into()), partition: Some(0) };
         let was_paused = !self.model.pauses.is_empty();
-        self.runtime.block_on(self.store.pause(&scope, paused)).unwrap();
-        if paused || was_paused {
-            // The script chooses the ingestors' new token.
-            let stored = self.runtime.block_on(self.store.cursors(&[partition()])).unwrap();
-            let (token, before) =
-                (stored[0].as_ref().unwrap().1, self.model.partitions[&partition()].token);
-            assert_eq!(token != before, paused != was_paused);
-            let pauses = offramp_core::Pauses {
-                scopes: Vec::from_iter(paused.then_some(scope)),
-                boundary: None,
-            };
-            self.model.set_pauses(pauses, token);
-        }
+        let history = self.runtime.block_on(self.store.pause(&scope, paused)).unwrap();
+        // The script chooses the ingestors' new token.
+        let stored = self.runtime.block_on(self.store.cursors(&[partition()])).unwrap();
+        let (token, before) =
+            (stored[0].as_ref().unwrap().1, self.model.partitions[&partition()].token);
+        assert_eq!(token != before, paused != was_paused);
+        self.model.merge_pauses(&history, token);
         self.compare();
     }
 
@@ -299,6 +294,7 @@ impl Both {
         assert_eq!((real.summary, real.pauses), (model.summary, model.pauses));
         assert_same_set(real.partitions, model.partitions);
         assert_same_set(real.batches, model.batches);
+        assert_same_set(real.restored, model.restored);
         assert_same_set(real.claimed, model.claimed);
         assert_same_set(real.unsettled, model.unsettled);
         assert_same_set(overview.usage, self.model.usage());
@@ -307,7 +303,7 @@ impl Both {
             self.model.partitions.values().map(|of| of.progress.clone()).collect(),
         );
         // The sorted set has one more member, which shows that it is intact.
-        let runs: usize = self.redis.query(&["ZCARD", "offramp:{q}:lanes"]);
+        let runs: usize = self.redis.query(&["ZCARD", "offramp:{q}:v2:lanes"]);
         assert_eq!(runs - 1, self.model.lanes.runs().count());
         assert_eq!(self.redis.keys("*:reply:*").len(), self.model.replies.len());
 

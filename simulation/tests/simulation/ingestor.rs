@@ -31,8 +31,7 @@ impl Ingestor {
 
     fn read(&mut self, env: &mut Env, partition: &Partition) -> Option<Staging> {
         if !self.known.contains_key(partition) || env.rng.bool() {
-            let opened = env.redis.partitions.get(partition)?;
-            self.known.insert(partition.clone(), (opened.cursors.clone(), opened.token));
+            self.known.insert(partition.clone(), env.redis.cursors(partition)?);
             self.limits.insert(partition.clone(), env.redis.pauses.limit(partition));
         }
         let (before, from) = &self.known[partition];

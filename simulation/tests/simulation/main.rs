@@ -5,6 +5,7 @@
 //! `OFFRAMP_SIM_RUNS=5000` runs more seeds, and `OFFRAMP_SIM_SEED=17` replays one.
 
 mod committer;
+mod decided;
 mod effects;
 mod ingestor;
 mod kafka;
@@ -12,6 +13,7 @@ mod prioritizer;
 mod promises;
 
 mod settings;
+mod state_topic;
 mod worker;
 mod world;
 
@@ -23,7 +25,11 @@ use world::World;
 const RUNS: u64 = 120;
 
 /// What the default seeds must reach between them, or passing would prove little.
-const RARE: [&str; 17] = [
+const RARE: [&str; 21] = [
+    "the committer missed entries of the journal",
+    "a replaced committer has written",
+    "a recovery waited for the state topic",
+    "a message kept its attempts through a loss of Redis",
     "a batch was copied",
     "a claim named a batch's old revision",
     "a lost batch was noticed",

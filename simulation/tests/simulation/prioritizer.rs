@@ -45,7 +45,7 @@ impl Prioritizer {
         match part {
             0 => (snapshot.summary, snapshot.unsettled) = (current.summary, current.unsettled),
             1 => (snapshot.partitions, snapshot.pauses) = (current.partitions, current.pauses),
-            2 => snapshot.batches = current.batches,
+            2 => (snapshot.batches, snapshot.restored) = (current.batches, current.restored),
             3 => snapshot.claimed = current.claimed,
             _ => {
                 snapshot.inbox = current.inbox;
@@ -72,7 +72,7 @@ impl Prioritizer {
     ) -> Phase {
         let handled = self.handled.last().copied();
         let unread = env.redis.inbox.iter().filter(|(number, _)| Some(*number) > handled);
-        for (number, event) in unread.take(env.rng.usize(1..20)) {
+        for (number, event) in unread.take(env.rng.usize(1..if env.calm { 200 } else { 20 })) {
             scheduler.handle(event.clone(), env.now);
             self.handled.push(*number);
             awake = true;
@@ -131,12 +131,12 @@ impl Process for Prioritizer {
             Phase::Standby if leads => {
                 self.token = Token(env.rng.u64(1..));
                 env.redis.take_over(self.token, settings::claiming(&self.settings));
-                self.failovers = env.failovers;
+                self.failovers = env.redis.server;
                 Phase::Loading(0, Box::default())
             }
             Phase::Standby => Phase::Standby,
             // The connection broke, and a snapshot must come from one server.
-            Phase::Loading(..) if self.failovers != env.failovers => Phase::Standby,
+            Phase::Loading(..) if self.failovers != env.redis.server => Phase::Standby,
             Phase::Loading(part, snapshot) => self.load(env, part, snapshot),
             Phase::Loaded(scheduler) => self.handle_events(env, scheduler, true),
             // It checks its token only now and then, so it may handle its successor's events.

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     BudgetCharge, CursorRules, Decisions, Event, Lane, MessageRef, Offset, Order, Outcome,
-    Partition, Reason, Report, Run, RunEntry, Timestamp, UnfinishedOffsets,
+    Partition, Reason, Report, RestoredOffsets, Run, RunEntry, Timestamp, UnfinishedOffsets,
 };
 
 use offramp_simulation::{RedisModel, Staging};
 
+use crate::decided::Decided;
 use crate::kafka::Kafka;
 
 use crate::settings::{MAX_PARKED, MAX_STAGED};
@@ -33,6 +34,8 @@ pub struct Promises {
     pub elapsed_ms: u64,
     /// Which rare cases have come up.
     pub seen: BTreeSet<&'static str>,
+    pub decided: Decided,
+    highest_commits: BTreeMap<Partition, Offset>,
     sources: BTreeMap<MessageRef, (Partition, Life)>,
     /// What Redis has accepted, so a failover takes this back too.
     pub lives: Lives,
@@ -139,10 +142,15 @@ impl Promises {
                 (!redis.pauses.is_empty()).then_some("work went on beside a paused partition"),
             );
             if self.at_most_once && !self.disturbed {
-                let committed = kafka[&partition].commit.as_ref().map(|commit| commit.offset);
+                let committed = self.highest_commits.get(&partition).copied();
                 assert!(Some(offset) < committed, "{partition}@{offset} runs before its commit");
             }
-            if !self.hurried.contains(&(partition.clone(), offset)) {
+            let address = (partition.clone(), offset);
+            let was_hurried = self.hurried.contains(&address);
+            if self.decided.check_claim((&address, entry), (was_hurried, self.latest), redis) {
+                self.seen.insert("a message kept its attempts through a loss of Redis");
+            }
+            if !was_hurried {
                 let is_due = record.due <= self.latest && staged.not_before_ms <= self.elapsed_ms;
                 assert!(is_due, "{partition}@{offset} runs early");
                 assert!(!record.invalid, "{partition}@{offset} runs although it is invalid");
@@ -169,6 +177,33 @@ impl Promises {
         }
     }
 
+    /// Notes what is decided now, which the committer has had time to write to Kafka.
+    pub fn note_decided(&mut self, redis: &RedisModel) {
+        self.decided.note(redis);
+        // Under other priority rules a cursor takes in the finished offsets of the others.
+        if self.rules_by_hash.len() == 1 {
+            let finished = self.sources.iter().filter(|(message, (_, life))| {
+                self.is_current(**message, redis)
+                    && self.lives.get(life).is_some_and(|of| of.acknowledged)
+            });
+            let finished =
+                Vec::from_iter(finished.map(|(_, (partition, life))| (partition.clone(), life.1)));
+            self.decided.finished.extend(finished);
+        }
+    }
+
+    pub fn committed(
+        &mut self,
+        unfinished: &UnfinishedOffsets,
+        partition: &Partition,
+        kafka: &Kafka,
+    ) {
+        self.covers(unfinished, partition, kafka);
+        self.repeats_keys_whole(unfinished, partition, kafka);
+        let highest = self.highest_commits.entry(partition.clone()).or_default();
+        *highest = unfinished.commit().max(*highest);
+    }
+
     /// Whatever a commit or a partition's progress says is left includes all that is.
     pub fn covers(&self, unfinished: &UnfinishedOffsets, partition: &Partition, kafka: &Kafka) {
         for &offset in &self.unfinished[partition] {
@@ -178,7 +213,7 @@ impl Promises {
     }
 
     /// After a restart from this commit, no key's message runs again without its later ones.
-    pub fn repeats_keys_whole(
+    fn repeats_keys_whole(
         &self,
         unfinished: &UnfinishedOffsets,
         partition: &Partition,
@@ -250,7 +285,12 @@ impl Promises {
                 redis.batches.values().filter(|of| of.index.epoch == opened.cursors.epoch);
             let stored: BTreeSet<_> =
                 current.flat_map(|of| of.unfinished()).map(|entry| entry.offset).collect();
-            let unstaged = &opened.position.unstaged;
+            let mut unstaged = opened.position.unstaged.clone();
+            opened
+                .restored
+                .iter()
+                .for_each(|of| RestoredOffsets::new(&of.unfinished).narrow(&mut unstaged));
+            let unstaged = &unstaged;
             for &offset in self.unfinished[partition].range(..unstaged.furthest()) {
                 let is_kept =
                     stored.contains(&offset) || self.is_left(unstaged, partition, offset, kafka);

@@ -4,24 +4,27 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use offramp_core::{
-    Action, Command, Commit, Delivery, Event, Offset, Order, Partition, Pauses, SchedulerSettings,
-    Scope, Selector, Timestamp, Token,
+    Action, Command, Commit, Delivery, Event, Offset, Order, Partition, PauseChange,
+    SchedulerSettings, Scope, Selector, Timestamp, Token,
 };
 use offramp_simulation::RedisModel;
 
 use crate::committer::Committer;
+use crate::decided::Decided;
 use crate::effects::Effects;
 use crate::ingestor::Ingestor;
 use crate::kafka::{Kafka, Log};
 use crate::prioritizer::Prioritizer;
 use crate::promises::{Lives, Promises};
 use crate::settings;
+use crate::state_topic::StateTopic;
 use crate::worker::Worker;
 
 /// Leases count steps, since they must end whatever the clock does.
 pub const LEASE_STEPS: u64 = 120;
 const FAULTY_STEPS: u64 = 5_000;
-const DRAINING_STEPS: u64 = 100_000;
+const QUIET_STEPS: u64 = 1_500;
+const DRAINING_STEPS: u64 = 300_000;
 
 pub trait Process {
     /// Makes at most one call to a server.
@@ -34,6 +37,7 @@ pub struct Env {
     pub step: u64,
     pub now: Timestamp,
     pub kafka: Kafka,
+    pub state_topic: StateTopic,
     pub redis: RedisModel,
     pub promises: Promises,
     pub effects: Effects,
@@ -43,7 +47,8 @@ pub struct Env {
     pub settings: SchedulerSettings,
     /// Which prioritizer has the lease, and the step at which it was renewed.
     pub leader: (u64, u64),
-    pub failovers: u32,
+    /// The same for the committers.
+    pub committer_lease: (u64, u64),
     /// Nothing goes wrong any more.
     pub calm: bool,
 }
@@ -116,19 +121,33 @@ impl Env {
         self.redis.post(Event::Command(Command { id, selector, action }));
     }
 
-    /// Pauses a topic or a partition, begins a drain, or lifts all that.
+    /// Pauses or resumes the queue or a part of it, or begins a drain.
     fn change_pauses(&mut self) {
         let partition = self.any_partition();
         let (topic, limit) =
             (Some(partition.topic.to_string()), self.rng.i64(0..=self.kafka[&partition].end));
-        let mut pauses = Pauses::default();
-        match self.rng.u8(..6) {
-            0 => pauses.scopes.push(Scope { topic, partition: None }),
-            1 => pauses.scopes.push(Scope { topic, partition: Some(partition.number) }),
-            2 => pauses.boundary = Some([(partition, limit)].into()),
-            _ => {}
-        }
-        self.redis.set_pauses(pauses, Token(self.rng.u64(1..)));
+        let part = Scope { topic, partition: self.rng.bool().then_some(partition.number) };
+        let change = match self.rng.u8(..12) {
+            0 => PauseChange::Pause(Scope::default()),
+            1..4 => PauseChange::Pause(part),
+            4 => PauseChange::Drain { boundary: [(partition, limit)].into(), paused: false },
+            5 | 6 => PauseChange::Resume(part),
+            _ => PauseChange::Resume(Scope::default()),
+        };
+        self.record_pause(change);
+    }
+
+    fn record_pause(&mut self, change: PauseChange) {
+        let mut history = self.redis.pause_history.clone();
+        history.record(change, self.now);
+        self.redis.merge_pauses(&history, Token(self.rng.u64(1..)));
+        self.promises.decided.pauses = None;
+    }
+
+    /// Loses all that Redis holds, the committer's lease included.
+    fn flush_redis(&mut self) {
+        self.redis.flush();
+        self.committer_lease = (0, 0);
     }
 }
 
@@ -167,14 +186,16 @@ impl World {
             heard_at: BTreeMap::new(),
             settings: settings::random(&mut rng, delivery),
             leader: (0, 0),
-            failovers: 0,
+            committer_lease: (0, 0),
+            state_topic: StateTopic { is_allowed: rng.u8(..4) > 0, ..StateTopic::default() },
             calm: false,
             rng,
         };
         env.promises.always_ordered = true;
         env.promises.at_most_once = delivery == Delivery::AtMostOnce;
-        // At-most-once relies on the lease that keeps a second committer from lowering the commit.
-        let committers = if env.promises.at_most_once { 1 } else { env.rng.usize(1..=2) };
+        // Without the state topic, a frozen committer can lower the commit that at-most-once needs.
+        let needs_one = env.promises.at_most_once && !env.state_topic.is_allowed;
+        let committers = if needs_one { 1 } else { env.rng.usize(1..=2) };
         env.configure(env.settings.clone());
         env.promises.unfinished.extend(partitions.iter().map(|of| (of.clone(), [].into())));
         let roles = [
@@ -201,45 +222,66 @@ impl World {
 
     pub fn run(&mut self) {
         (0..self.env.rng.usize(..200)).for_each(|_| self.produce());
-        while self.env.step < FAULTY_STEPS {
+        let quiet_at = self.env.rng.u64(..FAULTY_STEPS);
+        for step in 0..FAULTY_STEPS {
             if self.env.one_in(30) {
                 self.produce();
             }
+            if step == quiet_at && self.loses_data && self.env.state_topic.is_allowed {
+                self.lose_redis_after_a_quiet_moment();
+            }
             self.disturb_processes();
+            self.disturb_state_topic();
             self.disturb_servers();
-            self.step();
+            self.step(true);
         }
-        self.env.calm = true;
-        self.env.redis.set_pauses(Pauses::default(), Token(self.env.rng.u64(1..)));
+
+        (self.env.calm, self.env.state_topic.is_unreachable) = (true, false);
         while !self.is_drained() {
+            // The committer may still be restoring a pause.
+            if self.env.redis.paused || !self.env.redis.pauses.is_empty() {
+                self.env.record_pause(PauseChange::Resume(Scope::default()));
+            }
             let Env { step, promises, redis, kafka, .. } = &self.env;
             assert!(
-                *step < FAULTY_STEPS + DRAINING_STEPS,
-                "the queue does not drain: {:?} are unfinished, with {:?} and the commits {:?}",
+                *step < FAULTY_STEPS + QUIET_STEPS + DRAINING_STEPS,
+                "the queue does not drain: {:?} are unfinished, with {:?}, {:?} and the commits {:?}",
                 promises.unfinished,
                 redis.summary,
+                Vec::from_iter(redis.partitions.values().map(|opened| &opened.progress)),
                 Vec::from_iter(kafka.values().map(|log| (log.end, &log.commit))),
             );
-            self.step();
+            self.step(true);
         }
         self.env.effects.check_end_state(&self.env.kafka, self.env.promises.always_ordered);
     }
 
-    fn step(&mut self) {
+    fn lose_redis_after_a_quiet_moment(&mut self) {
+        (self.env.calm, self.env.state_topic.is_unreachable) = (true, false);
+        (0..QUIET_STEPS).for_each(|_| self.step(false));
+        let env = &mut self.env;
+        env.promises.note_decided(&env.redis);
+        (env.calm, env.promises.disturbed) = (false, true);
+        env.flush_redis();
+    }
+
+    /// Unless `is_working`, neither workers nor operators do anything.
+    fn step(&mut self, is_working: bool) {
         let env = &mut self.env;
         env.step += 1;
         let millis = env.rng.u64(..if env.calm { 40 } else { 10 });
         env.pass_time(millis);
         let pick = env.rng.usize(..self.replicas.len());
         let replica = &mut self.replicas[pick];
-        if replica.frozen_until <= env.step {
+        let is_worker = matches!(replica.role, Role::Worker | Role::Letters);
+        if replica.frozen_until <= env.step && (is_working || !is_worker) {
             replica.process.step(env);
         }
         let is_silent = |session: &&u64| env.heard_at[*session] + 2 * LEASE_STEPS < env.step;
         if let Some(&silent) = env.redis.sessions.keys().find(is_silent) {
             env.redis.revoke(silent);
         }
-        if env.step.is_multiple_of(if env.calm { 50 } else { 400 }) {
+        if is_working && env.step.is_multiple_of(if env.calm { 50 } else { 400 }) {
             let partition = env.any_partition();
             let progress = env.redis.partitions.get(&partition).map(|opened| &opened.progress);
             if let Some(held) = progress.and_then(|progress| progress.first_held.as_ref()) {
@@ -268,7 +310,7 @@ impl World {
             replica.frozen_until = env.step + env.rng.u64(..4 * LEASE_STEPS);
         } else if env.one_in(5 * self.crash_odds) {
             // The lease ends while its holder is still at work.
-            env.leader = (0, 0);
+            (env.leader, env.committer_lease) = ((0, 0), (0, 0));
         }
         if self.changes_settings && env.one_in(1_000) {
             let settings = settings::random(&mut env.rng, env.settings.delivery);
@@ -297,6 +339,18 @@ impl World {
         }
     }
 
+    fn disturb_state_topic(&mut self) {
+        let env = &mut self.env;
+        if env.one_in(if env.state_topic.is_unreachable { 200 } else { 1_500 }) {
+            env.state_topic.is_unreachable ^= true;
+        }
+        // At-most-once withstands a frozen committer only with the topic.
+        if self.loses_data && !env.promises.at_most_once && env.one_in(10_000) {
+            (env.state_topic.records, env.state_topic.id) = (None, env.state_topic.id + 1);
+            env.promises.decided = Decided::default();
+        }
+    }
+
     fn disturb_servers(&mut self) {
         let env = &mut self.env;
         if self.steps_clock && env.one_in(500) {
@@ -306,23 +360,24 @@ impl World {
         if let Some((redis, lives)) = self.standby.take_if(|_| env.one_in(30)) {
             // Under at-most-once the scripts notice another server, and drop all that it has.
             if env.promises.at_most_once {
-                env.redis.flush();
+                env.flush_redis();
             } else {
                 env.redis.fail_over(redis);
                 env.promises.lives = lives;
             }
-            env.failovers += 1;
         }
         if !(self.loses_data && env.one_in(800)) {
             return;
         }
         env.promises.disturbed = true;
         let partition = env.any_partition();
-        let commit = &mut env.kafka.get_mut(&partition).expect("it was just chosen").commit;
         let fault = env.rng.u8(..9);
-        env.effects.was_rewound |= matches!(fault, 4 | 5);
+        if matches!(fault, 4 | 5) {
+            (env.effects.was_rewound, env.promises.decided) = (true, Decided::default());
+        }
+        let commit = &mut env.kafka.get_mut(&partition).expect("it was just chosen").commit;
         match fault {
-            0 | 1 => env.redis.flush(),
+            0 | 1 => env.flush_redis(),
             2 | 3 => {
                 if let Some(batch) = env.rng.choice(env.redis.batches.values_mut()) {
                     batch.evicted = true;

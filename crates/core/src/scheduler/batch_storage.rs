@@ -49,8 +49,10 @@ impl BatchStorage {
             let (partition, is_finished) = (batch.partition, batch.unfinished == 0);
             partitions.insert(partition);
             if let Some(offset) = batch.needs_storing.then(|| batch.newest_finished()).flatten() {
-                let newest = &mut table.partitions[partition].newest_finished;
-                *newest = offset.max(*newest);
+                let last_finish = table.batch(handle).last_finish;
+                let state = &mut table.partitions[partition];
+                state.newest_finished = offset.max(state.newest_finished);
+                state.last_finish = last_finish.max(state.last_finish);
             }
             if is_finished {
                 self.cancel_timer(handle);

@@ -1,33 +1,45 @@
-//! At-most-once: a message may run only after Kafka's commit has passed it.
+//! At-most-once: a message may run only after Kafka has recorded that it may.
 //!
-//! The gate asks the committer to keep the commit about a second's work ahead of the workers.
-//! Whatever lies below the commit and is not known to be finished may have run, so after a loss of
-//! Redis it becomes a dead letter. The further ahead the commit is, the more such a loss costs.
+//! The gate chooses the next messages and asks the committer to *release* them. The committer names
+//! them in the checkpoint, commits past them, and confirms the request. After a loss of Redis, each
+//! released message that is not known to be finished becomes a dead letter. So the gate releases
+//! little at a time, and nothing that waits for a time or far back in its key's order.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::message_state::MessageState::{AwaitingCommit, Blocked, Following, Published, Ready};
+use super::key_order::KeyOrder;
+use super::message_state::MessageState::{AwaitingCommit, Published, Ready};
 use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
-use crate::{Offset, Priority, Timestamp};
+use crate::{LaneFronts, Offset, Offsets, Priority, Timestamp, Token};
 
-/// The fewest messages that a commit is asked to pass, if there are that many.
+/// The fewest messages that are released together, if there are that many.
 const SMALLEST_STEP: u64 = 32;
-/// How much work the commit is ahead by.
-const AHEAD: Duration = Duration::from_secs(1);
 
-/// One partition's commit, and the messages that wait for it.
+/// How much work is released together. The next step follows when half of it is left.
+pub(super) const STEP_TIME: Duration = Duration::from_millis(500);
+
+/// Messages by their offsets. An operator may since have given one up.
+type Messages = BTreeMap<Offset, MessageHandle>;
+
 #[derive(Debug, Default)]
 struct PartitionGate {
-    /// Kafka has confirmed a commit of this offset.
-    confirmed: Offset,
-    /// The committer is asked to commit this offset.
-    requested: Offset,
-    /// A commit of this offset would pass every message that waits for nothing else.
-    passes_all_runnable: Offset,
-    /// By priority, in the order of their offsets. An operator may since have given one up.
-    waiting: [VecDeque<(Offset, MessageHandle)>; Priority::LIMIT],
+    /// A commit of this offset passes every message that was ever requested.
+    commit: Offset,
+    released: BTreeSet<Offset>,
+    request: Option<(Token, Messages)>,
+    /// By priority, the messages that wait for nothing but their release.
+    waiting: [Messages; Priority::LIMIT],
+}
+
+/// What the committer must know of a partition's gate.
+#[derive(Debug, Default)]
+pub(super) struct GateState {
+    pub commit: Offset,
+    pub request: Option<Token>,
+    /// The unfinished messages that are released, or are about to be.
+    pub in_doubt: Offsets,
 }
 
 #[derive(Debug, Default)]
@@ -35,132 +47,160 @@ pub(super) struct CommitGate {
     partitions: BTreeMap<PartitionHandle, PartitionGate>,
     /// When the total of handled messages was last noted, and what it was then.
     noted: (Timestamp, u64),
-    handled_last_second: u64,
-    workers_idle: bool,
+    handled_last_step: u64,
+    /// A worker has found nothing to claim. That may have been before the last messages were
+    /// published, so it counts only for the lanes that Redis then shows to be empty.
+    heard_idle_worker: bool,
+    is_lane_empty: [bool; Priority::LIMIT],
 }
 
 impl CommitGate {
-    /// Makes a message wait if the commit has not passed it, and says whether it must wait.
+    /// Says whether a message that could otherwise run must wait for its release.
     pub fn keeps_back(&mut self, table: &MessageTable, message: MessageHandle) -> bool {
         let (offset, tracked) = (table.entry(message).offset, table.get(message));
-        if tracked.chain.is_none() {
-            self.note_runnable(table, message);
+        let is_released = self.gate_of(table, message).released.contains(&offset);
+        if !is_released && tracked.chain.is_none() {
+            self.note_runnable(table, message, tracked.priority);
         }
-        let gate = self.partitions.entry(table.batch(message.batch).partition).or_default();
-        if offset >= gate.confirmed {
-            let waiting = &mut gate.waiting[tracked.priority.index()];
-            waiting
-                .insert(waiting.partition_point(|(other, _)| *other < offset), (offset, message));
-        }
-        offset >= gate.confirmed
+        !is_released
     }
 
     /// Notes that no earlier message of its key is in this one's way.
-    pub fn note_runnable(&mut self, table: &MessageTable, message: MessageHandle) {
-        let gate = self.partitions.entry(table.batch(message.batch).partition).or_default();
-        gate.passes_all_runnable = gate.passes_all_runnable.max(table.entry(message).offset + 1);
+    pub fn note_runnable(&mut self, table: &MessageTable, message: MessageHandle, at: Priority) {
+        let offset = table.entry(message).offset;
+        self.gate_of(table, message).waiting[at.index()].insert(offset, message);
     }
 
-    /// Notes that a worker with a free slot has found nothing to claim.
-    pub fn note_idle_workers(&mut self) {
-        self.workers_idle = true;
+    /// Notes a message that an earlier prioritizer has handed out.
+    pub fn note_released(&mut self, table: &MessageTable, message: MessageHandle) {
+        let (offset, gate) = (table.entry(message).offset, self.gate_of(table, message));
+        gate.commit = gate.commit.max(offset + 1);
+        gate.released.insert(offset);
     }
 
-    /// Forgets which messages wait, but not what is committed.
-    pub fn forget_messages(&mut self) {
+    /// Ends the release of a message that has finished, or that will not run for a while.
+    pub fn withdraw(&mut self, table: &MessageTable, message: MessageHandle) {
+        self.gate_of(table, message).released.remove(&table.entry(message).offset);
+    }
+
+    /// Forgets which messages wait, but not which are released.
+    pub fn forget_waiting(&mut self) {
         self.partitions.values_mut().for_each(|gate| gate.waiting = Default::default());
     }
 
-    /// Takes in a commit that Kafka has confirmed, and returns the messages that it has passed.
+    pub fn note_idle_worker(&mut self) {
+        self.heard_idle_worker = true;
+    }
+
+    /// Call this with each step that publishes messages, which an idle worker will now claim.
+    pub fn note_published(&mut self) {
+        self.heard_idle_worker = false;
+    }
+
+    pub fn observe(&mut self, fronts: &LaneFronts) {
+        if std::mem::take(&mut self.heard_idle_worker) {
+            self.is_lane_empty = fronts.map(|front| front.is_none());
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        self.is_lane_empty.contains(&true).then_some(Timestamp(0))
+    }
+
+    /// Takes in the committer's confirmation of a request, and returns the messages that may run.
     pub fn confirm(
         &mut self,
         table: &MessageTable,
         partition: PartitionHandle,
-        offset: Offset,
+        request: Token,
     ) -> Vec<MessageHandle> {
         let gate = self.partitions.entry(partition).or_default();
-        gate.confirmed = gate.confirmed.max(offset);
-        let passed = gate.waiting.iter_mut().flat_map(|waiting| {
-            waiting.drain(..waiting.partition_point(|(other, _)| *other < offset))
-        });
-        let still_waits = |&(offset, message): &(Offset, MessageHandle)| {
-            // The handle of a message that was given up may have gone to another message since.
-            table.state_if_present(message) == Some(AwaitingCommit)
-                && (table.batch(message.batch).partition, table.entry(message).offset)
-                    == (partition, offset)
-        };
-        passed.filter(still_waits).map(|(_, message)| message).collect()
+        let (_, mut messages) = gate.request.take_if(|(id, _)| *id == request).unwrap_or_default();
+        messages.retain(|&offset, &mut message| still_waits(table, partition, (offset, message)));
+        gate.released.extend(messages.keys());
+        messages.into_values().collect()
     }
 
-    /// The offset that Kafka has confirmed, and the one that the committer is to commit.
-    pub fn commits(&self, partition: PartitionHandle) -> (Offset, Offset) {
-        let commits = |gate: &PartitionGate| (gate.confirmed, gate.requested.max(gate.confirmed));
-        self.partitions.get(&partition).map_or((0, 0), commits)
+    pub fn state(&self, partition: PartitionHandle) -> GateState {
+        let Some(gate) = self.partitions.get(&partition) else { return GateState::default() };
+        let requested = gate.request.iter().flat_map(|(_, messages)| messages.keys());
+        GateState {
+            commit: gate.commit,
+            request: gate.request.as_ref().map(|(id, _)| *id),
+            in_doubt: gate.released.iter().chain(requested).map(|&of| of..of + 1).collect(),
+        }
     }
 
-    /// Asks for a further commit for each priority that is running out of messages that may run.
-    /// Returns the partitions whose request has changed.
-    pub fn request_commits(
+    /// Requests more messages for each priority that is running out of them. Returns the partitions
+    /// that have a new request, which gets the id `id`.
+    pub fn request_releases(
         &mut self,
-        table: &MessageTable,
+        (table, keys): (&MessageTable, &mut KeyOrder),
+        id: Token,
         handled_total: u64,
         now: Timestamp,
     ) -> BTreeSet<PartitionHandle> {
-        let step = self.messages_per_second(handled_total, now).max(SMALLEST_STEP);
-        let workers_idle = std::mem::take(&mut self.workers_idle);
-        let mut changed = BTreeSet::new();
+        let step = self.messages_per_step(handled_total, now).max(SMALLEST_STEP);
+        let is_lane_empty = std::mem::take(&mut self.is_lane_empty);
+        let mut requests = BTreeMap::<_, Messages>::new();
         for priority in (0..Priority::LIMIT as u8).map(Priority) {
-            let passed = table.count(priority, &[Ready, Published, Following, Blocked]);
-            let is_running_out = passed < step / 2;
-            if table.count(priority, &[AwaitingCommit]) == 0 || !(workers_idle || is_running_out) {
+            let lane = priority.index();
+            if !is_lane_empty[lane] && table.count(priority, &[Ready, Published]) >= step / 2 {
                 continue;
             }
-            let has_waiting = |gate: &&PartitionGate| !gate.waiting[priority.index()].is_empty();
+            let has_waiting = |gate: &&PartitionGate| !gate.waiting[lane].is_empty();
             let sharing = self.partitions.values().filter(has_waiting).count().max(1);
             let share = step.div_ceil(sharing as u64) as usize;
             for (&partition, gate) in &mut self.partitions {
-                let waiting = &gate.waiting[priority.index()];
-                let Some(&(last, _)) = waiting.get(share - 1).or(waiting.back()) else { continue };
-                // An idle worker gains nothing from a commit that passes only more of a busy key.
-                let reaches_work = is_running_out || gate.passes_all_runnable > gate.confirmed;
-                if last >= gate.requested && reaches_work {
-                    gate.requested = last + 1;
-                    changed.insert(partition);
+                let mut chosen = Vec::new();
+                while gate.request.is_none()
+                    && chosen.len() < share
+                    && let Some((offset, message)) = gate.waiting[lane].pop_first()
+                {
+                    match still_waits(table, partition, (offset, message))
+                        .then(|| table.get(message))
+                    {
+                        Some(tracked) if let Some(chain) = tracked.chain => {
+                            chosen.extend(keys.next_to_release(table, chain, now));
+                        }
+                        Some(_) => chosen.push(message),
+                        None => {}
+                    }
+                }
+                for message in chosen {
+                    let offset = table.entry(message).offset;
+                    gate.commit = gate.commit.max(offset + 1);
+                    requests.entry(partition).or_default().insert(offset, message);
                 }
             }
+        }
+        let changed = requests.keys().copied().collect();
+        for (partition, messages) in requests {
+            self.partitions.entry(partition).or_default().request = Some((id, messages));
         }
         changed
     }
 
-    fn messages_per_second(&mut self, handled_total: u64, now: Timestamp) -> u64 {
+    fn gate_of(&mut self, table: &MessageTable, message: MessageHandle) -> &mut PartitionGate {
+        self.partitions.entry(table.batch(message.batch).partition).or_default()
+    }
+
+    fn messages_per_step(&mut self, handled_total: u64, now: Timestamp) -> u64 {
         let elapsed = now.since(self.noted.0);
-        if elapsed >= AHEAD || now < self.noted.0 {
-            self.handled_last_second = (handled_total - self.noted.1) / elapsed.as_secs().max(1);
+        if elapsed >= STEP_TIME || now < self.noted.0 {
+            let steps = elapsed.div_duration_f64(STEP_TIME).max(1.0);
+            self.handled_last_step = ((handled_total - self.noted.1) as f64 / steps) as u64;
             self.noted = (now, handled_total);
         }
-        self.handled_last_second.max(handled_total - self.noted.1)
+        self.handled_last_step.max(handled_total - self.noted.1)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::super::fixtures::{NOW, entry, table_of};
-    use super::*;
-
-    #[test]
-    fn the_commit_is_asked_to_stay_a_second_of_work_ahead() {
-        let (mut table, messages) = table_of(&Vec::from_iter((0..1_000).map(entry)));
-        let (mut gate, partition) = (CommitGate::default(), PartitionHandle::default());
-        for &message in &messages {
-            assert!(gate.keeps_back(&table, message));
-            table.set_state(message, AwaitingCommit);
-        }
-        assert_eq!(gate.request_commits(&table, 0, NOW), [partition].into());
-        assert_eq!(gate.commits(partition), (0, 32));
-
-        assert_eq!(gate.confirm(&table, partition, 32), messages[..32]);
-        assert!(!gate.keeps_back(&table, messages[31]));
-        gate.request_commits(&table, 200, NOW + AHEAD);
-        assert_eq!(gate.commits(partition), (32, 232));
-    }
+/// The handle of a message that was given up may have gone to another message since.
+fn still_waits(
+    table: &MessageTable,
+    partition: PartitionHandle,
+    (offset, message): (Offset, MessageHandle),
+) -> bool {
+    table.unfinished_at(partition, offset, message) && table.state(message) == AwaitingCommit
 }

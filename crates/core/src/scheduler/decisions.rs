@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use crate::{
-    BatchIndex, BatchState, CommandReply, PayloadId, Priority, Progress, Run, Summary, Timestamp,
-    Token, TracePoint, UnsettledCall, Usage,
+    BatchIndex, BatchState, CommandReply, JournalEntry, ParkedPage, Partition, PayloadId, Priority,
+    Progress, Run, Summary, Timestamp, Token, TracePoint, UnsettledCall, Usage,
 };
 
 /// One atomic change to a queue's state, to be applied in the order of the fields.
@@ -28,10 +28,16 @@ pub struct Decisions {
     pub needs_lane_fronts: bool,
     pub usage: Vec<Usage>,
     pub progress: Vec<Progress>,
+    /// One entry for each partition in `progress`.
+    pub journal: Vec<JournalEntry>,
+    /// The partitions whose restored state is no longer needed.
+    pub restored: Vec<Partition>,
     /// Calls whose end has become unknown, or with `None` known.
     pub unsettled: Vec<(Token, Option<UnsettledCall>)>,
     /// By the id of the command.
     pub replies: Vec<(Token, CommandReply)>,
+    /// By the id of the query.
+    pub parked_pages: Vec<(Token, ParkedPage)>,
     /// Sampled messages that have finished and now await their commit.
     pub finished_traces: Vec<TracePoint>,
     pub summary: Summary,
@@ -102,5 +108,6 @@ impl Decisions {
             && self.progress.is_empty()
             && self.unsettled.is_empty()
             && self.replies.is_empty()
+            && self.parked_pages.is_empty()
     }
 }

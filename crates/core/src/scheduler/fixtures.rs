@@ -69,7 +69,7 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
         more_coming: false,
         unknown_priorities: 0,
     };
-    let (owner, rules) = (table.partitions.update(position).unwrap(), settings().rules);
+    let (owner, rules) = (table.partitions.update(position, NOW).unwrap(), settings().rules);
     let mut messages = Vec::new();
     for entries in entries.chunks(BatchIndex::MAX_ENTRIES) {
         let numbered = entries.iter().zip(0..).map(|(of, ordinal)| IndexEntry { ordinal, ..*of });

@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use crate::{
-    BatchIndex, BatchState, Delivery, Event, IngestPosition, MessageRef, Order, Pauses,
-    PriorityRules, RetryPolicy, Settling, Summary, UnsettledCall,
+    BatchIndex, BatchState, Delivery, Event, IngestPosition, MessageRef, Order, Partition,
+    PartitionCheckpoint, Pauses, PriorityRules, RetryPolicy, Settling, Summary, UnsettledCall,
 };
 
 /// The settings of a queue that decide what runs next.
@@ -38,6 +38,8 @@ impl SchedulerSettings {
 pub struct Snapshot {
     pub summary: Summary,
     pub partitions: Vec<IngestPosition>,
+    /// The states that partitions were opened with, where those still say more than the cursors.
+    pub restored: Vec<(Partition, PartitionCheckpoint)>,
     pub batches: Vec<(BatchIndex, Option<BatchState>)>,
     /// The messages that workers have claimed and not reported.
     pub claimed: Vec<MessageRef>,

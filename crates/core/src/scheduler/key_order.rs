@@ -11,11 +11,12 @@ use std::num::NonZeroU32;
 
 use foldhash::HashMap;
 
+use super::commit_gate::STEP_TIME;
 use super::message_state::MessageState;
 use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
 use super::unsettled::{Allowed, UnsettledCalls};
-use crate::{Delivery, Offset, Order, Priority, Recall, RetryState, SchedulerSettings};
+use crate::{Delivery, Offset, Order, Priority, Recall, RetryState, SchedulerSettings, Timestamp};
 
 /// A position in [`KeyOrder::chains`], counted from 1 so that `Option<ChainId>` is small.
 pub(super) type ChainId = NonZeroU32;
@@ -55,6 +56,8 @@ struct Chain {
     /// Its messages below this offset were claimed by a worker that was lost. They are published
     /// one at a time, so that another loss shows which of them was running.
     one_by_one_below: Offset,
+    /// Under at-most-once, how many of its messages were last released together, and when.
+    released: (u32, Timestamp),
     /// Its first message is parked, and all those that were blocked have been parked behind it.
     is_parked: bool,
     is_changed: bool,
@@ -72,8 +75,8 @@ impl Chain {
 pub(super) struct KeyChanges {
     /// First messages that may now run, each with its chain's priority.
     pub ready: Vec<(MessageHandle, Priority)>,
-    /// First messages that wait for nothing but at-most-once's commit.
-    pub awaiting_commit: Vec<MessageHandle>,
+    /// Likewise those that wait for nothing but their release under at-most-once.
+    pub awaiting_commit: Vec<(MessageHandle, Priority)>,
     /// Runs that hold a chain which has since become more urgent.
     pub recalls: Vec<Recall>,
 }
@@ -227,7 +230,7 @@ impl KeyOrder {
                         table.set_state(first, MessageState::Blocked);
                     }
                 }
-                MessageState::AwaitingCommit => changes.awaiting_commit.push(first),
+                MessageState::AwaitingCommit => changes.awaiting_commit.push((first, priority)),
                 _ if state.is_parked() => park(chain, table),
                 _ => {}
             }
@@ -286,6 +289,29 @@ impl KeyOrder {
         }
         chain.published = chain.outstanding;
         chain.published
+    }
+
+    /// Under at-most-once, the messages to release together from the front of a chain: about as
+    /// many as its handler gets through in a step of the gate.
+    pub fn next_to_release(
+        &mut self,
+        table: &MessageTable,
+        id: ChainId,
+        now: Timestamp,
+    ) -> impl Iterator<Item = MessageHandle> {
+        let chain = &mut self.chains[index(id)];
+        let (count, then) = chain.released;
+        let pace = STEP_TIME.div_duration_f64(now.since(then)).min(2.0);
+        let limit = (f64::from(count) * pace).round().clamp(1.0, MAX_LIMIT.into()) as usize;
+        let front = chain.messages.iter().copied().take(limit);
+        let front = front.take_while(|&of| table.state(of) == MessageState::AwaitingCommit);
+        chain.released.0 = front.clone().count() as u32;
+        front
+    }
+
+    /// Notes that the chain's last release is confirmed. The wait for that says nothing of the pace.
+    pub fn note_released(&mut self, id: ChainId, now: Timestamp) {
+        self.chains[index(id)].released.1 = now;
     }
 
     /// Notes which run the messages of the last [`Self::publish`] go into, and lists them.

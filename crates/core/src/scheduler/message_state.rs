@@ -18,7 +18,7 @@ pub(super) enum MessageState {
     DeadLettering,
     /// Was given up under exactly-once, and waits for a worker to look for its receipt.
     CheckingReceipt,
-    /// Under at-most-once, waits for Kafka's commit to pass it.
+    /// Under at-most-once, waits until Kafka has recorded that it may run.
     AwaitingCommit,
     /// Waits for the end of a delay or of a backoff.
     AwaitingTime,

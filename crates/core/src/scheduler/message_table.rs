@@ -178,6 +178,19 @@ impl MessageTable {
         Some(batch.messages[batch.position(message.ordinal)?].state)
     }
 
+    /// For a handle that was kept for a while: whether it still stands for the unfinished message
+    /// at this offset.
+    pub fn unfinished_at(
+        &self,
+        partition: PartitionHandle,
+        offset: Offset,
+        message: MessageHandle,
+    ) -> bool {
+        self.state_if_present(message).is_some_and(|state| state != MessageState::Finished)
+            && (self.batch(message.batch).partition, self.entry(message).offset)
+                == (partition, offset)
+    }
+
     /// The name that runs and reports use for the message.
     pub fn reference(&self, message: MessageHandle) -> MessageRef {
         MessageRef { batch: self.batch(message.batch).index.id.batch, ordinal: message.ordinal }
@@ -229,8 +242,10 @@ impl MessageTable {
             batch.unfinished -= 1;
             batch.unfinished_bytes -= tracked.bytes;
             batch.needs_storing = true;
-            if !batch.retry_states.is_empty() {
-                batch.retry_states.remove(&message.ordinal);
+            if !batch.retry_states.is_empty()
+                && batch.retry_states.remove(&message.ordinal).is_some()
+            {
+                self.note_history_change(message);
             }
         }
     }
@@ -246,6 +261,12 @@ impl MessageTable {
         let batch = self.batch_mut(message.batch);
         batch.needs_storing = true;
         batch.retry_states.insert(message.ordinal, state);
+        self.note_history_change(message);
+    }
+
+    fn note_history_change(&mut self, message: MessageHandle) {
+        let (partition, offset) = (self.batch(message.batch).partition, self.entry(message).offset);
+        self.partitions[partition].changed_histories.push((offset, message));
     }
 
     #[inline]

@@ -17,15 +17,20 @@ mod dispatcher;
 mod fixtures;
 mod holds;
 mod inputs;
+mod journal;
 mod key_order;
 mod message_state;
 mod message_table;
+mod parked;
 mod partitions;
 mod progress;
+mod restored;
 mod retry;
 mod spans;
 mod unsettled;
 mod view;
+
+use std::collections::BTreeSet;
 
 use foldhash::HashSet;
 
@@ -35,18 +40,20 @@ pub use self::decisions::{BatchCopy, ClaimLimits, Decisions, Recall, WaitSpan};
 use self::dispatcher::{DispatchContext, Dispatcher};
 use self::holds::Holds;
 pub use self::inputs::{SchedulerSettings, Snapshot};
+use self::journal::Journal;
 use self::key_order::KeyOrder;
 use self::message_state::MessageState;
 use self::message_table::{MessageHandle, MessageTable};
 use self::partitions::PartitionHandle;
 use self::progress::ProgressSchedule;
+use self::restored::Restored;
 use self::retry::RetryRules;
 use self::unsettled::UnsettledCalls;
 pub use self::view::MessageView;
 use crate::{
-    Action, BatchIndex, BatchState, Command, CommandReply, CommittedOffset, Delivery, Disposition,
-    Event, IngestPosition, MessageRef, Outcome, Pauses, Reason, Report, RetryState, Run,
-    SettledCall, Timestamp, Token, Totals, UnsettledCall,
+    Action, BatchIndex, BatchState, Command, CommandReply, Delivery, Disposition, Event,
+    IngestPosition, MessageRef, Outcome, Pauses, Reason, Release, Report, RetryState, Run,
+    SettledCall, Timestamp, Token, Totals, UnfinishedOffsets, UnsettledCall,
 };
 
 /// Decides what may run next in one queue.
@@ -63,7 +70,10 @@ pub struct Scheduler {
     dispatcher: Dispatcher,
     storage: BatchStorage,
     progress: ProgressSchedule,
+    journal: Journal,
     totals: Totals,
+    /// See [`crate::Summary::version`].
+    version: u64,
     /// What has been decided since the last [`Self::take_decisions`].
     decisions: Decisions,
 }
@@ -85,7 +95,9 @@ impl Scheduler {
             dispatcher: Dispatcher::new(&settings),
             storage: BatchStorage::default(),
             progress: ProgressSchedule::default(),
+            journal: Journal::default(),
             totals: snapshot.summary.totals,
+            version: snapshot.summary.version,
             decisions: Decisions::default(),
             settings,
         };
@@ -93,6 +105,16 @@ impl Scheduler {
             // Unknown priorities were counted when the inbox first told of this position.
             scheduler.on_staged(IngestPosition { unknown_priorities: 0, ..position }, vec![], now);
         }
+        for (partition, state) in snapshot.restored {
+            if let Some(partition) = scheduler.table.partitions.find(&partition) {
+                let opened = &mut scheduler.table.partitions[partition];
+                if state.unfinished.furthest() > state.unfinished.position() {
+                    opened.newest_finished = state.unfinished.furthest() - 1;
+                }
+                opened.restored = Some(Restored::new(state));
+            }
+        }
+
         let mut in_runs: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
         in_runs.extend(snapshot.inbox.iter().flat_map(Event::messages));
         // A batch that the inbox announces is added when that event is handled, to keep the order.
@@ -102,7 +124,7 @@ impl Scheduler {
         batches.retain(|(index, _)| !announced.contains(&index.id.batch));
         batches.sort_by_key(|(index, _)| index.entries.first().map(|entry| entry.offset));
         scheduler.decisions.batch_lost = batches.len() as u64 != snapshot.summary.batches;
-        batches.into_iter().for_each(|batch| scheduler.add_batch(batch, &in_runs, now));
+        batches.into_iter().for_each(|batch| scheduler.add_batch(batch, false, &in_runs, now));
         snapshot.inbox.into_iter().for_each(|event| scheduler.handle(event, now));
         scheduler
     }
@@ -113,19 +135,30 @@ impl Scheduler {
             Event::Reported(report) => self.on_report(&report, now),
             Event::Revoked(claim) => self.on_worker_lost(&claim, now),
             Event::Recalled(run) => self.on_recalled(&run, now),
-            Event::Committed(commit) => self.on_commit(&commit, now),
-            // A worker that has only outrun the dispatcher needs no further commit.
+            Event::Released(release) => self.on_release(&release, now),
+            // A worker that has only outrun the dispatcher needs no further release.
             Event::WorkersIdle if self.dispatcher.has_backlog() => {}
-            Event::WorkersIdle => self.gate.iter_mut().for_each(CommitGate::note_idle_workers),
+            Event::WorkersIdle => self.gate.iter_mut().for_each(CommitGate::note_idle_worker),
             Event::Unsettled(call) => self.on_unsettled(call),
             Event::Settled(SettledCall { id, succeeded }) => self.settle(id, succeeded, now),
             Event::Command(command) => {
                 let reply = self.on_command(&command, now);
                 self.decisions.replies.push((command.id, reply));
             }
+            Event::JournalMissed => {
+                self.journal.restart();
+                self.report_all_progress();
+            }
+            Event::ParkedQuery(query) => {
+                let page = parked::page(&self.table, &query, now);
+                self.decisions.parked_pages.push((query.id, page));
+            }
             Event::PausesChanged(pauses) => self.on_pauses(pauses, now),
             Event::SettingsChanged(settings) => self.on_settings(*settings, now),
-            Event::LanesObserved(fronts) => self.dispatcher.observe(&fronts, now),
+            Event::LanesObserved(fronts) => {
+                self.dispatcher.observe(&fronts, now);
+                self.gate.iter_mut().for_each(|gate| gate.observe(&fronts));
+            }
         }
     }
 
@@ -140,14 +173,20 @@ impl Scheduler {
         let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules };
         self.dispatcher.dispatch(&mut cx, &mut decisions, now);
 
-        let request = |gate: &mut CommitGate| gate.request_commits(table, self.totals.handled, now);
-        let requests = self.gate.as_mut().map(request).unwrap_or_default();
-        let due = self.progress.take_due(requests, self.table.batch_count(), now).into_iter();
-        let (view, gate) = (self.view(), self.gate.as_ref());
-        decisions.progress =
-            due.map(|of| progress::of_partition(of, &view, gate, &self.totals)).collect();
+        let mut requests = BTreeSet::new();
+        if let Some(gate) = &mut self.gate {
+            if !decisions.runs.is_empty() {
+                gate.note_published();
+            }
+            let id = Token(self.random.u64(1..));
+            requests = gate.request_releases((table, keys), id, self.totals.handled, now);
+            self.version += requests.len() as u64;
+        }
+        for partition in self.progress.take_due(requests, self.table.batch_count(), now) {
+            self.report_progress(partition, &mut decisions);
+        }
         decisions.unsettled = self.unsettled.take_changes();
-        decisions.summary.totals = self.totals;
+        (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         decisions
@@ -159,6 +198,7 @@ impl Scheduler {
             self.holds.next_deadline(),
             self.unsettled.next_deadline().map(|(deadline, _)| deadline),
             self.dispatcher.next_deadline(),
+            self.gate.as_ref().and_then(CommitGate::next_deadline),
             self.storage.next_deadline(),
             self.progress.next_deadline(),
         ];
@@ -180,7 +220,9 @@ impl Scheduler {
         }
         changes.recalls.into_iter().for_each(|recall| self.dispatcher.recall(recall));
         if let Some(gate) = &mut self.gate {
-            changes.awaiting_commit.into_iter().for_each(|of| gate.note_runnable(&self.table, of));
+            for (message, priority) in changes.awaiting_commit {
+                gate.note_runnable(&self.table, message, priority);
+            }
         }
     }
 
@@ -204,19 +246,20 @@ impl Scheduler {
 impl Scheduler {
     fn on_staged(&mut self, position: IngestPosition, batches: Vec<BatchIndex>, now: Timestamp) {
         let unknown_priorities = position.unknown_priorities;
-        if let Some(partition) = self.table.partitions.update(position) {
+        if let Some(partition) = self.table.partitions.update(position, now) {
             self.totals.unknown_priorities += unknown_priorities;
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
         }
         for index in batches {
             self.totals.staged += index.entries.len() as u64;
-            self.add_batch((index, None), &HashSet::default(), now);
+            self.add_batch((index, None), true, &HashSet::default(), now);
         }
     }
 
     fn on_report(&mut self, report: &Report, now: Timestamp) {
         self.totals.handled += report.handled;
+        self.version += report.others.len() as u64;
         self.totals.busy = self.totals.busy.saturating_add(report.busy);
         if !report.letters {
             self.dispatcher.note_report(report, now);
@@ -283,22 +326,28 @@ impl Scheduler {
         }
     }
 
-    fn on_commit(&mut self, commit: &CommittedOffset, now: Timestamp) {
-        let partitions = &self.table.partitions;
-        let is_current = |&of: &PartitionHandle| {
-            partitions[of].position.unstaged.generation == commit.generation
-        };
-        if let Some(partition) = partitions.find(&commit.partition).filter(is_current)
+    fn on_release(&mut self, release: &Release, now: Timestamp) {
+        if let Some(partition) = self.table.partitions.find(&release.partition)
             && let Some(gate) = &mut self.gate
         {
             self.progress.note_changes([partition]);
-            for message in gate.confirm(&self.table, partition, commit.offset) {
+            for message in gate.confirm(&self.table, partition, release.request) {
+                self.table
+                    .get(message)
+                    .chain
+                    .into_iter()
+                    .for_each(|of| self.keys.note_released(of, now));
                 self.place(message, MessageState::Blocked, now);
             }
         }
     }
 
     fn on_unsettled(&mut self, call: UnsettledCall) {
+        // Redis may have gone back to an older state, from which some messages will run again.
+        if call.of.is_none() {
+            self.version += UnfinishedOffsets::RESTART_STEP;
+            self.report_all_progress();
+        }
         // A worker cannot tell which messages are exempt from their key's order.
         let staged = call.of.as_ref().and_then(|of| self.table.find(of.message));
         if staged.is_none_or(|message| self.table.get(message).chain.is_some()) {
@@ -316,6 +365,7 @@ impl Scheduler {
             }
         };
         if !is_needless {
+            self.version += 1;
             self.record(message, now, |rules, history| {
                 rules.after_command(history, command.action)
             });
@@ -330,8 +380,7 @@ impl Scheduler {
 
     fn on_pauses(&mut self, pauses: Pauses, now: Timestamp) {
         // A drain counts on the progress being complete once this event has left the inbox.
-        self.progress.note_changes(self.table.partitions.handles());
-        self.progress.hurry();
+        self.report_all_progress();
         if pauses != *self.holds.pauses() {
             self.place_all(pauses, now);
         }
@@ -346,12 +395,44 @@ impl Scheduler {
     }
 }
 
+/// What the committer is told.
+impl Scheduler {
+    fn report_all_progress(&mut self) {
+        self.progress.note_changes(self.table.partitions.handles());
+        self.progress.hurry();
+    }
+
+    fn report_progress(&mut self, partition: PartitionHandle, decisions: &mut Decisions) {
+        let state = &mut self.table.partitions[partition];
+        let unstaged = &state.position.unstaged;
+        let dropped =
+            state.restored.as_mut().map(|of| of.drop_passed(unstaged)).unwrap_or_default();
+        if state.restored.take_if(|restored| restored.is_used_up(unstaged)).is_some() {
+            decisions.restored.push(state.position.partition.clone());
+        }
+        let gate = self.gate.as_ref().map(|gate| gate.state(partition));
+        let exact = progress::exact_state(&self.table, partition, gate.as_ref(), self.version);
+        self.progress.note_ranges(exact.unfinished.range_count());
+        let progress = progress::of_partition(&self.view(), (partition, &exact), gate.as_ref());
+        decisions.progress.push(progress);
+        let id = Token(self.random.u64(..));
+        decisions.journal.push(self.journal.entry(
+            &mut self.table,
+            (partition, exact),
+            dropped,
+            id,
+        ));
+    }
+}
+
 /// A message's way from one part to the next.
 impl Scheduler {
-    /// Those of the batch's messages that are in `in_runs` will come back with an event.
+    /// A batch `is_new` if no prioritizer has taken it in before. Those of its messages that are in
+    /// `in_runs` will come back with an event.
     fn add_batch(
         &mut self,
         (index, stored): (BatchIndex, Option<BatchState>),
+        is_new: bool,
         in_runs: &HashSet<MessageRef>,
         now: Timestamp,
     ) {
@@ -367,8 +448,12 @@ impl Scheduler {
         };
         let invalid = index.invalid.clone();
         let batch = self.table.insert(partition, (index, stored), &self.settings.rules, now);
-        let committed_ahead = self.table.partitions[partition].position.unstaged.committed_ahead;
+        let may_have_past =
+            self.gate.is_some() || self.table.partitions[partition].restored.is_some();
         for message in Vec::from_iter(self.table.messages_of(batch)) {
+            if is_new && may_have_past {
+                self.restore_history(message, now);
+            }
             if let Some(invalid) = invalid.get(&message.ordinal)
                 && self.table.retry_state(message).is_none()
             {
@@ -381,16 +466,24 @@ impl Scheduler {
                 self.adopt(message);
                 continue;
             }
-            if self.gate.is_some()
-                && self.table.entry(message).offset < committed_ahead
-                && self.table.disposition_and_due(message).0 == Disposition::Run
-            {
-                let error = "Redis was lost after it may have been handed out";
-                self.record(message, now, |rules, state| {
-                    rules.give_up(state, Reason::Unknown, error)
-                });
-            }
             self.place(message, waiting, now);
+        }
+    }
+
+    /// Gives a message the history that it had before its partition was opened.
+    fn restore_history(&mut self, message: MessageHandle, now: Timestamp) {
+        let (partition, offset) =
+            (self.table.batch(message.batch).partition, self.table.entry(message).offset);
+        let state = &mut self.table.partitions[partition];
+        let may_have_run = self.gate.is_some()
+            && offset < state.position.unstaged.committed_ahead
+            && state.restored.as_ref().is_none_or(|restored| restored.in_doubt.contains(offset));
+        if let Some(history) = state.restored.as_mut().and_then(|of| of.take_history(offset)) {
+            self.table.set_retry_state(message, history);
+        }
+        if may_have_run && self.table.disposition_and_due(message).0 == Disposition::Run {
+            let error = "Redis was lost after it may have been handed out";
+            self.record(message, now, |rules, state| rules.give_up(state, Reason::Unknown, error));
         }
     }
 
@@ -399,7 +492,7 @@ impl Scheduler {
         self.holds = Holds::new(pauses);
         self.keys = KeyOrder::new(&self.settings);
         self.dispatcher.reset(&self.settings);
-        self.gate.iter_mut().for_each(CommitGate::forget_messages);
+        self.gate.iter_mut().for_each(CommitGate::forget_waiting);
         self.table.reset_labels(&self.settings.rules);
         self.table.partitions.handles().for_each(|partition| self.note_unread(partition, now));
         for message in Vec::from_iter(self.table.messages()) {
@@ -441,12 +534,18 @@ impl Scheduler {
                 MessageState::Ready
             }
         };
+        if let (Some(gate), MessageState::AwaitingTime | MessageState::Paused) =
+            (&mut self.gate, state)
+        {
+            gate.withdraw(table, message);
+        }
         self.table.set_state(message, state);
         tracked.chain.into_iter().for_each(|chain| self.keys.review(chain));
     }
 
     /// Gives a state to a message that is in a run which this dispatcher does not know.
     fn adopt(&mut self, message: MessageHandle) {
+        self.gate.iter_mut().for_each(|gate| gate.note_released(&self.table, message));
         let state = match (self.table.get(message).chain, self.table.disposition_and_due(message).0)
         {
             (Some(chain), _) => self.keys.adopt_published(chain),
@@ -478,6 +577,10 @@ impl Scheduler {
     #[inline]
     fn finish(&mut self, message: MessageHandle, as_dead_letter: bool, now: Timestamp) {
         *if as_dead_letter { &mut self.totals.dead } else { &mut self.totals.done } += 1;
+        self.version += 1;
+        if let Some(gate) = &mut self.gate {
+            gate.withdraw(&self.table, message);
+        }
         self.keys.remove(&self.table, message);
         self.decisions.finished_traces.extend(spans::point(&self.table, message, now));
         self.table.batch_mut(message.batch).last_finish = now;

@@ -8,7 +8,8 @@ use std::ops::{Index, IndexMut};
 
 use foldhash::HashMap;
 
-use super::message_table::BatchHandle;
+use super::message_table::{BatchHandle, MessageHandle};
+use super::restored::Restored;
 use crate::{IngestPosition, Offset, Partition, Timestamp};
 
 /// A short name for a partition. It is valid for as long as the scheduler lives.
@@ -25,6 +26,12 @@ pub(super) struct PartitionState {
     pub last_queued_at: Timestamp,
     /// The highest offset that is known to be finished, or -1.
     pub newest_finished: Offset,
+    /// When a message last finished, or else when the scheduler heard of the partition.
+    pub last_finish: Timestamp,
+    /// The state that it was opened with, until its ingestor has passed all that this mentions.
+    pub restored: Option<Restored>,
+    /// The messages whose history has changed or ended since the last entry of the journal.
+    pub changed_histories: Vec<(Offset, MessageHandle)>,
 }
 
 #[derive(Debug, Default)]
@@ -37,7 +44,7 @@ impl Partitions {
     /// Takes in an ingestor's position. `None` if the position is from an earlier epoch of the
     /// partition, and so out of date. It cannot be from a later one, because opening a partition
     /// again makes the prioritizer start a new scheduler.
-    pub fn update(&mut self, position: IngestPosition) -> Option<PartitionHandle> {
+    pub fn update(&mut self, position: IngestPosition, now: Timestamp) -> Option<PartitionHandle> {
         if let Some(handle) = self.find(&position.partition) {
             let known = &mut self[handle].position;
             return (known.epoch == position.epoch).then(|| *known = position).and(Some(handle));
@@ -49,6 +56,9 @@ impl Partitions {
             batches: BTreeSet::new(),
             last_queued_at: Timestamp(0),
             newest_finished: -1,
+            last_finish: now,
+            restored: None,
+            changed_histories: Vec::new(),
         });
         Some(handle)
     }

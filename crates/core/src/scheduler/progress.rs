@@ -6,18 +6,18 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::commit_gate::CommitGate;
+use super::commit_gate::GateState;
 use super::message_state::MessageState;
-use super::message_table::MessageHandle;
+use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
 use super::view::MessageView;
-use crate::{Offsets, Progress, Timestamp, Totals};
+use crate::{Offsets, PartitionCheckpoint, Progress, Timestamp};
 
-/// How many ranges of unfinished offsets a partition's progress keeps. A commit holds fewer.
-const MAX_RANGES: usize = 1024;
 const INTERVAL: Duration = Duration::from_millis(100);
-/// Working out the progress visits every batch, so the interval grows by this for each.
+/// Working out the progress visits every batch and every range of unfinished offsets, so the
+/// interval grows by this for each.
 const INTERVAL_PER_BATCH: Duration = Duration::from_micros(5);
+const INTERVAL_PER_RANGE: Duration = Duration::from_nanos(500);
 
 /// Which partitions' progress is out of date, and when it is next written.
 #[derive(Debug, Default)]
@@ -54,34 +54,41 @@ impl ProgressSchedule {
         urgent
     }
 
+    /// Puts the next progress off, after one that had this many ranges.
+    pub fn note_ranges(&mut self, count: usize) {
+        let delay = INTERVAL_PER_RANGE * count as u32;
+        self.next.0 += delay.as_millis() as u64;
+    }
+
     pub fn next_deadline(&self) -> Option<Timestamp> {
         (!self.changed.is_empty()).then_some(self.next)
     }
 }
 
-/// A partition's progress: what its ingestor has not staged, and what is staged and not finished.
-pub(super) fn of_partition(
+/// A partition's exact state, apart from its histories. Unfinished is what its ingestor has not
+/// staged, and what is staged and not finished.
+pub(super) fn exact_state(
+    table: &MessageTable,
     partition: PartitionHandle,
-    view: &MessageView<'_>,
-    gate: Option<&CommitGate>,
-    totals: &Totals,
-) -> Progress {
-    let (table, state) = (view.table, &view.table.partitions[partition]);
-    let mut unfinished = state.position.unstaged.clone();
-    unfinished.version += totals.done + totals.dead;
-    let (confirmed_commit, requested) = gate.map_or((0, 0), |gate| gate.commits(partition));
-    unfinished.committed_ahead = gate.map_or(0, |_| unfinished.committed_ahead.max(requested));
+    gate: Option<&GateState>,
+    version: u64,
+) -> PartitionCheckpoint {
+    let state = &table.partitions[partition];
+    let mut unstaged = state.position.unstaged.clone();
+    state.restored.iter().for_each(|restored| restored.offsets.narrow(&mut unstaged));
+    unstaged.committed_ahead = gate.map_or(0, |_| unstaged.committed_ahead);
+    let PartitionCheckpoint { mut unfinished, mut in_doubt, histories } = unstaged.into();
+    if let Some(gate) = gate {
+        state.restored.iter().for_each(|of| in_doubt = in_doubt.intersection(&of.in_doubt));
+        in_doubt = Offsets::union([&in_doubt, &gate.in_doubt]);
+        unfinished.committed_ahead = unfinished.committed_ahead.max(gate.commit);
+    }
+    unfinished.version += version;
 
     let mut by_cursor: Vec<_> =
         unfinished.by_cursor.iter().map(|of| of.ranges().to_vec()).collect();
-    let (mut firsts, mut held) = (Vec::new(), Vec::new());
-    for handle in table.batches_of(partition) {
-        let batch = table.batch(handle);
+    for batch in table.batches_of(partition).map(|handle| table.batch(handle)) {
         let Some((first, _)) = batch.unfinished().next() else { continue };
-        let message = |ordinal| MessageHandle { batch: handle, ordinal };
-        firsts.push(message(first.ordinal));
-        let failed = batch.retry_states.keys().copied().map(message);
-        held.extend(failed.filter(|&message| table.state(message) == MessageState::Held));
         // Where each priority has a cursor, a batch holds one priority and belongs to its cursor.
         // A batch that was staged under other rules may hold records of any cursor.
         let has_own_cursor = batch.index.rules_hash == unfinished.rules_hash && by_cursor.len() > 1;
@@ -91,20 +98,39 @@ pub(super) fn of_partition(
             }
         }
     }
-    let limit = MAX_RANGES / by_cursor.len().max(1);
     unfinished.by_cursor = by_cursor.into_iter().map(Offsets::from).collect();
-    unfinished.by_cursor.iter_mut().for_each(|offsets| offsets.join_highest(limit));
+    PartitionCheckpoint { unfinished, in_doubt, histories }
+}
+
+/// The short form of a partition's state, with the messages that hold it back.
+pub(super) fn of_partition(
+    view: &MessageView<'_>,
+    (partition, exact): (PartitionHandle, &PartitionCheckpoint),
+    gate: Option<&GateState>,
+) -> Progress {
+    let (table, state) = (view.table, &view.table.partitions[partition]);
+    let progress = Progress::opened(state.position.partition.clone(), exact);
+    let mut has_histories = state.restored.as_ref().is_some_and(|of| !of.histories.is_empty());
+    let (mut firsts, mut held) = (Vec::new(), Vec::new());
+    for handle in table.batches_of(partition) {
+        let batch = table.batch(handle);
+        let message = |ordinal| MessageHandle { batch: handle, ordinal };
+        firsts.extend(batch.unfinished().next().map(|(first, _)| message(first.ordinal)));
+        let failed = batch.retry_states.keys().copied().map(message);
+        held.extend(failed.filter(|&message| table.state(message) == MessageState::Held));
+        has_histories |= !batch.retry_states.is_empty();
+    }
 
     let offset = |message: &MessageHandle| table.entry(*message).offset;
-    let holder = firsts.into_iter().find(|first| offset(first) == unfinished.position());
+    let holder = firsts.into_iter().find(|first| offset(first) == exact.unfinished.position());
     Progress {
-        partition: state.position.partition.clone(),
+        needs_checkpoint: progress.needs_checkpoint || has_histories,
         holder: holder.map(|message| view.details_of(message)),
         held: held.len() as u64,
         first_held: held.into_iter().min_by_key(offset).map(|message| view.details_of(message)),
         newest_finished: state.newest_finished,
-        confirmed_commit,
-        unfinished,
+        release_request: gate.and_then(|gate| gate.request),
+        ..progress
     }
 }
 

@@ -1,10 +1,13 @@
 //! Tests of the crate's rules through its public API: property tests with a fixed seed, and
 //! examples of scheduling.
 
+mod at_most_once;
 mod batch_storage;
 mod budget;
+mod checkpoint;
 mod cursors;
 mod offsets;
+mod pause_history;
 mod pauses;
 mod position;
 mod queue;

@@ -33,6 +33,16 @@ proptest! {
     }
 
     #[test]
+    fn two_sets_combine_as_plain_ones_do(one in ranges(), other in ranges()) {
+        let (a, b) = (plain(&one), plain(&other));
+        let (one, other) = (Offsets::from(one), Offsets::from(other));
+        assert_same(&one.intersection(&other), &(&a & &b));
+        assert_same(&one.difference(&other), &(&a - &b));
+        assert_same(&one.symmetric_difference(&other), &(&a ^ &b));
+        assert_eq!(one.next_from(50), a.range(50..).next().copied());
+    }
+
+    #[test]
     fn a_limit_splits_a_set(ranges in ranges(), limit in 0..110i64) {
         let mut lower = plain(&ranges);
         let upper = lower.split_off(&limit);

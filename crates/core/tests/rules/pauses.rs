@@ -11,7 +11,7 @@ use proptest::sample::select;
 use crate::cursors::TOPIC;
 use crate::queue::{NORMAL, TestQueue, message, settings};
 
-fn scope() -> impl Strategy<Value = Scope> {
+pub fn scope() -> impl Strategy<Value = Scope> {
     let topic = select(vec![None, Some("a".to_owned()), Some("b".to_owned())]);
     (topic, select(vec![None, Some(0), Some(1)]))
         .prop_map(|(topic, partition)| Scope { topic, partition })

@@ -110,7 +110,7 @@ impl TestQueue {
     }
 
     pub fn report(&mut self, offset: Offset, outcome: Outcome) {
-        let mut report = Report::default();
+        let mut report = Report { handled: 1, ..Report::default() };
         report.push(self.messages[&offset], outcome);
         self.handle(Event::Reported(report));
     }

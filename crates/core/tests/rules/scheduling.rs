@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Action, CommittedOffset, Delivery, Event, IndexEntry, IngestPosition, Lane, Order, Outcome,
-    Reason, Recall, Scheduler, SchedulerSettings, Snapshot,
+    Action, Delivery, Event, IndexEntry, IngestPosition, Lane, Order, Outcome, Reason, Recall,
+    Scheduler, SchedulerSettings, Snapshot,
 };
 
 use crate::cursors::TOPIC;
@@ -195,32 +195,6 @@ fn under_exactly_once_a_crashed_message_dies_only_without_a_receipt() {
 }
 
 #[test]
-fn at_most_once_does_not_commit_on_while_released_messages_wait_for_their_key() {
-    let mut queue = TestQueue::new(SchedulerSettings {
-        delivery: Delivery::AtMostOnce,
-        ..settings(Order::Key)
-    });
-    let (mut decisions, mut ahead) = (queue.stage(&Vec::from_iter((0..1_000).map(message))), 0);
-    for _ in 0..10 {
-        ahead =
-            decisions.progress.last().map_or(ahead, |progress| progress.unfinished.committed_ahead);
-        let partition = staged(0).partition;
-        queue.handle(Event::Committed(CommittedOffset { partition, generation: 0, offset: ahead }));
-        decisions = queue.wait(200);
-    }
-    assert_eq!(ahead, 32);
-
-    // An idle worker moves the commit further only if that releases a message of another key.
-    queue.handle(Event::WorkersIdle);
-    assert!(
-        queue.decide().progress.iter().all(|progress| progress.unfinished.committed_ahead == 32)
-    );
-    queue.stage(&[IndexEntry { key: 2, ..message(1_000) }]);
-    queue.handle(Event::WorkersIdle);
-    assert_eq!(queue.decide().progress[0].unfinished.committed_ahead, 64);
-}
-
-#[test]
 fn new_settings_apply_to_what_is_staged_and_wait_for_what_is_running() {
     let mut queue = TestQueue::new(settings(Order::None));
     queue.stage(&[0, 1].map(message));
@@ -230,23 +204,4 @@ fn new_settings_apply_to_what_is_staged_and_wait_for_what_is_running() {
     queue.report(0, Outcome::Done);
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(USUAL, vec![1, 2])]);
-}
-
-#[test]
-fn at_most_once_does_not_commit_on_for_a_worker_that_has_only_emptied_the_window() {
-    let once = SchedulerSettings {
-        delivery: Delivery::AtMostOnce,
-        min_window: 4,
-        ..settings(Order::None)
-    };
-    let mut queue = TestQueue::new(once);
-    queue.stage(&Vec::from_iter((0..1_000).map(message)));
-    queue.handle(Event::Committed(CommittedOffset {
-        partition: staged(0).partition,
-        generation: 0,
-        offset: 32,
-    }));
-    queue.decide();
-    queue.handle(Event::WorkersIdle);
-    assert_eq!(queue.wait(1_000).progress[0].unfinished.committed_ahead, 32);
 }

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    CursorRules, Cursors, DrainBoundary, Offset, Offsets, Priority, PriorityRules, RuleSpan, Token,
-    TopicId,
+    CursorRules, Cursors, DrainBoundary, Offset, Offsets, Priority, PriorityRules, ReadEnd,
+    RuleSpan, Token, TopicId,
 };
 
 use crate::layout::struct_layout;
 use crate::stored::stored_as_postcard;
 
-stored_as_postcard!(Cursors, "cursor", version 1, if Cursors::is_sound);
+stored_as_postcard!(Cursors, "cursor", version 2, from 1 crate::format_1::cursors, if Cursors::is_sound);
 stored_as_postcard!(DrainBoundary, "boundary", version 1);
 
-struct_layout!(Cursors as CursorsV1 {
+struct_layout!(Cursors as CursorsV2 {
     generation: u32,
     epoch: Token,
     topic_id: TopicId,
@@ -21,9 +21,10 @@ struct_layout!(Cursors as CursorsV1 {
     passed_over: u64,
     committed_ahead: Offset,
     version: u64,
-});
+    read_end: Option<ReadEnd>,
+} without restored);
 
-struct_layout!(RuleSpan as RuleSpanV1 {
+struct_layout!(RuleSpan as RuleSpanV2 {
     cursor_rules: CursorRules,
     hash: u64,
     end: Offset,

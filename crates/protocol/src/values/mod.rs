@@ -2,7 +2,7 @@
 //! published messages have files of their own beside this module.
 //!
 //! A released layout never changes, because users' data must open in every later release. A type
-//! that needs another layout gets a new version, and its `decode` goes on reading the old one.
+//! that needs another layout gets a new version, and `format_1.rs` goes on reading the old one.
 
 /// Which messages of a batch have finished or failed.
 mod batch_state;

@@ -36,15 +36,23 @@ struct_layout!(MessageRef as MessageRefV1 { batch: BatchId, ordinal: u16 });
 struct_layout!(Partition as PartitionV1 { topic: Arc<str>, number: i32 });
 struct_layout!(Scope as ScopeV1 { topic: Option<String>, partition: Option<i32> });
 
-/// The start and the end of each range.
+/// The distances from one edge of the ranges to the next, which usually take one byte each. If
+/// their number is odd, the last range has no end.
 impl HasLayout for Offsets {
-    type Layout = Vec<(Offset, Offset)>;
+    type Layout = Vec<u64>;
 
-    fn to_layout(&self) -> Self::Layout {
-        self.ranges().iter().map(|range| (range.start, range.end)).collect()
+    fn to_layout(&self) -> Vec<u64> {
+        let step =
+            |last: &mut Offset, edge: Offset| Some(edge.abs_diff(std::mem::replace(last, edge)));
+        self.edges().filter(|&edge| edge != Offset::MAX).scan(0, step).collect()
     }
 
-    fn from_layout(layout: Self::Layout) -> Self {
-        layout.into_iter().map(|(start, end)| start..end).collect()
+    fn from_layout(steps: Vec<u64>) -> Self {
+        let mut edge: Offset = 0;
+        let mut next = |step: Option<&u64>| {
+            edge = step.map_or(Offset::MAX, |&step| edge.saturating_add_unsigned(step));
+            edge
+        };
+        steps.chunks(2).map(|steps| next(steps.first())..next(steps.get(1))).collect()
     }
 }

@@ -4,35 +4,38 @@ use std::time::Duration;
 
 use offramp_core::{
     MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, PriorityCounts,
-    Progress, Reason, RetryState, Summary, Timestamp, TopicId, Totals, TraceContext, TracePoint,
-    UnfinishedOffsets, WaitingFor,
+    Progress, ReadEnd, Reason, RetryState, Summary, Timestamp, Token, TopicId, Totals,
+    TraceContext, TracePoint, UnfinishedOffsets, WaitingFor,
 };
 
 use crate::layout::{enum_layout, struct_layout};
 use crate::stored::stored_as_postcard;
 
-stored_as_postcard!(Progress, "progress record", version 1);
-stored_as_postcard!(Summary, "summary", version 1);
+stored_as_postcard!(Progress, "progress record", version 2, from 1 crate::format_1::progress);
+stored_as_postcard!(Summary, "summary", version 2, from 1 crate::format_1::summary);
 stored_as_postcard!(TracePoint, "trace context", version 1);
 
-struct_layout!(Progress as ProgressV1 {
+struct_layout!(Progress as ProgressV2 {
     partition: Partition,
     unfinished: UnfinishedOffsets,
+    needs_checkpoint: bool,
     holder: Option<MessageDetails>,
     held: u64,
     first_held: Option<MessageDetails>,
     newest_finished: Offset,
-    confirmed_commit: Offset,
+    release_request: Option<Token>,
 });
 
-struct_layout!(UnfinishedOffsets as UnfinishedOffsetsV1 {
+struct_layout!(UnfinishedOffsets as UnfinishedOffsetsV2 {
     generation: u32,
     topic_id: TopicId,
     rules_hash: u64,
     by_cursor: Vec<Offsets>,
     committed_ahead: Offset,
     version: u64,
+    read_end: Option<ReadEnd>,
 });
+struct_layout!(ReadEnd as ReadEndV1 { offset: Offset, leader_epoch: i32 });
 
 struct_layout!(MessageDetails as MessageDetailsV1 {
     offset: Offset,
@@ -54,8 +57,9 @@ enum_layout!(WaitingFor as WaitingForV1 {
     Resume,
 });
 
-struct_layout!(Summary as SummaryV1 {
+struct_layout!(Summary as SummaryV2 {
     totals: Totals,
+    version: u64,
     batches: u64,
     unread_priority: Option<Priority>,
     priorities: Vec<PriorityCounts>,

@@ -3,6 +3,8 @@
 //! Most formats are positional, so within a value no two fields of one type are equal: swapping
 //! them must change what is read.
 
+mod checkpoint;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
@@ -33,7 +35,16 @@ pub struct FormatSample {
 }
 
 pub fn all() -> Vec<FormatSample> {
-    let parts = [batches(), runs(), partitions(), events(), operations(), payloads(), letters()];
+    let parts = [
+        batches(),
+        runs(),
+        partitions(),
+        checkpoint::all(),
+        events(),
+        operations(),
+        payloads(),
+        letters(),
+    ];
     parts.into_iter().flatten().collect()
 }
 
@@ -82,6 +93,7 @@ fn unfinished() -> UnfinishedOffsets {
         by_cursor: vec![vec![10..12, 20..21, 300..Offset::MAX].into(), Offsets::from_start(15)],
         committed_ahead: 11,
         version: 700,
+        read_end: None,
     }
 }
 
@@ -196,6 +208,7 @@ fn cursors() -> Cursors {
     // The hash of the rules is stored too, so this sample also fails if the hash function changes.
     let unfinished = UnfinishedOffsets { rules_hash: per_priority.hash(), ..unfinished() };
     let mut cursors = Cursors::open(&unfinished, &per_priority, Token(5));
+    (cursors.spans[0].cursors, cursors.restored) = (unfinished.by_cursor, None);
     cursors.relabel(&CursorRules { rules: PriorityRules::default(), single_cursor: true });
     cursors
 }
@@ -218,7 +231,8 @@ fn progress(waiting_for: WaitingFor) -> Progress {
         held: 2,
         first_held: None,
         newest_finished: 299,
-        confirmed_commit: 8,
+        needs_checkpoint: false,
+        release_request: None,
     }
 }
 
@@ -243,6 +257,7 @@ fn partitions() -> Vec<FormatSample> {
     };
     let summary = Summary {
         totals,
+        version: 5,
         batches: 13,
         unread_priority: Some(Priority(1)),
         priorities: vec![counts],
@@ -299,7 +314,8 @@ fn events() -> Vec<FormatSample> {
     vec![
         stored("staged", staged),
         stored("report", report),
-        stored("committed", CommittedOffset { partition: partition(), generation: 4, offset: 10 }),
+        stored("committed", Release { partition: partition(), request: Token(0) }),
+        stored("release", Release { partition: partition(), request: Token(9) }),
         stored("command.retry", command(0, Action::Retry)),
         stored("command.dead-letter", command(0, Action::DeadLetter)),
         stored("command.with-id", command(7, Action::DeadLetter)),
@@ -320,7 +336,7 @@ fn problem(code: Code, severity: Severity) -> Problem {
 }
 
 /// Codes are stored by name.
-fn codes() -> [FormatSample; 2] {
+fn codes() -> [FormatSample; 3] {
     use Code::*;
     #[rustfmt::skip]
     let codes = [
@@ -331,7 +347,14 @@ fn codes() -> [FormatSample; 2] {
         Starved, StagingFull, Other,
     ];
     let later = [DeadLettersUnsafe, OpenTransaction, TopicDeleted, Settling, FewKeys];
-    [("codes", codes.to_vec()), ("codes.later", later.to_vec())].map(|(name, codes)| {
+    let of_checkpoints =
+        [CheckpointUnavailable, CheckpointFailing, CheckpointLost, UpgradeWaiting, RetentionNear];
+    [
+        ("codes", codes.to_vec()),
+        ("codes.later", later.to_vec()),
+        ("codes.checkpoint", of_checkpoints.to_vec()),
+    ]
+    .map(|(name, codes)| {
         sample(name, serde_json::to_vec(&codes).unwrap(), move |bytes| {
             assert_eq!(serde_json::from_slice::<Vec<Code>>(bytes).unwrap(), codes);
         })
@@ -372,13 +395,14 @@ fn operations() -> Vec<FormatSample> {
         backlog: 3,
         reason: "why".into(),
     };
-    let [first_codes, later_codes] = codes();
+    let [first_codes, later_codes, checkpoint_codes] = codes();
     let event = ScaleEvent::new("id".into(), time(1), scale.clone());
     vec![
         stored("process", process),
         stored("notice", Problem { until: Some(20), ..notice }),
         first_codes,
         later_codes,
+        checkpoint_codes,
         stored(
             "boundary",
             DrainBoundary::from([(partition(), 10), (Partition::new("sms", 0), 1 << 40)]),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use offramp_config::Queue;
-use offramp_kafka::{Bound, Broker, Cluster, Error, Operation, Resource};
+use offramp_kafka::{Bound, Broker, Cluster, CompactedTopic, Error, Operation, Resource};
 use tokio::net::TcpStream;
 
 use super::Findings;
@@ -58,6 +58,14 @@ async fn check_queue(cluster: &Cluster, queue: &Arc<Queue>) -> Findings {
         [check.sources().await, check.groups().await, check.dead().await, check.redrive().await];
     for error in results.into_iter().filter_map(Result::err) {
         check.fail(error);
+    }
+    let risk = "attempts and holds would be forgotten, and finished work may repeat";
+    check.compacted(CompactedTopic::state(cluster, queue), "the checkpoint goes", risk).await;
+    if queue.keep_parked {
+        let risk = "parked messages that are older than their topic's retention would be lost";
+        check
+            .compacted(CompactedTopic::parked(cluster, queue), "old parked messages go", risk)
+            .await;
     }
     check.findings
 }
@@ -166,6 +174,29 @@ impl QueueCheck<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Checks a topic without which the queue runs, but at `risk` if Redis is lost.
+    async fn compacted(&mut self, topic: CompactedTopic, what_goes: &str, risk: &str) {
+        let name = &topic.name;
+        let found = match topic.find().await {
+            Ok(None) => topic.could_create().await.map(|()| ", which is created when it is needed"),
+            found => found.map(|_| ""),
+        };
+        let cause = match found {
+            Ok(_) if topic.deletes_records().await => format!(
+                "topic {name} deletes records that may still be needed; set its cleanup.policy to compact"
+            ),
+            Ok(remark) => return self.ok(format_args!("{what_goes} to topic {name}{remark}")),
+            Err(Error::Denied { .. }) => format!(
+                "Kafka's user lacks one of the permissions Read, Write and Create on topic {name}; \
+                 grant them with an ACL"
+            ),
+            Err(error) => error.to_string(),
+        };
+        let queue = &self.queue.name;
+        self.findings
+            .warn(format_args!("queue {queue}: after a loss of Redis, {risk}, as {cause}"));
     }
 
     /// Returns whether the operation is permitted, and reports a failure if it is not.

@@ -42,7 +42,13 @@ pub struct Args {
 
 pub async fn run(process: &Process, args: Args) -> anyhow::Result<()> {
     let programs = servers::find_programs()?;
-    let topics = [(QUEUE, PARTITIONS), (DEAD_LETTERS, 1), ("emails.redrive", 1)];
+    let topics = [
+        (QUEUE, PARTITIONS),
+        (DEAD_LETTERS, 1),
+        ("emails.redrive", 1),
+        ("emails.state", 1),
+        ("emails.parked", 1),
+    ];
     let kafka = MockBroker::start(&topics)?;
     let handler = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
     let addresses = Addresses::choose()?;

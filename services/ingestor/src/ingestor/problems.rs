@@ -1,12 +1,10 @@
-//! Handles what keeps the ingestor from reading a partition, such as retention that has overtaken
-//! it, a truncated log or a full Redis, and reports it for `offramp status`.
+//! Keeps track of what stops the ingestor from reading a partition, and reports it for
+//! `offramp status`.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Duration;
 
-use offramp_core::{Offset, Partition};
-use offramp_kafka::Bound;
+use offramp_core::Partition;
 use offramp_protocol::{Code, Problem};
 use tokio::time::Instant;
 use tracing::warn;
@@ -23,8 +21,8 @@ pub(super) struct ReadProblems {
     pub redis_full: Option<Instant>,
     /// The partitions whose next offset to read was just found not to be in their log.
     pub out_of_range: Vec<Partition>,
-    /// Offsets that were read, and that a new leader has since taken out of its log.
-    pub replaced: Vec<(Partition, Range<Offset>)>,
+    /// The partitions whose next record was just found to be of this later leader epoch.
+    pub new_leaders: BTreeMap<Partition, i32>,
     failing: BTreeMap<Partition, String>,
 }
 
@@ -49,64 +47,6 @@ impl ReadProblems {
 }
 
 impl IngestorService<'_> {
-    /// Moves cursors (the offsets still to be staged) that retention has overtaken to the start of
-    /// the log. A cursor past the end of the log is for the committer to repair, and is only tried
-    /// again at the next check.
-    pub(super) async fn recover(&mut self) {
-        let due = std::mem::take(&mut self.problems.out_of_range);
-        if due.is_empty() {
-            return;
-        }
-        self.report_replaced().await;
-        let asked =
-            self.cx.stop.run_until_cancelled(self.cluster.offsets(&due, Bound::Start)).await;
-        let starts = asked.and_then(Result::ok).unwrap_or_default();
-        for partition in due {
-            let (Some(ingest), Some(&start)) =
-                (self.ingests.get_mut(&partition), starts.get(&partition))
-            else {
-                continue;
-            };
-            let (from, lost) = (ingest.cursors.slowest(), ingest.cursors.skip_to(start));
-            if lost == 0 {
-                continue;
-            }
-            ingest.moved = true;
-            self.touched.insert(partition.clone());
-            let message = format!(
-                "Kafka deleted {lost} records of {partition}, from offset {from} to {}, before \
-                 they were read",
-                start - 1
-            );
-            let remedy = "they are gone; raise the topic's retention, or add workers so that the \
-                queue keeps up";
-            warn!("{message}");
-            let notice = Problem::new(Code::RetentionLoss, self.store.now(), message, remedy);
-            self.redis.observe(self.store.notify(&notice.at(&partition, from)).await);
-        }
-    }
-
-    /// Reports the offsets that a new leader has replaced. They are not read again, because that
-    /// would repeat whatever else has run since, which is for an operator to decide.
-    async fn report_replaced(&mut self) {
-        for (partition, Range { start, end }) in std::mem::take(&mut self.problems.replaced) {
-            if start >= end {
-                continue;
-            }
-            let message = format!(
-                "a new leader cut {partition} back to offset {start}, so what it now has below \
-                 offset {end} may not have run"
-            );
-            let remedy = format!(
-                "seek that partition to offset {start} to run it; turn \
-                 unclean.leader.election.enable off to prevent this"
-            );
-            warn!("{message}");
-            let notice = Problem::new(Code::TopicRecreated, self.store.now(), message, remedy);
-            self.redis.observe(self.store.notify(&notice.at(&partition, start)).await);
-        }
-    }
-
     pub(super) fn report(&mut self) {
         let (now, mut problems) = (self.store.now(), Vec::new());
         self.problems.redis_full.take_if(|when| when.elapsed() >= REDIS_FULL_SHOWN_FOR);

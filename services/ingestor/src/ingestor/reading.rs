@@ -35,7 +35,8 @@ impl IngestorService<'_> {
                 |account| self.queue.weights.is_none() || budget.has_room(&partition, account);
             let wanted = ingest.cursors.readers(&partition.topic, leads);
             let plan: ReaderPlan = std::array::from_fn(|number| {
-                let offset = wanted[number].filter(|offset| *offset < ingest.limit)?;
+                let offset = wanted[number]
+                    .filter(|offset| *offset < ingest.limit && ingest.expired.is_none())?;
                 let account = Priority(number as u8);
                 Some(match self.readers.is_suspended(&partition, account) {
                     true => (offset, budget.has_ample_room(&partition, account)),
@@ -57,6 +58,14 @@ impl IngestorService<'_> {
         let mut context =
             ReadContext { queue, tracer, writer: &mut self.writer, budget, batch_bytes, now };
         let (mut bytes, mut more) = (0, false);
+        self.restoring.retain(|partition| {
+            let Some(ingest) = self.ingests.get_mut(partition) else { return false };
+            if bytes < self.call_bytes {
+                bytes += ingest.stage_copies(self.call_bytes - bytes, &context);
+                self.touched.insert(partition.clone());
+            }
+            ingest.expired.is_some()
+        });
         for (number, consumer) in self.readers.by_priority.iter_mut().enumerate() {
             let Some(consumer) = consumer else { continue };
             let (account, stalled) = (Priority(number as u8), consumer.stalled.take());
@@ -99,17 +108,21 @@ impl IngestorService<'_> {
                 (bytes, records, passes) =
                     (bytes + passed.bytes, records + passed.records, passes + 1);
                 match passed.error {
-                    Some(ReadError::OutOfRange { diverged }) => {
-                        let replaced = diverged.map(|from| (partition.clone(), from..*position));
-                        self.problems.replaced.extend(replaced);
+                    Some(ReadError::Failed(why)) => self.problems.fail(&partition, why),
+                    Some(stop) => {
                         consumer.stop(std::slice::from_ref(&partition))?;
                         if ingest.moved {
                             self.touched.insert(partition.clone());
                         }
-                        self.problems.out_of_range.push(partition);
+                        match stop {
+                            ReadError::NewLeader(epoch) => {
+                                self.problems.new_leaders.insert(partition, epoch);
+                            }
+                            _ => self.problems.out_of_range.push(partition),
+                        }
                         continue;
                     }
-                    Some(ReadError::Failed(why)) => self.problems.fail(&partition, why),
+
                     None => self.problems.clear(&partition),
                 }
                 self.touched.insert(partition);

@@ -77,6 +77,9 @@ impl Control {
     }
 
     /// Starts no more messages, also after a restart. Those that are claimed still finish.
+    ///
+    /// It returns once Kafka has the pause, which then outlasts a loss of Redis. If no committer has
+    /// saved it within a few seconds, it logs a warning instead. So does [`Self::resume`].
     pub async fn pause(&self) -> Result<(), Error> {
         let scope = self.resolve()?;
         if scope.partition.is_some() {
@@ -89,13 +92,13 @@ impl Control {
                 return Err(self.unknown_scope(&scope));
             }
         }
-        self.with_redis_context(self.store.pause(&scope, true).await)
+        self.change(&scope, true).await
     }
 
     /// Lifts this pause and those within it. Fails if a wider pause still holds some of it.
     pub async fn resume(&self) -> Result<(), Error> {
         let scope = self.resolve()?;
-        self.with_redis_context(self.store.pause(&scope, false).await)?;
+        self.change(&scope, false).await?;
         let pauses = self.with_redis_context(self.store.pauses().await)?;
         let is_stopped = pauses.boundary.is_some()
             || self.with_redis_context(self.store.live_summary().await)?.paused;
@@ -128,6 +131,16 @@ impl Control {
             SeekAnswer::Moved(_) => Ok(()),
             SeekAnswer::Failed(why) => Err(Error::new(anyhow::Error::msg(why))),
         }
+    }
+
+    async fn change(&self, scope: &Scope, paused: bool) -> Result<(), Error> {
+        let history = self.with_redis_context(self.store.pause(scope, paused).await)?;
+        if !self.with_redis_context(self.store.await_saved(&history).await)? {
+            tracing::warn!(
+                "Kafka does not have the change to {scope} yet, so a loss of Redis would undo it"
+            );
+        }
+        Ok(())
     }
 
     /// Checks the scope and normalizes it as the command line does, so that a pause made by either

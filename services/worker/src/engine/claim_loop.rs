@@ -8,7 +8,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::future::{BoxFuture, OptionFuture, TryFutureExt};
 use offramp_config::Queue;
 use offramp_core::{Admission, Outcome};
 use offramp_protocol::{Code, Problem};
@@ -372,6 +372,13 @@ impl Lease {
         redis: &Dependency,
         request: impl Future<Output = Result<T, Error>>,
     ) -> Option<T> {
+        // The claims of a worker that is too old for the queue go to others, whatever their order.
+        let all_calls = self.cancel_token.clone();
+        let request = request.inspect_err(|error| {
+            if matches!(error, Error::NewerFormat(_)) {
+                all_calls.cancel();
+            }
+        });
         let mut attempt = std::pin::pin!(redis.attempt(request));
         if self.ordered {
             match tokio::time::timeout_at(self.deadline(), &mut attempt).await {

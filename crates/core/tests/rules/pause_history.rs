@@ -1,0 +1,63 @@
+//! Tests that histories of pauses can be merged in any order without losing or reviving a change.
+
+use offramp_core::{Partition, PauseChange, PauseHistory, Scope, Timestamp};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::pauses::scope;
+
+fn change() -> impl Strategy<Value = PauseChange> {
+    let boundary = |edge| [0, 1].map(|number| (Partition::new("a", number), edge)).into();
+    prop_oneof![
+        3 => scope().prop_map(PauseChange::Pause),
+        3 => scope().prop_map(PauseChange::Resume),
+        1 => (0..9i64, any::<bool>())
+            .prop_map(move |(edge, paused)| PauseChange::Drain { boundary: boundary(edge), paused }),
+    ]
+}
+
+fn partitions() -> impl Iterator<Item = Partition> {
+    ["a", "b"].into_iter().flat_map(|topic| [0, 1].map(|number| Partition::new(topic, number)))
+}
+
+/// The history after each of the changes.
+fn histories(changes: Vec<PauseChange>) -> Vec<PauseHistory> {
+    let mut history = PauseHistory::default();
+    let record = |change| {
+        history.record(change, Timestamp(0));
+        history.clone()
+    };
+    changes.into_iter().map(record).collect()
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn older_histories_change_nothing_in_whichever_order_they_come(
+        (last, all) in vec(change(), 1..12).prop_map(histories).prop_flat_map(|all| {
+            (Just(all[all.len() - 1].clone()), Just(all).prop_shuffle())
+        }),
+    ) {
+        let mut merged = PauseHistory::default();
+        all.iter().for_each(|history| merged.merge(history));
+        prop_assert_eq!(merged, last);
+    }
+
+    #[test]
+    fn the_partitions_commits_hold_the_whole_history_between_them(changes in vec(change(), 1..12)) {
+        let (whole, mut merged) = (histories(changes).pop().unwrap(), PauseHistory::default());
+        partitions().for_each(|partition| merged.merge(&whole.of_partition(&partition)));
+        prop_assert_eq!(merged, whole);
+    }
+}
+
+#[test]
+fn a_pause_in_an_emptied_redis_joins_those_that_kafka_has() {
+    let scope = |topic: &str| Scope { topic: Some(topic.into()), partition: None };
+    let (mut in_kafka, mut in_redis) = (PauseHistory::default(), PauseHistory::default());
+    in_kafka.record(PauseChange::Pause(scope("a")), Timestamp(1));
+    in_redis.record(PauseChange::Pause(scope("b")), Timestamp(2));
+    in_redis.merge(&in_kafka);
+    assert_eq!(in_redis.current().1.scopes, [scope("a"), scope("b")]);
+}

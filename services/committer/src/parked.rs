@@ -1,0 +1,283 @@
+//! The committer's loop that copies parked messages to the parked topic before retention deletes
+//! their records, and removes each copy once Kafka knows that its message is finished.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_core::{
+    Offset, Offsets, ParkedPage, ParkedQuery, Partition, PartitionCheckpoint, Timestamp, TopicId,
+    UnfinishedOffsets,
+};
+use offramp_kafka::{CompactedTopic, Outgoing, Producer, Retention};
+use offramp_protocol::{Code, ParkedCopy, Stored};
+use offramp_store::{PayloadRange, new_token};
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use crate::round::RoundError;
+use crate::{CommitterService, notices};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// A partition whose oldest message was staged more recently has nothing that is waiting.
+const MIN_WAIT: Duration = Duration::from_secs(1);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+const RANGES_PER_QUERY: usize = 4096;
+/// How many bytes of payloads are read from Redis, and held, at once.
+const CHUNK_BYTES: u64 = 8 << 20;
+
+/// What Kafka knows after a round of commits.
+#[derive(Debug, Default)]
+pub(crate) struct SavedState {
+    /// Each partition's state, and when its oldest unfinished message was staged, if it is.
+    pub partitions: BTreeMap<Partition, (Arc<PartitionCheckpoint>, Option<Timestamp>)>,
+    pub deleted: BTreeSet<Partition>,
+}
+
+/// What is remembered of a copy.
+struct KnownCopy {
+    generation: u32,
+    topic_id: TopicId,
+    covered: Range<Offset>,
+}
+
+/// The copies in the parked topic.
+#[derive(Default)]
+struct Copies {
+    /// `None` if the topic does not exist.
+    topic_id: Option<TopicId>,
+    by_partition: BTreeMap<Partition, BTreeMap<Offset, KnownCopy>>,
+}
+
+pub(crate) struct ParkedCopier<'a> {
+    committer: &'a CommitterService,
+    topic: CompactedTopic,
+    /// `None` until the topic has been read.
+    copies: Option<Copies>,
+    producer: Option<Producer>,
+    /// The last pass has met a message that needs a copy.
+    needs_copy: bool,
+}
+
+impl<'a> ParkedCopier<'a> {
+    pub fn new(committer: &'a CommitterService) -> Self {
+        let topic = CompactedTopic::parked(&committer.cluster, &committer.queue);
+        Self { committer, topic, copies: None, producer: None, needs_copy: false }
+    }
+
+    pub async fn run(mut self) {
+        let CommitterService { cx, queue, store, presence, .. } = self.committer;
+        let (mut saved, mut was_failing) = (self.committer.saved.subscribe(), false);
+        let copying = async {
+            while queue.keep_parked && saved.changed().await.is_ok() {
+                let state = saved.borrow_and_update().clone();
+                // Other failures are those that the rounds of commits meet and report too.
+                let problem = match self.pass(&state).await {
+                    Err(RoundError::Kafka(error)) if self.needs_copy => {
+                        Some(notices::parked_not_copied(queue, &error, store.now()))
+                    }
+                    _ => None,
+                };
+                if let (false, Some(problem)) =
+                    (std::mem::replace(&mut was_failing, problem.is_some()), &problem)
+                {
+                    warn!("{problem}");
+                }
+                presence.report(&[Code::RetentionNear], Vec::from_iter(problem));
+                sleep(INTERVAL).await;
+                if !presence.leads() {
+                    (self.copies, self.producer) = (None, None);
+                }
+            }
+        };
+        cx.stop.run_until_cancelled(copying).await;
+    }
+
+    async fn pass(&mut self, saved: &SavedState) -> Result<(), RoundError> {
+        self.needs_copy = false;
+        let has_copies = self.copies.as_ref().is_none_or(|of| !of.by_partition.is_empty());
+        let removed = if has_copies { self.remove_finished(saved).await } else { Ok(()) };
+        if removed.is_err() && self.copies.is_none() {
+            // Whether this user may use the topic matters only once a message needs a copy.
+            self.copies = Some(Copies::default());
+        }
+
+        let now = self.committer.store.now();
+        let waits = |staged: &Option<Timestamp>| staged.is_some_and(|at| now.since(at) >= MIN_WAIT);
+        let waiting = saved.partitions.iter().filter(|(_, (_, staged))| waits(staged));
+        let waiting = Vec::from_iter(waiting.map(|(partition, _)| partition.clone()));
+        if !waiting.is_empty() {
+            for (partition, retention) in self.committer.cluster.retention(waiting).await? {
+                let unfinished = &saved.partitions[&partition].0.unfinished;
+                if unfinished.position() < retention.aging_below {
+                    self.copy_aging(&partition, unfinished, retention).await?;
+                }
+            }
+        }
+        removed
+    }
+
+    async fn remove_finished(&mut self, saved: &SavedState) -> Result<(), RoundError> {
+        let id = self.topic.find().await?;
+        let mut finished = Vec::new();
+        for (partition, copies) in &self.load(id).await?.by_partition {
+            let is_finished =
+                |&(&offset, copy): &(&Offset, &KnownCopy)| match saved.partitions.get(partition) {
+                    Some((state, _)) => {
+                        state.unfinished.topic_id.contradicts(copy.topic_id)
+                            || !state.unfinished.contains(offset)
+                    }
+                    None => saved.deleted.contains(partition),
+                };
+            let offsets = copies.iter().filter(is_finished);
+            finished.extend(offsets.map(|(&offset, _)| (partition.clone(), offset, None)));
+        }
+        self.write(finished).await
+    }
+
+    async fn copy_aging(
+        &mut self,
+        partition: &Partition,
+        unfinished: &UnfinishedOffsets,
+        Retention { log_start, aging_below, .. }: Retention,
+    ) -> Result<(), RoundError> {
+        let (store, generation) = (&self.committer.store, unfinished.generation);
+        let copies = self.copies.iter().filter_map(|of| of.by_partition.get(partition)).flatten();
+        // Since a copy of an earlier generation was made, its record may have been replaced.
+        let valid = copies.filter(|&(&at, copy)| copy.generation == generation || at < log_start);
+        let mut wanted =
+            unfinished.all().difference(&valid.map(|of| of.1.covered.clone()).collect());
+        wanted.remove_from(aging_below);
+        if wanted.first().is_some() && !store.has_prioritizer().await? {
+            return Ok(());
+        }
+
+        while wanted.first().is_some() {
+            let offsets =
+                Offsets::from_iter(wanted.ranges().iter().take(RANGES_PER_QUERY).cloned());
+            let end = offsets.edges().last().unwrap_or(Offset::MAX);
+            let query = ParkedQuery {
+                id: new_token(),
+                partition: partition.clone(),
+                generation,
+                offsets,
+                log_start,
+            };
+            let Some(page) = store.query_parked(&query, QUERY_TIMEOUT).await? else { break };
+            // Batches of different priorities overlap, so the next page may start no further on.
+            wanted = wanted.difference(&page.messages.iter().map(|of| of.0.covered()).collect());
+            wanted.remove_below(page.next.unwrap_or(end));
+            self.copy(partition, unfinished, page).await?;
+        }
+        Ok(())
+    }
+
+    async fn copy(
+        &mut self,
+        partition: &Partition,
+        &UnfinishedOffsets { generation, topic_id, .. }: &UnfinishedOffsets,
+        ParkedPage { mut messages, .. }: ParkedPage,
+    ) -> Result<(), RoundError> {
+        if messages.is_empty() {
+            return Ok(());
+        }
+        self.needs_copy = true;
+        let id = match self.topic.find().await? {
+            Some(id) => id,
+            None => self.topic.create().await?,
+        };
+        self.load(Some(id)).await?;
+        debug!(messages = messages.len(), "copying parked messages of {partition}");
+        while !messages.is_empty() {
+            let (mut ranges, mut total) = (Vec::new(), 0);
+            for &(_, (payload, start, bytes)) in &messages {
+                ranges.push(PayloadRange { payload, range: start..start + bytes });
+                total += u64::from(bytes);
+                if total >= CHUNK_BYTES {
+                    break;
+                }
+            }
+            let payloads = self.committer.store.read(&ranges).await?;
+            // A payload is missing if its batch was copied or freed meanwhile.
+            let found = messages.drain(..ranges.len()).zip(payloads).filter(|of| !of.1.is_empty());
+            let records = found.map(|((message, _), payload)| {
+                let offset = message.offset;
+                let copy = ParkedCopy { generation, topic_id, message, payload: payload.into() };
+                (partition.clone(), offset, Some(copy))
+            });
+            self.write(records.collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads the topic of this id, unless its copies are known.
+    async fn load(&mut self, topic_id: Option<TopicId>) -> Result<&mut Copies, RoundError> {
+        if let Some(known) = self.copies.take().filter(|known| known.topic_id == topic_id) {
+            return Ok(self.copies.insert(known));
+        }
+        // An idempotent producer cannot go on with a re-created topic of the same name.
+        self.producer = None;
+        let mut copies = Copies { topic_id, ..Copies::default() };
+        let visit = |_, key: &[u8], value: Option<&[u8]>| {
+            let Some((partition, offset)) = ParkedCopy::decode_key(key) else { return false };
+            copies.note(
+                partition,
+                offset,
+                value.and_then(|of| ParkedCopy::decode(of).ok()).as_ref(),
+            );
+            true
+        };
+        if topic_id.is_some() {
+            self.topic
+                .read(&self.committer.cx.config.kafka, &self.topic.extent().await?, visit)
+                .await?;
+        }
+        Ok(self.copies.insert(copies))
+    }
+
+    /// Writes copies, or tombstones for them.
+    async fn write(
+        &mut self,
+        records: Vec<(Partition, Offset, Option<ParkedCopy>)>,
+    ) -> Result<(), RoundError> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        let producer = match self.producer.take() {
+            Some(producer) => producer,
+            None => Producer::for_archives(&self.committer.cx.config.kafka)?,
+        };
+        let mut confirmations = Vec::with_capacity(records.len());
+        for (partition, offset, copy) in &records {
+            let (key, value) =
+                (ParkedCopy::key(partition, *offset), copy.as_ref().map(Stored::encode));
+            let (topic, value) = (&self.topic.name, value.as_deref());
+            let record = Outgoing { topic, partition: None, key: Some(&key), value, headers: &[] };
+            confirmations.push(producer.enqueue(record).await?);
+        }
+        let (copies, mut result) = (self.copies.get_or_insert_default(), Ok(()));
+        for ((partition, offset, copy), confirmation) in records.into_iter().zip(confirmations) {
+            match confirmation.await {
+                Ok(_) => copies.note(partition, offset, copy.as_ref()),
+                Err(error) => result = Err(error.into()),
+            }
+        }
+        self.producer = result.is_ok().then_some(producer);
+        result
+    }
+}
+
+impl Copies {
+    fn note(&mut self, partition: Partition, offset: Offset, copy: Option<&ParkedCopy>) {
+        let of_partition = self.by_partition.entry(partition.clone()).or_default();
+        match copy {
+            Some(&ParkedCopy { generation, topic_id, ref message, .. }) => of_partition
+                .insert(offset, KnownCopy { generation, topic_id, covered: message.covered() }),
+            None => of_partition.remove(&offset),
+        };
+        if of_partition.is_empty() {
+            self.by_partition.remove(&partition);
+        }
+    }
+}
