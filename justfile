@@ -11,7 +11,7 @@ demo *arguments:
     cargo build --release --locked --workspace --bin offramp
     @exec "${CARGO_TARGET_DIR:-target}/release/offramp" demo "$@"
 
-# Test against real servers: `test [--full] [FILTER]`; `--full` adds the slow ones, Jaeger, Helm and Compose
+# Test against real servers: `test [--full] [FILTER]`; `--full` adds the slow ones, the upgrade, Jaeger, Helm and Compose
 test *arguments:
     #!/usr/bin/env bash
     set -euo pipefail
@@ -22,6 +22,7 @@ test *arguments:
             options+=(--include-ignored)
             deploy/local/tool fetch
             deploy/local/jaeger fetch
+            deploy/local/released path >/dev/null
         else
             options+=("$argument")
         fi
@@ -29,7 +30,7 @@ test *arguments:
     deploy/local/kafka fetch
     cargo build --locked --workspace --bins --examples
     cargo test --locked --workspace --no-fail-fast -- "${options[@]}"
-    if [[ $* == --full ]]; then just test-on redis-server=8 && just test-on valkey-server=9; fi
+    if [[ $* == --full ]]; then deploy/local/released workers && just test-on redis-server=8 && just test-on valkey-server=9; fi
 
 # Run the scenarios that depend on Redis on a build from conda-forge, such as `valkey-server=9`
 test-on package:

@@ -130,3 +130,26 @@ fn neither_a_flush_nor_an_old_snapshot_repeats_anything() {
     s.redis.flush();
     assert_each_ran_once_or_is_unknown(&s, 0..900);
 }
+
+#[test]
+fn a_loss_of_redis_puts_little_in_doubt_though_the_commit_has_passed_a_busy_key() {
+    let s = scenario();
+    s.handler.reply(|_| Reply::ok().after_ms(20));
+    s.produce_keyed(0..3_000, 1);
+    s.produce_with(3_000..6_000, |record| {
+        let key = record.number().to_string();
+        record.key(key)
+    });
+    s.run();
+    for losses in 1..=2 {
+        s.await_calls(losses * 300);
+        s.until("a commit past the busy key", || s.committed(0) > Some(3_000));
+        s.redis.flush();
+    }
+    s.await_calls(700);
+    s.handler.reply(|_| Reply::ok());
+    assert_each_ran_once_or_is_unknown(&s, 0..6_000);
+    // Until the last loss, no more than 200 messages could run in a second.
+    let unknown = letters(&s, "unknown").len();
+    assert!(unknown < 1_000, "{unknown}");
+}

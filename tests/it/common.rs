@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use offramp_tests::{Process, Record, Redis, Scenario};
+use offramp_tests::{Output, Process, QUEUE, QueueStatus, Record, Redis, Scenario};
 use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
@@ -146,4 +146,21 @@ pub fn await_next_commits(s: &Scenario) {
     // A partition's progress is stored a moment after its outcomes.
     let from = epoch_ms(SystemTime::now()) as u64 + 1000;
     s.until("a further round of the committer", || checked() > Some(from));
+}
+
+/// Waits until all is read, and nothing is left but so many parked messages.
+#[track_caller]
+pub fn await_only_parked(s: &Scenario, parked: u64) -> QueueStatus {
+    s.await_status(&format!("only {parked} parked"), |queue| {
+        (queue.unread, queue.ready + queue.running + queue.blocked, queue.parked)
+            == (Some(0), 0, parked)
+    })
+}
+
+/// Runs `offramp message VERB` on an offset of the topic's first partition.
+#[track_caller]
+pub fn act_on(s: &Scenario, verb: &str, offset: u64) -> Output {
+    let output = s.offramp(&["message", verb, QUEUE, &format!("{}/0/{offset}", s.topic)]);
+    output.assert_code(0);
+    output
 }

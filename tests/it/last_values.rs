@@ -2,7 +2,7 @@
 
 use offramp_tests::{Call, Record, Reply, Scenario};
 
-use crate::common::{await_next_commits, park_failures, with_random_keys};
+use crate::common::{park_failures, with_random_keys};
 
 #[test]
 fn the_updates_of_a_key_arrive_in_order_without_any_setting() {
@@ -41,7 +41,7 @@ fn status_says_when_keys_and_not_workers_limit_the_rate() {
 }
 
 #[test]
-fn no_key_is_stale_after_losses_of_more_progress_than_a_commit_holds() {
+fn no_key_is_stale_after_losses_of_redis_together_with_the_checkpoint() {
     let s = Scenario::with_partitions(3);
     let records = with_random_keys(0..30_000, 5_000);
     s.send(records.clone());
@@ -62,30 +62,11 @@ fn no_key_is_stale_after_losses_of_more_progress_than_a_commit_holds() {
         offramp.stop();
         let metadata = s.group.commit_of(&s.topic, 0).unwrap().metadata;
         assert!(metadata.len() > 2_000 && s.handler.count(|_| true) > before + 5_000, "{metadata}");
+        s.kafka.delete_topic(&s.state_topic());
         s.redis.flush();
     }
     s.handler.reply(|_| Reply::ok());
     s.run_until_drained();
+    assert!(s.await_problem("checkpoint_lost").mentions("falls back on its commits"));
     s.handler.assert_last_values(&records);
-}
-
-#[test]
-fn finished_messages_stay_finished_however_often_redis_is_lost() {
-    let s = Scenario::new();
-    park_failures(&s);
-    s.handler.reply(|call| Reply::fail_if(call.number().is_multiple_of(1000)));
-    s.produce(0..5000);
-    s.run();
-    s.await_successes(4995);
-    for losses in 0..4 {
-        s.until("each failing message to be tried", || {
-            s.handler.count(|call| call.status == Some(500)) >= 5 * (losses + 1)
-        });
-        await_next_commits(&s);
-        s.redis.flush();
-    }
-    s.handler.reply(|_| Reply::ok());
-    s.redis.flush();
-    s.await_drained();
-    s.handler.assert_each_succeeded_once(0..5000);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offramp_tests::{Call, QUEUE, Record, Reply, Scenario};
+use offramp_tests::{Call, Process, QUEUE, Record, Reply, Scenario};
 use serde_json::{Value, json};
 
 use crate::common::{odd_headers, odd_records, use_priorities};
@@ -109,10 +109,10 @@ fn letters_are_filtered_paged_and_redriven_once() {
     s.handler.assert_each_succeeded_once(0..7);
 }
 
-#[test]
-fn an_interrupted_redrive_goes_on_where_it_was() {
-    const LETTERS: usize = 20_000;
-    let s = Scenario::new();
+const LETTERS: usize = 20_000;
+
+/// Makes many dead letters, and returns a redrive of them that has begun, and its topic.
+fn begin_a_long_redrive(s: &Scenario) -> (Process, String) {
     s.set("handler", json!({ "type": "noop", "fail_every": 1 })).set("retry.max_attempts", 1);
     s.produce(0..1);
     s.run_until_drained();
@@ -127,11 +127,36 @@ fn an_interrupted_redrive_goes_on_where_it_was() {
     s.kafka.create_topic(&topic, 2, &[]);
     let redrive = s.start(&["dead", "redrive", QUEUE, "--all"]);
     s.until("the first copies", || s.kafka.ends(&topic) != [0, 0]);
+    (redrive, topic)
+}
+
+/// Checks that each letter has a copy, and returns how many more copies there are.
+fn surplus_copies(s: &Scenario, topic: &str) -> usize {
+    let copies = s.kafka.read(topic);
+    let ids: BTreeSet<_> = copies.iter().map(|copy| copy.header_text("offramp-id")).collect();
+    assert_eq!(ids.len(), LETTERS);
+    copies.len() - LETTERS
+}
+
+#[test]
+fn an_interrupted_redrive_goes_on_where_it_was() {
+    let s = Scenario::new();
+    let (redrive, topic) = begin_a_long_redrive(&s);
     redrive.kill();
     dead(&s, "redrive", &["--all"]);
-    let copies = s.kafka.read(&topic);
-    let ids: BTreeSet<_> = copies.iter().map(|copy| copy.header_text("offramp-id")).collect();
-    assert_eq!((copies.len(), ids.len()), (LETTERS, LETTERS));
+    assert_eq!(surplus_copies(&s, &topic), 0);
+}
+
+#[test]
+fn a_redrive_that_was_frozen_while_another_ran_repeats_at_most_one_step() {
+    let s = Scenario::new();
+    let (redrive, topic) = begin_a_long_redrive(&s);
+    redrive.freeze();
+    s.redis.flush();
+    dead(&s, "redrive", &["--all"]);
+    redrive.thaw();
+    redrive.wait();
+    assert!(surplus_copies(&s, &topic) <= 256);
 }
 
 #[test]

@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use offramp_tests::{Certificates, Process, QUEUE, Reply, Scenario, SecuredKafka, repository};
 use serde_json::{Value, json};
 
+use crate::common::{await_next_commits, await_only_parked, park_failures};
+
 const PASSWORD: &str = "hunter2";
 
 static BROKER: LazyLock<SecuredKafka> = LazyLock::new(|| SecuredKafka::new(PASSWORD));
@@ -14,12 +16,19 @@ fn scenario() -> Scenario {
     Scenario::builder().kafka(BROKER.kafka.clone()).build()
 }
 
-/// The operation, resource and name in each row of the manual's table, for running a queue or
-/// only for commands.
-fn documented(topic: &str, group: &str, for_commands: bool) -> Vec<[String; 3]> {
+/// The manual's tables of permissions, in their order.
+#[derive(Clone, Copy)]
+enum Table {
+    Queue,
+    Commands,
+    Checkpoint,
+}
+
+/// The operation, resource and name in each row of a table.
+fn documented(topic: &str, group: &str, table: Table) -> Vec<[String; 3]> {
     let manual = fs::read_to_string(repository().join("docs/servers.md")).unwrap();
     let mut tables = manual.split("| Operation | Resource | Name |").skip(1);
-    let rows = tables.nth(for_commands.into()).unwrap().lines().skip(2);
+    let rows = tables.nth(table as usize).unwrap().lines().skip(2);
     let cells = |row: &str| {
         let mut cells = row.split('|').skip(1).map(|cell| cell.trim().trim_matches('`'));
         [(); 3].map(|()| cells.next().unwrap().replace("TOPIC", topic).replace("GROUP", group))
@@ -57,7 +66,7 @@ fn connect(s: &Scenario, brokers: &str, properties: Value) {
 #[test]
 fn every_login_works_with_the_documented_permissions() {
     let s = scenario();
-    grant(&documented(&s.topic, s.group.name(), false));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
     s.handler.reply(|call| if call.number() % 10 == 0 { Reply::reject() } else { Reply::ok() });
     let logins = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
         .map(|mechanism| (&BROKER.sasl, sasl(mechanism, PASSWORD)));
@@ -78,7 +87,7 @@ fn every_login_works_with_the_documented_permissions() {
     BROKER.grant("DescribeConfigs", "topic", &s.dead_letter_topic());
     s.until("no more warning", || !s.offramp(&["check"]).text().contains("DescribeConfigs"));
 
-    grant(&documented(&s.topic, s.group.name(), true));
+    grant(&documented(&s.topic, s.group.name(), Table::Commands));
     s.handler.reply(|_| Reply::ok());
     s.offramp(&["dead", "redrive", QUEUE, "--all"]).assert_code(0);
     s.run();
@@ -96,12 +105,12 @@ fn each_documented_permission_is_needed_and_named_when_it_is_missing() {
         let (group, handler) = s.add_queue(&name, &topic);
         handler.reply(|_| Reply::reject());
         s.send_to(&topic, [offramp_tests::Record::numbered(0)]);
-        let mut permissions = documented(&topic, group.name(), false);
+        let mut permissions = documented(&topic, group.name(), Table::Queue);
         let missing = permissions.remove(row);
         grant(&permissions);
         (name, topic, group, handler, missing)
     };
-    let queues: Vec<_> = (0..documented("", "", false).len()).map(lacking).collect();
+    let queues: Vec<_> = (0..documented("", "", Table::Queue).len()).map(lacking).collect();
     s.run();
     for (name, topic, group, _, [_, _, resource]) in &queues {
         s.until(&format!("status to name {resource}"), || {
@@ -123,13 +132,78 @@ fn each_documented_permission_is_needed_and_named_when_it_is_missing() {
 }
 
 #[test]
+fn without_the_state_topic_a_queue_runs_on_its_commits_and_says_what_that_costs() {
+    let s = scenario();
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    park_failures(&s);
+    s.handler.reply(|call| Reply::fail_if(call.number() == 5));
+    s.offramp(&["check"]).assert_code(0).assert_says(&[
+        &format!("Read, Write and Create on topic {}.state", s.group.name()),
+        &format!("Read, Write and Create on topic {}.parked", s.group.name()),
+    ]);
+    s.produce(0..100);
+    s.run();
+    assert!(s.await_problem("checkpoint_failing").mentions(&s.state_topic()));
+    await_only_parked(&s, 1);
+    await_next_commits(&s);
+    s.redis.flush();
+    s.until("the forgotten attempt again", || s.handler.calls_of(5).len() == 2);
+    s.await_problem("checkpoint_failing");
+
+    grant(&documented(&s.topic, s.group.name(), Table::Checkpoint));
+    s.await_no_problem("checkpoint_failing");
+    s.until("no warning", || !s.offramp(&["check"]).text().contains("loss of Redis"));
+    await_next_commits(&s);
+    s.redis.flush();
+    await_only_parked(&s, 1);
+    s.handler.assert_each_once((0..100).chain([5]));
+}
+
+#[test]
+fn at_most_once_runs_without_the_state_topic() {
+    let s = scenario();
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    s.set("delivery", "at-most-once");
+    for numbers in [0..200, 200..400] {
+        s.produce(numbers);
+        s.run_until_drained();
+        s.redis.flush();
+    }
+    s.handler.assert_each_once(0..400);
+}
+
+#[test]
+fn a_queue_waits_for_a_checkpoint_that_it_may_no_longer_read() {
+    let s = scenario();
+    park_failures(&s);
+    s.handler.reply(|call| Reply::fail_if(call.number() == 5));
+    s.produce(0..10);
+    let permitted = s.run();
+    await_only_parked(&s, 1);
+    permitted.stop();
+    s.redis.flush();
+
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    s.produce(10..20);
+    s.run();
+    assert!(s.await_problem("checkpoint_unavailable").mentions(&s.state_topic()));
+    s.handler.assert_each_once(0..10);
+    grant(&documented(&s.topic, s.group.name(), Table::Checkpoint));
+    s.await_successes(19);
+    s.handler.assert_each_once(0..20);
+}
+
+#[test]
 fn an_ingestor_that_the_newer_group_protocol_refused_joins_once_it_is_allowed() {
     let s = scenario();
     let mut properties = sasl("PLAIN", PASSWORD);
     properties["group.protocol"] = "consumer".into();
     connect(&s, &BROKER.sasl, properties);
     let ingest_group = s.ingest_group();
-    let permissions = documented(&s.topic, s.group.name(), false);
+    let permissions = documented(&s.topic, s.group.name(), Table::Queue);
     let (missing, others): (Vec<_>, Vec<_>) =
         permissions.iter().partition(|[_, _, name]| name == ingest_group.name());
     // Enough to find the coordinator, so that the refusal is the heartbeat's.

@@ -1,8 +1,10 @@
-//! Today's programs open what each release has stored. `tests/fixtures/capture.rs` says how each
+//! Today's programs open what each release has stored. `tests/fixtures/capture` says how each
 //! message of a fixture was left.
 
 use offramp_tests::{Fixture, PAYMENTS, QUEUE, Scenario, Site};
 use serde_json::{Value, json};
+
+use crate::common::await_only_parked;
 
 #[track_caller]
 fn dead(s: &Scenario, verb: &str, queue: &str, arguments: &[&str]) -> Value {
@@ -23,10 +25,7 @@ fn letters(s: &Scenario, queue: &str) -> Vec<(i64, bool)> {
 #[track_caller]
 fn assert_ran(s: &Scenario, numbers: &[u64], parked: u64) {
     s.await_successes(numbers.len());
-    s.await_status(&format!("only {parked} parked"), |queue| {
-        (queue.unread, queue.ready + queue.running + queue.blocked, queue.parked)
-            == (Some(0), 0, parked)
-    });
+    await_only_parked(s, parked);
     s.handler.assert_each_once(numbers.iter().copied());
 }
 
@@ -150,6 +149,30 @@ fn without_commits_the_floor_stops_a_replay() {
         });
         assert!(problem.mentions("--to-offset 3`"), "{problem:?}");
         assert_booked_once(site, [0, 1, 2, 4, 5]);
+    }
+}
+
+#[test]
+fn an_at_most_once_queue_repeats_nothing_with_its_redis_or_without() {
+    for (version, has_redis) in Fixture::versions().iter().flat_map(|of| [(of, true), (of, false)])
+    {
+        let fixture = Fixture::open(&Fixture::at_most_once(version));
+        let s = &fixture.site.s;
+        s.set("delivery", "at-most-once");
+        fixture.restore_commits();
+        let committed = s.committed(0).unwrap();
+        if has_redis {
+            fixture.restore_redis();
+            assert!(s.status().paused);
+        }
+        s.offramp(&["resume", QUEUE]).assert_code(0);
+        s.run();
+
+        // Only Redis knows that nothing after 12 was handed out.
+        let first = if has_redis { 13 } else { committed };
+        assert_ran(s, &Vec::from_iter(first as u64..200), 0);
+        let dead = Vec::from_iter(letters(s, QUEUE).into_iter().map(|(offset, _)| offset));
+        assert_eq!(dead, Vec::from_iter(10..first), "with Redis: {has_redis}");
     }
 }
 

@@ -18,7 +18,9 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde_json::json;
 
-use crate::{Commit, Group, Ledger, Postgres, QUEUE, Record, Redis, Scenario, repository, unique};
+use crate::{
+    Commit, Group, Ledger, Postgres, QUEUE, Record, Redis, Scenario, binary, repository, unique,
+};
 
 /// The name of a [`Site`]'s exactly-once queue.
 pub const PAYMENTS: &str = "payments";
@@ -26,6 +28,8 @@ pub const PAYMENTS: &str = "payments";
 /// What stands before the base64 in a commit's metadata.
 const MARK: &str = "offramp:";
 const EMPTY: &str = "\"\"";
+/// Stands for the value of a tombstone.
+const NULL: &str = "(null)";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"');
 const FOREVER: &[(&str, &str)] = &[("retention.ms", "-1")];
 
@@ -42,8 +46,12 @@ pub struct Site {
 impl Site {
     #[expect(clippy::new_without_default, reason = "it starts servers")]
     pub fn new() -> Self {
+        Self::run_by(binary("offramp"))
+    }
+
+    pub fn run_by(offramp: PathBuf) -> Self {
         // Retention goes by the records' timestamps, which are as old as the fixture.
-        let s = Scenario::builder().topic_settings(FOREVER).build();
+        let s = Scenario::builder().offramp(offramp).topic_settings(FOREVER).build();
         s.set("order", "key").set("priority.header", "priority");
         let ledger = Ledger::new(Postgres::new(&[]), 3);
         let (payments_topic, payments_group) = (unique("topic"), s.kafka.group(&unique("group")));
@@ -102,15 +110,17 @@ impl Site {
         for queue in [QUEUE, PAYMENTS] {
             let (source, group) = self.queue(queue);
             lines.push(line(&["QUEUE", queue, source, group.name()]));
-            let [dead, redrive] = ["dead", "redrive"].map(|end| format!("{}.{end}", group.name()));
-            for topic in [source, &dead, &redrive] {
+            let own = ["dead", "redrive", "state"].map(|end| format!("{}.{end}", group.name()));
+            let topics = own.iter().map(String::as_str).filter(|of| kafka.partitions(of) > 0);
+            for topic in [source].into_iter().chain(topics) {
                 assert_eq!(kafka.partitions(topic), 1, "the partitions of {topic}");
                 let id = format!("{:032x}", kafka.topic_id(topic));
                 lines.push(line(&["TOPIC", topic, &id, group.name()]));
                 for Record { timestamp_ms, key, value, headers, .. } in kafka.read(topic) {
                     let mut words = line(&["RECORD", topic, &timestamp_ms.unwrap().to_string()]);
                     let headers = headers.into_iter().flat_map(|(name, value)| [Some(name), value]);
-                    words.extend([key, value].into_iter().chain(headers).map(Option::unwrap));
+                    let all = [key, value].into_iter().chain(headers);
+                    words.extend(all.map(|word| word.unwrap_or(NULL.into())));
                     lines.push(words);
                 }
                 if let Some(Commit { offset, metadata }) = group.commit_of(topic, 0) {
@@ -195,6 +205,11 @@ impl Fixture {
         repository().join("tests/fixtures").join(version)
     }
 
+    /// The name of a version's second fixture, in which [`QUEUE`] is at-most-once.
+    pub fn at_most_once(version: &str) -> String {
+        format!("{version}/at-most-once")
+    }
+
     /// The versions that have one. The next release has only samples of its new formats so far.
     pub fn versions() -> Vec<String> {
         let entries = fs::read_dir(Self::folder("")).unwrap().map(Result::unwrap);
@@ -221,7 +236,8 @@ impl Fixture {
         for line in fixture.kafka_lines("RECORD") {
             let line = Vec::from_iter(line.iter().map(|word| fixture.rename(word)));
             let [topic, time, key, value, headers @ ..] = &line[..] else { panic!("{line:?}") };
-            let record = Record::new(value).key(key).timestamp_ms(text(time).parse().unwrap());
+            let mut record = Record::new(value).key(key).timestamp_ms(text(time).parse().unwrap());
+            record.value.take_if(|value| value == NULL.as_bytes());
             let record = headers.chunks(2).fold(record, |record, of| record.header(&of[0], &of[1]));
             s.send_to(text(topic), [record]);
         }
@@ -243,7 +259,14 @@ impl Fixture {
 
     pub fn restore_redis(&self) {
         let mut commands = redis::pipe();
-        for line in read_lines(&self.folder.join("redis.txt")) {
+        for mut line in read_lines(&self.folder.join("redis.txt")) {
+            // At-most-once trusts its state only on the server process that has stored it.
+            if let [_, _, field, id] = &mut line[..]
+                && field == b"run_id"
+                && !id.is_empty()
+            {
+                *id = self.site.s.redis.info::<String>("run_id").into();
+            }
             commands.cmd(text(&line[0]));
             for word in &line[1..] {
                 commands.arg(self.rename(word));

@@ -338,6 +338,10 @@ impl Scenario {
         format!("{}.dead", self.group.name())
     }
 
+    pub fn state_topic(&self) -> String {
+        format!("{}.state", self.group.name())
+    }
+
     pub fn dead_letters(&self) -> Vec<Record> {
         self.kafka.read(&self.dead_letter_topic())
     }

@@ -6,6 +6,7 @@ mod growth;
 mod latency;
 mod pacing;
 pub mod peers;
+mod recovery;
 mod throughput;
 
 use clap::ValueEnum;
@@ -48,6 +49,10 @@ pub enum Case {
     Memory,
     /// What Redis sends for each message of one key, with a 300 ms handler
     HotKey,
+    /// From a loss of Redis until work goes on, with finished messages scattered among waiting ones
+    Recovery,
+    /// The checkpoint's size and the time to read it, after a short run and a long one
+    StateTopic,
     /// The CPU of ten idle queues
     Idle,
     /// Growth: 2/5 of the backlog, and ten times that
@@ -94,6 +99,8 @@ impl Case {
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),
             Self::HotKey => footprint::hot_key(bench),
+            Self::Recovery => recovery::recovery(bench),
+            Self::StateTopic => recovery::state_topic(bench),
             Self::Idle => footprint::idle(bench),
             Self::MoreMessages => growth::messages(bench),
             Self::MorePartitions => growth::partitions(bench),

@@ -43,6 +43,14 @@ impl ReplicatedKafka {
         self.leaders("__consumer_offsets")[0]
     }
 
+    /// The node id of the leader of a topic's first partition.
+    pub fn leader(&self, topic: &str) -> usize {
+        wait::some(&format!("a leader of {topic}"), || {
+            let metadata = self.kafka.admin.inner().fetch_metadata(Some(topic), REQUEST).ok()?;
+            usize::try_from(metadata.topics()[0].partitions().first()?.leader()).ok()
+        })
+    }
+
     /// The node id of each partition's leader, once all replicas have caught up.
     pub fn leaders(&self, topic: &str) -> Vec<usize> {
         wait::some(&format!("{topic} to be replicated"), || {
