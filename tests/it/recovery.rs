@@ -120,7 +120,7 @@ fn whichever_key_is_evicted_nothing_is_lost() {
         worker.stop();
     }
     s.handler.assert_none_lost(0..70);
-    assert!(staging.log().contains("restarts from Kafka's commit"));
+    assert!(staging.log().contains("restarts from what Kafka has"));
     s.await_problem("state_lost");
 }
 

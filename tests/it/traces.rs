@@ -223,11 +223,16 @@ fn no_secret_is_exported() {
     s.await_committed(0, 2);
     let call = s.await_call_of(2);
     s.handler.stop();
+    run.await_log("/0/2 failed");
+    // Over a reused connection, that call counts as one that never arrived, and is tried again.
+    s.handler.reply(|_| Reply::ok());
+    s.handler.start();
     s.until("the commit spans", || collector.named("commit").len() == 3);
     run.stop();
 
     let exported = collector.text();
-    for part in ["stage", "wait", "handle", "500", "no answer from 127.0.0.1"] {
+    let handler = s.handler.url().replace("http://", "").replace('/', ": ");
+    for part in ["stage", "wait", "handle", "500", &handler] {
         assert!(exported.contains(part), "no {part} in {exported}");
     }
     let encoded_login = call.header("authorization").unwrap().strip_prefix("Basic ").unwrap();

@@ -49,7 +49,7 @@ pub struct PackedDecisions {
 impl Store {
     /// Fences the previous prioritizer and clears the lanes. Returns `None` if another prioritizer
     /// holds the lease. With `restart`, all state is dropped, and the committer reopens the queue
-    /// from Kafka's commit.
+    /// from what Kafka has.
     pub async fn take_over(
         &self,
         presence: &Presence,

@@ -83,7 +83,7 @@ struct Term {
     stored: Option<(Summary, ClaimLimits)>,
     /// The totals that the metrics have counted up to.
     totals: Totals,
-    /// A batch is missing from Redis, so the next term must restart the queue from Kafka's commit.
+    /// A batch is missing from Redis, so the next term must restart the queue from what Kafka has.
     lost: bool,
 }
 
@@ -128,7 +128,7 @@ impl PrioritizerService {
         *restart = false;
         if taken.state_lost {
             let message = "part of the queue was deleted or evicted from Redis, so it restarts \
-                from Kafka's commit";
+                from what Kafka has";
             let remedy = "nothing is lost, but recent work may repeat; set Redis's \
                 maxmemory-policy to noeviction";
             warn!("{message}");
