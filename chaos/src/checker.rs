@@ -52,7 +52,8 @@ pub fn check(world: &World, messages: u64, struck: &[Struck]) -> Verdict {
     match &world.handler {
         Handler::Postgres(ledger) => verdict.balances(ledger, messages),
         Handler::Http(witness) => {
-            let tally = Tally::of(&witness.sightings(), messages);
+            let sightings = witness.sightings();
+            let tally = Tally::of(&sightings, messages);
             let repeated: Vec<_> = tally.repeats.iter().map(|(number, _)| *number).collect();
             if world.mode == Mode::AtMostOnce || world.spare {
                 verdict.forbid("ran twice", &repeated);
@@ -60,6 +61,8 @@ pub fn check(world: &World, messages: u64, struck: &[Struck]) -> Verdict {
             verdict.repeated = by_cause(&tally.repeats, struck);
             if world.mode == Mode::AtMostOnce && !world.spare {
                 verdict.account_for(world, &tally.unseen, &letters);
+                // A loss of Redis puts about a second's work in doubt, and that varies widely.
+                verdict.lost += &format!("; {} ran in the busiest second", busiest(&sightings));
             } else {
                 verdict.forbid("never ran", &tally.unseen);
                 verdict.lost = tally.unseen.len().to_string();
@@ -152,6 +155,14 @@ impl Verdict {
             rest.len()
         );
     }
+}
+
+/// The most messages that the handler has seen within one second. They are in the order of time.
+fn busiest(sightings: &[Sighting]) -> usize {
+    let within_a_second = |(index, first): (usize, &Sighting)| {
+        sightings[index..].partition_point(|of| (of.at - first.at).as_secs() < 1)
+    };
+    sightings.iter().enumerate().map(within_a_second).max().unwrap_or(0)
 }
 
 /// Faults overlap, so a repeat is put down to a loss of Redis between its two runs if there was

@@ -146,10 +146,14 @@ fn a_loss_of_redis_puts_little_in_doubt_though_the_commit_has_passed_a_busy_key(
         s.until("a commit past the busy key", || s.committed(0) > Some(3_000));
         s.redis.flush();
     }
-    s.await_calls(700);
+    let busy_calls = || s.handler.count(|call| call.number() < 3_000);
+    let before = busy_calls();
     s.handler.reply(|_| Reply::ok());
-    assert_each_ran_once_or_is_unknown(&s, 0..6_000);
+    s.until("the busy key to go on", || busy_calls() > before + 100);
+    s.await_status("every letter written", |queue| queue.unread == Some(0) && queue.parked == 0);
+    let calls = s.handler.numbers();
+    assert_eq!(calls.len(), BTreeSet::from_iter(&calls).len(), "a message ran twice");
     // Until the last loss, no more than 200 messages could run in a second.
     let unknown = letters(&s, "unknown").len();
-    assert!(unknown < 1_000, "{unknown}");
+    assert!((1..1_000).contains(&unknown), "{unknown}");
 }

@@ -66,7 +66,8 @@ fn no_key_is_stale_after_losses_of_redis_together_with_the_checkpoint() {
         s.redis.flush();
     }
     s.handler.reply(|_| Reply::ok());
-    s.run_until_drained();
+    s.run();
+    s.await_drained();
     assert!(s.await_problem("checkpoint_lost").mentions("falls back on its commits"));
     s.handler.assert_last_values(&records);
 }

@@ -72,9 +72,10 @@ fn messages_whose_records_have_expired_run_once_when_due_in_order_and_with_their
 fn thousands_of_parked_messages_outlive_retention() {
     let s = scenario();
     park_failures(&s);
-    s.handler.reply(|call| Reply::fail_if(call.number() == 0 && call.attempt() == 1));
-    // Those of the first key lie scattered among finished ones.
-    let key = |number: u64| if number.is_multiple_of(2) { 0 } else { number }.to_string();
+    let waiting_keys = || (0..16).step_by(2);
+    s.handler.reply(move |call| Reply::fail_if(waiting_keys().any(|first| first == call.number()) && call.attempt() == 1));
+    // The messages of those keys lie scattered among finished ones.
+    let key = |number: u64| if number.is_multiple_of(2) { number % 16 } else { number }.to_string();
     let records = Vec::from_iter((0..10_000).map(|n| aging(n).key(key(n)).padded(2_000)));
     s.send(records.clone());
     s.run();
@@ -85,7 +86,9 @@ fn thousands_of_parked_messages_outlive_retention() {
     s.redis.flush();
 
     await_only_parked(&s, 5_000);
-    act_on(&s, "retry", 0);
+    for first in waiting_keys() {
+        act_on(&s, "retry", first);
+    }
     s.await_drained();
     s.handler.assert_each_succeeded_once(0..10_000);
     s.handler.assert_key_order();
