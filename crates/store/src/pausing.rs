@@ -2,7 +2,6 @@
 //! offset for each partition. Redis holds the history of those changes, and the committer copies it
 //! to Kafka and back.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use offramp_core::{DrainBoundary, PauseChange, PauseHistory, Pauses, Scope, Timestamp};
@@ -108,7 +107,7 @@ impl Store {
     }
 
     async fn read_pauses(&self) -> Result<StoredPauses, Error> {
-        let (mut fields, (paused, saved)): (BTreeMap<String, Vec<u8>>, (Option<u8>, Option<u64>)) =
+        let (mut fields, (paused, saved)): (_, (Option<u8>, Option<u64>)) =
             self.run(READ_PAUSES.call().key(self.keys().pauses())).await?;
         Ok(StoredPauses {
             history: decode_pauses(&fields, paused.is_some())?,

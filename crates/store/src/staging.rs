@@ -69,17 +69,16 @@ impl Store {
         // Without its marker the hash was evicted, and the queue is about to restart.
         let is_intact = restored.next().flatten().is_some();
 
-        let read =
-            |((cursors, token), restored): ((Option<Vec<u8>>, Option<String>), Option<Vec<u8>>)| {
-                let Some((cursors, token)) = cursors.zip(token).filter(|_| is_intact) else {
-                    return Ok(None);
-                };
-                let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
-                let restored = restored.as_deref().map(PartitionCheckpoint::decode).transpose()?;
-                let restored =
-                    restored.map(|state| Arc::new(RestoredOffsets::new(&state.unfinished)));
-                Ok(Some((Cursors { restored, ..Cursors::decode(&cursors)? }, Token(token))))
+        type Field = Option<Vec<u8>>;
+        let read = |((cursors, token), restored): ((Field, Option<String>), Field)| {
+            let Some((cursors, token)) = cursors.zip(token).filter(|_| is_intact) else {
+                return Ok(None);
             };
+            let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
+            let restored = restored.as_deref().map(PartitionCheckpoint::decode).transpose()?;
+            let restored = restored.map(|state| Arc::new(RestoredOffsets::new(&state.unfinished)));
+            Ok(Some((Cursors { restored, ..Cursors::decode(&cursors)? }, Token(token))))
+        };
         found.into_iter().zip(restored).map(read).collect()
     }
 
