@@ -73,7 +73,9 @@ fn thousands_of_parked_messages_outlive_retention() {
     let s = scenario();
     park_failures(&s);
     let waiting_keys = || (0..16).step_by(2);
-    s.handler.reply(move |call| Reply::fail_if(waiting_keys().any(|first| first == call.number()) && call.attempt() == 1));
+    s.handler.reply(move |call| {
+        Reply::fail_if(waiting_keys().any(|first| first == call.number()) && call.attempt() == 1)
+    });
     // The messages of those keys lie scattered among finished ones.
     let key = |number: u64| if number.is_multiple_of(2) { number % 16 } else { number }.to_string();
     let records = Vec::from_iter((0..10_000).map(|n| aging(n).key(key(n)).padded(2_000)));
