@@ -6,6 +6,8 @@ use std::ops::Range;
 use offramp_tests::{Record, Reply, Scenario};
 use serde_json::json;
 
+use crate::common::await_next_commits;
+
 fn scenario() -> Scenario {
     let s = Scenario::new();
     s.set("delivery", "at-most-once").set("concurrency", 4);
@@ -141,11 +143,19 @@ fn a_loss_of_redis_puts_little_in_doubt_though_the_commit_has_passed_a_busy_key(
         record.key(key)
     });
     s.run();
-    for losses in 1..=2 {
-        s.await_calls(losses * 300);
-        s.until("a commit past the busy key", || s.committed(0) > Some(3_000));
-        s.redis.flush();
-    }
+    s.await_calls(300);
+    s.until("a commit past the busy key", || s.committed(0) > Some(3_000));
+    s.redis.flush();
+
+    // The second loss comes while the checkpoint cannot be written.
+    s.await_calls(600);
+    let compacted = ("cleanup.policy", "compact");
+    s.kafka.configure_topic(&s.state_topic(), &[compacted, ("max.message.bytes", "1")]);
+    s.await_problem("checkpoint_unavailable");
+    await_next_commits(&s);
+    s.redis.flush();
+    s.kafka.configure_topic(&s.state_topic(), &[compacted]);
+
     let busy_calls = || s.handler.count(|call| call.number() < 3_000);
     let before = busy_calls();
     s.handler.reply(|_| Reply::ok());

@@ -113,6 +113,19 @@ fn without_keep_parked_they_expire_and_the_loss_is_reported() {
 }
 
 #[test]
+fn earlier_copies_are_still_removed_once_keep_parked_is_off() {
+    let s = scenario();
+    s.send([aging(0).header("offramp-delay", "2h")]);
+    let keeping = s.run();
+    s.until("the copy", || copies(&s) == 1);
+    keeping.stop();
+    s.set("keep_parked", false).run();
+    await_only_parked(&s, 1);
+    act_on(&s, "retry", 0);
+    s.until("its tombstone", || copies(&s) == 0);
+}
+
+#[test]
 fn status_warns_before_retention_reaches_an_unread_backlog() {
     let s = scenario();
     s.run_until_drained();

@@ -2,11 +2,14 @@
 
 use std::fs;
 use std::sync::LazyLock;
+use std::time::SystemTime;
 
 use offramp_tests::{Certificates, Process, QUEUE, Reply, Scenario, SecuredKafka, repository};
 use serde_json::{Value, json};
 
-use crate::common::{await_next_commits, await_only_parked, park_failures};
+use crate::common::{
+    act_on, await_next_commits, await_only_parked, epoch_ms, park_failures, seconds,
+};
 
 const PASSWORD: &str = "hunter2";
 
@@ -161,6 +164,20 @@ fn without_the_state_topic_a_queue_runs_on_its_commits_and_says_what_that_costs(
 }
 
 #[test]
+fn without_the_parked_topic_expired_records_are_reported_and_passed() {
+    let s = scenario();
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    s.run_until_drained();
+    s.produce(0..20);
+    s.kafka.delete_records(&s.topic, 0, 10);
+    s.run();
+    s.await_problem("retention_loss");
+    s.await_drained();
+    s.handler.assert_each_once(10..20);
+}
+
+#[test]
 fn at_most_once_runs_without_the_state_topic() {
     let s = scenario();
     connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
@@ -172,6 +189,34 @@ fn at_most_once_runs_without_the_state_topic() {
         s.redis.flush();
     }
     s.handler.assert_each_once(0..400);
+    s.run();
+    assert!(s.await_problem("checkpoint_failing").mentions("dead letters"));
+}
+
+#[test]
+fn an_ingestor_waits_for_parked_copies_that_it_can_see_and_may_not_read() {
+    let s = scenario();
+    let parked_topic = format!("{}.parked", s.group.name());
+    s.kafka.configure_topic(&s.topic, &[("retention.ms", "3600000")]);
+    let written = epoch_ms(SystemTime::now() - seconds(40 * 60));
+    s.produce_with(0..1, |record| record.header("offramp-delay", "2h").timestamp_ms(written));
+    let permitted = s.run();
+    s.until("the copy", || !s.kafka.read(&parked_topic).is_empty());
+    permitted.stop();
+    s.kafka.delete_records(&s.topic, 0, 1);
+    s.redis.flush();
+
+    s.run_only("prioritizer,worker,committer").await_log("had lost");
+    connect(&s, &BROKER.sasl, sasl("PLAIN", PASSWORD));
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    BROKER.grant("Describe", "topic", &parked_topic);
+    s.run_only("ingestor");
+    s.await_problem_where("read_failing", |problem| problem.mentions(&parked_topic));
+    BROKER.grant("Read", "topic", &parked_topic);
+    await_only_parked(&s, 1);
+    act_on(&s, "retry", 0);
+    s.await_drained();
+    s.handler.assert_each_once([0]);
 }
 
 #[test]

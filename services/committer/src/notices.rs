@@ -115,13 +115,21 @@ pub(crate) fn checkpoint_failure(
     };
     let problem = if work_waits {
         let message = format!("the queue waits for its checkpoint in topic {topic}: {cause}");
-        let remedy =
-            format!("{remedy}; deleting the topic lets the queue go on from its commits alone");
+        // Kafka does not tell a user without permissions that a topic is gone.
+        let remedy = match error {
+            TermError::Kafka(Error::Denied { .. } | Error::UnknownTopic { .. }) => remedy,
+            _ => {
+                format!("{remedy}; deleting the topic lets the queue go on from its commits alone")
+            }
+        };
         Problem::new(Code::CheckpointUnavailable, now, message, remedy)
     } else {
+        let cost = match queue.delivery {
+            Delivery::AtMostOnce => "make dead letters of all unfinished messages below the commit",
+            _ => "forget attempts and holds, and may repeat finished work",
+        };
         let message = format!(
-            "the checkpoint is not being written, so a loss of Redis would forget attempts and holds, \
-             and may repeat finished work: {cause}"
+            "the checkpoint is not being written, so a loss of Redis would {cost}: {cause}"
         );
         Problem::new(Code::CheckpointFailing, now, message, remedy)
     };

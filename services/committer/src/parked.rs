@@ -70,7 +70,7 @@ impl<'a> ParkedCopier<'a> {
         let CommitterService { cx, queue, store, presence, .. } = self.committer;
         let (mut saved, mut was_failing) = (self.committer.saved.subscribe(), false);
         let copying = async {
-            while queue.keep_parked && saved.changed().await.is_ok() {
+            while saved.changed().await.is_ok() {
                 let state = saved.borrow_and_update().clone();
                 // Other failures are those that the rounds of commits meet and report too.
                 let problem = match self.pass(&state).await {
@@ -107,7 +107,7 @@ impl<'a> ParkedCopier<'a> {
         let waits = |staged: &Option<Timestamp>| staged.is_some_and(|at| now.since(at) >= MIN_WAIT);
         let waiting = saved.partitions.iter().filter(|(_, (_, staged))| waits(staged));
         let waiting = Vec::from_iter(waiting.map(|(partition, _)| partition.clone()));
-        if !waiting.is_empty() {
+        if self.committer.queue.keep_parked && !waiting.is_empty() {
             for (partition, retention) in self.committer.cluster.retention(waiting).await? {
                 let unfinished = &saved.partitions[&partition].0.unfinished;
                 if unfinished.position() < retention.aging_below {

@@ -250,7 +250,7 @@ impl<'a> Rounds<'a> {
         let CommitterService { store, queue, .. } = self.committer;
         let (checkpoints, mut work_waits) = (&mut self.checkpoints, false);
         if !checkpoints.is_known() {
-            for (partition, step) in steps {
+            for (partition, step) in steps.iter_mut() {
                 if let CommitStep::Open(
                     _,
                     OpenCause::StateLost | OpenCause::Seek | OpenCause::Truncated(_),
@@ -266,7 +266,19 @@ impl<'a> Rounds<'a> {
         if work_waits {
             checkpoints.hurry();
         }
-        let loses_state = !(commits.hold_all_messages && commits.hold_all_pauses);
+        let is_at_most_once = queue.delivery == Delivery::AtMostOnce;
+        if is_at_most_once && !checkpoints.is_refused() {
+            // A commit that is newer than the checkpoint would put all that it has passed in doubt.
+            commits.metadata.retain(|partition, metadata| {
+                let saved = checkpoints.saved().and_then(|all| all.partition(partition));
+                let is_saved = checkpoints.is_in_use()
+                    && saved
+                        .is_none_or(|of| of.unfinished.recency() >= metadata.unfinished.recency());
+                is_saved || steps.get(partition) != Some(&CommitStep::Commit)
+            });
+        }
+        let loses_state =
+            is_at_most_once || !(commits.hold_all_messages && commits.hold_all_pauses);
         if let Some(error) = checkpoints.failure().filter(|_| work_waits || loses_state) {
             self.problems.push(notices::checkpoint_failure(queue, error, work_waits, store.now()));
         }
@@ -302,8 +314,9 @@ impl<'a> Rounds<'a> {
         let confirmed =
             commits.metadata.iter().map(|(of, it)| (of.clone(), (&it.unfinished).into()));
         store.confirm(&confirmed.collect()).await?;
-        let is_at_rest = !had_changes && steps.values().all(|step| *step == CommitStep::Commit);
         let is_complete = commits.metadata.len() == steps.len();
+        let is_at_rest =
+            !had_changes && is_complete && steps.values().all(|step| *step == CommitStep::Commit);
         let all_opened = self.open(start, steps, views, &commits).await?;
         self.announce(views, &commits).await?;
         let positions =

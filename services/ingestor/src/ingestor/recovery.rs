@@ -59,7 +59,7 @@ impl IngestorService<'_> {
         let mut all_copies = match self.read_copies(&starts).await {
             Ok(copies) => copies,
             // The committer cannot have made copies there.
-            Err(Error::Denied { .. } | Error::InOtherUse { .. }) => Copies::new(),
+            Err(Error::InOtherUse { .. }) => Copies::new(),
             Err(error) => {
                 let why =
                     format!("its parked messages are in {}, and {error}", self.queue.parked_topic);
@@ -89,9 +89,13 @@ impl IngestorService<'_> {
     /// The copies of the records that lie between the cursors and these starts of the logs.
     async fn read_copies(&self, starts: &BTreeMap<Partition, Offset>) -> Result<Copies, Error> {
         let (topic, mut copies) = (CompactedTopic::parked(self.cluster, self.queue), Copies::new());
-        if topic.find().await?.is_none() {
-            return Ok(copies);
-        }
+        // A user with no permission at all on the topic has made no copies. With any other failure
+        // the partition waits, since going on would give up the messages for good.
+        let extent = match topic.extent().await {
+            Err(Error::Denied { .. }) => return Ok(copies),
+            Ok(extent) if extent.is_empty() => return Ok(copies),
+            extent => extent?,
+        };
         let mut unreadable = None;
         let visit = |_, key: &[u8], value: Option<&[u8]>| {
             let Some((partition, offset)) = ParkedCopy::decode_key(key) else { return false };
@@ -113,7 +117,7 @@ impl IngestorService<'_> {
             }
             true
         };
-        topic.read(&self.cx.config.kafka, &topic.extent().await?, visit).await?;
+        topic.read(&self.cx.config.kafka, &extent, visit).await?;
         let failure = |error: offramp_protocol::Error| Error::Other {
             what: "reading them".to_owned(),
             reason: error.to_string(),
