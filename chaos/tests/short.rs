@@ -24,7 +24,8 @@ fn at_least_once_loses_nothing_and_leaves_each_key_its_last_value() {
 
 #[test]
 fn at_most_once_repeats_nothing_and_names_each_loss() {
-    chaos("--mode at-most-once --messages 20000").assert_says(&[" 0 in silence | 0 |"]);
+    chaos("--mode at-most-once --messages 20000")
+        .assert_says(&[" 0 in silence; ", " second | 0 |"]);
 }
 
 #[test]
