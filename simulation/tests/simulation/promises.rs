@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    BudgetCharge, CursorRules, Decisions, Event, Lane, MessageRef, Offset, Order, Outcome,
-    Partition, Reason, Report, RestoredOffsets, Run, RunEntry, Timestamp, UnfinishedOffsets,
+    BudgetCharge, CursorRules, Decisions, Disposition, Event, Lane, MessageRef, Offset, Order,
+    Outcome, Partition, Reason, Report, RestoredOffsets, Run, RunEntry, Timestamp,
+    UnfinishedOffsets,
 };
 
 use offramp_simulation::{RedisModel, Staging};
@@ -189,6 +190,10 @@ impl Promises {
             let finished =
                 Vec::from_iter(finished.map(|(_, (partition, life))| (partition.clone(), life.1)));
             self.decided.finished.extend(finished);
+        } else {
+            // A message that is given up finishes with its dead letter, so the same goes for it.
+            let histories = &mut self.decided.histories;
+            histories.retain(|_, of| !matches!(of.disposition, Disposition::DeadLetter(_)));
         }
     }
 
