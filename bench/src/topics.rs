@@ -72,7 +72,8 @@ impl Topic {
         })
     }
 
-    fn load_with(
+    /// Has `produce` fill a topic, unless an earlier run did.
+    pub fn load_with(
         kafka: &Kafka,
         name: String,
         partitions: i32,

@@ -78,14 +78,23 @@ tests:
             exp_annotations: { summary: ill has new dead letters (rejected); see offramp dead list }
       - { eval_time: 25m, alertname: OfframpDeadLetters }
 
-  - name: parked bytes near their budget
+  - name: parked bytes and the index near their budgets
     interval: 1m
     input_series:
       - { series: 'offramp_parked_bytes{queue="ill"}', values: 90x10 }
       - { series: 'offramp_max_parked_bytes{queue="ill"}', values: 100x10 }
       - { series: 'offramp_parked_bytes{queue="well"}', values: 700x10 }
       - { series: 'offramp_max_parked_bytes{queue="well"}', values: 1000x10 }
+      - { series: 'offramp_parked_bytes{queue="indexed"}', values: 90x10 }
+      - { series: 'offramp_max_parked_bytes{queue="indexed"}', values: 100x10 }
+      - { series: 'offramp_index_bytes{queue="indexed"}', values: 75x10 }
+      - { series: 'offramp_max_index_bytes{queue="indexed"}', values: 100x10 }
     alert_rule_test:
+      - eval_time: 6m
+        alertname: OfframpIndexNearlyFull
+        exp_alerts:
+          - exp_labels: { queue: indexed, severity: warning }
+            exp_annotations: { summary: indexed has used 75% of max_index; partitions stop when it is full }
       - eval_time: 6m
         alertname: OfframpParkedNearlyFull
         exp_alerts:

@@ -43,8 +43,18 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} has new dead letters ({{ $labels.reason }}); see offramp dead list"
 
+      - alert: OfframpIndexNearlyFull
+        expr: max by (queue) (offramp_index_bytes) / (max by (queue) (offramp_max_index_bytes) > 0) > 0.7
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.queue }} has used {{ $value | humanizePercentage }} of max_index; partitions stop when it is full"
+
+      # Other queues set aside what does not fit, and go on.
       - alert: OfframpParkedNearlyFull
-        expr: max by (queue) (offramp_parked_bytes) / max by (queue) (offramp_max_parked_bytes) > 0.8
+        expr: |
+          max by (queue) (offramp_parked_bytes) / max by (queue) (offramp_max_parked_bytes) > 0.8
+            unless on (queue) offramp_max_index_bytes > 0
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -13,10 +13,11 @@ mod lanes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use offramp_core::{
-    BatchId, BatchIndex, BatchState, BudgetCharge, ClaimLimits, CommandReply, CursorRules, Cursors,
-    Decisions, Event, IndexEntry, IngestPosition, JournalEntry, Lane, LaneFronts, MessageRef,
-    Order, Partition, PartitionCheckpoint, PauseHistory, Pauses, PayloadId, Priority, Progress,
-    Report, RestoredOffsets, Run, Snapshot, Summary, Timestamp, Token, UnsettledCall, Usage,
+    Announcement, BatchId, BatchIndex, BatchState, BudgetCharge, ClaimLimits, CommandReply, Cursor,
+    Decisions, Event, Hints, IndexEntry, IndexPage, IngestPosition, JournalEntry, Lane, LaneFronts,
+    MessageRef, Order, Partition, PartitionCheckpoint, PauseHistory, Pauses, PayloadId, Priority,
+    PriorityRules, Progress, Report, Run, Snapshot, Summary, Sweep, Timestamp, Token,
+    UnsettledCall, Usage, UsageKind,
 };
 
 pub use crate::lanes::{Demand, Lanes, Published};
@@ -28,7 +29,10 @@ const HORIZON_MS: u64 = 20;
 pub struct RedisModel {
     pub partitions: BTreeMap<Partition, OpenPartition>,
     pub batches: BTreeMap<(BatchId, u8), StoredBatch>,
-    pub usage: BTreeMap<(Partition, String, bool), i64>,
+    pub usage: BTreeMap<(Partition, String, UsageKind), i64>,
+    pub pages: BTreeMap<(i64, Partition), IndexPage>,
+    pub sweeps: BTreeMap<u64, Sweep>,
+    pub hints: Hints,
     /// Each event with its number.
     pub inbox: VecDeque<(u64, Event)>,
     pub lanes: Lanes,
@@ -69,12 +73,12 @@ pub struct ClaimSettings {
 
 #[derive(Clone, Debug)]
 pub struct OpenPartition {
-    pub cursors: Cursors,
+    pub cursor: Cursor,
     /// The ingestor's token.
     pub token: Token,
     pub position: IngestPosition,
     pub progress: Progress,
-    /// The state that it was opened with, for as long as the cursors do not say all of it.
+    /// The state that it was opened with, for as long as the cursor does not say all of it.
     pub restored: Option<PartitionCheckpoint>,
 }
 
@@ -100,9 +104,10 @@ pub struct StoredSession {
 pub struct Staging {
     pub from: Token,
     pub to: Token,
-    pub cursors: Cursors,
+    pub cursor: Cursor,
     pub position: IngestPosition,
     pub batches: Vec<StoredBatch>,
+    pub announcement: Announcement,
 }
 
 /// A worker's call.
@@ -175,18 +180,18 @@ impl RedisModel {
         &mut self,
         partition: &Partition,
         state: &PartitionCheckpoint,
-        (rules, epoch): (&CursorRules, Token),
+        (rules, epoch): (&PriorityRules, Token),
     ) {
-        let cursors = Cursors::open(&state.unfinished, rules, epoch);
-        let position = IngestPosition::opened(partition.clone(), &cursors);
-        self.post(Event::Staged(position.clone(), Vec::new()));
+        let cursor = Cursor::open(&state.unfinished, rules, epoch);
+        let position = IngestPosition::opened(partition.clone(), &cursor);
+        self.post(Event::Staged(position.clone(), Vec::new(), Announcement::default()));
         self.checked_on.get_or_insert(self.server);
         let progress = Progress::opened(partition.clone(), state);
         let restored = (!state.is_only_a_position()).then(|| state.clone());
         let must_reload = restored.is_some() || self.partitions.contains_key(partition);
         self.partitions.insert(
             partition.clone(),
-            OpenPartition { token: epoch, cursors, position, progress, restored },
+            OpenPartition { token: epoch, cursor, position, progress, restored },
         );
         if must_reload {
             (self.token, self.lanes) = Default::default();
@@ -194,26 +199,37 @@ impl RedisModel {
     }
 
     /// What an ingestor reads of a partition before it stages anything.
-    pub fn cursors(&self, partition: &Partition) -> Option<(Cursors, Token)> {
+    pub fn cursor(&self, partition: &Partition) -> Option<(Cursor, Token)> {
         let opened = self.partitions.get(partition)?;
-        let restored =
-            opened.restored.as_ref().map(|of| RestoredOffsets::new(&of.unfinished).into());
-        Some((Cursors { restored, ..opened.cursors.clone() }, opened.token))
+        let restored = opened.restored.as_ref().map(|of| of.unfinished.offsets.clone().into());
+        Some((Cursor { restored, ..opened.cursor.clone() }, opened.token))
     }
 
-    pub fn stage(&mut self, Staging { from, to, cursors, position, batches }: Staging) -> Write {
+    pub fn stage(&mut self, staging: Staging) -> Write {
+        let Staging { from, to, cursor, position, batches, announcement } = staging;
         match self.partitions.get_mut(&position.partition) {
             Some(opened) if opened.token == to => return Write::AlreadyThere,
             Some(opened) if opened.token == from => {
-                (opened.token, opened.cursors, opened.position) = (to, cursors, position.clone());
+                (opened.token, opened.cursor, opened.position) = (to, cursor, position.clone());
             }
             _ => return Write::Refused,
         }
-        self.post(Event::Staged(position, batches.iter().map(|of| of.index.clone()).collect()));
+        self.charge(&Usage::of_index(
+            &position.partition,
+            UsageKind::Announced,
+            announcement.charge() as i64,
+        ));
+        let indexes = batches.iter().map(|of| of.index.clone()).collect();
+        self.post(Event::Staged(position, indexes, announcement));
         for batch in batches {
             let (partition, level) = (batch.index.partition.clone(), batch.index.account.clone());
             let BudgetCharge { parked, bytes } = BudgetCharge::fresh(&batch.index);
-            self.charge(&Usage { partition, level, parked, bytes: bytes as i64 });
+            self.charge(&Usage {
+                partition,
+                level,
+                kind: UsageKind::of_batch(parked),
+                bytes: bytes as i64,
+            });
             self.batches.insert(key(batch.index.id), batch);
         }
         Write::Applied
@@ -221,6 +237,7 @@ impl RedisModel {
 
     pub fn take_over(&mut self, token: Token, claiming: ClaimSettings) {
         (self.token, self.claiming, self.lanes) = (token, claiming, Lanes::default());
+        self.sweeps.clear();
     }
 
     /// Adds changes of the pauses. If other parts are paused then, every ingestor's token becomes
@@ -258,6 +275,7 @@ impl RedisModel {
         self.summary = decisions.summary.clone();
         self.limits = decisions.claim_limits;
         self.store_batches(decisions);
+        self.store_index(decisions);
         for &recall in &decisions.recalls {
             self.lanes.recall(recall).into_iter().for_each(|run| self.post(Event::Recalled(run)));
         }
@@ -349,7 +367,7 @@ impl RedisModel {
 
     pub fn usage(&self) -> Vec<Usage> {
         let all = self.usage.clone().into_iter();
-        all.map(|((partition, level, parked), bytes)| Usage { partition, level, parked, bytes })
+        all.map(|((partition, level, kind), bytes)| Usage { partition, level, kind, bytes })
             .collect()
     }
 
@@ -405,8 +423,25 @@ impl RedisModel {
         decisions.usage.iter().for_each(|usage| self.charge(usage));
     }
 
+    fn store_index(&mut self, decisions: &Decisions) {
+        for page in &decisions.pages {
+            let field = (page.number, page.partition.clone());
+            match page.entries.is_empty() {
+                true => self.pages.remove(&field),
+                false => self.pages.insert(field, page.clone()),
+            };
+        }
+        for (id, sweep) in &decisions.sweeps {
+            match sweep {
+                Some(sweep) => self.sweeps.insert(id.0, sweep.clone()),
+                None => self.sweeps.remove(&id.0),
+            };
+        }
+        decisions.hints.iter().for_each(|hints| self.hints = hints.clone());
+    }
+
     fn charge(&mut self, usage: &Usage) {
-        let account = (usage.partition.clone(), usage.level.clone(), usage.parked);
+        let account = (usage.partition.clone(), usage.level.clone(), usage.kind);
         *self.usage.entry(account).or_default() += usage.bytes;
         self.usage.retain(|_, bytes| *bytes != 0);
     }

@@ -93,9 +93,10 @@ fn stragglers_keep_their_bytes_when_they_are_copied() {
 }
 
 #[test]
-fn beyond_max_parked_only_the_partition_at_fault_stops() {
+fn under_at_most_once_beyond_max_parked_only_the_partition_at_fault_stops() {
     let s = Scenario::with_partitions(2);
     s.set("max_staged", "2MiB").set("max_parked", "1MiB");
+    s.set("delivery", "at-most-once").set("retry", json!(null));
     let delayed = |n| Record::numbered(n).padded(BULKY).header("offramp-delay", "1h").partition(0);
     s.send((10_000..13_000).map(delayed));
     let empty = s.redis.used_memory_bytes();

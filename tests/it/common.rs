@@ -33,7 +33,7 @@ pub fn stage(s: &Scenario, count: u64) -> Process {
     process
 }
 
-/// Gives the queue the levels high, normal and low, by the header `priority`, with look-ahead.
+/// Gives the queue the levels high, normal and low, by the header `priority`, and no order.
 pub fn use_priorities(s: &Scenario) {
     s.set("priority.header", "priority").set("order", "none");
 }

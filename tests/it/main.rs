@@ -62,6 +62,8 @@ mod secured;
 mod secured_kafka;
 mod secured_nats;
 mod seeking;
+mod set_aside;
+mod set_aside_faults;
 mod settings;
 mod settling;
 mod shutdown;

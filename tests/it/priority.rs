@@ -85,7 +85,7 @@ fn an_urgent_message_at_the_end_overtakes_a_backlog_that_does_not_fit_in_redis()
     s.send([Record::numbered(3_000).priority("high")]);
     s.run_without_workers();
     let status = s.await_status("one urgent message", |queue| queue.priority("high").ready == 1);
-    assert!(status.unread > Some(2_000), "{status:?}");
+    assert!(status.set_aside > 2_000, "{status:?}");
 
     // At this pace the backlog would take longer than any wait here lasts.
     s.handler.reply(|_| Reply::ok().after_ms(200));
@@ -104,7 +104,7 @@ fn an_urgent_message_at_the_end_overtakes_a_backlog_that_does_not_fit_in_redis()
 }
 
 #[test]
-fn look_ahead_skips_and_repeats_nothing_through_a_killed_ingestor() {
+fn reading_ahead_skips_and_repeats_nothing_through_a_killed_ingestor() {
     let s = Scenario::with_partitions(2);
     use_priorities(&s);
     s.set("max_staged", "1MiB");

@@ -22,7 +22,7 @@ fn losing_redis_repeats_only_the_message_that_holds_the_commit() {
     s.until("a commit that knows of them", || {
         let commit = s.group.commit_of(&s.topic, 0).unwrap();
         let mark = decode_metadata(commit.metadata.as_ref()).unwrap().unwrap();
-        mark.unfinished.by_cursor[0].count_below(ALL as i64) == 1
+        mark.unfinished.offsets.count_below(ALL as i64) == 1
     });
     s.redis.flush();
 

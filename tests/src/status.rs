@@ -18,6 +18,13 @@ pub struct QueueStatus {
     pub running: u64,
     pub blocked: u64,
     pub parked: u64,
+    /// Version 0.1.0 has none of these three.
+    #[serde(default)]
+    pub set_aside: u64,
+    #[serde(default)]
+    pub set_aside_parked: u64,
+    #[serde(default)]
+    pub index_bytes: u64,
     pub done_total: u64,
     pub dead_total: u64,
     pub workers: u64,
@@ -37,6 +44,7 @@ pub struct PriorityStatus {
     pub name: String,
     pub ready: u64,
     pub running: u64,
+    pub blocked: u64,
     pub parked: u64,
     pub oldest_ready_age_seconds: Option<f64>,
 }
@@ -87,7 +95,8 @@ impl QueueStatus {
 
     /// Whether nothing is unread or unfinished.
     pub fn is_idle(&self) -> bool {
-        self.unread == Some(0) && self.ready + self.running + self.blocked + self.parked == 0
+        self.unread == Some(0)
+            && self.ready + self.running + self.blocked + self.parked + self.set_aside == 0
     }
 }
 

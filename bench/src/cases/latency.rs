@@ -69,7 +69,10 @@ fn overtake(bench: &Bench, s: &Scenario, earlier_trickles: u64) -> (Duration, f6
     let waits: Vec<_> =
         (0..TRICKLE).map(|_| next()).map(|c| age_of_stamp(&c.body, c.time)).collect();
     let status = s.status();
-    assert!(status.unread > Some(0) || status.ready > 0, "the backlog ran out: raise --messages");
+    assert!(
+        status.unread > Some(0) || status.set_aside + status.ready > 0,
+        "the backlog ran out: raise --messages"
+    );
     process.kill();
     (overtaking, median(&waits) * 1e3)
 }
@@ -124,7 +127,7 @@ pub fn steady(bench: &Bench) -> Vec<Row> {
     ]
 }
 
-fn send_evenly(
+pub fn send_evenly(
     bench: &Bench,
     topic: &str,
     count: u32,

@@ -1,5 +1,6 @@
 //! What is measured, and the target of each case.
 
+mod backlog;
 pub mod exactly_once;
 mod footprint;
 mod growth;
@@ -11,6 +12,7 @@ mod throughput;
 
 use clap::ValueEnum;
 
+use self::backlog::Ahead;
 use crate::bench::Bench;
 use crate::report::Row;
 use crate::topics::Mix;
@@ -41,6 +43,12 @@ pub enum Case {
     ExactlyOnce,
     /// Urgent messages behind the backlog
     Urgent,
+    /// A message behind twice the backlog, all of one key; and its drain
+    BehindFlood,
+    /// The same behind messages that are due tomorrow
+    BehindDelays,
+    /// The same behind low priority in key order, with ten messages for each key
+    BehindLowPriority,
     /// From produce to the handler, at 1,000 a second
     Latency,
     /// One limit shared by three workers
@@ -95,6 +103,9 @@ impl Case {
             Self::Telemetry => throughput::telemetry(bench),
             Self::ExactlyOnce => exactly_once::exactly_once(bench),
             Self::Urgent => latency::urgent(bench),
+            Self::BehindFlood => backlog::behind(bench, Ahead::OneKey),
+            Self::BehindDelays => backlog::behind(bench, Ahead::FarDelays),
+            Self::BehindLowPriority => backlog::behind(bench, Ahead::LowPriority),
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),

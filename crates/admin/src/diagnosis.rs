@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Budget, MessageDetails, MessageRef, Progress, Run, Timestamp, WaitingFor};
+use offramp_core::{
+    Budget, IndexPage, MessageDetails, MessageRef, Progress, Run, Timestamp, UsageKind, WaitingFor,
+};
 use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
@@ -75,6 +77,11 @@ impl Diagnosis<'_> {
         self.redis.live.heads.iter().map(|head| head.ready_at).min().unwrap_or(self.redis.now)
     }
 
+    /// How many messages wait in Kafka for nothing but their turn.
+    fn in_kafka(&self) -> u64 {
+        self.status.unread_runnable().unwrap_or(0) + self.status.set_aside_runnable()
+    }
+
     fn services(&mut self) {
         let start = |service| {
             format!("start one: offramp run --only {service} --queue {}", self.queue.name)
@@ -104,8 +111,7 @@ impl Diagnosis<'_> {
                 ));
             }
         }
-        let waiting =
-            self.status.ready + self.status.running + self.status.unread_runnable().unwrap_or(0);
+        let waiting = self.status.ready + self.status.running + self.in_kafka();
         if self.status.workers == 0 && waiting > 0 {
             let message = format!("no worker is running, with {} waiting", count(waiting));
             let remedy = match self.queue.handler {
@@ -166,7 +172,7 @@ impl Diagnosis<'_> {
             } else {
                 message.history.failed_at
             };
-            let words = preface + &describe(message, claimed.contains(&message.message), now);
+            let words = preface + &describe(message, message.is_in(|of| claimed.contains(of)), now);
             Problem::new(code, since, words, remedy).at(&progress.partition, message.offset)
         };
         let held = progress.iter().filter_map(|progress| {
@@ -189,7 +195,7 @@ impl Diagnosis<'_> {
                     // overtaken by no more offsets than there are running calls is normal.
                     let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
                     progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
-                        && self.is_overdue(holder, claimed.contains(&holder.message))
+                        && self.is_overdue(holder, holder.is_in(|of| claimed.contains(of)))
                 }
                 WaitingFor::Time(_) => is_overtaken || !holder.history.error.is_empty(),
                 WaitingFor::Operator(_) => true,
@@ -213,8 +219,32 @@ impl Diagnosis<'_> {
     fn budgets(&mut self) {
         let (queue, status) = (self.queue, self.status);
         let size = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
-        if status.parked_bytes > queue.max_parked {
-            let parked = self.redis.usage.iter().filter(|usage| usage.parked);
+        let budget = Budget::new(&self.redis.usage, &queue.rules, queue.limits());
+        let is_full = queue.rules.priorities().any(|account| budget.is_full(account));
+        let largest = |kind| {
+            let of_kind = self.redis.usage.iter().filter(|usage| usage.kind == kind);
+            of_kind.max_by_key(|usage| usage.bytes).map(|usage| &usage.partition)
+        };
+        if let Some(partition) =
+            largest(UsageKind::Index).filter(|_| queue.limits().index > 0 && budget.is_index_full())
+        {
+            let message = format!(
+                "{} messages are set aside, and their entries fill max_index ({}), so a partition \
+                 is not read past the next message that does not fit",
+                count(status.set_aside),
+                size(queue.max_index)
+            );
+            let remedy = format!(
+                "raise queues.{}.max_index by {} bytes for each further message, or work off the \
+                 backlog",
+                queue.name,
+                IndexPage::ENTRY_BYTES
+            );
+            let problem = Problem::new(Code::IndexFull, self.redis.now, message, remedy);
+            self.problems.push(problem.in_partition(partition));
+        }
+        // Otherwise the excess is about to be set aside, or holds nothing back.
+        if status.parked_bytes > queue.max_parked && (is_full || budget.is_index_full()) {
             let message = format!(
                 "{} parked messages take {}, more than max_parked; the excess counts against their \
                  partitions, which then stop",
@@ -224,25 +254,15 @@ impl Diagnosis<'_> {
             let remedy =
                 format!("raise queues.{}.max_parked, or mend whatever parks them", queue.name);
             let problem = Problem::new(Code::ParkedFull, self.redis.now, message, remedy);
-            self.problems.extend(
-                parked
-                    .max_by_key(|usage| usage.bytes)
-                    .map(|most| problem.in_partition(&most.partition)),
-            );
+            self.problems.extend(largest(UsageKind::Parked).map(|most| problem.in_partition(most)));
         }
-        let budget = Budget::new(
-            &self.redis.usage,
-            &queue.cursor_rules(),
-            queue.max_staged,
-            queue.max_parked,
-        );
-        if let Some(unread @ 1..) = status.unread_runnable()
-            && queue.rules.priorities().any(|account| budget.is_full(account))
+        if let waiting @ 1.. = self.in_kafka()
+            && is_full
         {
             let message = format!(
                 "max_staged is in use ({}), so {} wait in Kafka",
                 size(status.staged_bytes),
-                count(unread)
+                count(waiting)
             );
             self.add(
                 Code::StagingFull,

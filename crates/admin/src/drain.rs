@@ -135,11 +135,13 @@ impl Admin {
                 }
             }
             let is_read = |(partition, edge): (_, &Offset)| {
-                redis.cursors.get(partition).is_some_and(|cursors| cursors.slowest() >= *edge)
+                redis.cursors.get(partition).is_some_and(|cursor| cursor.next() >= *edge)
             };
-            let stall = if boundary.iter().all(is_read) { STALL } else { UNREAD_STALL };
-            let is_idle =
-                redis.live.summary.priorities.iter().all(|of| of.runnable + of.dead_lettering == 0);
+            let summary = &redis.live.summary;
+            let is_fetched = summary.set_aside == summary.set_aside_parked;
+            let stall =
+                if is_fetched && boundary.iter().all(is_read) { STALL } else { UNREAD_STALL };
+            let is_idle = summary.priorities.iter().all(|of| of.runnable + of.dead_lettering == 0);
             if is_idle && redis.live.inbox == 0 && since.elapsed() >= stall {
                 if let Some(blocked) = self.blocking_messages().await? {
                     return Ok(Some(blocked));
@@ -162,7 +164,8 @@ impl Admin {
             let total = (first.len() + parked.count()) as u64;
             (total > 0).then_some(Drained::Blocked { total, first })
         };
-        Ok(self.ask_scheduler(snapshot, list).await)
+        let pages = self.redis(self.store.pages().await)?.unpack();
+        Ok(self.ask_scheduler((snapshot, pages), list).await)
     }
 
     async fn await_commits(
@@ -224,6 +227,6 @@ fn unfinished_below(redis: &Overview, boundary: &DrainBoundary) -> Option<u64> {
     let left: BTreeMap<_, _> =
         redis.progress.iter().map(|of| (&of.partition, &of.unfinished)).collect();
     let below =
-        |(partition, edge): (_, &Offset)| Some(left.get(partition)?.all().count_below(*edge));
+        |(partition, edge): (_, &Offset)| Some(left.get(partition)?.offsets.count_below(*edge));
     boundary.iter().map(below).sum()
 }

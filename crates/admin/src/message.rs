@@ -4,15 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use offramp_core::{
-    Action, Command, MessageDetails, Offset, Partition, Refusal, RestoredOffsets, Selector,
-};
-use offramp_kafka::Bound;
+use offramp_core::{Action, Command, MessageDetails, Offset, Partition, Refusal, Selector};
+use offramp_kafka::{Bound, PayloadScan};
 use offramp_store::new_token;
+use tokio::time::timeout;
 
 use crate::{Admin, Error, describe};
 
-/// How long a running prioritizer gets to answer a command.
+/// How long a running prioritizer gets to answer a command, and Kafka to give one record.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `topic/partition/offset`.
@@ -46,8 +45,8 @@ impl fmt::Display for MessageAddress {
 #[derive(Clone, Debug)]
 pub struct MessageLocation {
     pub words: String,
-    /// Only for one that is staged and unfinished.
-    pub staged: Option<MessageDetails>,
+    /// Only for one that has been read and is unfinished.
+    pub details: Option<MessageDetails>,
     /// Its payload, to be read with `offramp_protocol::Record`.
     pub payload: Option<Vec<u8>>,
 }
@@ -56,7 +55,7 @@ impl Admin {
     pub async fn locate(&self, address: &MessageAddress) -> Result<MessageLocation, Error> {
         let MessageAddress { partition, offset } = address.clone();
         self.identify_cluster().await;
-        let snapshot = self.snapshot().await?;
+        let (snapshot, page) = self.snapshot_for(address).await?;
         let Some(staged) = snapshot.partitions.iter().find(|staged| staged.partition == partition)
         else {
             let name = &self.queue.name;
@@ -64,30 +63,39 @@ impl Admin {
                 "the queue {name} has not opened {partition}; offramp status lists its partitions"
             )));
         };
-        let (mut unfinished, claimed) = (staged.unstaged.clone(), snapshot.claimed.clone());
-        for (_, restored) in snapshot.restored.iter().filter(|(of, _)| *of == partition) {
-            RestoredOffsets::new(&restored.unfinished).narrow(&mut unfinished);
-        }
-        let found = self.ask_scheduler(snapshot, move |view| view.details(&partition, offset));
+        let mut restored = snapshot.restored.iter().filter(|(of, _)| *of == partition);
+        let is_unread = staged.unread.contains(offset)
+            && restored.all(|(_, state)| state.unfinished.contains(offset));
+        let claimed = snapshot.claimed.clone();
+        let found =
+            self.ask_scheduler((snapshot, page), move |view| view.details(&partition, offset));
         let Some(message) = found.await else {
             let partitions = [address.partition.clone()];
             let ends = self.cluster.offsets(&partitions, Bound::End).await.unwrap_or_default();
             let is_past_end = ends.values().any(|&end| offset >= end);
-            let words =
-                match unfinished.by_cursor.iter().filter(|left| left.contains(offset)).count() {
-                    _ if is_past_end => "not in Kafka: the partition ends before that offset",
-                    0 => "finished, or before the queue's start",
-                    all if all == unfinished.by_cursor.len() => "not read from Kafka yet",
-                    _ => "finished, unless its priority has not been read that far yet",
-                };
-            return Ok(MessageLocation { words: words.to_owned(), staged: None, payload: None });
+            let words = match is_unread {
+                _ if is_past_end => "not in Kafka: the partition ends before that offset",
+                true => "not read from Kafka yet",
+                false => "finished, or before the queue's start",
+            };
+            return Ok(MessageLocation { words: words.to_owned(), details: None, payload: None });
         };
-        let payload = self.payloads(&[&message]).await?.pop().flatten();
+        let payload = match message.staged {
+            Some(staged) => self.payloads(&[staged]).await?.pop().flatten(),
+            None => self.payload_in_kafka(address).await,
+        };
         Ok(MessageLocation {
-            words: describe(&message, claimed.contains(&message.message), self.store.now()),
-            staged: Some(message),
+            words: describe(&message, message.is_in(|of| claimed.contains(of)), self.store.now()),
+            details: Some(message),
             payload,
         })
+    }
+
+    /// `None` if Kafka does not give it at once. The message's state is worth showing without it.
+    async fn payload_in_kafka(&self, address: &MessageAddress) -> Option<Vec<u8>> {
+        let (group, offsets) = (&self.queue.ingest_group, vec![address.offset]);
+        let mut scan = PayloadScan::new(&self.kafka, group, &address.partition, offsets).ok()?;
+        timeout(REPLY_TIMEOUT, scan.read(1)).await.ok()?.ok()?.into_values().next()
     }
 
     /// Asks the prioritizer to run a parked message now, or to give one up. Returns true if it has
@@ -104,7 +112,8 @@ impl Admin {
         } else {
             // With no prioritizer running, the command is queued and nobody would see a later
             // refusal. So it is first checked here, by the prioritizer's own rules.
-            let (snapshot, selector) = (self.snapshot().await?, command.selector.clone());
+            let (snapshot, selector) =
+                (self.snapshot_for(address).await?, command.selector.clone());
             match self.ask_scheduler(snapshot, move |view| view.refusal(&selector, action)).await {
                 Some(refusal) => Some(Err(refusal)),
                 None => self.redis(self.store.command(&command, Duration::ZERO).await)?,

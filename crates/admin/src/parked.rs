@@ -3,7 +3,7 @@
 use crate::{Admin, Error, MessageAddress, MessageLocation, describe};
 
 impl Admin {
-    /// How many messages are parked, and a page of them, those that need an operator first.
+    /// How many staged messages are parked, and a page of them, those that need an operator first.
     pub async fn parked(
         &self,
         skip: usize,
@@ -11,13 +11,13 @@ impl Admin {
     ) -> Result<(usize, Vec<(MessageAddress, MessageLocation)>), Error> {
         let snapshot = self.snapshot().await?;
         let (total, page) =
-            self.ask_scheduler(snapshot, move |view| view.parked_page(skip, limit)).await;
-        let messages: Vec<_> = page.iter().map(|(_, message)| message).collect();
+            self.ask_scheduler((snapshot, None), move |view| view.parked_page(skip, limit)).await;
+        let messages: Vec<_> = page.iter().filter_map(|(_, message)| message.staged).collect();
         let (payloads, now) = (self.payloads(&messages).await?, self.store.now());
         let page = page.into_iter().zip(payloads).map(|((partition, message), payload)| {
             let address = MessageAddress { partition, offset: message.offset };
             let words = describe(&message, false, now);
-            (address, MessageLocation { words, staged: Some(message), payload })
+            (address, MessageLocation { words, details: Some(message), payload })
         });
         Ok((total, page.collect()))
     }

@@ -15,7 +15,7 @@ pub struct PartitionDetail {
     #[serde(flatten)]
     pub status: PartitionStatus,
     pub unread: Option<u64>,
-    /// The offset of the oldest unfinished message, if it is staged.
+    /// The offset of the oldest unfinished message, if it has been read.
     pub holder: Option<Offset>,
     /// Where that message is, and why.
     pub holder_state: Option<String>,
@@ -35,8 +35,9 @@ impl Admin {
                 status: status.clone(),
                 unread: kafka.as_ref().ok().and_then(|kafka| self.unread(&partition, redis, kafka)),
                 holder: holder.map(|holder| holder.offset),
-                holder_state: holder
-                    .map(|holder| describe(holder, claimed.contains(&holder.message), redis.now)),
+                holder_state: holder.map(|holder| {
+                    describe(holder, holder.is_in(|of| claimed.contains(of)), redis.now)
+                }),
             }
         };
         status.partitions.iter().map(detail).collect()

@@ -1,11 +1,11 @@
-//! The part of the diagnosis that warns of an unread backlog which retention is about to delete.
-//! Offramp copies only what it has staged; the rest is Kafka's to keep, as for any consumer.
+//! The part of the diagnosis that warns of a backlog which retention is about to delete.
+//! Offramp copies only what is staged or parked; the rest is Kafka's to keep, as for any consumer.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use offramp_core::Partition;
+use offramp_core::{Cursor, Partition};
 use offramp_kafka::{Cluster, Retention};
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
@@ -38,7 +38,9 @@ pub(crate) fn backlogs_near_retention(
     redis: &Overview,
 ) -> impl Iterator<Item = Problem> {
     kafka.retention.iter().filter_map(|(partition, retention)| {
-        let cursor = redis.cursors.get(partition).map(|cursors| cursors.slowest());
+        let cursor = redis.cursors.get(partition).map(Cursor::next);
+        let progress = redis.progress.iter().find(|of| of.partition == *partition);
+        let cursor = progress.and_then(|of| of.backlog_start).or(cursor);
         let first = cursor.or(kafka.committed.get(partition).copied())?.max(retention.log_start);
         let end = retention.aging_below.min(*kafka.stable_ends.get(partition)?);
         let life = roughly(retention.life.filter(|_| first < end)?);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use offramp_core::{Lane, Offset, Partition, Priority, PriorityCounts, Start};
+use offramp_core::{Cursor, Lane, Offset, Partition, Priority, PriorityCounts, Start, UsageKind};
 use offramp_kafka::{Bound, Catalog, Retention};
 use offramp_protocol::instant;
 use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
@@ -96,7 +96,7 @@ impl Admin {
         })
     }
 
-    /// How many records of a partition are in Kafka and not staged, if its leader has answered.
+    /// How many records of a partition have not been read, if its leader has answered.
     pub fn unread(
         &self,
         partition: &Partition,
@@ -117,8 +117,8 @@ impl Admin {
         let id = *kafka.catalog.partitions.get(partition)?;
         let kept = u64::try_from(end - start).unwrap_or(0);
         let from = match (redis.cursors.get(partition), kafka.committed.get(partition)) {
-            (Some(cursors), _) if !cursors.topic_id.contradicts(id) => {
-                return Some(cursors.unread(end).min(kept));
+            (Some(cursor), _) if !cursor.topic_id.contradicts(id) => {
+                return Some(cursor.unread(end).min(kept));
             }
             (None, Some(&committed)) => committed,
             (None, None) if *partition.topic == self.queue.redrive_topic => start,
@@ -132,10 +132,6 @@ impl Admin {
         let totals = redis.live.summary.totals;
         let priorities = self.priorities(redis);
         let sum = |figure: fn(&PriorityStatus) -> u64| priorities.iter().map(figure).sum();
-        let bytes = |parked| {
-            let usage = redis.usage.iter().filter(|usage| usage.parked == parked);
-            usage.map(|usage| u64::try_from(usage.bytes).unwrap_or(0)).sum()
-        };
         let partitions = kafka.map_or_else(
             || Vec::from_iter(redis.cursors.keys().cloned()),
             |kafka| kafka.catalog.list(),
@@ -147,7 +143,7 @@ impl Admin {
             end: kafka.and_then(|kafka| kafka.ends.get(partition).copied()),
         };
         let paused = |partition: &Partition| {
-            let from = redis.cursors.get(partition).map_or(0, |cursors| cursors.slowest());
+            let from = redis.cursors.get(partition).map_or(0, Cursor::next);
             let allowed = u64::try_from(redis.pauses.limit(partition) - from).unwrap_or(0);
             Some(self.unread(partition, redis, kafka?)?.saturating_sub(allowed))
         };
@@ -175,6 +171,8 @@ impl Admin {
             running: sum(|of| of.running),
             blocked: sum(|of| of.blocked),
             parked: sum(|of| of.parked),
+            set_aside: redis.live.summary.set_aside,
+            set_aside_parked: redis.live.summary.set_aside_parked,
             arrived_total: kafka.and_then(|kafka| {
                 partitions.iter().map(|of| u64::try_from(*kafka.ends.get(of)?).ok()).sum()
             }),
@@ -184,8 +182,9 @@ impl Admin {
             unknown_priority_total: totals.unknown_priorities,
             workers: redis.processes.iter().filter(|process| process.service == "worker").count()
                 as u64,
-            staged_bytes: bytes(false),
-            parked_bytes: bytes(true),
+            staged_bytes: UsageKind::Staged.total(&redis.usage),
+            parked_bytes: UsageKind::Parked.total(&redis.usage),
+            index_bytes: UsageKind::Index.total(&redis.usage),
             problems: Vec::new(),
             partitions: partitions.iter().map(partition).collect(),
             services: services.collect(),

@@ -18,6 +18,11 @@ pub fn roughly(duration: Duration) -> String {
 
 /// Where an unfinished message is, and why.
 pub fn describe(message: &MessageDetails, is_claimed: bool, now: Timestamp) -> String {
+    let words = what_it_waits_for(message, is_claimed, now);
+    if message.staged.is_some() { words } else { format!("set aside, and {words}") }
+}
+
+fn what_it_waits_for(message: &MessageDetails, is_claimed: bool, now: Timestamp) -> String {
     let (attempts, error) = (message.history.attempts, &message.history.error);
     let given_up = |reason| match reason {
         Reason::Invalid => format!("it is invalid: {error}"),
@@ -29,6 +34,9 @@ pub fn describe(message: &MessageDetails, is_claimed: bool, now: Timestamp) -> S
     match message.waiting_for {
         WaitingFor::Worker if is_claimed => {
             format!("attempt {} is running", attempts.saturating_add(1))
+        }
+        WaitingFor::Worker if message.staged.is_none() => {
+            format!("waiting its turn at priority {}", message.priority)
         }
         WaitingFor::Worker => {
             format!("ready at priority {}, and waiting for a worker", message.priority)

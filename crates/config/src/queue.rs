@@ -45,6 +45,8 @@ pub struct Queue {
     pub max_staged: u64,
     /// In bytes.
     pub max_parked: u64,
+    /// In bytes.
+    pub max_index: u64,
     pub keep_parked: bool,
     pub handler: Handler,
     pub rules: PriorityRules,
@@ -56,9 +58,11 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// How its records are shared out among cursors.
-    pub fn cursor_rules(&self) -> offramp_core::CursorRules {
-        offramp_core::CursorRules::new(self.rules.clone(), self.order, self.delivery)
+    /// At-most-once sets nothing aside. Its commit would pass all that was, and without the state
+    /// topic a loss of Redis would then make dead letters of the whole backlog.
+    pub fn limits(&self) -> offramp_core::Limits {
+        let index = if self.delivery == Delivery::AtMostOnce { 0 } else { self.max_index };
+        offramp_core::Limits { staged: self.max_staged, parked: self.max_parked, index }
     }
 
     pub fn settling(&self) -> Settling {
@@ -77,6 +81,7 @@ impl From<&Queue> for offramp_core::SchedulerSettings {
             delivery: queue.delivery,
             rate_limited: queue.rate_limit.is_some(),
             settling: queue.settling(),
+            limits: queue.limits(),
             min_window: Self::DEFAULT_MIN_WINDOW,
         }
     }
@@ -129,6 +134,9 @@ pub(crate) struct QueueSettings {
     /// Redis memory for messages that wait for a time, a retry or an operator.
     #[schemars(extend("default" = "128MiB"))]
     max_parked: Size,
+    /// Redis memory for the entries of messages whose payloads stay in Kafka.
+    #[schemars(extend("default" = "256MiB"))]
+    max_index: Size,
     /// Copy parked messages to `<group>.parked` before the topic's retention deletes them.
     #[schemars(extend("default" = true))]
     keep_parked: bool,
@@ -222,6 +230,7 @@ impl QueueSettings {
             rate_limit: self.rate_limit.map(|rate| rate.0),
             max_staged: self.max_staged.0,
             max_parked: self.max_parked.0,
+            max_index: self.max_index.0,
             keep_parked: self.keep_parked,
             handler,
             rules,

@@ -17,10 +17,9 @@ use crate::{Offset, Partition, PayloadId, Priority, RetryState, Timestamp, Token
 pub struct BatchIndex {
     pub id: PayloadId,
     pub partition: Partition,
-    /// The [`crate::Cursors::epoch`] that it was staged in.
+    /// The [`crate::Cursor::epoch`] that it was staged in.
     pub epoch: Token,
-    /// The [`crate::CursorRules::hash`] that it was staged under. `levels` are those rules' levels.
-    pub rules_hash: u64,
+    /// The levels of the rules that it was staged under.
     pub levels: Vec<String>,
     /// The priority level whose share of `max_staged` the batch counts against.
     pub account: String,

@@ -8,19 +8,20 @@
 //! seeks, or re-creations of its topic.
 
 use crate::{
-    BatchIndex, Command, Cursors, LaneFronts, MessageRef, ParkedQuery, Partition, Pauses, Report,
-    Run, SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
+    Announcement, BatchIndex, Command, Cursor, LaneFronts, MessageRef, ParkedQuery, Partition,
+    Pauses, Report, Run, SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
 };
 
-/// An input to the scheduler. All but the last two variants arrive through the inbox, a Redis
+/// An input to the scheduler. All but the last three variants arrive through the inbox, a Redis
 /// stream.
 ///
 /// An unfinished message is in exactly one place: with the prioritizer, in a lane, in a claim, or
 /// named by an event in the inbox. Redis moves it from one to the next in a single step.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// An ingestor has staged these batches, or the committer has opened the partition.
-    Staged(IngestPosition, Vec<BatchIndex>),
+    /// An ingestor has staged these batches and set other records aside, or the committer has
+    /// opened the partition.
+    Staged(IngestPosition, Vec<BatchIndex>, Announcement),
     Reported(Report),
     /// What a worker had claimed and not reported when its lease ended.
     Revoked(Run),
@@ -42,26 +43,28 @@ pub enum Event {
     SettingsChanged(Box<SchedulerSettings>),
     /// The first run of each lane, as Redis reported it when it stored the last decisions.
     LanesObserved(Box<LaneFronts>),
+    /// How many calls the living workers can have open at once.
+    SlotsCounted(u64),
 }
 
 /// How far a partition's ingestor has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IngestPosition {
     pub partition: Partition,
-    /// See [`crate::Cursors::epoch`].
+    /// See [`crate::Cursor::epoch`].
     pub epoch: Token,
-    pub unstaged: UnfinishedOffsets,
-    /// More records of the topic's own priority are waiting in Kafka to be staged.
+    pub unread: UnfinishedOffsets,
+    /// More records of the topic's own priority are waiting in Kafka to be read.
     pub more_coming: bool,
-    /// How many of the newly staged records asked for a priority that does not exist.
+    /// How many of the newly read records asked for a priority that does not exist.
     pub unknown_priorities: u64,
 }
 
 impl IngestPosition {
     /// The position of a partition that has just been opened.
-    pub fn opened(partition: Partition, cursors: &Cursors) -> Self {
-        let (epoch, unstaged) = (cursors.epoch, cursors.unstaged());
-        Self { partition, epoch, unstaged, more_coming: true, unknown_priorities: 0 }
+    pub fn opened(partition: Partition, cursor: &Cursor) -> Self {
+        let (epoch, unread) = (cursor.epoch, cursor.unread_offsets());
+        Self { partition, epoch, unread, more_coming: true, unknown_priorities: 0 }
     }
 }
 
@@ -86,6 +89,6 @@ impl Event {
 
     /// The batches that this event announces.
     pub fn batches(&self) -> &[BatchIndex] {
-        if let Self::Staged(_, batches) = self { batches } else { &[] }
+        if let Self::Staged(_, batches, _) = self { batches } else { &[] }
     }
 }

@@ -41,6 +41,16 @@ impl PriorityRules {
         self.position(|level| level == name).unwrap_or(self.default)
     }
 
+    /// Whether the records of one topic may have different priorities.
+    pub fn differ_within_topic(&self) -> bool {
+        self.levels.len() > 1 && (self.header.is_some() || self.field.is_some())
+    }
+
+    /// The current priority of each of these level names, under which work was stored.
+    pub fn translate(&self, levels: &[String]) -> [Priority; Priority::LIMIT] {
+        std::array::from_fn(|n| levels.get(n).map_or(self.default, |name| self.level(name)))
+    }
+
     pub fn name(&self, priority: Priority) -> &str {
         &self.levels[priority.index()]
     }

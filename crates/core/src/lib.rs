@@ -11,10 +11,12 @@ mod budget;
 mod checkpoint;
 mod command;
 mod commit;
-mod cursors;
+mod cursor;
 mod event;
+mod intake;
 mod known_workers;
 mod label;
+mod look_ahead;
 mod names;
 mod offsets;
 mod parked;
@@ -26,6 +28,7 @@ mod retry_state;
 mod run;
 mod scaling;
 mod scheduler;
+mod set_aside;
 mod settings;
 mod settling;
 mod start;
@@ -36,7 +39,7 @@ mod words;
 
 pub use batch::{BatchIndex, BatchState, BudgetCharge, IndexEntry, Invalid};
 pub use breaker::{Admission, Breaker, Probe};
-pub use budget::{Budget, Usage};
+pub use budget::{Budget, Limits, Usage, UsageKind};
 pub use checkpoint::{
     Checkpoint, CheckpointChange, Histories, HistoryChanges, JournalEntry, JournalFollower,
     PartitionChange, PartitionCheckpoint, Terms,
@@ -45,17 +48,20 @@ pub use command::{Action, Command, CommandReply, Refusal, Selector};
 pub use commit::{
     Commit, CommitMetadata, CommitStep, OpenCause, PartitionFacts, PartitionLog, reconcile,
 };
-pub use cursors::{Admitted, CursorRules, Cursors, ReadPass, RuleSpan};
+pub use cursor::Cursor;
 pub use event::{Event, IngestPosition, Release};
+pub use intake::{Intake, Placement};
 pub use known_workers::KnownWorkers;
 pub use label::{Label, key_hash};
+pub use look_ahead::{LookAheadCommit, LookAheadSpan};
 pub use names::{BatchId, MessageRef, Partition, PayloadId, Token, TopicId, TraceContext};
 pub use offsets::{Offset, Offsets};
 pub use parked::{ParkedMessage, ParkedPage, ParkedQuery};
 pub use pause_history::{PauseChange, PauseHistory};
 pub use pauses::{DrainBoundary, Pauses, Scope};
 pub use progress::{
-    MessageDetails, PriorityCounts, Progress, Summary, Totals, TracePoint, WaitingFor,
+    MessageDetails, PriorityCounts, Progress, StagedPayload, Summary, Totals, TracePoint,
+    WaitingFor,
 };
 pub use report::{Outcome, Report};
 pub use retry_state::{Disposition, Reason, RetryState};
@@ -65,9 +71,12 @@ pub use scheduler::{
     BatchCopy, ClaimLimits, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot,
     WaitSpan,
 };
+pub use set_aside::{
+    Announcement, Hints, IndexPage, Levels, PartitionHints, SetAsideEntry, SizeClass, Sweep,
+};
 pub use settings::{Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy};
 pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};
 pub use start::{GroupFacts, Start, StartPolicy};
 pub use time::Timestamp;
-pub use unfinished::{ReadEnd, RestoredOffsets, UnfinishedOffsets};
+pub use unfinished::{ReadEnd, UnfinishedOffsets};
 pub use words::count;

@@ -107,6 +107,14 @@ impl Offsets {
         Self(ranges)
     }
 
+    /// A copy with at most `limit` ranges, of which the highest are joined.
+    pub fn with_highest_joined(&self, limit: usize) -> Self {
+        let kept = self.0.iter().take(limit).chain(self.0.get(limit..).and_then(<[_]>::last));
+        let mut copy = Self(kept.cloned().collect());
+        copy.join_highest(limit);
+        copy
+    }
+
     /// Joins the highest ranges until at most `limit` are left. No offset leaves the set.
     ///
     /// For unfinished offsets, this forgets all finished work from some offset upwards. Joining any

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::{Invalid, Offset, Offsets, Partition, PayloadId, Timestamp, Token};
 
-/// Asks for the staged messages at `offsets` that are not about to finish.
+/// Asks for the messages at `offsets` that are not about to finish.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ParkedQuery {
     /// The reply is stored under this id.
@@ -24,18 +24,19 @@ pub struct ParkedQuery {
 /// The reply to a [`ParkedQuery`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ParkedPage {
-    /// Each with the place of its payload: the value in Redis, the first byte and the size.
-    pub messages: Vec<(ParkedMessage, (PayloadId, u32, u32))>,
+    /// Each with the place of its payload: the value in Redis, the first byte and the size. A
+    /// message that is set aside has none.
+    pub messages: Vec<(ParkedMessage, Option<(PayloadId, u32, u32)>)>,
     /// Where to ask again, if the page is full.
     pub next: Option<Offset>,
 }
 
-/// What the ingestor worked out for a message when it first staged it.
+/// What the ingestor worked out for a message when it first read it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ParkedMessage {
     pub offset: Offset,
     /// The offsets from here up to `offset` count as unfinished only because this message is. They
-    /// hold transaction markers or other priorities' records.
+    /// hold transaction markers, or records that were aborted or compacted.
     pub covers_from: Offset,
     /// See [`crate::IndexEntry`].
     pub key: u64,

@@ -17,7 +17,7 @@ pub struct Progress {
     pub unfinished: UnfinishedOffsets,
     /// `unfinished` does not say everything: ranges are joined, or a message has a history.
     pub needs_checkpoint: bool,
-    /// The lowest unfinished message, which keeps the commit from moving, if it is staged.
+    /// The lowest unfinished message, which keeps the commit from moving, if it has been read.
     pub holder: Option<MessageDetails>,
     /// How many messages wait for an operator, and the first of them.
     pub held: u64,
@@ -27,17 +27,20 @@ pub struct Progress {
     /// Under at-most-once, the id of a request to let more messages run. The committer confirms it
     /// once Kafka has this state or a newer one.
     pub release_request: Option<Token>,
+    /// Messages are set aside and none is staged, so nothing can run without an ingestor.
+    pub needs_ingestor: bool,
+    /// About the lowest offset that is set aside and not parked, and so has no copy.
+    pub backlog_start: Option<Offset>,
 }
 
 impl Progress {
-    /// How many ranges of unfinished offsets it keeps, for all cursors together.
+    /// How many ranges of unfinished offsets it keeps.
     const MAX_RANGES: usize = 1024;
 
     /// The progress of a partition in this state, of which nothing is staged.
     pub fn opened(partition: Partition, state: &PartitionCheckpoint) -> Self {
         let exact = &state.unfinished;
-        let (mut unfinished, limit) = (exact.clone(), Self::MAX_RANGES / exact.by_cursor.len());
-        unfinished.by_cursor.iter_mut().for_each(|offsets| offsets.join_highest(limit));
+        let unfinished = exact.with_offsets(exact.offsets.with_highest_joined(Self::MAX_RANGES));
         Self {
             partition,
             needs_checkpoint: unfinished.range_count() < exact.range_count()
@@ -48,6 +51,8 @@ impl Progress {
             first_held: None,
             newest_finished: -1,
             release_request: None,
+            needs_ingestor: false,
+            backlog_start: None,
         }
     }
 }
@@ -57,11 +62,25 @@ impl Progress {
 pub struct MessageDetails {
     pub offset: Offset,
     pub priority: String,
+    /// For a message that is set aside, when the first of its neighbours was.
     pub staged_at: Timestamp,
     pub waiting_for: WaitingFor,
     pub history: RetryState,
+    /// `None` if it is set aside.
+    pub staged: Option<StagedPayload>,
+}
+
+impl MessageDetails {
+    pub fn is_in(&self, claimed: impl Fn(&MessageRef) -> bool) -> bool {
+        self.staged.is_some_and(|staged| claimed(&staged.message))
+    }
+}
+
+/// What only a staged message has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StagedPayload {
     pub message: MessageRef,
-    /// Where its payload is: the value in Redis, the first byte and the size.
+    /// The value in Redis, the first byte and the size.
     pub payload: (PayloadId, u32, u32),
     pub trace: Option<TraceContext>,
 }
@@ -97,19 +116,24 @@ pub struct Summary {
     pub batches: u64,
     /// A topic of this priority has unread records, so less urgent messages wait.
     pub unread_priority: Option<Priority>,
+    /// Of the staged messages.
     pub priorities: Vec<PriorityCounts>,
+    /// How many messages are set aside, and how many of those wait for a time or an operator.
+    pub set_aside: u64,
+    pub set_aside_parked: u64,
 }
 
 impl Summary {
     pub fn unfinished(&self) -> u64 {
         let sum = |of: &PriorityCounts| of.runnable + of.blocked + of.parked + of.dead_lettering;
-        self.priorities.iter().map(sum).sum()
+        self.priorities.iter().map(sum).sum::<u64>() + self.set_aside
     }
 }
 
 /// Counts since the queue's state in Redis was created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
+    /// Messages that were read from Kafka, whether they were staged or set aside.
     pub staged: u64,
     pub done: u64,
     pub dead: u64,

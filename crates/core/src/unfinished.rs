@@ -4,7 +4,7 @@
 //! lowest unfinished one. It puts as much of the set as fits in the commit's metadata, and all of
 //! it in the checkpoint, so that finished messages need not run again if Redis loses its state.
 
-use crate::{Offset, Offsets, Priority, Timestamp, TopicId};
+use crate::{LookAheadCommit, Offset, Offsets, Timestamp, TopicId};
 
 /// What is left to do in a partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,11 +12,8 @@ pub struct UnfinishedOffsets {
     /// Rises each time that the partition is moved by a seek, or its log is replaced or truncated.
     pub generation: u32,
     pub topic_id: TopicId,
-    /// The [`crate::CursorRules::hash`] that says which records belong to which cursor.
-    pub rules_hash: u64,
-    /// For each cursor (one per priority, or one for all), the offsets at which one of its records
-    /// may be unfinished. The last range of each has no end.
-    pub by_cursor: Vec<Offsets>,
+    /// The offsets at which a record may be unfinished. The last range has no end.
+    pub offsets: Offsets,
     /// Under at-most-once, no message from this offset on has run. Otherwise zero.
     pub committed_ahead: Offset,
     /// Rises with each finished message and each decision about one, and so tells which of two
@@ -24,6 +21,8 @@ pub struct UnfinishedOffsets {
     pub version: u64,
     /// How far the log has been read, if the broker gives leader epochs.
     pub read_end: Option<ReadEnd>,
+    /// Only in a commit of version 0.1.0, and never stored again.
+    pub look_ahead: Option<LookAheadCommit>,
 }
 
 /// The furthest record that was read. If the log's records of its leader epoch now end before it,
@@ -43,8 +42,7 @@ impl UnfinishedOffsets {
 
     /// A partition in which everything from `start` on is unfinished.
     pub fn at(start: Offset, generation: u32, topic_id: TopicId) -> Self {
-        let by_cursor = vec![Offsets::from_start(start)];
-        Self { generation, topic_id, by_cursor, ..Self::default() }
+        Self { generation, topic_id, offsets: Offsets::from_start(start), ..Self::default() }
     }
 
     /// Like [`Self::at`], for the generation that follows the highest known one.
@@ -74,7 +72,7 @@ impl UnfinishedOffsets {
 
     /// The lowest unfinished offset.
     pub fn position(&self) -> Offset {
-        self.by_cursor.iter().filter_map(Offsets::first).min().unwrap_or(0)
+        self.offsets.first().unwrap_or(0)
     }
 
     /// The offset to commit. Only under at-most-once is it past the position.
@@ -90,59 +88,26 @@ impl UnfinishedOffsets {
         }
     }
 
-    /// The offsets that any of the cursors has.
-    pub fn all(&self) -> Offsets {
-        Offsets::union(&self.by_cursor)
-    }
-
-    /// Whether any of the cursors has this offset.
     pub fn contains(&self, offset: Offset) -> bool {
-        self.by_cursor.iter().any(|offsets| offsets.contains(offset))
+        self.offsets.contains(offset)
     }
 
     /// The offset from which no message is finished.
     pub fn furthest(&self) -> Offset {
-        self.by_cursor.iter().filter_map(Offsets::last_start).max().unwrap_or(0)
+        self.offsets.last_start().unwrap_or(0)
     }
 
     /// Checks what the other methods rely on, for offsets that were read from Kafka.
     pub fn is_sound(&self) -> bool {
-        let is_sound = |offsets: &Offsets| offsets.edges().last() == Some(Offset::MAX);
-        (1..=Priority::LIMIT).contains(&self.by_cursor.len()) && self.by_cursor.iter().all(is_sound)
+        self.offsets.edges().last() == Some(Offset::MAX)
     }
 
     pub fn range_count(&self) -> usize {
-        self.by_cursor.iter().map(|offsets| offsets.ranges().len()).sum()
-    }
-}
-
-/// The unfinished offsets with which a partition was opened.
-///
-/// There may be millions of ranges, too many to store with every move of a cursor. So the cursors
-/// cover them roughly, and whoever uses a cursor leaves out what is not in here.
-#[derive(Debug, PartialEq, Eq)]
-pub struct RestoredOffsets {
-    rules_hash: u64,
-    by_cursor: Vec<Offsets>,
-    all: Offsets,
-}
-
-impl RestoredOffsets {
-    pub fn new(unfinished: &UnfinishedOffsets) -> Self {
-        let UnfinishedOffsets { rules_hash, by_cursor, .. } = unfinished.clone();
-        Self { rules_hash, by_cursor, all: unfinished.all() }
+        self.offsets.ranges().len()
     }
 
-    /// Leaves out of an ingestor's cursors what had finished before the partition was opened.
-    pub fn narrow(&self, unstaged: &mut UnfinishedOffsets) {
-        for (cursor, offsets) in unstaged.by_cursor.iter_mut().enumerate() {
-            *offsets = offsets.intersection(self.of_cursor(unstaged.rules_hash, cursor));
-        }
-    }
-
-    /// The offsets for one cursor. Under other rules, any of the records may belong to it.
-    #[inline]
-    pub fn of_cursor(&self, rules_hash: u64, cursor: usize) -> &Offsets {
-        self.by_cursor.get(cursor).filter(|_| rules_hash == self.rules_hash).unwrap_or(&self.all)
+    /// The same but for the offsets, which are not copied.
+    pub fn with_offsets(&self, offsets: Offsets) -> Self {
+        Self { offsets, look_ahead: None, ..*self }
     }
 }

@@ -35,6 +35,6 @@ pub use logs::{Bound, ListedOffset};
 pub use membership::Membership;
 pub use mock::MockBroker;
 pub use producer::{Confirmation, Outgoing, Producer, RECORD_LIMIT_BYTES, WrittenAt};
-pub use reader::{FetchedRecord, ReadItem, Reader};
+pub use reader::{FetchedRecord, ReadItem, Reader, Visit};
 pub use retention::Retention;
-pub use scan::{OffsetRanges, Scan};
+pub use scan::{OffsetRanges, PayloadScan, Scan};

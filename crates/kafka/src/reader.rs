@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use offramp_config::Kafka;
 use offramp_core::{Offset, Partition};
+use offramp_protocol::{Record, RecordWriter};
 use rdkafka::TopicPartitionList;
 use rdkafka::bindings as sys;
 use rdkafka::config::RDKafkaLogLevel;
@@ -62,6 +63,15 @@ pub enum ReadItem<'a> {
     Failed(String),
 }
 
+/// What a reader does after it has passed on an item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visit {
+    Next,
+    Stop,
+    /// It stops, and passes on the same item next time.
+    Keep,
+}
+
 /// A record in librdkafka's own memory, which is freed when this is dropped.
 pub struct FetchedRecord(NonNull<sys::rd_kafka_message_t>);
 
@@ -74,6 +84,23 @@ impl Reader {
         queues: usize,
         arrived: Arc<Notify>,
     ) -> Result<Self, Error> {
+        let prefetch_kib = (PROCESS_PREFETCH_KIB / queues.max(1)).clamp(1 << 10, 16 << 10);
+        // A newly assigned partition has to wait for the fetch in flight, so fetches are kept short.
+        Self::create(kafka, group, (prefetch_kib, 250), arrived)
+    }
+
+    /// A reader that often moves to another offset. Each move discards what was prefetched and waits
+    /// for the fetch in flight, so both are small.
+    pub fn for_sweeps(kafka: &Kafka, group: &str, arrived: Arc<Notify>) -> Result<Self, Error> {
+        Self::create(kafka, group, (2 << 10, 10), arrived)
+    }
+
+    fn create(
+        kafka: &Kafka,
+        group: &str,
+        (prefetch_kib, wait_millis): (usize, u32),
+        arrived: Arc<Notify>,
+    ) -> Result<Self, Error> {
         let mut config = non_member_config(kafka)?;
         set_default(&mut config, "topic.metadata.refresh.interval.ms", METADATA_REFRESH_MILLIS);
         config.set("group.id", group).set("enable.auto.commit", "false");
@@ -81,7 +108,6 @@ impl Reader {
         config.set("enable.partition.eof", "true").set("allow.auto.create.topics", "false");
         // The batch call would print connection errors by itself; `Cluster` reports them better.
         config.set_log_level(RDKafkaLogLevel::Emerg);
-        let prefetch_kib = (PROCESS_PREFETCH_KIB / queues.max(1)).clamp(1 << 10, 16 << 10);
         set_default(&mut config, "queued.max.messages.kbytes", prefetch_kib);
         if config.get("message.max.bytes").is_none() {
             set_default(&mut config, "fetch.max.bytes", (prefetch_kib / 4).max(1 << 10) << 10);
@@ -90,12 +116,10 @@ impl Reader {
         // and would hold up the broker's other partitions. The default is less than brokers accept.
         set_default(&mut config, "receive.message.max.bytes", i32::MAX);
         // The default would pause fetching for a second whenever the prefetch buffer is full.
-        set_default(&mut config, "fetch.queue.backoff.ms", 10);
+        set_default(&mut config, "fetch.queue.backoff.ms", wait_millis.div_ceil(25));
         // A partition waits this long after the `unpacking` module has deferred its record batches.
         set_default(&mut config, "fetch.error.backoff.ms", 100);
-        // A newly assigned partition has to wait for the fetch in flight, so fetches are kept
-        // short.
-        set_default(&mut config, "fetch.wait.max.ms", 250);
+        set_default(&mut config, "fetch.wait.max.ms", wait_millis);
         let mut consumer: BaseConsumer<_> =
             config.create_with_context(LastError::default()).map_err(creation_error)?;
         consumer.set_nonempty_callback(move || arrived.notify_one());
@@ -187,11 +211,19 @@ impl Reader {
     /// Passes the items of the next partition to `visit`, until it returns false or an item of
     /// another partition comes up.
     pub fn read(&mut self, mut visit: impl FnMut(ReadItem<'_>) -> bool) {
+        self.read_while(|item| if visit(item) { Visit::Next } else { Visit::Stop });
+    }
+
+    /// Like [`Self::read`], for a caller that may not be able to take an item yet.
+    #[inline]
+    pub fn read_while(&mut self, mut visit: impl FnMut(ReadItem<'_>) -> Visit) {
         let Some(first) = self.front().map(FetchedRecord::partition_key) else { return };
         while let Some(fetched) = self.front().filter(|fetched| fetched.partition_key() == first) {
-            let more = fetched.item().is_none_or(&mut visit);
-            self.buffered.pop_front();
-            if !more {
+            let after = fetched.item().map_or(Visit::Next, &mut visit);
+            if after != Visit::Keep {
+                self.buffered.pop_front();
+            }
+            if after != Visit::Next {
                 return;
             }
         }
@@ -304,6 +336,22 @@ impl FetchedRecord {
                 (CStr::from_ptr(name).to_bytes(), nullable(value.cast(), size))
             }
         })
+    }
+
+    /// The record as Offramp stores it, with its headers packed by `writer`.
+    #[inline]
+    pub fn to_record<'a>(&'a self, writer: &'a mut RecordWriter) -> Record<'a> {
+        let (offset, timestamp, headers) =
+            (self.offset(), self.timestamp(), writer.headers(self.headers()));
+        Record {
+            offset,
+            timestamp,
+            trace: None,
+            key: self.key(),
+            headers,
+            value: self.value(),
+            origin: None,
+        }
     }
 
     #[inline]

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use offramp_config::Kafka;
 use offramp_core::{Offset, Partition};
+use offramp_protocol::RecordWriter;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::{Bound, Cluster, Error, FetchedRecord, ReadItem, Reader};
+use crate::{Bound, Cluster, Error, FetchedRecord, RECORD_LIMIT_BYTES, ReadItem, Reader};
 
 /// How long nothing may arrive before the scan fails.
 const STALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -112,6 +113,45 @@ impl Scan {
             }
         }
         Ok(false)
+    }
+}
+
+/// Reads the payloads at some offsets of a partition, which must be in their order.
+pub struct PayloadScan {
+    scan: Scan,
+    offsets: Vec<Offset>,
+}
+
+impl PayloadScan {
+    pub fn new(
+        kafka: &Kafka,
+        group: &str,
+        partition: &Partition,
+        offsets: Vec<Offset>,
+    ) -> Result<Self, Error> {
+        let range =
+            offsets.first().zip(offsets.last()).map_or(0..0, |(&first, &last)| first..last + 1);
+        Ok(Self { scan: Scan::new(kafka, group, &[(partition.clone(), range)].into())?, offsets })
+    }
+
+    /// About `bytes` more of them, or none at the end. It leaves out the records that are gone, or
+    /// too large ever to run.
+    pub async fn read(&mut self, bytes: usize) -> Result<BTreeMap<Offset, Vec<u8>>, Error> {
+        const RECORDS_PER_READ: usize = 64;
+        let (mut found, mut total, mut writer) = (BTreeMap::new(), 0, RecordWriter::default());
+        let mut has_more = true;
+        while has_more && total < bytes {
+            let visit = |_: &Partition, fetched: &FetchedRecord| {
+                if self.offsets.binary_search(&fetched.offset()).is_ok() {
+                    let record = fetched.to_record(&mut writer);
+                    if record.size() as usize <= RECORD_LIMIT_BYTES {
+                        total += record.write(found.entry(record.offset).or_default()) as usize;
+                    }
+                }
+            };
+            has_more = self.scan.read(RECORDS_PER_READ, visit).await?;
+        }
+        Ok(found)
     }
 }
 

@@ -6,7 +6,7 @@
 //!
 //! | Kind | Says that | Further fields |
 //! |---|---|---|
-//! | `staged` | An ingestor has stored batches, or a partition was opened | `index`, for each batch |
+//! | `staged` | An ingestor has read records, or a partition was opened | `index`, for each batch; `announcement`, if needed |
 //! | `report` | Messages have outcomes, or their dead letters are written | |
 //! | `unsettled` | A server may still be working on a call that a worker gave up on | |
 //! | `settled` | Such a call has ended | |
@@ -25,9 +25,10 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Action, BatchId, BatchIndex, CalledMessage, Command, CommandReply, Event, IngestPosition,
-    MessageRef, Offset, Outcome, ParkedQuery, Partition, PauseHistory, Refusal, Release, Report,
-    Run, Selector, SettledCall, Timestamp, Token, UnfinishedOffsets, UnsettledCall,
+    Action, Announcement, BatchId, BatchIndex, CalledMessage, Command, CommandReply, Event,
+    IngestPosition, MessageRef, Offset, Outcome, ParkedQuery, Partition, PauseHistory, Refusal,
+    Release, Report, Run, Selector, SettledCall, Timestamp, Token, UnfinishedOffsets,
+    UnsettledCall,
 };
 
 use crate::layout::{enum_layout, struct_layout};
@@ -77,9 +78,15 @@ pub fn decode_event(fields: &[(String, Vec<u8>)]) -> Result<Event, Error> {
     const DAMAGED: Error = Error::Damaged { what: "event" };
     let ((kind, value), rest) = fields.split_first().ok_or(DAMAGED)?;
     Ok(match (kind.as_str(), rest) {
-        (IngestPosition::KIND, indexes) => {
-            let indexes = indexes.iter().map(|(_, index)| BatchIndex::decode(index));
-            Event::Staged(Stored::decode(value)?, indexes.collect::<Result<_, _>>()?)
+        (IngestPosition::KIND, rest) => {
+            let (mut indexes, mut announcement) = (Vec::new(), Announcement::default());
+            for (name, value) in rest {
+                match name.as_str() {
+                    "index" => indexes.push(BatchIndex::decode(value)?),
+                    _ => announcement = Announcement::decode(value)?,
+                }
+            }
+            Event::Staged(Stored::decode(value)?, indexes, announcement)
         }
         (Report::KIND, []) => Event::Reported(Stored::decode(value)?),
         (UnsettledCall::KIND, []) => Event::Unsettled(Stored::decode(value)?),
@@ -100,7 +107,7 @@ stored_as_postcard!(IngestPosition, "staging event", version 2, from 1 format_1:
 struct_layout!(IngestPosition as IngestPositionV2 {
     partition: Partition,
     epoch: Token,
-    unstaged: UnfinishedOffsets,
+    unread: UnfinishedOffsets,
     more_coming: bool,
     unknown_priorities: u64,
 });

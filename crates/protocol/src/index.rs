@@ -22,7 +22,8 @@ struct IndexHeader {
     id: PayloadId,
     partition: Partition,
     epoch: Token,
-    rules_hash: u64,
+    /// Version 0.1.0 kept a hash of the priority rules here.
+    unused: u64,
     levels: Vec<String>,
     account: String,
     staged_at: Timestamp,
@@ -34,7 +35,7 @@ struct_layout!(IndexHeader as IndexHeaderV1 {
     id: PayloadId,
     partition: Partition,
     epoch: Token,
-    rules_hash: u64,
+    unused: u64,
     levels: Vec<String>,
     account: String,
     staged_at: Timestamp,
@@ -69,7 +70,7 @@ impl Stored for BatchIndex {
             id: self.id,
             partition: self.partition.clone(),
             epoch: self.epoch,
-            rules_hash: self.rules_hash,
+            unused: 0,
             levels: self.levels.clone(),
             account: self.account.clone(),
             staged_at: self.staged_at,
@@ -93,7 +94,7 @@ impl Stored for BatchIndex {
             id,
             partition,
             epoch,
-            rules_hash,
+            unused: _,
             levels,
             account,
             staged_at,
@@ -101,18 +102,7 @@ impl Stored for BatchIndex {
             traces,
         } = IndexHeader::from_layout(header);
         let entries = unpack(&packed, levels.len().min(Priority::LIMIT)).ok_or(FORMAT.damaged())?;
-        Ok(Self {
-            id,
-            partition,
-            epoch,
-            rules_hash,
-            levels,
-            account,
-            staged_at,
-            entries,
-            invalid,
-            traces,
-        })
+        Ok(Self { id, partition, epoch, levels, account, staged_at, entries, invalid, traces })
     }
 }
 

@@ -22,6 +22,7 @@ mod record;
 mod run;
 mod scale;
 mod seek;
+mod set_aside;
 pub mod status;
 mod stored;
 

@@ -1,8 +1,6 @@
 //! The text that the committer puts in the metadata of a Kafka commit: `offramp:`, followed by the
 //! stored value in base64. A committer stops at a newer version, which keeps an old one from
 //! opening the queue again after a loss of Redis.
-//!
-//! A cursor is how far a partition has been read, for one priority or for all.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -47,11 +45,8 @@ pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error>
 pub fn fit_metadata(metadata: &mut CommitMetadata, limit: usize) {
     let named = metadata.checkpoint.replace(Offset::MAX);
     while encode_metadata(metadata).len() > limit {
-        let by_cursor = &mut metadata.unfinished.by_cursor;
-        match by_cursor.iter().map(|offsets| offsets.ranges().len()).max() {
-            Some(most @ 2..) => {
-                by_cursor.iter_mut().for_each(|of| of.join_highest(most - most.div_ceil(8)));
-            }
+        match metadata.unfinished.range_count() {
+            count @ 2.. => metadata.unfinished.offsets.join_highest(count - count.div_ceil(8)),
             _ if metadata.pauses.changes.is_empty() => break,
             _ => metadata.pauses = PauseHistory::default(),
         }

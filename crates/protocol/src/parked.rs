@@ -29,7 +29,7 @@ struct_layout!(ParkedQuery as ParkedQueryV1 {
 
 stored_as_postcard!(ParkedPage, "page of parked messages", version 1);
 struct_layout!(ParkedPage as ParkedPageV1 {
-    messages: Vec<(ParkedMessage, (PayloadId, u32, u32))>,
+    messages: Vec<(ParkedMessage, Option<(PayloadId, u32, u32)>)>,
     next: Option<Offset>,
 });
 struct_layout!(ParkedMessage as ParkedMessageV1 {
@@ -47,7 +47,7 @@ pub struct ParkedCopy {
     pub generation: u32,
     pub topic_id: TopicId,
     pub message: ParkedMessage,
-    /// As in its batch. A copy that was decoded has a sound one.
+    /// As in its batch, or as in its topic if it was set aside. A copy that was decoded has a sound one.
     pub payload: Vec<u8>,
 }
 

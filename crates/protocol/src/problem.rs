@@ -75,6 +75,7 @@ pub enum Code {
     UpgradeWaiting,
     RetentionNear,
     CheckpointFailing,
+    IndexFull,
     ParkedFull,
     RedisFull,
     RedisEvicting,

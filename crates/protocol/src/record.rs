@@ -92,6 +92,13 @@ impl<'a> Record<'a> {
         (batch.len() - start) as u32
     }
 
+    /// The size of its key, headers and value, and of the fixed part before them.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        (26 + length(self.key) + self.headers.0.len() + length(self.value)) as u32
+    }
+
     #[inline]
     pub fn read(bytes: &'a [u8]) -> Result<Self, Error> {
         Self::parse(FORMAT.body(bytes)?).ok_or(FORMAT.damaged())

@@ -17,7 +17,7 @@ pub struct QueueStatus {
     /// When it was measured, on Redis's clock.
     pub time: jiff::Timestamp,
     pub paused: bool,
-    /// In Kafka and not staged.
+    /// In Kafka, and neither staged nor set aside.
     pub unread: Option<u64>,
     /// How many of the unread are in paused topics and partitions, or beyond a drain's boundary.
     #[serde(default)]
@@ -32,6 +32,12 @@ pub struct QueueStatus {
     pub blocked: u64,
     /// Includes messages that wait for their dead letter to be written.
     pub parked: u64,
+    /// Known to the scheduler, with their payloads left in Kafka. No other figure counts them.
+    #[serde(default)]
+    pub set_aside: u64,
+    /// How many of those wait for a time or an operator, or behind a message that does.
+    #[serde(default)]
+    pub set_aside_parked: u64,
     /// The sum of the partitions' ends, which grows as records arrive.
     pub arrived_total: Option<u64>,
     pub done_total: u64,
@@ -42,6 +48,8 @@ pub struct QueueStatus {
     pub workers: u64,
     pub staged_bytes: u64,
     pub parked_bytes: u64,
+    #[serde(default)]
+    pub index_bytes: u64,
     pub priorities: Vec<PriorityStatus>,
     /// The worst first.
     pub problems: Vec<Problem>,
@@ -50,7 +58,12 @@ pub struct QueueStatus {
 }
 
 impl QueueStatus {
-    /// The unread records that the ingestors may stage.
+    /// The messages that are set aside, and that wait only for room or their key's turn.
+    pub fn set_aside_runnable(&self) -> u64 {
+        self.set_aside.saturating_sub(self.set_aside_parked)
+    }
+
+    /// The unread records that the ingestors may read.
     pub fn unread_runnable(&self) -> Option<u64> {
         let kept_back = self.unread_paused + self.unread_behind_transaction;
         self.unread.map(|unread| unread.saturating_sub(kept_back))

@@ -24,7 +24,6 @@ fn index() -> impl Strategy<Value = BatchIndex> {
             id: PayloadId { batch: BatchId(id), revision: 1 },
             partition: Partition::new("t", 3),
             epoch: Token(id),
-            rules_hash: id,
             levels: vec!["high".into(), "low".into()],
             account: "low".into(),
             staged_at: Timestamp(5),
@@ -77,14 +76,14 @@ fn unfinished() -> impl Strategy<Value = UnfinishedOffsets> {
                 .collect()
         },
     );
-    (vec(left, 1..4), any::<u64>()).prop_map(|(by_cursor, rules_hash)| UnfinishedOffsets {
+    (left, any::<u64>()).prop_map(|(offsets, version)| UnfinishedOffsets {
         generation: 2,
         committed_ahead: 7,
-        version: 300,
+        version,
         read_end: Some(ReadEnd { offset: 9, leader_epoch: 4 }),
         topic_id: TopicId([1; 16]),
-        rules_hash,
-        by_cursor,
+        offsets,
+        look_ahead: None,
     })
 }
 
@@ -127,21 +126,47 @@ proptest! {
         unfinished in unfinished(),
         damage in any::<Damage>(),
     ) {
-        let cursor_rules =
-            CursorRules::new(PriorityRules::default(), Order::None, Delivery::AtLeastOnce);
-        let cursors = Cursors { restored: None, ..Cursors::open(&unfinished, &cursor_rules, Token(1)) };
-        check(&cursors, &damage);
-        for survivor in
-            damaged(cursors.encode(), &damage).iter().filter_map(|b| Cursors::decode(b).ok())
-        {
-            prop_assert!(survivor.next_by_account("t").iter().any(Option::is_some));
+        let cursor = Cursor { restored: None, ..Cursor::open(&unfinished, &PriorityRules::default(), Token(1)) };
+        check(&cursor, &damage);
+        for survivor in damaged(cursor.encode(), &damage).iter().filter_map(|b| Cursor::decode(b).ok()) {
+            prop_assert!(survivor.wants(Offset::MAX - 1, |_| Priority(0)));
         }
+    }
+
+    #[test]
+    fn a_page_of_the_index_survives_within_its_estimate(
+        steps in vec((1..4i64, prop::option::of(any::<u64>()), 0..1u64 << 42, any::<u8>(), any::<u8>()), 0..300),
+        damage in any::<Damage>(),
+    ) {
+        let mut last = SetAsideEntry { offset: 5 * IndexPage::OFFSETS, ..SetAsideEntry::default() };
+        let entry = |(step, key, due, size, bits): (i64, Option<u64>, u64, u8, u8)| {
+            let due = if bits & 16 == 0 { last.due } else { Timestamp(due) };
+            let (offset, key) = (last.offset + step, key.unwrap_or(last.key));
+            let (size, priority) = (SizeClass(size), Priority(bits & 1));
+            last = SetAsideEntry { offset, key, due, size, priority, joins_previous: bits & 2 > 0 };
+            last
+        };
+        let page = IndexPage {
+            partition: Partition::new("t", 3),
+            epoch: Token(u64::MAX),
+            number: 5,
+            since: Timestamp(1 << 41),
+            charge: 900,
+            levels: vec!["high".into(), "low".into()],
+            entries: steps.into_iter().map(entry).collect(),
+            histories: [(5_121, RetryState { error: "no".into(), ..RetryState::default() })].into(),
+        };
+        check(&page, &damage);
+        prop_assert!((page.encode().len() as u64) < page.estimate_bytes());
+        let IndexPage { levels, entries, .. } = page;
+        check(&Sweep { account: "low".into(), levels: levels.clone(), entries: entries.clone() }, &damage);
+        check(&Announcement { levels, entries, fetched: vec![BatchId(1)], gone: vec![7] }, &damage);
     }
 
     #[test]
     fn a_restored_state_survives(unfinished in unfinished(), damage in any::<Damage>()) {
         let history = |attempts| RetryState { attempts, error: "no".into(), ..RetryState::default() };
-        let starts = unfinished.by_cursor[0].ranges().iter().map(|range| range.start);
+        let starts = unfinished.offsets.ranges().iter().map(|range| range.start);
         let histories = Histories::from_iter(starts.zip((1..20).map(history).map(Into::into)));
         check(&PartitionCheckpoint { histories: histories.into(), ..unfinished.into() }, &damage);
     }
@@ -223,10 +248,10 @@ proptest! {
         damage in any::<Damage>(),
     ) {
         let mut metadata = CommitMetadata {
-            awaits_offsets: whole.rules_hash % 2 == 1,
+            awaits_offsets: whole.version % 2 == 1,
             ..CommitMetadata::new("q", whole.clone())
         };
-        metadata.pauses.record(PauseChange::Pause(Scope::default()), Timestamp(whole.rules_hash));
+        metadata.pauses.record(PauseChange::Pause(Scope::default()), Timestamp(whole.version));
         fit_metadata(&mut metadata, METADATA_LIMIT);
         metadata.checkpoint = Some(1 << 50);
         let fitted = metadata.unfinished.clone();
@@ -234,9 +259,7 @@ proptest! {
         let text = encode_metadata(&metadata);
         prop_assert!(text.len() <= METADATA_LIMIT);
         prop_assert_eq!(fitted.position(), whole.position());
-        for (whole, fitted) in whole.by_cursor.iter().zip(&fitted.by_cursor) {
-            prop_assert_eq!(&Offsets::union([whole, fitted]), fitted);
-        }
+        prop_assert_eq!(Offsets::union([&whole.offsets, &fitted.offsets]), fitted.offsets);
         prop_assert_eq!(decode_metadata(text.as_bytes()), Ok(Some(metadata)));
         for bytes in damaged(text.into_bytes(), &damage) {
             if let Ok(Some(metadata)) = decode_metadata(&bytes) {
@@ -250,8 +273,7 @@ proptest! {
 fn a_snapshot_of_several_records_counts_only_when_it_is_complete() {
     let checkpoint = |ranges: Offset| {
         let offsets = (0..ranges).map(|n| 2 * n..2 * n + 1).chain(Some(3 * ranges..Offset::MAX));
-        let unfinished =
-            UnfinishedOffsets { by_cursor: vec![offsets.collect()], ..Default::default() };
+        let unfinished = UnfinishedOffsets { offsets: offsets.collect(), ..Default::default() };
         let state = PartitionCheckpoint::from(unfinished);
         Checkpoint {
             partitions: [(Partition::new("t", 0), state.into())].into(),

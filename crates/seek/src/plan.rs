@@ -116,7 +116,7 @@ impl Seeker<'_> {
                 // A commit without Offramp's metadata is another consumer's, and the committer
                 // would start from it.
                 Some(commit) if metadata.is_none() => Some(Offsets::from_start(commit.offset)),
-                _ => known.map(UnfinishedOffsets::all),
+                _ => known.map(|known| known.offsets.clone()),
             };
             Ok(PartitionPlan {
                 effect: effect(partition, left, start, to),

@@ -3,22 +3,24 @@
 -- already stored means that an earlier try has succeeded.
 --
 -- KEYS   traces (list); the committer's signal (list); unsettled calls (hash); the journal (list);
---        each copy's old and new payload; each freed payload; each reply (list)
+--        sweeps (hash); each copy's old and new payload; each freed payload; each reply (list)
 -- ARGV   token, next token, id of the last event handled or "", summary,
 --        the last lane that may be claimed from or "",
---        the last position up to which the lanes are interleaved or "",
+--        the last position up to which the lanes are interleaved or "", new hints or "",
 --        then counted lists:
 --        copies (payload id, index, counted first and last bytes), freed (payload id),
 --        batch states (payload id, state), recalls (lowest score, highest), runs (score, id, run),
---        usage (field, change), progress (partition, progress), journal (entry),
---        restored states to drop (partition), unsettled calls (id, call or ""),
+--        usage (field, change), journal (entry),
+--        progress, restored states, unsettled calls, pages of the index, sweeps
+--        (for each of these five: field, and value or "" to delete it),
 --        replies (reply), traces (trace);
 --        then 1 if the progress asks for a commit
 -- Reply  time, 1 (stored) | 0 (reload, nothing written),
 --        the score and id of each lane's first run, before the new runs were added
 local MAX_TRACES, REPLY_LIFE_MS, JOURNAL_LIFE_MS = 10000, 60000, 10000
-local traces, wake_commits, unsettled, journal = key(), key(), key(), key()
+local traces, wake_commits, unsettled, journal, sweeps = key(), key(), key(), key(), key()
 local token, next_token, last_event, summary, gate, interleave_to = arg(), arg(), arg(), arg(), arg(), arg()
+local hints = arg()
 
 local function lane_fronts()
   local fronts, id, score = {}, first_run_and_score(0, DEAD_LANE - 1)
@@ -110,25 +112,24 @@ for _ = 1, changes do
     call('HDEL', USAGE, field)
   end
 end
-if changes > 0 then
-  call('XADD', ROOM, 'MAXLEN', 1, '*', '', '')
+if hints ~= '' then
+  call('HSET', STATE, 'hints', hints)
 end
-for _ = 1, number() do
-  call('HSET', PROGRESS, arg(), arg())
+if changes > 0 or hints ~= '' then
+  call('XADD', ROOM, 'MAXLEN', 1, '*', '', '')
 end
 -- The committer empties the journal each second. Without a committer it must not grow for ever.
 for _ = 1, number() do
   if call('RPUSH', journal, arg()) == 1 then call('PEXPIRE', journal, JOURNAL_LIFE_MS) end
 end
-for _ = 1, number() do
-  call('HDEL', RESTORED, arg())
-end
-for _ = 1, number() do
-  local id, stored = arg(), arg()
-  if stored == '' then
-    call('HDEL', unsettled, id)
-  else
-    call('HSET', unsettled, id, stored)
+for _, hash in ipairs({ PROGRESS, RESTORED, unsettled, PAGES, sweeps }) do
+  for _ = 1, number() do
+    local field, value = arg(), arg()
+    if value == '' then
+      call('HDEL', hash, field)
+    else
+      call('HSET', hash, field, value)
+    end
   end
 end
 for _ = 1, number() do

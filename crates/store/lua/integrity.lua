@@ -3,7 +3,7 @@
 
 -- Each structure holds a marker, a member with an empty name, from its creation on. A structure
 -- without its marker was evicted or deleted, even if a writer has since recreated the key.
-local HASHES = { STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, RESTORED }
+local HASHES = { STATE, CURSORS, PROGRESS, INDEXES, BATCH_STATES, USAGE, SESSIONS, CLAIMS, RUNS, RESTORED, PAGES }
 
 local function is_intact()
   for _, hash in ipairs(HASHES) do

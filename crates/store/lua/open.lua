@@ -4,7 +4,7 @@
 -- meanwhile. Safe to repeat.
 --
 -- ARGV   the token of the committer's round or "", the event for a loss of state or "", count,
---        then for each: partition, expected generation or "", generation, epoch, cursors, progress,
+--        then for each: partition, expected generation or "", generation, epoch, cursor, progress,
 --        staging event, the restored state or ""
 -- Reply  time, how many were opened
 local round = arg()
@@ -23,16 +23,16 @@ if loss ~= '' then
 end
 for _ = 1, number() do
   local name, expected, generation, epoch = arg(), arg(), arg(), arg()
-  local cursors, progress, event, restored = arg(), arg(), arg(), arg()
+  local cursor, progress, event, restored = arg(), arg(), arg(), arg()
   local found, found_epoch = unpack(call('HMGET', CURSORS, 'g' .. name, 'o' .. name))
   if found_epoch ~= epoch and (found or '') == expected then
     call('HSET', CURSORS, 'g' .. name, generation, 'o' .. name, epoch, 't' .. name, epoch,
-      'c' .. name, cursors, 'e' .. name, event)
+      'c' .. name, cursor, 'e' .. name, event)
     if restored == '' then call('HDEL', RESTORED, name) else call('HSET', RESTORED, name, restored) end
     call('HSET', PROGRESS, name, progress)
     post_event('staged', event)
     if found or restored ~= '' then
-      -- When the prioritizer reloads, it drops the batches of the old epoch, which are void, and
+      -- When the prioritizer reloads, it drops the old epoch's batches and pages, which are void, and
       -- reads the restored state.
       force_reload()
     end

@@ -2,11 +2,11 @@
 -- of ready messages are cleared for the new one to refill. Safe to repeat.
 -- The lanes hold the messages that are published for workers to claim.
 --
--- KEYS   the prioritizer's lease
+-- KEYS   the prioritizer's lease; sweeps (hash)
 -- ARGV   process id, lease in ms, token, 1 to restart the queue from nothing,
 --        microseconds between attempts or 0, 1 under at-most-once, 1 under order = "auto"
 -- Reply  time, 1 (taken) | 0 (another holds the lease, nothing written), 1 if state was lost
-local lease_key = key()
+local lease_key, sweeps = key(), key()
 local id, lease, token, restart, interval = arg(), number(), arg(), number(), arg()
 if not acquire_lease(lease_key, id, lease) then
   return { micros, 0, 0 }
@@ -17,6 +17,7 @@ if restart == 1 or not is_intact() then
   wipe()
 end
 clear_lanes()
+call('UNLINK', sweeps)
 -- If the rate limit has changed, the next start follows the last one by the new interval.
 local old_interval, next_start = unpack(call('HMGET', STATE, 'interval', 'next_start'))
 if next_start and old_interval ~= interval then

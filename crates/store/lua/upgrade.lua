@@ -54,6 +54,7 @@ if has_old_partitions then
   end
   move_hash(old.sessions, SESSIONS, convert_session)
   call('HSET', RESTORED, '', '')
+  call('HSET', PAGES, '', '')
   call('HDEL', STATE, 'weights', 'served')
   -- Format 1 did not record its server, so nothing is claimed until the committer has checked it.
   call('HSET', STATE, 'checked_on', '')

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Cursors, IngestPosition, JournalEntry, Order, Partition, PartitionCheckpoint, Progress,
+    Cursor, IngestPosition, JournalEntry, Order, Partition, PartitionCheckpoint, Progress,
     Timestamp, Token, TracePoint, UnsettledCall,
 };
 use offramp_protocol::{Code, Problem, Stored, instant};
@@ -16,7 +16,7 @@ use crate::{Error, Presence, Store, new_token};
 /// How long `offramp status` shows a notice, which is a problem that happened once.
 const NOTICE_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A request to open a partition, which gives the ingestors its cursors: the offsets to read from.
+/// A request to open a partition, which gives the ingestors its cursor: the offsets to read from.
 #[derive(Debug)]
 pub struct PartitionOpening {
     pub partition: Partition,
@@ -24,7 +24,7 @@ pub struct PartitionOpening {
     /// new generation, and the request is ignored if the generation has changed since.
     pub replaces: Option<u32>,
     pub state: PartitionCheckpoint,
-    /// See [`Cursors::epoch`].
+    /// See [`Cursor::epoch`].
     pub epoch: Token,
     /// Redis has lost the partition's state, including the claims of handler calls that may still
     /// be running.
@@ -77,17 +77,17 @@ impl Store {
         openings: &[PartitionOpening],
         round: Option<&RoundStart>,
     ) -> Result<usize, Error> {
-        let (mut call, cursor_rules) = (OPEN.call(), self.0.queue.cursor_rules());
+        let mut call = OPEN.call();
         call.arg(round.map(|round| round.token.to_string()).unwrap_or_default());
         call.bytes(self.loss_event(openings.iter().any(|opening| opening.after_loss)));
         call.arg(openings.len());
         for PartitionOpening { partition, replaces, state, epoch, .. } in openings {
-            let cursors = Cursors::open(&state.unfinished, &cursor_rules, *epoch);
+            let cursor = Cursor::open(&state.unfinished, &self.0.queue.rules, *epoch);
             call.arg(partition.to_string())
                 .arg(replaces.map(|old| old.to_string()).unwrap_or_default());
-            call.arg(cursors.generation).arg(epoch.to_string()).bytes(cursors.encode());
+            call.arg(cursor.generation).arg(epoch.to_string()).bytes(cursor.encode());
             call.bytes(Progress::opened(partition.clone(), state).encode());
-            call.bytes(IngestPosition::opened(partition.clone(), &cursors).encode());
+            call.bytes(IngestPosition::opened(partition.clone(), &cursor).encode());
             call.bytes(if state.is_only_a_position() { Vec::new() } else { state.encode() });
         }
         let (opened,) = self.run(&call).await?;

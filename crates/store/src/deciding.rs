@@ -8,15 +8,15 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_config::Queue;
 use offramp_core::{
-    BatchIndex, BatchState, Decisions, Delivery, Event, IngestPosition, Lane, LaneFronts, Order,
-    Partition, PartitionCheckpoint, Priority, Progress, Run, RunOrder, Snapshot, Timestamp, Token,
-    UnsettledCall,
+    BatchIndex, BatchState, Decisions, Delivery, Event, IndexPage, IngestPosition, Lane,
+    LaneFronts, Order, Partition, PartitionCheckpoint, Priority, Progress, Run, RunOrder, Snapshot,
+    Timestamp, Token, UnsettledCall,
 };
 use offramp_protocol::Stored;
 use redis::Value;
 
 use crate::inbox::PAGE_SIZE;
-use crate::keys::usage_field;
+use crate::keys::{page_field, usage_field};
 use crate::script::{DECIDE, EXPIRE_LEASES, ScriptCall, TAKE_OVER};
 use crate::session::worker_of;
 use crate::{Error, InboxId, Presence, Store, new_token};
@@ -59,7 +59,10 @@ impl Store {
         let token = new_token();
 
         let mut call = TAKE_OVER.call();
-        call.key(presence.lease_key()).arg(presence.id()).arg(self.lease_millis());
+        call.key(presence.lease_key())
+            .key(self.keys().sweeps())
+            .arg(presence.id())
+            .arg(self.lease_millis());
         call.arg(token.to_string()).arg(restart);
         call.arg(queue.rate_limit.map_or(0.0, |rate| 1e6 / rate));
         call.arg(queue.delivery == Delivery::AtMostOnce).arg(queue.order == Order::Auto);
@@ -70,7 +73,7 @@ impl Store {
         Ok(taken.then_some(TakeOver { token, state_lost }))
     }
 
-    /// Reads the queue's whole state, and the id of the last inbox event that it includes. The
+    /// Reads the queue's state but for its index, and the id of the last inbox event that it includes. The
     /// reads are not atomic, so unless the caller has just taken over, they may disagree about
     /// messages that moved meanwhile.
     pub async fn snapshot(&self) -> Result<(Snapshot, Option<InboxId>), Error> {
@@ -122,7 +125,7 @@ impl Store {
         command.arg(self.keys().state()).arg("auto_since");
         let since = Timestamp(self.0.connection.query::<Option<u64>>(&command).await?.unwrap_or(0));
         let announced = snapshot.inbox.iter_mut().flat_map(|event| match event {
-            Event::Staged(_, batches) => &mut batches[..],
+            Event::Staged(_, batches, _) => &mut batches[..],
             _ => &mut [],
         });
         let all = snapshot.batches.iter_mut().map(|(index, _)| index).chain(announced);
@@ -133,23 +136,25 @@ impl Store {
     }
 
     /// Packs decisions that were computed under `token` from the events up to `last_event`.
-    pub fn pack_decisions(
+    pub fn pack_decisions<'a>(
         &self,
         token: Token,
         last_event: Option<&InboxId>,
-        decisions: &Decisions,
+        decisions: &'a Decisions,
     ) -> PackedDecisions {
         let (keys, next, mut call) = (self.keys(), new_token(), DECIDE.call());
         call.key(keys.traces())
             .key(keys.wake_commits())
             .key(keys.unsettled())
             .key(keys.journal())
+            .key(keys.sweeps())
             .arg(token.to_string())
             .arg(next.to_string());
         call.arg(last_event.map_or("", |id| &id.0)).bytes(decisions.summary.encode());
         let limits = decisions.claim_limits;
         call.arg(limits.lowest_priority.map_or_else(String::new, |last| last.0.to_string()));
         call.arg(limits.interleave_to.map_or_else(String::new, |last| last.to_string()));
+        call.bytes(decisions.hints.as_ref().map(Stored::encode).unwrap_or_default());
 
         call.arg(decisions.copies.len());
         for copying in &decisions.copies {
@@ -184,30 +189,26 @@ impl Store {
         }
         let mut usage = BTreeMap::<_, i64>::new();
         for change in &decisions.usage {
-            *usage.entry((&change.partition, &change.level, change.parked)).or_default() +=
+            *usage.entry((&change.partition, &change.level, change.kind)).or_default() +=
                 change.bytes;
         }
         call.arg(usage.len());
-        for ((partition, level, parked), bytes) in usage {
-            call.arg(usage_field(partition, level, parked)).arg(bytes);
-        }
-        call.arg(decisions.progress.len());
-        for progress in &decisions.progress {
-            call.arg(progress.partition.to_string()).bytes(progress.encode());
+        for ((partition, level, kind), bytes) in usage {
+            call.arg(usage_field(partition, level, kind)).arg(bytes);
         }
         call.arg(decisions.journal.len());
         for entry in &decisions.journal {
             call.bytes(entry.encode());
         }
-        call.arg(decisions.restored.len());
-        for partition in &decisions.restored {
-            call.arg(partition.to_string());
-        }
-        call.arg(decisions.unsettled.len());
-        for (id, unsettled) in &decisions.unsettled {
-            call.arg(id.to_string())
-                .bytes(unsettled.as_ref().map(Stored::encode).unwrap_or_default());
-        }
+        let Decisions { progress, restored, unsettled, pages, sweeps, .. } = decisions;
+        write_fields(&mut call, progress.iter().map(|of| (&of.partition, Some(of))));
+        write_fields(&mut call, restored.iter().map(|of| (of, None::<&PartitionCheckpoint>)));
+        write_fields(&mut call, unsettled.iter().map(|(id, of)| (id, of.as_ref())));
+        let page = |page: &'a IndexPage| {
+            (page_field(&page.partition, page.number), (!page.entries.is_empty()).then_some(page))
+        };
+        write_fields(&mut call, pages.iter().map(page));
+        write_fields(&mut call, sweeps.iter().map(|(id, of)| (id, of.as_ref())));
         call.arg(decisions.replies.len() + decisions.parked_pages.len());
         for (id, reply) in &decisions.replies {
             call.key(keys.reply(id)).bytes(reply.encode());
@@ -290,6 +291,17 @@ impl Store {
             commands.cmd("UNLINK").arg(payloads).cmd("SREM").arg(&trash).arg(ids);
             connection.query_all::<Value>(&commands).await?;
         }
+    }
+}
+
+/// Adds a counted list of changes to a hash. `None` deletes its field.
+fn write_fields<'a, V: Stored + 'a>(
+    call: &mut ScriptCall,
+    fields: impl ExactSizeIterator<Item = (impl ToString, Option<&'a V>)>,
+) {
+    call.arg(fields.len());
+    for (field, value) in fields {
+        call.arg(field.to_string()).bytes(value.map(Stored::encode).unwrap_or_default());
     }
 }
 

@@ -15,19 +15,23 @@
 //!   frees.
 //! - `indexes`, `marks` (hash). By payload id: a batch's index, and its batch state. Written by:
 //!   ingestor, prioritizer.
-//! - `cursors` (hash). By partition: `c` cursors, `t` token, `g` generation, `o` epoch, `e` last
+//! - `cursors` (hash). By partition: `c` cursor, `t` token, `g` generation, `o` epoch, `e` last
 //!   event. Written by: ingestor; committer opens.
+//! - `pages` (hash). By partition and span of offsets: the entries of messages that are set aside.
+//!   Written by: prioritizer.
+//! - `sweeps` (hash). The entries whose records an ingestor is to fetch. Written by: prioritizer.
 //! - `usage` (hash). Stored bytes by partition and priority level. Written by: ingestor adds,
 //!   prioritizer takes away.
 //! - `inbox` (stream). Events for the prioritizer. Written by: everyone.
-//! - `state` (hash). Token, summary, and what the claim script obeys. Written by: prioritizer.
+//! - `state` (hash). Token, summary, hints for the ingestors, and what the claim script obeys.
+//!   Written by: prioritizer.
 //! - `lanes`, `runs` (sorted set, hash). Unclaimed runs. Written by: prioritizer; workers take.
 //! - `sessions`, `claims` (hash). Workers' leases; `c` claims and `r` their reported bits. Written
 //!   by: workers.
 //! - `progress` (hash). By partition: what is unfinished. Written by: prioritizer.
 //! - `journal` (list). The exact changes of each partition, for the checkpoint. Written by:
 //!   prioritizer; committer takes.
-//! - `restored` (hash). By partition: the state that it was opened with, until that is staged again.
+//! - `restored` (hash). By partition: the state that it was opened with, until that is read again.
 //!   Written by: committer; prioritizer drops.
 //! - `unsettled` (hash). Handler calls that may still be running. Written by: prioritizer.
 //! - `confirmed` (hash). By partition: the commit that Kafka has confirmed. Written by: committer.
@@ -49,10 +53,10 @@
 
 use std::fmt::Display;
 
-use offramp_core::{Partition, Usage};
+use offramp_core::{Partition, Usage, UsageKind};
 
 /// The keys that every script gets, in the order of `lua/prelude.lua`. `origin` and `owner` follow.
-const COMMON: [&str; 16] = [
+const COMMON: [&str; 17] = [
     "state",
     "cursors",
     "progress",
@@ -69,6 +73,7 @@ const COMMON: [&str; 16] = [
     "room",
     "trash",
     "restored",
+    "pages",
 ];
 
 #[derive(Debug)]
@@ -132,6 +137,8 @@ impl QueueKeys {
         scales "scales",
         journal "journal",
         restored "restored",
+        pages "pages",
+        sweeps "sweeps",
     }
 
     pub fn payload(&self, id: impl Display) -> String {
@@ -151,17 +158,31 @@ impl QueueKeys {
     }
 }
 
-/// The name of a field of `usage`: `s` (staged) or `p` (parked), the partition, a space and the
-/// priority level.
-pub(crate) fn usage_field(partition: &Partition, level: &str, parked: bool) -> String {
-    format!("{}{partition} {level}", if parked { 'p' } else { 's' })
+const USAGE_KINDS: [(char, UsageKind); 4] = [
+    ('s', UsageKind::Staged),
+    ('p', UsageKind::Parked),
+    ('i', UsageKind::Index),
+    ('a', UsageKind::Announced),
+];
+
+/// The name of a field of `usage`: the letter of its kind, the partition, a space and the priority
+/// level.
+pub(crate) fn usage_field(partition: &Partition, level: &str, kind: UsageKind) -> String {
+    let (letter, _) = USAGE_KINDS.iter().find(|of| of.1 == kind).expect("each kind has a letter");
+    format!("{letter}{partition} {level}")
 }
 
 pub(crate) fn read_usage(fields: Vec<(String, String)>) -> Vec<Usage> {
     let read = |(field, bytes): (String, String)| {
-        let (partition, level) = field.get(1..)?.split_once(' ')?;
-        let (partition, parked) = (Partition::parse(partition)?, field.starts_with('p'));
-        Some(Usage { partition, level: level.to_owned(), parked, bytes: bytes.parse().ok()? })
+        let &(_, kind) = USAGE_KINDS.iter().find(|(letter, _)| field.starts_with(*letter))?;
+        let (partition, level) = field[1..].split_once(' ')?;
+        let partition = Partition::parse(partition)?;
+        Some(Usage { partition, level: level.to_owned(), kind, bytes: bytes.parse().ok()? })
     };
     fields.into_iter().filter_map(read).collect()
+}
+
+/// The name of a field of `pages`.
+pub(crate) fn page_field(partition: &Partition, number: i64) -> String {
+    format!("{partition} {number}")
 }

@@ -13,6 +13,7 @@ mod inbox;
 mod keys;
 mod overview;
 mod owner;
+mod pages;
 mod pausing;
 mod payloads;
 mod permissions;
@@ -43,6 +44,7 @@ use crate::keys::QueueKeys;
 pub use crate::overview::{LiveSummary, Overview, RedisMemory};
 pub use crate::owner::OtherOwner;
 use crate::owner::Ownership;
+pub use crate::pages::PackedPages;
 pub use crate::payloads::PayloadRange;
 pub use crate::presence::Presence;
 pub use crate::session::{

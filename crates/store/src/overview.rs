@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    Cursors, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, UnsettledCall, Usage,
+    Cursor, Partition, Pauses, Progress, Run, RunHeader, Summary, Timestamp, UnsettledCall, Usage,
 };
 use offramp_protocol::{Problem, ProcessRecord, Stored};
 
@@ -35,7 +35,7 @@ pub struct LiveSummary {
 #[derive(Clone, Debug, Default)]
 pub struct Overview {
     pub now: Timestamp,
-    pub cursors: BTreeMap<Partition, Cursors>,
+    pub cursors: BTreeMap<Partition, Cursor>,
     pub live: LiveSummary,
     /// The topics and partitions that are paused. `live` says whether the whole queue is.
     pub pauses: Pauses,
@@ -96,7 +96,7 @@ impl Store {
     }
 
     async fn read_overview(&self, upgrade: Upgrade) -> Result<Overview, Error> {
-        // The cursors, which say what is still unread, are read first. A message that is staged
+        // The cursors, which say what is still unread, are read first. A message that is read
         // meanwhile is then counted twice rather than not at all.
         let cursors = self.all_cursors().await?;
         let live = self.live_summary().await?;
@@ -129,12 +129,12 @@ impl Store {
         })
     }
 
-    /// The cursors of every open partition.
-    pub async fn all_cursors(&self) -> Result<BTreeMap<Partition, Cursors>, Error> {
+    /// The cursor of every open partition.
+    pub async fn all_cursors(&self) -> Result<BTreeMap<Partition, Cursor>, Error> {
         let fields = self.scan(self.keys().cursors()).await?;
-        let cursors = fields.iter().filter_map(|(field, cursors)| {
+        let cursors = fields.iter().filter_map(|(field, cursor)| {
             let partition = Partition::parse(field.strip_prefix('c')?)?;
-            Some(Cursors::decode(cursors).map(|cursors| (partition, cursors)))
+            Some(Cursor::decode(cursor).map(|cursor| (partition, cursor)))
         });
         Ok(cursors.collect::<Result<_, _>>()?)
     }

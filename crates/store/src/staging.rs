@@ -1,12 +1,12 @@
 //! The ingestor's calls to Redis. To stage is to store batches of records and, in the same step, to
-//! move the partition's cursors, which hold the offsets that are still to be read.
+//! move the partition's cursor, which holds the offsets that are still to be read.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_core::{
-    BatchIndex, Cursors, IngestPosition, Partition, PartitionCheckpoint, RestoredOffsets, Token,
-    Usage,
+    Announcement, BatchIndex, Cursor, Hints, IngestPosition, Partition, PartitionCheckpoint, Sweep,
+    Token, Usage, UsageKind,
 };
 use offramp_protocol::Stored;
 use redis::Value;
@@ -23,36 +23,37 @@ const ORPHAN_SECONDS: u32 = 60;
 #[derive(Debug)]
 pub struct StageRequest {
     pub partition: Partition,
-    /// The token under which the cursors were read, and the `next` one to store with them. Redis
+    /// The token under which the cursor was read, and the `next` one to store with it. Redis
     /// refuses the request if another process has replaced the token meanwhile.
     pub token: Token,
     pub next: Token,
-    /// The new cursors, and the event for the prioritizer. With `None` the request only checks the
+    /// The new cursor, and the event for the prioritizer. With `None` the request only checks the
     /// token, and `next` must equal `token`.
-    pub moved: Option<(Cursors, IngestPosition)>,
-
+    pub moved: Option<(Cursor, IngestPosition)>,
     pub batches: Vec<(BatchIndex, Vec<u8>)>,
+    pub announcement: Announcement,
 }
 
 #[derive(Debug)]
 pub struct StageReply {
-    /// For each request, whether it was stored. If not, the partition's cursors must be read again.
+    /// For each request, whether it was stored. If not, the partition's cursor must be read again.
     pub stored: Vec<bool>,
     pub usage: Vec<Usage>,
+    pub hints: Hints,
     pub room: RoomSignal,
 }
 
 /// The id of the last signal that the caller has seen. Redis signals whenever staged bytes are
-/// freed or a partition is opened.
+/// freed, the hints change or a partition is opened.
 #[derive(Clone, Debug)]
 pub struct RoomSignal(String);
 
 impl Store {
-    /// The cursors and token of each partition that the committer has opened.
+    /// The cursor and token of each partition that the committer has opened.
     pub async fn cursors(
         &self,
         partitions: &[Partition],
-    ) -> Result<Vec<Option<(Cursors, Token)>>, Error> {
+    ) -> Result<Vec<Option<(Cursor, Token)>>, Error> {
         let mut command = redis::cmd("HMGET");
         command.arg(self.keys().cursors());
         for partition in partitions {
@@ -70,14 +71,14 @@ impl Store {
         let is_intact = restored.next().flatten().is_some();
 
         type Field = Option<Vec<u8>>;
-        let read = |((cursors, token), restored): ((Field, Option<String>), Field)| {
-            let Some((cursors, token)) = cursors.zip(token).filter(|_| is_intact) else {
+        let read = |((cursor, token), restored): ((Field, Option<String>), Field)| {
+            let Some((cursor, token)) = cursor.zip(token).filter(|_| is_intact) else {
                 return Ok(None);
             };
             let token = u64::from_str_radix(&token, 16).map_err(|_| Error::damaged("token"))?;
             let restored = restored.as_deref().map(PartitionCheckpoint::decode).transpose()?;
-            let restored = restored.map(|state| Arc::new(RestoredOffsets::new(&state.unfinished)));
-            Ok(Some((Cursors { restored, ..Cursors::decode(&cursors)? }, Token(token))))
+            let restored = restored.map(|state| Arc::new(state.unfinished.offsets));
+            Ok(Some((Cursor { restored, ..Cursor::decode(&cursor)? }, Token(token))))
         };
         found.into_iter().zip(restored).map(read).collect()
     }
@@ -91,9 +92,14 @@ impl Store {
                 .arg(stage.token.to_string())
                 .arg(stage.next.to_string());
             let moved =
-                stage.moved.as_ref().map(|(cursors, staged)| (cursors.encode(), staged.encode()));
-            let (cursors, event) = moved.unwrap_or_default();
-            call.bytes(cursors).bytes(event).arg(stage.batches.len());
+                stage.moved.as_ref().map(|(cursor, staged)| (cursor.encode(), staged.encode()));
+            let (cursor, event) = moved.unwrap_or_default();
+            let announcement = Some(&stage.announcement).filter(|of| !of.is_empty());
+            call.bytes(cursor)
+                .bytes(event)
+                .bytes(announcement.map(Stored::encode).unwrap_or_default());
+            call.arg(usage_field(&stage.partition, "", UsageKind::Announced));
+            call.arg(stage.announcement.charge()).arg(stage.batches.len());
             for (index, payload) in &stage.batches {
                 let key = self.keys().payload(index.id);
                 let mut set = redis::Cmd::with_capacity(6, payload.len() + key.len() + 16);
@@ -107,16 +113,25 @@ impl Store {
                     .arg(ORPHAN_SECONDS);
                 payloads.add_command(set);
                 call.key(key).arg(index.id.to_string()).bytes(index.encode());
-                call.arg(usage_field(&stage.partition, &index.account, false))
+                call.arg(usage_field(&stage.partition, &index.account, UsageKind::Staged))
                     .arg(index.stored_bytes());
             }
         }
-        let (stored, usage, room) = self.run_after(payloads, &call).await?;
-        Ok(StageReply { stored, usage: read_usage(usage), room: RoomSignal(room) })
+        let (stored, usage, room, hints): (_, _, _, Vec<u8>) =
+            self.run_after(payloads, &call).await?;
+        let hints = if hints.is_empty() { Hints::default() } else { Hints::decode(&hints)? };
+        Ok(StageReply { stored, usage: read_usage(usage), hints, room: RoomSignal(room) })
     }
 
-    /// Waits until staged bytes are freed or a partition is opened, and returns true. Returns false
-    /// after `limit`.
+    /// A sweep that the hints have named, or `None` if it has been closed since.
+    pub async fn sweep(&self, id: Token) -> Result<Option<Sweep>, Error> {
+        let mut command = redis::cmd("HGET");
+        command.arg(self.keys().sweeps()).arg(id.to_string());
+        let sweep: Option<Vec<u8>> = self.0.connection.query(&command).await?;
+        Ok(sweep.as_deref().map(Sweep::decode).transpose()?)
+    }
+
+    /// Waits for the next signal, and returns true. Returns false after `limit`.
     pub async fn await_room(&self, since: &RoomSignal, limit: Duration) -> Result<bool, Error> {
         let mut command = redis::cmd("XREAD");
         command.arg("BLOCK").arg(limit.as_millis().max(1) as u64);

@@ -66,10 +66,13 @@ fn show(address: &MessageAddress, located: &MessageLocation) -> anyhow::Result<(
     let row = |name: &str, value: &dyn std::fmt::Display| {
         output::line(format_args!("  {name:<9} {value}"))
     };
-    if let Some(message) = &located.staged {
+    if let Some(message) = &located.details {
         row("priority", &message.priority)?;
         row("attempts", &message.history.attempts)?;
-        row("staged", &instant(message.staged_at))?;
+        row(
+            if message.staged.is_some() { "staged" } else { "set aside" },
+            &instant(message.staged_at),
+        )?;
     }
     if let Some(record) = located.payload.as_deref().and_then(|payload| Record::read(payload).ok())
     {

@@ -154,6 +154,7 @@ impl QueueProgress {
         let (totals, unfinished) = (live.summary.totals, live.summary.unfinished());
         self.totals = Some((self.totals.map_or(totals, |(first, _)| first), totals));
         self.parked = live.summary.priorities.iter().map(|level| level.parked).sum();
+        self.parked += live.summary.set_aside_parked;
         self.paused = live.paused || store.pauses().await.ok()? != Pauses::default();
         let unread = |ends: &BTreeMap<Partition, Offset>| -> Option<u64> {
             ends.iter().map(|(partition, end)| Some(cursors.get(partition)?.unread(*end))).sum()

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_core::{
-    Offset, Offsets, ParkedPage, ParkedQuery, Partition, PartitionCheckpoint, Timestamp, TopicId,
-    UnfinishedOffsets,
+    Offset, Offsets, ParkedMessage, ParkedPage, ParkedQuery, Partition, PartitionCheckpoint,
+    Timestamp, TopicId, UnfinishedOffsets,
 };
-use offramp_kafka::{CompactedTopic, Outgoing, Producer, Retention};
+use offramp_kafka::{CompactedTopic, Outgoing, PayloadScan, Producer, Retention};
 use offramp_protocol::{Code, ParkedCopy, Stored};
 use offramp_store::{PayloadRange, new_token};
 use tokio::time::sleep;
@@ -24,8 +24,8 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const MIN_WAIT: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const RANGES_PER_QUERY: usize = 4096;
-/// How many bytes of payloads are read from Redis, and held, at once.
-const CHUNK_BYTES: u64 = 8 << 20;
+/// How many bytes of payloads are read, and held, at once.
+const CHUNK_BYTES: usize = 8 << 20;
 
 /// What Kafka knows after a round of commits.
 #[derive(Debug, Default)]
@@ -147,7 +147,7 @@ impl<'a> ParkedCopier<'a> {
         // Since a copy of an earlier generation was made, its record may have been replaced.
         let valid = copies.filter(|&(&at, copy)| copy.generation == generation || at < log_start);
         let mut wanted =
-            unfinished.all().difference(&valid.map(|of| of.1.covered.clone()).collect());
+            unfinished.offsets.difference(&valid.map(|of| of.1.covered.clone()).collect());
         wanted.remove_from(aging_below);
         if wanted.first().is_some() && !store.has_prioritizer().await? {
             return Ok(());
@@ -165,7 +165,7 @@ impl<'a> ParkedCopier<'a> {
                 log_start,
             };
             let Some(page) = store.query_parked(&query, QUERY_TIMEOUT).await? else { break };
-            // Batches of different priorities overlap, so the next page may start no further on.
+            // Batches may overlap, so the next page may start no further on.
             wanted = wanted.difference(&page.messages.iter().map(|of| of.0.covered()).collect());
             wanted.remove_below(page.next.unwrap_or(end));
             self.copy(partition, unfinished, page).await?;
@@ -176,8 +176,8 @@ impl<'a> ParkedCopier<'a> {
     async fn copy(
         &mut self,
         partition: &Partition,
-        &UnfinishedOffsets { generation, topic_id, .. }: &UnfinishedOffsets,
-        ParkedPage { mut messages, .. }: ParkedPage,
+        unfinished: &UnfinishedOffsets,
+        ParkedPage { messages, .. }: ParkedPage,
     ) -> Result<(), RoundError> {
         if messages.is_empty() {
             return Ok(());
@@ -189,26 +189,42 @@ impl<'a> ParkedCopier<'a> {
         };
         self.load(Some(id)).await?;
         debug!(messages = messages.len(), "copying parked messages of {partition}");
-        while !messages.is_empty() {
-            let (mut ranges, mut total) = (Vec::new(), 0);
-            for &(_, (payload, start, bytes)) in &messages {
-                ranges.push(PayloadRange { payload, range: start..start + bytes });
-                total += u64::from(bytes);
-                if total >= CHUNK_BYTES {
-                    break;
+        let (mut staged, mut set_aside) = (Vec::new(), BTreeMap::new());
+        for (message, place) in messages {
+            match place {
+                Some((payload, start, bytes)) => {
+                    staged.push((message, PayloadRange { payload, range: start..start + bytes }))
                 }
+                None => drop(set_aside.insert(message.offset, message)),
             }
+        }
+        while !staged.is_empty() {
+            let mut total = 0;
+            let fits = |(_, place): &&(_, PayloadRange)| {
+                let before = total;
+                total += place.range.len();
+                before < CHUNK_BYTES
+            };
+            let ranges = Vec::from_iter(staged.iter().take_while(fits).map(|of| of.1.clone()));
             let payloads = self.committer.store.read(&ranges).await?;
             // A payload is missing if its batch was copied or freed meanwhile.
-            let found = messages.drain(..ranges.len()).zip(payloads).filter(|of| !of.1.is_empty());
-            let records = found.map(|((message, _), payload)| {
-                let offset = message.offset;
-                let copy = ParkedCopy { generation, topic_id, message, payload: payload.into() };
-                (partition.clone(), offset, Some(copy))
-            });
-            self.write(records.collect()).await?;
+            let found = staged.drain(..ranges.len()).zip(payloads).filter(|of| !of.1.is_empty());
+            let found = found.map(|((message, _), payload)| (message, payload.into()));
+            self.write(copies(partition, unfinished, found)).await?;
         }
-        Ok(())
+        let CommitterService { cx, queue, .. } = self.committer;
+        let offsets = set_aside.keys().copied().collect();
+        let mut scan = PayloadScan::new(&cx.config.kafka, &queue.ingest_group, partition, offsets)?;
+        loop {
+            let payloads = scan.read(CHUNK_BYTES).await?;
+            if payloads.is_empty() {
+                return Ok(());
+            }
+            let found = payloads
+                .into_iter()
+                .filter_map(|(at, payload)| Some((set_aside.remove(&at)?, payload)));
+            self.write(copies(partition, unfinished, found)).await?;
+        }
     }
 
     /// Reads the topic of this id, unless its copies are known.
@@ -266,6 +282,22 @@ impl<'a> ParkedCopier<'a> {
         self.producer = result.is_ok().then_some(producer);
         result
     }
+}
+
+/// The records to write for these messages and their payloads.
+fn copies(
+    partition: &Partition,
+    &UnfinishedOffsets { generation, topic_id, .. }: &UnfinishedOffsets,
+    messages: impl Iterator<Item = (ParkedMessage, Vec<u8>)>,
+) -> Vec<(Partition, Offset, Option<ParkedCopy>)> {
+    let record = |(message, payload): (ParkedMessage, _)| {
+        (
+            partition.clone(),
+            message.offset,
+            Some(ParkedCopy { generation, topic_id, message, payload }),
+        )
+    };
+    messages.map(record).collect()
 }
 
 impl Copies {

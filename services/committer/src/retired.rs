@@ -1,6 +1,6 @@
 //! Handles retired partitions: those that have state in Redis, but that the queue no longer reads.
 //!
-//! Their staged messages still run. If the topic was only removed from the settings, that work is
+//! Their staged messages still run, but no ingestor fetches those that are set aside. If the topic was only removed from the settings, that work is
 //! committed as usual, so it does not run again when the topic comes back. If the topic was
 //! deleted, the loss is reported and the state removed.
 
@@ -90,7 +90,7 @@ impl RetiredPartitions {
         for partition in deleted.iter().filter(|of| !self.deleted.contains(of)) {
             let known = cursors.get(partition).zip(ends.take(partition));
             *unread.entry(&partition.topic).or_default() +=
-                known.map_or(0, |(cursors, end)| cursors.unread(end));
+                known.map_or(0, |(cursor, end)| cursor.unread(end));
         }
         for (topic, unread) in unread {
             let notice = notices::topic_deleted(topic, unread, store.now());
@@ -103,16 +103,18 @@ impl RetiredPartitions {
     }
 }
 
-/// Under at-most-once, drops the staged messages of retired partitions that ask for a release, which
-/// will never come. They stay unfinished in Kafka, and run if their topic comes back.
-pub(crate) async fn drop_unreleased(
+/// Opens those retired partitions afresh whose messages wait for what will never come: an ingestor
+/// to fetch them, or under at-most-once a release. That drops the messages from Redis. They stay
+/// unfinished in Kafka, and run if their topic comes back.
+pub(crate) async fn drop_stranded(
     committer: &CommitterService,
     round: &RoundStart,
     catalog: &Catalog,
     (views, checkpoint): (&OffsetViews, Option<&Checkpoint>),
 ) -> Result<(), RoundError> {
     for (partition, progress) in &views.progress {
-        if progress.release_request.is_none() || !is_retired(partition, catalog) {
+        let is_stranded = progress.release_request.is_some() || progress.needs_ingestor;
+        if !is_stranded || !is_retired(partition, catalog) {
             continue;
         }
         let saved = checkpoint.and_then(|all| all.partition(partition));
@@ -124,7 +126,7 @@ pub(crate) async fn drop_unreleased(
             after_loss: false,
         };
         committer.store.open(&[opening], Some(round)).await?;
-        warn!("{partition} is no longer one of the queue's, so what was staged of it will not run");
+        warn!("{partition} is no longer one of the queue's, so what was read of it will not run");
     }
     Ok(())
 }

@@ -186,7 +186,7 @@ impl<'a> Rounds<'a> {
         self.commit_and_open(&start, &catalog, (steps, &views), (commits, &pauses)).await?;
 
         let saved = self.checkpoints.saved();
-        retired::drop_unreleased(self.committer, &start, &catalog, (&views, saved)).await?;
+        retired::drop_stranded(self.committer, &start, &catalog, (&views, saved)).await?;
         self.planner.retired.remove_deleted(self.committer, &mut self.planner.ends).await
     }
 

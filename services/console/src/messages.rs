@@ -56,7 +56,7 @@ pub(crate) struct Message {
     record: Option<RecordContents>,
 }
 
-/// `out` is ready or running; `absent` is finished or not read yet.
+/// `out` waits only for its turn, or is running; `absent` is finished or not read yet.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum MessageState {
@@ -123,8 +123,8 @@ fn address(path: Path<MessagePath>) -> Result<(String, MessageAddress), ApiError
 }
 
 fn message(queues: &Queues, address: &MessageAddress, located: &MessageLocation) -> Message {
-    let staged = located.staged.as_ref();
-    let state = match staged.map(|message| (message.waiting_for, &message.history.error)) {
+    let details = located.details.as_ref();
+    let state = match details.map(|message| (message.waiting_for, &message.history.error)) {
         None => MessageState::Absent,
         Some((WaitingFor::Worker, _)) => MessageState::Out,
         Some((WaitingFor::EarlierMessage { .. }, _)) => MessageState::Behind,
@@ -134,15 +134,15 @@ fn message(queues: &Queues, address: &MessageAddress, located: &MessageLocation)
         Some((WaitingFor::DeadLetter(_), _)) => MessageState::Dying,
         Some((WaitingFor::Resume, _)) => MessageState::Paused,
     };
-    let failure = staged.map(|message| &message.history).filter(|past| !past.error.is_empty());
+    let failure = details.map(|message| &message.history).filter(|past| !past.error.is_empty());
     let record = located.payload.as_deref().and_then(|payload| Record::read(payload).ok());
-    let trace = staged.and_then(|message| message.trace);
+    let trace = details.and_then(|message| message.staged?.trace);
     Message {
         address: address.to_string(),
         state,
         words: located.words.clone(),
-        priority: staged.map(|message| message.priority.clone()),
-        attempts: staged.map(|message| message.history.attempts),
+        priority: details.map(|message| message.priority.clone()),
+        attempts: details.map(|message| message.history.attempts),
         error: failure.map(|failure| failure.error.clone()),
         failed_at: failure.map(|failure| instant(failure.failed_at)),
         record: record.map(|record| {

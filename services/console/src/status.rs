@@ -96,6 +96,8 @@ pub(crate) struct QueueDetails {
     dead_letter: String,
     max_staged_bytes: u64,
     max_parked_bytes: u64,
+    /// 0 under at-most-once, which sets nothing aside.
+    max_index_bytes: u64,
     /// Null while Redis does not answer.
     scales: Option<Vec<ScaleDecision>>,
 }
@@ -160,6 +162,7 @@ pub(crate) async fn queue(
         dead_letter: queue.dead_letter.clone(),
         max_staged_bytes: queue.max_staged,
         max_parked_bytes: queue.max_parked,
+        max_index_bytes: queue.limits().index,
         scales: scales.map(|scales| scales.into_iter().map(decision).collect()),
     }))
 }

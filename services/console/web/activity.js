@@ -72,6 +72,13 @@ function flow(queue, details) {
         {},
         staged !== null && limit ? `${size(staged)} of ${size(limit)} staged` : "–",
       ),
+      Boolean(queue.set_aside) &&
+        h(
+          "span.note",
+          { "data-stage": "Set aside" },
+          h("b", {}, count(queue.set_aside)),
+          ` set aside in Kafka, ${count(queue.set_aside_parked)} of them parked`,
+        ),
     ),
     aside("Blocked", queue.blocked, "until their key's turn"),
     aside("Parked", queue.parked, "delayed, retrying or held", "parked"),
@@ -100,10 +107,13 @@ function charts(queue) {
     { name: "failing", colour: "bad", values: rates(samples, "failed_total") },
   ];
   const unread = { name: "unread", colour: "plain", values: samples.map((at) => at.queue.unread) };
+  const setAside = samples.some((at) => at.queue.set_aside)
+    ? [{ name: "set aside", colour: "good", values: samples.map((at) => at.queue.set_aside) }]
+    : [];
   const waits = byPriority((level) => level.oldest_ready_age_seconds ?? 0);
   return [
     chart("Rate", samples, paces, rate),
-    chart("Backlog", samples, [...byPriority((level) => level.ready), unread], short),
+    chart("Backlog", samples, [...byPriority((level) => level.ready), ...setAside, unread], short),
     chart("Waiting time", samples, waits, duration),
   ];
 }

@@ -32,6 +32,7 @@ const TITLES = {
   messages_lost: "Messages may not have run",
   below_floor: "A replay cannot run exactly once",
   key_held: "A failed message holds up its key",
+  index_full: "Too much is set aside",
   parked_full: "Too much is parked",
   redis_full: "Redis is full",
   redis_evicting: "Redis may evict work",

@@ -1,63 +1,71 @@
-//! Turns one partition's Kafka records into batches that are ready to be staged in Redis.
-//!
-//! The partition has cursors, which hold the offsets that each priority has yet to stage. A pass
-//! reads on from one reader's position, gives each record its priority, due time and key hash, and
-//! moves the cursors of the priorities that have room. Room is counted by account: each priority
-//! level has its own part of `max_staged`.
+//! Reads one partition on from its cursor, and stages each record or sets it aside.
 
 use std::collections::VecDeque;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use offramp_config::Queue;
 use offramp_core::{
-    Budget, CursorRules, Cursors, IngestPosition, Invalid, Label, Offset, Order, Partition,
-    Priority, PriorityRules, ReadEnd, Timestamp, Token, TraceContext, key_hash,
+    Announcement, Budget, Cursor, Hints, IngestPosition, Intake, Offset, Partition, Placement,
+    Priority, ReadEnd, SetAsideEntry, SizeClass, Timestamp, Token,
 };
-use offramp_kafka::{FetchedRecord, ReadItem, Reader};
-use offramp_protocol::letter::DeadLetterHeaders;
-use offramp_protocol::{Headers, ParkedCopy, Record, RecordWriter};
-use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
+use offramp_kafka::{ReadItem, Reader, Visit};
+use offramp_protocol::{ParkedCopy, Record, RecordWriter};
+use offramp_runtime::Tracer;
 use offramp_store::{StageRequest, new_token};
 
-use crate::batch_builder::{BatchBuilder, RecordLabels};
-use crate::due::{due, has_own_delay};
-use crate::oversized;
+use crate::batch_builder::{BatchBuilder, BatchSettings};
+use crate::labels::{Labeller, Labels, sample};
 use crate::readers::ReaderPosition;
+use crate::sweeps::PartitionSweeps;
 
 /// How many records one pass looks at, so that it ends even if it stages none.
-const PASS_RECORDS: usize = 4096;
+pub(crate) const PASS_RECORDS: usize = 4096;
+/// A reader that is further than this from the end of the log is working through a backlog.
+const BACKLOG_OFFSETS: Offset = 1024;
 
 pub(crate) struct PartitionIngest {
     pub partition: Partition,
-    /// These are ahead of the cursors in Redis by the records that are in `builder`.
-    pub cursors: Cursors,
+    /// It is ahead of the cursor in Redis by the records that are in `taken`.
+    pub cursor: Cursor,
     token: Token,
-    builder: BatchBuilder,
+    taken: Taken,
+    pub sweeps: PartitionSweeps,
     /// The partition has changed since it was last sent to Redis.
     pub moved: bool,
     /// Whether the prioritizer was last told to expect more records of the topic's own priority.
     pub more_coming: bool,
-    /// A reader has met the end of the log at this offset.
+    /// The reader has met the end of the log at this offset.
     pub end: Option<Offset>,
-    /// Nothing is staged from this offset on: the partition is paused, or being drained.
+    is_catching_up: bool,
+    /// Nothing is read from this offset on: the partition is paused, or being drained.
     pub limit: Offset,
-    /// When a reader last got a record, or last regained room to read.
+    /// When the reader last got a record, or last regained room to read.
     pub last_read: Instant,
     pub could_read: bool,
-    unknown_priorities: u64,
     /// A leader epoch whose log is known to hold all that was read before it.
     pub checked_epoch: Option<i32>,
-    /// While copies of expired records are being staged: those that are left, in the order of their
-    /// offsets, and the start of the log. No reader runs meanwhile.
+    /// While copies of expired records are being read: those that are left, in the order of their
+    /// offsets, and the offset at which to go on afterwards. The reader does not run meanwhile.
     pub expired: Option<(VecDeque<ParkedCopy>, Offset)>,
 }
 
-/// The settings, buffers and budget that the passes over all partitions share.
+/// The records that have been read since the last call to Redis.
+struct Taken {
+    staged: BatchBuilder,
+    set_aside: Vec<SetAsideEntry>,
+    unknown_priorities: u64,
+    /// The record before the next one, if it was taken, and what became of it.
+    previous: Option<(Offset, Placement)>,
+    /// The priority, key and due time of the next record, if it had to wait.
+    waiting: Option<(Priority, u64, Timestamp)>,
+}
+
+/// The settings and budget that the passes over all partitions share.
 pub(crate) struct ReadContext<'a> {
     pub queue: &'a Queue,
     pub tracer: &'a Tracer,
-    pub writer: &'a mut RecordWriter,
     pub budget: &'a mut Budget,
+    pub hints: &'a Hints,
     pub batch_bytes: u64,
     pub now: Timestamp,
 }
@@ -77,214 +85,281 @@ pub(crate) enum ReadError {
     Failed(String),
 }
 
+impl PassResult {
+    pub fn fail(&mut self, error: ReadError) -> Visit {
+        self.error = Some(error);
+        Visit::Stop
+    }
+}
+
+/// One read of about a batch's worth of records, for which the room is looked at once.
+struct Pass<'a, 'b> {
+    context: &'a mut ReadContext<'b>,
+    partition: &'a Partition,
+    intake: Intake,
+    of_topic: Priority,
+    /// The least urgent account of what it has staged.
+    account: Priority,
+    bytes: u64,
+    staged: u64,
+    set_aside: u64,
+}
+
 impl PartitionIngest {
     pub fn new(
         partition: Partition,
-        stored: Cursors,
-        token: Token,
-        cursor_rules: &CursorRules,
+        (cursor, token): (Cursor, Token),
+        queue: &Queue,
         limit: Offset,
     ) -> Self {
-        let mut cursors = stored;
-        cursors.relabel(cursor_rules);
-        let builder = BatchBuilder::new(partition.clone(), cursors.epoch);
+        let taken = Taken {
+            staged: BatchBuilder::new(partition.clone(), cursor.epoch),
+            set_aside: Vec::new(),
+            unknown_priorities: 0,
+            previous: None,
+            // The reader starts only once there is room for an ordinary record.
+            waiting: Some((queue.rules.of_topic(&partition.topic), 0, Timestamp(0))),
+        };
         Self {
+            sweeps: PartitionSweeps::new(partition.clone(), cursor.epoch),
             partition,
-            cursors,
+            cursor,
             token,
-            builder,
+            taken,
             moved: false,
             more_coming: true,
             end: None,
+            is_catching_up: false,
             limit,
             last_read: Instant::now(),
             could_read: true,
-            unknown_priorities: 0,
             checked_epoch: None,
             expired: None,
         }
     }
 
-    /// Reads about one batch's worth of records from `position`, for every account that has room.
+    /// Whether its next record may find room. See [`Intake::new`] for `after_stop`.
+    pub fn can_read(
+        &self,
+        (budget, hints): (&Budget, &Hints),
+        after_stop: bool,
+        now: Timestamp,
+    ) -> bool {
+        self.taken.waiting.is_none_or(|(account, key, due)| {
+            self.intake((budget, hints), after_stop, now).place(account, key, due)
+                != Placement::Wait
+        })
+    }
+
+    /// Reads on from `position`, until it has about a batch or a record has to wait.
     pub fn pass(
         &mut self,
-        reader: &mut Reader,
+        (reader, writer): (&mut Reader, &mut RecordWriter),
         ReaderPosition { start, next: position }: &mut ReaderPosition,
         context: &mut ReadContext<'_>,
     ) -> PassResult {
-        let Self { partition, cursors, builder, end, unknown_priorities, checked_epoch, .. } = self;
-        let (queue, from, limit) = (context.queue, *position, self.limit);
-        let (is_redrive, mut origin) = (*partition.topic == queue.redrive_topic, Vec::new());
-        let mut stub_headers = RecordWriter::default();
-        let pass = cursors
-            .begin(&partition.topic, from, |account| context.budget.has_room(partition, account));
-        let topic_account = queue.rules.of_topic(&partition.topic);
-        let (mut passed, mut spent) = (PassResult::default(), [0; Priority::LIMIT]);
-        reader.read(|item| {
+        let (from, limit, mut passed) = (*position, self.limit, PassResult::default());
+        self.is_catching_up = context.hints.partitions.contains_key(&self.partition)
+            && reader.known_end(&self.partition).is_some_and(|end| end - from > BACKLOG_OFFSETS);
+        let intake = self.intake((context.budget, context.hints), false, context.now);
+        let Self { partition, cursor, taken, end, checked_epoch, .. } = self;
+        let mut labeller = Labeller::new(context.queue, partition, context.now);
+        let mut pass = Pass::new(context, partition, intake);
+        taken.waiting = None;
+        reader.read_while(|item| {
             let fetched = match item {
                 ReadItem::Record(fetched) if fetched.offset() >= *position => fetched,
-                ReadItem::Record(_) => return true,
+                ReadItem::Record(_) => return Visit::Next,
                 ReadItem::End(offset) => {
                     (*position, *end) = (offset.max(*position), Some(offset));
-                    return true;
+                    return Visit::Next;
                 }
-                ReadItem::OutOfRange { .. } => {
-                    return passed.error.replace(ReadError::OutOfRange).is_some();
-                }
-                ReadItem::Failed(why) => {
-                    return passed.error.replace(ReadError::Failed(why)).is_some();
-                }
+                ReadItem::OutOfRange { .. } => return passed.fail(ReadError::OutOfRange),
+                ReadItem::Failed(why) => return passed.fail(ReadError::Failed(why)),
             };
             let (offset, leader_epoch) = (fetched.offset(), fetched.leader_epoch());
             // librdkafka notices a truncation by itself, but only of what this reader has read.
-            if let (Some(epoch), Some(read)) = (leader_epoch, cursors.read_end)
+            if let (Some(epoch), Some(read)) = (leader_epoch, cursor.read_end)
                 && epoch > read.leader_epoch
                 && (*start >= read.offset || offset < read.offset)
                 && *checked_epoch != leader_epoch
             {
-                return passed.error.replace(ReadError::NewLeader(epoch)).is_some();
+                return passed.fail(ReadError::NewLeader(epoch));
+            }
+            if offset >= limit {
+                *position = offset + 1;
+                return Visit::Stop;
+            }
+            let record = fetched.to_record(writer);
+            if cursor.wants(offset, |rules| labeller.priority_under(rules, &record)) {
+                let (written, (record, labels, is_unknown)) =
+                    (record.timestamp, labeller.read(record));
+                if !pass.take(taken, cursor, (record, written), labels) {
+                    *position = offset;
+                    return Visit::Keep;
+                }
+                taken.unknown_priorities += u64::from(is_unknown);
+            } else {
+                taken.previous = None;
             }
             *position = offset + 1;
             passed.records += 1;
-            if *position > limit {
-                return false;
-            }
-            if cursors.read_end.is_none_or(|read| read.offset <= offset) {
-                cursors.read_end =
+            if cursor.read_end.is_none_or(|read| read.offset <= offset) {
+                cursor.read_end =
                     leader_epoch.map(|leader_epoch| ReadEnd { offset: *position, leader_epoch });
             }
-            let (headers, value) = (context.writer.headers(fetched.headers()), fetched.value());
-            let letter = if is_redrive { DeadLetterHeaders::read(headers) } else { None };
-            let label = |rules: &PriorityRules, topic| {
-                if let Some(letter) = &letter {
-                    return Label { priority: rules.level(letter.priority), unknown: false };
-                }
-                rules.label(
-                    rules.header.as_deref().and_then(|name| headers.get(name)),
-                    value,
-                    topic,
-                )
-            };
-            if let Some(admitted) = cursors.admit(&pass, offset, label) {
-                let (label, cursor_rules) = (admitted.label, admitted.cursor_rules);
-                let trace = sample(context.tracer, queue, partition, fetched, headers);
-                let (timestamp, key) = (fetched.timestamp(), fetched.key());
-                let trace = trace.as_ref();
-                let record = Record { offset, timestamp, trace, key, headers, value, origin: None };
-                let (record, due) = match &letter {
-                    Some(letter) => (letter.original_record(record, &mut origin), Ok(Timestamp(0))),
-                    None => (
-                        record,
-                        due(&record, queue.delay, context.now)
-                            .map_err(|error| Invalid::Header { error }),
-                    ),
-                };
-                // Under `order = "auto"` a message with its own delay leaves its key's order. A
-                // redriven message is not delayed again, so it keeps its place.
-                let is_unordered =
-                    queue.order == Order::Auto && letter.is_none() && has_own_delay(&record);
-                let key = key_hash(key.filter(|_| !is_unordered));
-                let (record, due) = match oversized::size_if_refused(&record) {
-                    None => (record, due),
-                    Some(bytes) => oversized::stub(record, bytes, &mut stub_headers),
-                };
-                let labels = RecordLabels { admitted, key, due };
-                let bytes = builder.add(&record, labels, context.now, context.batch_bytes);
-                // Under older cursor rules this may charge the wrong account. Redis's next reply
-                // corrects the budget.
-                spent[if cursor_rules.single_cursor { topic_account } else { label.priority }
-                    .index()] += bytes;
-                passed.bytes += bytes;
-                *unknown_priorities += u64::from(label.unknown);
-            }
-            passed.bytes < context.batch_bytes && passed.records < PASS_RECORDS
+            let has_room = pass.bytes < pass.context.batch_bytes && passed.records < PASS_RECORDS;
+            if has_room { Visit::Next } else { Visit::Stop }
         });
-        for account in queue.rules.priorities().filter(|account| spent[account.index()] > 0) {
-            context.budget.spend(partition, account, spent[account.index()]);
-        }
-        cursors.advance(pass, limit.min(*position));
+        passed.bytes = pass.end(cursor, limit.min(*position));
         if *position > from {
             (self.moved, self.last_read) = (true, Instant::now());
         }
         passed
     }
 
-    /// Stages about `most` bytes of the copies in [`Self::expired`], and returns how many it was.
-    /// They need no room, since they were all in Redis at once before.
-    pub fn stage_copies(&mut self, most: u64, context: &ReadContext<'_>) -> u64 {
-        let Self { partition, cursors, builder, expired: Some((copies, log_start)), .. } = self
-        else {
+    /// Like [`Self::pass`], over the copies in [`Self::expired`]. Returns the bytes that it has added.
+    pub fn pass_copies(&mut self, context: &mut ReadContext<'_>) -> u64 {
+        let intake = self.intake((context.budget, context.hints), false, context.now);
+        let Self { partition, cursor, taken, expired: Some((copies, end)), .. } = self else {
             return 0;
         };
-        let mut bytes = 0;
-        while bytes < most
-            && let Some(ParkedCopy { message, payload, .. }) = copies.pop_front()
+        let (rules, before) = (&context.queue.rules, cursor.next());
+        let mut labeller = Labeller::new(context.queue, partition, context.now);
+        let mut pass = Pass::new(context, partition, intake);
+        taken.waiting = None;
+        while pass.bytes < pass.context.batch_bytes
+            && pass.set_aside < PASS_RECORDS as u64
+            && let Some(ParkedCopy { message, payload, .. }) = copies.front()
         {
-            cursors.skip_to(message.offset);
-            let pass = cursors.begin(&partition.topic, message.offset, |_| true);
-            let label = |rules: &PriorityRules, _| Label {
-                priority: rules.level(&message.level),
-                unknown: false,
-            };
-            if let Some(admitted) = cursors.admit(&pass, message.offset, label) {
-                let record = Record::read(&payload).expect("a decoded copy has a sound payload");
-                let due = message.invalid.map_or(Ok(message.due), Err);
-                let labels = RecordLabels { admitted, key: message.key, due };
-                bytes += builder.add(&record, labels, context.now, context.batch_bytes);
+            if cursor.wants(message.offset, |rules| rules.level(&message.level)) {
+                let record = Record::read(payload).expect("a decoded copy has a sound payload");
+                let (key, due, invalid) = (message.key, message.due, message.invalid.clone());
+                let known = Labels { priority: rules.level(&message.level), key, due, invalid };
+                let (record, labels) = labeller.read_again(record, known);
+                if !pass.take(taken, cursor, (record, record.timestamp), labels) {
+                    break;
+                }
             }
-            cursors.advance(pass, message.offset + 1);
+            copies.pop_front();
         }
-        if copies.is_empty() {
-            cursors.skip_to(*log_start);
-            self.expired = None;
-        }
-        self.moved = true;
+        let bytes = pass.end(cursor, copies.front().map_or(*end, |next| next.message.offset));
+        self.moved |= self.cursor.next() > before;
+        self.expired.take_if(|(copies, _)| copies.is_empty());
         bytes
     }
 
-    /// Whether the whole log is staged, and no pause or drain would hold back new records.
+    /// Whether the whole log is read, and no pause or drain would hold back new records.
     pub fn is_at_end(&self) -> bool {
-        self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursors.slowest())
+        self.limit == Offset::MAX && self.end.is_some_and(|end| end <= self.cursor.next())
     }
 
-    /// Takes this partition's batches and cursors for the next call to Redis.
-    pub fn take_request(&mut self) -> StageRequest {
+    /// Takes what this partition has for the next call to Redis.
+    pub fn take_request(&mut self, levels: &[String]) -> StageRequest {
         let (partition, token) = (self.partition.clone(), self.token);
         let moved = std::mem::take(&mut self.moved).then(|| {
             self.token = new_token();
-            let staged = IngestPosition {
+            let position = IngestPosition {
                 partition: partition.clone(),
-                epoch: self.cursors.epoch,
-                unstaged: self.cursors.unstaged(),
+                epoch: self.cursor.epoch,
+                unread: self.cursor.unread_offsets(),
                 more_coming: self.more_coming,
-                unknown_priorities: std::mem::take(&mut self.unknown_priorities),
+                unknown_priorities: std::mem::take(&mut self.taken.unknown_priorities),
             };
-            (self.cursors.clone(), staged)
+            (self.cursor.clone(), position)
         });
-        StageRequest { partition, token, next: self.token, moved, batches: self.builder.take() }
+        let (mut batches, gone) = self.sweeps.take_answers();
+        let fetched = batches.iter().map(|(index, _)| index.id.batch).collect();
+        batches.append(&mut self.taken.staged.take());
+        self.taken.previous = None;
+        let entries = std::mem::take(&mut self.taken.set_aside);
+        let levels = if entries.is_empty() { Vec::new() } else { levels.to_vec() };
+        let announcement = Announcement { levels, entries, fetched, gone };
+        StageRequest { partition, token, next: self.token, moved, batches, announcement }
+    }
+
+    fn intake(
+        &self,
+        (budget, hints): (&Budget, &Hints),
+        after_stop: bool,
+        now: Timestamp,
+    ) -> Intake {
+        let hints = hints.of(&self.partition, self.cursor.epoch);
+        Intake::new(budget, (&self.partition, hints), (self.is_catching_up, after_stop), now)
     }
 }
 
-/// Records the `stage` span if the record is to be traced. Its `traceparent` header decides that;
-/// without one, the configured fraction of records is sampled.
-#[inline]
-fn sample(
-    tracer: &Tracer,
-    queue: &Queue,
-    partition: &Partition,
-    fetched: &FetchedRecord,
-    headers: Headers<'_>,
-) -> Option<TraceContext> {
-    if !tracer.enabled() {
-        return None;
+impl<'a, 'b> Pass<'a, 'b> {
+    fn new(context: &'a mut ReadContext<'b>, partition: &'a Partition, intake: Intake) -> Self {
+        let of_topic = context.queue.rules.of_topic(&partition.topic);
+        Self {
+            context,
+            partition,
+            intake,
+            of_topic,
+            account: Priority(0),
+            bytes: 0,
+            staged: 0,
+            set_aside: 0,
+        }
     }
-    let (parent, sampled) = headers.get("traceparent").and_then(parse_traceparent).unzip();
-    if fastrand::f64() >= tracer.chance(sampled) {
-        return None;
+
+    /// Stages a record or sets it aside, and returns false if it has to wait. See [`sample`] for
+    /// `written`.
+    #[inline]
+    fn take(
+        &mut self,
+        taken: &mut Taken,
+        cursor: &Cursor,
+        (record, written): (Record<'_>, i64),
+        labels: Labels,
+    ) -> bool {
+        let ReadContext { queue, tracer, batch_bytes, now, .. } = *self.context;
+        let (offset, Labels { priority, key, due, .. }) = (record.position(), &labels);
+        let account = self.context.budget.account(*priority, self.of_topic);
+        let placement = self.intake.place(account, *key, *due);
+        let joins_previous = taken.previous.is_some_and(|(previous, became)| {
+            became == placement && !cursor.skips_between(previous, offset)
+        });
+        match placement {
+            Placement::Wait => {
+                taken.waiting = Some((account, *key, *due));
+                return false;
+            }
+            Placement::SetAside => {
+                let (key, due, priority, size) =
+                    (*key, *due, *priority, SizeClass::of(record.size()));
+                taken.set_aside.push(SetAsideEntry {
+                    offset,
+                    key,
+                    due,
+                    size,
+                    priority,
+                    joins_previous,
+                });
+                self.set_aside += 1;
+            }
+            Placement::Stage => {
+                let trace = sample((tracer, queue), self.partition, (&record, written));
+                let record = Record { trace: trace.as_ref().or(record.trace), ..record };
+                let settings =
+                    BatchSettings { levels: &queue.rules.levels, bytes: batch_bytes, now };
+                self.bytes +=
+                    taken.staged.add((&record, labels), (account, joins_previous), settings);
+                (self.staged, self.account) = (self.staged + 1, self.account.max(account));
+            }
+        }
+        taken.previous = Some((offset, placement));
+        true
     }
-    let now = SystemTime::now();
-    let written = u64::try_from(fetched.timestamp())
-        .map_or(now, |written| now.min(Timestamp(written).into()));
-    let attributes = message_attributes("stage", &queue.group, partition, fetched.offset());
-    Some(tracer.record("stage", parent, written, now, attributes, None))
+
+    /// Charges the budget, moves the cursor to `position`, and returns the bytes that were staged.
+    fn end(self, cursor: &mut Cursor, position: Offset) -> u64 {
+        if self.bytes > 0 {
+            self.context.budget.spend(self.partition, self.account, self.bytes);
+        }
+        self.context.budget.spend_on_index(self.set_aside);
+        cursor.advance(position, self.staged + self.set_aside);
+        self.bytes
+    }
 }

@@ -1,13 +1,14 @@
 //! The ingestor's loop: read the records that have arrived, stage them in Redis in one call, and
 //! wait for more records or for room.
 //!
-//! Reading starts from each partition's cursors in Redis, the offsets that are still to be staged.
-//! Every call presents the token that came with the cursors. A seek, a pause or another ingestor
-//! replaces the token, and this ingestor then loads the cursors again.
+//! Reading starts from each partition's cursor in Redis, the offsets that are still to be read.
+//! Every call presents the token that came with the cursor. A seek, a pause or another ingestor
+//! replaces the token, and this ingestor then loads the cursor again.
 
 mod problems;
 mod reading;
 mod recovery;
+mod sweeping;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use offramp_config::Queue;
-use offramp_core::{Budget, CursorRules, Partition};
+use offramp_core::{Budget, Hints, Partition};
 use offramp_kafka::Cluster;
 use offramp_protocol::RecordWriter;
 use offramp_runtime::{Context, Dependency, Service, Tracer};
@@ -36,6 +37,41 @@ const PROCESS_CALL_BYTES: u64 = 32 << 20;
 const SMALLEST_CALL_BYTES: u64 = 8 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
+/// What Redis has last said of the room in it.
+struct Room {
+    budget: Budget,
+    hints: Hints,
+    /// The last signal of a change.
+    signal: RoomSignal,
+}
+
+/// What one reader has added to the next call to Redis.
+struct CallSize {
+    bytes_left: u64,
+    records: usize,
+    passes: usize,
+}
+
+impl CallSize {
+    /// How many records are looked at between two calls, however few of them are staged.
+    const RECORDS: usize = 32_768;
+    /// Each pass may begin a batch, and a script accepts only so many.
+    const PASSES: usize = 256;
+
+    fn new(bytes: u64) -> Self {
+        Self { bytes_left: bytes, records: 0, passes: 0 }
+    }
+
+    fn add(&mut self, bytes: u64, records: usize) {
+        self.bytes_left = self.bytes_left.saturating_sub(bytes);
+        (self.records, self.passes) = (self.records + records, self.passes + 1);
+    }
+
+    fn is_full(&self) -> bool {
+        self.bytes_left == 0 || self.records >= Self::RECORDS || self.passes >= Self::PASSES
+    }
+}
+
 pub(crate) struct IngestorService<'a> {
     cx: &'a Context,
     queue: &'a Arc<Queue>,
@@ -45,22 +81,26 @@ pub(crate) struct IngestorService<'a> {
     redis: Dependency,
     tracer: Tracer,
     metrics: Metrics<'a>,
-    cursor_rules: CursorRules,
     assignment: watch::Receiver<Assignment>,
     ingests: HashMap<Partition, PartitionIngest>,
     /// The assigned partitions whose cursors are not loaded yet.
     unopened: BTreeSet<Partition>,
-    /// The partitions whose cursors have changed since their readers were positioned.
+    /// The partitions that have changed since the reader was positioned.
     touched: HashSet<Partition>,
-    /// The partitions with a reader that waits for room before it starts.
+    /// The partitions in which the reader waits for room before it starts.
     waiting: HashSet<Partition>,
-    /// The partitions whose expired records are being staged from their copies.
+    /// Those of them that it has read before, and stopped for lack of room.
+    suspended: HashSet<Partition>,
+    /// Since when the reader's next record has belonged to a partition that has no room.
+    stalled: Option<Instant>,
+    /// The partitions whose expired records are being read from their copies.
     restoring: BTreeSet<Partition>,
+    /// The partitions that have a sweep to answer.
+    sweeping: BTreeSet<Partition>,
     readers: Readers,
     writer: RecordWriter,
-    /// The room left in Redis, and the last signal of new room. `None` until Redis has answered
-    /// once.
-    budget: Option<(Budget, RoomSignal)>,
+    /// `None` until Redis has answered once.
+    room: Option<Room>,
     /// A blocking read in Redis cannot be cancelled, so it is kept across waits until it returns.
     awaiting_room: Option<AbortOnDropHandle<bool>>,
     call_bytes: u64,
@@ -92,16 +132,18 @@ impl<'a> IngestorService<'a> {
             redis: cx.health.watch(store.name()),
             tracer: cx.tracing.tracer(Service::Ingestor),
             metrics: Metrics::new(cx, queue),
-            cursor_rules: queue.cursor_rules(),
             assignment,
             ingests: HashMap::default(),
             unopened: BTreeSet::new(),
             touched: HashSet::default(),
             waiting: HashSet::default(),
+            suspended: HashSet::default(),
+            stalled: None,
             restoring: BTreeSet::new(),
+            sweeping: BTreeSet::new(),
             readers: Readers::new(cx, &queue.ingest_group),
             writer: RecordWriter::default(),
-            budget: None,
+            room: None,
             awaiting_room: None,
             call_bytes: largest_call_bytes(cx),
             full_pause: Dependency::RETRY_PAUSE,
@@ -121,13 +163,20 @@ impl<'a> IngestorService<'a> {
                 self.busy_check = Instant::now() + self.store.heartbeat();
                 self.idle_check = Instant::now() + self.store.idle_interval();
                 self.touched.extend(self.ingests.keys().cloned());
+                self.problems.sweeps_out_of_range.clear();
+                self.stop_idle_sweeps()?;
             }
             if self.apply_assignment()? || redis_changed || check {
                 self.open().await;
             }
-            self.place_readers()?;
-            let more = self.read()?;
-            let more = self.recover().await || more;
+            self.place_reader()?;
+            self.follow_sweeps().await;
+            let mut more = self.sweep()? | self.read()?;
+            if self.recover().await {
+                // Copies are answered at once, since reading them may have outlasted their sweep.
+                self.sweep()?;
+                more = true;
+            }
             let requests = self.take_requests(check);
             let called = !requests.is_empty() || redis_changed;
             if called {
@@ -150,6 +199,8 @@ impl<'a> IngestorService<'a> {
     fn next_check(&self) -> Instant {
         let is_idle = self.unopened.is_empty()
             && self.waiting.is_empty()
+            && self.sweeping.is_empty()
+            && self.readers.sweeps.positions.is_empty()
             && self.problems.is_empty()
             && self.ingests.values().all(PartitionIngest::is_at_end);
         if is_idle { self.idle_check } else { self.busy_check }
@@ -164,7 +215,7 @@ impl<'a> IngestorService<'a> {
         let ours = assignment.partitions.clone();
         drop(assignment);
         let is_gone = |ingest: &&PartitionIngest| {
-            ours.get(&ingest.partition).is_none_or(|id| id.contradicts(ingest.cursors.topic_id))
+            ours.get(&ingest.partition).is_none_or(|id| id.contradicts(ingest.cursor.topic_id))
         };
         let gone: Vec<_> =
             self.ingests.values().filter(is_gone).map(|ingest| ingest.partition.clone()).collect();
@@ -178,9 +229,11 @@ impl<'a> IngestorService<'a> {
     fn forget(&mut self, partitions: &[Partition]) -> anyhow::Result<()> {
         for partition in partitions {
             self.ingests.remove(partition);
+            self.suspended.remove(partition);
             self.unopened.insert(partition.clone());
         }
-        Ok(self.readers.stop(partitions)?)
+        self.readers.main.stop(partitions)?;
+        Ok(self.readers.sweeps.stop(partitions)?)
     }
 
     /// Loads the cursors of those partitions that the committer has opened.
@@ -200,16 +253,14 @@ impl<'a> IngestorService<'a> {
             let limit = pauses.limit(&partition);
             let id =
                 self.assignment.borrow().partitions.get(&partition).copied().unwrap_or_default();
-            // Cursors left from a deleted topic would skip records of a new topic with the same
+            // A cursor left from a deleted topic would skip records of a new topic with the same
             // name, so the partition waits for the committer to reopen it.
-            if let Some((cursors, token)) =
-                found.filter(|(cursors, _)| !cursors.topic_id.contradicts(id))
-            {
+            if let Some(stored) = found.filter(|(cursor, _)| !cursor.topic_id.contradicts(id)) {
                 self.unopened.remove(&partition);
                 self.touched.insert(partition.clone());
                 self.ingests.insert(
                     partition.clone(),
-                    PartitionIngest::new(partition, cursors, token, &self.cursor_rules, limit),
+                    PartitionIngest::new(partition, stored, self.queue, limit),
                 );
             }
         }
@@ -219,14 +270,15 @@ impl<'a> IngestorService<'a> {
     /// only checks their token.
     fn take_requests(&mut self, check: bool) -> Vec<StageRequest> {
         self.update_more_coming(check);
+        let levels = &self.queue.rules.levels;
         if check {
-            return self.ingests.values_mut().map(PartitionIngest::take_request).collect();
+            return self.ingests.values_mut().map(|ingest| ingest.take_request(levels)).collect();
         }
         let request = |partition| {
             self.ingests
                 .get_mut(partition)
                 .filter(|ingest| ingest.moved)
-                .map(PartitionIngest::take_request)
+                .map(|ingest| ingest.take_request(levels))
         };
         self.touched.iter().filter_map(request).collect()
     }
@@ -254,22 +306,15 @@ impl<'a> IngestorService<'a> {
                 (self.call_bytes + self.call_bytes / 4).min(largest_call_bytes(self.cx));
         }
         for (request, _) in requests.iter().zip(&reply.stored).filter(|(_, stored)| **stored) {
-            request
-                .batches
-                .iter()
-                .for_each(|(index, payloads)| self.metrics.staged(index, payloads));
+            self.metrics.stored(request);
         }
         let refused = requests.iter().zip(&reply.stored).filter(|(_, stored)| !**stored);
         let refused: Vec<_> = refused.map(|(request, _)| request.partition.clone()).collect();
         self.forget(&refused)?;
-        let mut budget = Budget::new(
-            &reply.usage,
-            &self.cursor_rules,
-            self.queue.max_staged,
-            self.queue.max_parked,
-        );
+        let mut budget = Budget::new(&reply.usage, &self.queue.rules, self.queue.limits());
+        budget.reserve(&reply.hints.reserved);
         budget.divide_among(self.assignment.borrow().ingestors);
-        self.budget = Some((budget, reply.room));
+        self.room = Some(Room { budget, hints: reply.hints, signal: reply.room });
         if !refused.is_empty() {
             self.open().await;
         }
@@ -292,14 +337,17 @@ impl<'a> IngestorService<'a> {
 
     /// Waits until there may be something to do, and returns whether Redis may have changed.
     async fn wait(&mut self) -> bool {
-        let stalled = self.readers.stalled();
-        let needs_redis =
-            stalled.is_some() || !self.waiting.is_empty() || !self.unopened.is_empty();
+        let stalled = self.stalled;
+        let needs_redis = stalled.is_some()
+            || !(self.waiting.is_empty() && self.unopened.is_empty() && self.restoring.is_empty());
         // An idle ingestor listens too, since it would otherwise not notice a seek until its next
-        // check.
-        let listens = needs_redis || self.only_checked_tokens;
-        if let (true, None, Some((_, room))) = (listens, &self.awaiting_room, &self.budget) {
-            let (store, room) = (self.store.clone(), room.clone());
+        // check. So does one that the prioritizer may ask for a sweep.
+        let may_sweep =
+            |room: &Room| room.budget.is_half_used() || !room.hints.partitions.is_empty();
+        let listens =
+            needs_redis || self.only_checked_tokens || self.room.as_ref().is_some_and(may_sweep);
+        if let (true, None, Some(room)) = (listens, &self.awaiting_room, &self.room) {
+            let (store, room) = (self.store.clone(), room.signal.clone());
             let limit = if needs_redis { store.heartbeat() } else { store.idle_interval() };
             self.awaiting_room = Some(AbortOnDropHandle::new(tokio::spawn(async move {
                 // An error counts as a change. The next call to Redis meets the same error and

@@ -1,19 +1,20 @@
 //! The ingestor reads Kafka partitions, gives each record its priority and due time, and stages the
-//! records in Redis in batches. Internal: nothing here is a stable API.
+//! records in Redis in batches. Those that do not fit it sets aside, and fetches when the
+//! prioritizer asks for them. Internal: nothing here is a stable API.
 //!
-//! It starts from the cursors in Redis, which hold the offsets still to be staged. It never reads
-//! or writes a group's offsets.
-//!
-//! A cursor is how far a partition has been read, for one priority or for all.
+//! It starts from each partition's cursor in Redis, which holds the offsets still to be read. It
+//! never reads or writes a group's offsets.
 
 mod assignment;
 mod batch_builder;
 mod due;
 mod ingest;
 mod ingestor;
+mod labels;
 mod metrics;
 mod oversized;
 mod readers;
+mod sweeps;
 
 use std::sync::Arc;
 

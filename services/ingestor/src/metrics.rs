@@ -1,9 +1,10 @@
-//! The ingestor's metrics, recorded for each batch that Redis has accepted.
+//! The ingestor's metrics, recorded for each request that Redis has accepted.
 
 use offramp_config::Queue;
 use offramp_core::{BatchIndex, Priority, Timestamp};
 use offramp_protocol::Record;
 use offramp_runtime::{Context, Counter, Gauge, Histogram};
+use offramp_store::StageRequest;
 
 pub(crate) struct Metrics<'a> {
     queue: &'a Queue,
@@ -11,6 +12,7 @@ pub(crate) struct Metrics<'a> {
     /// these too keeps the number of label values bounded.
     levels: Vec<PriorityMetrics>,
     bytes: Counter,
+    fetched: Counter,
     partitions: Gauge,
 }
 
@@ -26,7 +28,7 @@ impl<'a> Metrics<'a> {
             let labels = [name, ("priority", level.as_str())];
             let unread = "From the timestamp of a batch's first record to its staging";
             PriorityMetrics {
-                messages: metrics.counter("ingested", "Messages staged in Redis", &labels),
+                messages: metrics.counter("ingested", "Messages staged or set aside", &labels),
                 unread: metrics.histogram("unread_seconds", unread, &labels),
             }
         };
@@ -34,11 +36,25 @@ impl<'a> Metrics<'a> {
             queue,
             levels: queue.rules.levels.iter().map(level).collect(),
             bytes: metrics.counter("ingested_bytes", "Bytes of the messages staged", &[name]),
+            fetched: metrics.counter("fetched", "Messages staged after being set aside", &[name]),
             partitions: metrics.gauge("ingestor_partitions", "Partitions being read", &[name]),
         }
     }
 
-    pub fn staged(&self, index: &BatchIndex, payloads: &[u8]) {
+    pub fn stored(&self, StageRequest { batches, announcement, .. }: &StageRequest) {
+        for (index, payloads) in batches {
+            self.bytes.inc_by(payloads.len() as u64);
+            match announcement.fetched.contains(&index.id.batch) {
+                true => _ = self.fetched.inc_by(index.entries.len() as u64),
+                false => self.staged(index, payloads),
+            }
+        }
+        let mut counts = [0; Priority::LIMIT];
+        announcement.entries.iter().for_each(|entry| counts[entry.priority.index()] += 1);
+        self.levels.iter().zip(counts).for_each(|(level, count)| _ = level.messages.inc_by(count));
+    }
+
+    fn staged(&self, index: &BatchIndex, payloads: &[u8]) {
         let mut counts = [0; Priority::LIMIT];
         index
             .entries
@@ -54,7 +70,6 @@ impl<'a> Metrics<'a> {
                 level.unread.observe_n(index.staged_at.since(Timestamp(written)), count);
             }
         }
-        self.bytes.inc_by(payloads.len() as u64);
     }
 
     pub fn set_partitions(&self, partitions: usize) {

@@ -1,28 +1,19 @@
-//! The ingestor's Kafka consumers. Priorities whose cursors (their next offsets to stage) are at
-//! the same offset share one, and a priority gets its own when it has to read from elsewhere. The
-//! room in Redis is counted by priority too, in what the code calls accounts.
+//! The ingestor's two Kafka consumers: one reads on from the cursors, and one answers sweeps.
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use offramp_config::Kafka;
-use offramp_core::{Offset, Partition, Priority};
+use offramp_core::{Offset, Partition};
 use offramp_kafka::{Error, Reader};
 use offramp_runtime::Context;
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
-/// A reader that is at most this many offsets short of its cursor reads on instead of seeking.
-const MAX_READ_ON_OFFSETS: Offset = 50_000;
-
-/// The Kafka consumer of one priority, and the state of its partitions.
-pub(crate) struct PriorityReader {
-    pub reader: Reader,
+/// A consumer, which is created when it is first needed, and where it is in each partition.
+pub(crate) struct PartitionReader {
+    create: Box<dyn Fn() -> Result<Reader, Error> + Send + Sync>,
+    pub reader: Option<Reader>,
     pub positions: HashMap<Partition, ReaderPosition>,
-    /// Since when the reader's next record has belonged to a partition that has no room.
-    pub stalled: Option<Instant>,
-    /// Partitions that it has stopped reading for lack of room.
-    pub suspended: HashSet<Partition>,
 }
 
 /// Where a reader has started in a partition, and the next offset that it reads there.
@@ -32,104 +23,22 @@ pub(crate) struct ReaderPosition {
 }
 
 pub(crate) struct Readers {
-    kafka: Kafka,
-    group: String,
-    queues: usize,
     pub arrived: Arc<Notify>,
-    pub by_priority: [Option<PriorityReader>; Priority::LIMIT],
+    pub main: PartitionReader,
+    pub sweeps: PartitionReader,
 }
-
-/// For one partition, the offset at which each priority's reader should be, and whether it has room
-/// to start there now.
-pub(crate) type ReaderPlan = [Option<(Offset, bool)>; Priority::LIMIT];
 
 impl Readers {
     pub fn new(cx: &Context, group: &str) -> Self {
-        Self {
-            kafka: cx.config.kafka.clone(),
-            queues: cx.queue_count,
-            group: group.to_owned(),
-            arrived: Arc::default(),
-            by_priority: Default::default(),
-        }
-    }
-
-    /// Moves the readers to where the plans want them, and returns the partitions that wait for
-    /// room.
-    pub fn apply_plans(
-        &mut self,
-        plans: &[(Partition, ReaderPlan)],
-    ) -> Result<HashSet<Partition>, Error> {
-        let mut waiting = HashSet::default();
-        for (account, consumer) in self.by_priority.iter_mut().enumerate() {
-            let (mut stop, mut start) = (Vec::new(), Vec::new());
-            for (partition, plan) in plans {
-                let position =
-                    consumer.as_ref().and_then(|consumer| consumer.positions.get(partition));
-                match (position, plan[account]) {
-                    (Some(position), Some((wanted, _)))
-                        if (0..=MAX_READ_ON_OFFSETS).contains(&(wanted - position.next)) =>
-                    {
-                        continue;
-                    }
-                    (Some(_), _) => stop.push(partition.clone()),
-                    (None, _) => {}
-                }
-                match plan[account] {
-                    Some((wanted, true)) => start.push((partition.clone(), wanted)),
-                    Some((_, false)) => drop(waiting.insert(partition.clone())),
-                    None => {}
-                }
-            }
-            if consumer.is_none() && !start.is_empty() {
-                let reader =
-                    Reader::new(&self.kafka, &self.group, self.queues, self.arrived.clone())?;
-                *consumer = Some(PriorityReader {
-                    reader,
-                    positions: HashMap::default(),
-                    stalled: None,
-                    suspended: HashSet::default(),
-                });
-            }
-            if let Some(consumer) = consumer {
-                consumer.stop(&stop)?;
-                consumer.reader.start(&start)?;
-                for (partition, offset) in start {
-                    consumer.suspended.remove(&partition);
-                    consumer
-                        .positions
-                        .insert(partition, ReaderPosition { start: offset, next: offset });
-                }
-            }
-        }
-        Ok(waiting)
-    }
-
-    /// Stops every reader of these partitions.
-    pub fn stop(&mut self, partitions: &[Partition]) -> Result<(), Error> {
-        let plans: Vec<_> =
-            partitions.iter().map(|partition| (partition.clone(), ReaderPlan::default())).collect();
-        self.apply_plans(&plans).map(drop)
-    }
-
-    pub fn is_suspended(&self, partition: &Partition, account: Priority) -> bool {
-        self.by_priority[account.index()]
-            .as_ref()
-            .is_some_and(|consumer| consumer.suspended.contains(partition))
-    }
-
-    /// When the longest stall began.
-    pub fn stalled(&self) -> Option<Instant> {
-        self.by_priority.iter().flatten().filter_map(|consumer| consumer.stalled).min()
-    }
-
-    /// The furthest end of the log that any reader has been told of.
-    pub fn known_end(&self, partition: &Partition) -> Option<Offset> {
-        self.by_priority
-            .iter()
-            .flatten()
-            .filter_map(|consumer| consumer.reader.known_end(partition))
-            .max()
+        let (arrived, queues) = (Arc::<Notify>::default(), cx.queue_count);
+        let reader = |create: fn(&Kafka, &str, usize, Arc<Notify>) -> Result<Reader, Error>| {
+            let (kafka, group, arrived) =
+                (cx.config.kafka.clone(), group.to_owned(), arrived.clone());
+            let create = Box::new(move || create(&kafka, &group, queues, arrived.clone()));
+            PartitionReader { create, reader: None, positions: HashMap::default() }
+        };
+        let sweeps = reader(|kafka, group, _, arrived| Reader::for_sweeps(kafka, group, arrived));
+        Self { main: reader(Reader::new), sweeps, arrived }
     }
 
     /// Closes the consumers in the background, because closing blocks and nothing depends on it.
@@ -138,11 +47,53 @@ impl Readers {
     }
 }
 
-impl PriorityReader {
-    pub fn stop(&mut self, partitions: &[Partition]) -> Result<(), Error> {
-        for partition in partitions {
-            self.positions.remove(partition);
+impl PartitionReader {
+    /// Whether it is at `offset`, or at most `distance` offsets before it.
+    pub fn reaches(&self, partition: &Partition, (offset, distance): (Offset, Offset)) -> bool {
+        self.positions.get(partition).is_some_and(|at| (0..=distance).contains(&(offset - at.next)))
+    }
+
+    /// Starts reading these partitions at the given offsets, wherever it is in them.
+    pub fn start(&mut self, starts: Vec<(Partition, Offset)>) -> Result<(), Error> {
+        if starts.is_empty() {
+            return Ok(());
         }
-        self.reader.stop(partitions)
+        self.stop(starts.iter().map(|(partition, _)| partition))?;
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            None => self.reader.insert((self.create)()?),
+        };
+        reader.start(&starts)?;
+        let position = |(partition, start)| (partition, ReaderPosition { start, next: start });
+        self.positions.extend(starts.into_iter().map(position));
+        Ok(())
+    }
+
+    /// Stops reading those of the partitions that it reads, and discards what it has prefetched.
+    pub fn stop<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a Partition>,
+    ) -> Result<(), Error> {
+        let running = partitions.into_iter().filter(|of| self.positions.remove(*of).is_some());
+        let running = Vec::from_iter(running.cloned());
+        self.reader.as_mut().map_or(Ok(()), |reader| reader.stop(&running))
+    }
+
+    /// The partition of the next item that has arrived, the consumer, and its position there.
+    pub fn next(&mut self) -> Option<(Partition, &mut Reader, &mut ReaderPosition)> {
+        let reader = self.reader.as_mut()?;
+        loop {
+            let partition = reader.next_partition()?;
+            if self.positions.contains_key(&partition) {
+                let position = self.positions.get_mut(&partition)?;
+                return Some((partition, reader, position));
+            }
+            reader.read(|_| true);
+        }
+    }
+
+    /// The end of the log, as the consumer was last told.
+    pub fn known_end(&self, partition: &Partition) -> Option<Offset> {
+        self.reader.as_ref()?.known_end(partition)
     }
 }

@@ -13,16 +13,21 @@ use offramp_runtime::Metrics;
 type Metric = (&'static str, &'static str);
 type Series = (Metric, Vec<(&'static str, String)>);
 
-const UNREAD: Metric = ("unread", "Records in Kafka that are not staged");
+const UNREAD: Metric = ("unread", "Records in Kafka that are neither staged nor set aside");
 const READY: Metric = ("ready", "Messages that wait only for a worker");
 const RUNNING: Metric = ("running", "Messages that a worker has claimed");
 const BLOCKED: Metric = ("blocked", "Messages that wait their key's turn");
 const PARKED: Metric = ("parked", "Messages that wait for their time, a retry or an operator");
+const SET_ASIDE: Metric = ("set_aside", "Messages whose payloads are left in Kafka for now");
+const SET_ASIDE_PARKED: Metric =
+    ("set_aside_parked", "Those of them that wait for a time or an operator");
 const AGE: Metric = ("oldest_ready_age_seconds", "How long the oldest ready message has waited");
 const STAGED_BYTES: Metric = ("staged_bytes", "Bytes in Redis that count against max_staged");
 const PARKED_BYTES: Metric = ("parked_bytes", "Bytes in Redis that count against max_parked");
+const INDEX_BYTES: Metric = ("index_bytes", "Bytes in Redis that count against max_index");
 const MAX_STAGED: Metric = ("max_staged_bytes", "The setting max_staged");
 const MAX_PARKED: Metric = ("max_parked_bytes", "The setting max_parked");
+const MAX_INDEX: Metric = ("max_index_bytes", "The setting max_index; 0 under at-most-once");
 const COMMIT_LAG: Metric = ("commit_lag", "End offsets minus commits, as Kafka's lag tools see it");
 const WORKERS: Metric = ("workers", "Workers that Redis has heard from");
 const DESIRED: Metric = ("desired_replicas", "Replicas that the lag monitor asks for");
@@ -69,6 +74,10 @@ impl Gauges {
         add(PARKED_BYTES, &[], status.parked_bytes as f64);
         add(MAX_STAGED, &[], self.queue.max_staged as f64);
         add(MAX_PARKED, &[], self.queue.max_parked as f64);
+        add(SET_ASIDE, &[], status.set_aside as f64);
+        add(SET_ASIDE_PARKED, &[], status.set_aside_parked as f64);
+        add(INDEX_BYTES, &[], status.index_bytes as f64);
+        add(MAX_INDEX, &[], self.queue.limits().index as f64);
         add(WORKERS, &[], status.workers as f64);
         for scale in scales {
             add(DESIRED, &[("service", &scale.service)], scale.desired.into());

@@ -172,5 +172,7 @@ impl Monitor {
 
 fn is_idle(load: &QueueLoad) -> bool {
     let has_replicas = load.workers > 0 && load.ingestors > 0;
-    has_replicas && load.unread == Some(0) && load.ready + load.running + load.blocked == 0
+    has_replicas
+        && load.unread == Some(0)
+        && load.ready + load.running + load.blocked + load.set_aside == 0
 }

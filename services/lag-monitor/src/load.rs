@@ -35,10 +35,10 @@ pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Surve
         };
         kafka.catalog.unusable.values().all(is_absent)
     });
-    let budget =
-        Budget::new(&redis.usage, &queue.cursor_rules(), queue.max_staged, queue.max_parked);
+    let budget = Budget::new(&redis.usage, &queue.rules, queue.limits());
     let has_problem = |code| status.problems.iter().any(|problem| problem.code == code);
     let staging_full = has_problem(Code::RedisFull)
+        || has_problem(Code::IndexFull)
         || queue.rules.priorities().any(|account| budget.is_full(account));
     QueueLoad {
         now: redis.now,
@@ -46,6 +46,8 @@ pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Surve
         ready: status.ready,
         running: status.running,
         blocked: status.blocked,
+        set_aside: status.set_aside_runnable(),
+        needs_ingestor: status.set_aside > 0,
         totals: redis.live.summary.totals,
         workers: replicas(Service::Worker),
         ingestors: replicas(Service::Ingestor),
@@ -53,7 +55,8 @@ pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Surve
         paused: status.paused,
         handler_down: has_problem(Code::HandlerDown),
         staging_full,
-        parked_full: has_problem(Code::ParkedFull),
+        parked_full: has_problem(Code::ParkedFull)
+            || (has_problem(Code::IndexFull) && status.set_aside_runnable() == 0),
     }
 }
 

@@ -135,10 +135,11 @@ impl PrioritizerService {
             store.notify(&Problem::new(Code::StateLost, store.now(), message, remedy)).await?;
         }
         let (snapshot, handled) = store.snapshot().await?;
+        let pages = store.pages().await?.unpack();
         info!(batches = snapshot.batches.len(), "leading");
         let settings = SchedulerSettings::from(&**queue);
         let totals = snapshot.summary.totals;
-        let scheduler = Scheduler::load(settings, snapshot, new_token().0, store.now());
+        let scheduler = Scheduler::load(settings, (snapshot, pages), new_token().0, store.now());
         Ok(Some(Term { scheduler, token: taken.token, handled, stored: None, totals, lost: false }))
     }
 
@@ -168,17 +169,17 @@ impl PrioritizerService {
             let wake =
                 check_at.min(Instant::now() + deadline.since(store.now()).min(self.queue.lease));
             tokio::select! {
-                            biased;
-                            () = stop.cancelled() => return self.wind_down(term).await,
-                            page = &mut reading => {
-                                self.handle(term, page?);
-                                reading.set(store.await_events(store.idle_interval()));
-                            }
-                            // A deadline that has passed skips the timer. A timer takes at least a
-                            // millisecond, in which quick workers could empty the lanes.
-            () = std::future::ready(()), if deadline <= store.now() => {}
-            () = sleep_until(wake) => {}
-                        }
+                biased;
+                () = stop.cancelled() => return self.wind_down(term).await,
+                page = &mut reading => {
+                    self.handle(term, page?);
+                    reading.set(store.await_events(store.idle_interval()));
+                }
+                // A deadline that has passed skips the timer. A timer takes at least a millisecond,
+                // in which quick workers could empty the lanes.
+                () = std::future::ready(()), if deadline <= store.now() => {}
+                () = sleep_until(wake) => {}
+            }
             if Instant::now() >= check_at {
                 let Some(check) = store.expire_leases(term.token).await? else { break };
                 if check.revoked > 0 {
@@ -194,6 +195,10 @@ impl PrioritizerService {
                         losses.iter().filter(|(_, since)| known_workers.all_heard_since(*since));
                     let settled = ended.map(|&(id, _)| SettledCall { id, succeeded: false });
                     store.post_events(&Vec::from_iter(settled)).await?;
+                }
+                if !is_empty {
+                    let slots = store.processes().await?.iter().filter_map(|of| of.slots).sum();
+                    term.scheduler.handle(Event::SlotsCounted(slots), store.now());
                 }
                 (checked_at, idle_end) =
                     (Some(Instant::now()), Instant::now() + store.idle_interval());

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use offramp_config::{Config, Queue};
 use offramp_core::{
-    BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry, IngestPosition,
-    MessageRef, Offset, Outcome, Partition, PayloadId, Priority, Probe, Report, Run, Scheduler,
-    Scope, Timestamp, Token, TopicId, UnfinishedOffsets,
+    Announcement, BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry,
+    IngestPosition, MessageRef, Offset, Outcome, Partition, PayloadId, Priority, Probe, Report,
+    Run, Scheduler, Scope, SetAsideEntry, SizeClass, Timestamp, Token, TopicId, UnfinishedOffsets,
 };
 use offramp_simulation::{
     ClaimSettings, Demand, RedisModel, Staging, StoredBatch, WorkerCall, WorkerReply, Write,
@@ -74,11 +74,11 @@ impl Both {
 
     /// Opens the partition at this offset, in a new generation.
     pub fn open(&mut self, offset: Offset) {
-        let replaces = self.model.partitions.get(&partition()).map(|of| of.cursors.generation);
+        let replaces = self.model.partitions.get(&partition()).map(|of| of.cursor.generation);
         let start =
             UnfinishedOffsets::at(offset, replaces.map_or(0, |old| old + 1), TopicId::default());
         let (state, epoch) = (start.into(), new_token());
-        self.model.open(&partition(), &state, (&self.queue.cursor_rules(), epoch));
+        self.model.open(&partition(), &state, (&self.queue.rules, epoch));
         let opening =
             PartitionOpening { partition: partition(), replaces, state, epoch, after_loss: false };
         assert_eq!(self.runtime.block_on(self.store.open(&[opening], None)).unwrap(), 1);
@@ -92,8 +92,8 @@ impl Both {
         mut label: impl FnMut(Offset) -> (u64, u8),
     ) -> Staging {
         let opened = &self.model.partitions[&partition()];
-        let (id, mut cursors) = (BatchId(new_token().0), opened.cursors.clone());
-        cursors.skip_to(offsets.end);
+        let (id, mut cursor) = (BatchId(new_token().0), opened.cursor.clone());
+        cursor.advance(offsets.end, 0);
         let entry = |(offset, ordinal)| {
             let (key, priority) = label(offset);
             self.offsets.insert(MessageRef { batch: id, ordinal }, offset);
@@ -109,8 +109,7 @@ impl Both {
         let index = BatchIndex {
             id: PayloadId { batch: id, revision: 0 },
             partition: partition(),
-            epoch: cursors.epoch,
-            rules_hash: 0,
+            epoch: cursor.epoch,
             levels: self.queue.rules.levels.clone(),
             account: "normal".into(),
             staged_at: self.store.now(),
@@ -119,9 +118,17 @@ impl Both {
             traces: BTreeMap::new(),
         };
         let payload = offsets.flat_map(|offset| [offset as u8; PAYLOAD_BYTES as usize]).collect();
-        let position = IngestPosition { unstaged: cursors.unstaged(), ..opened.position.clone() };
+        let position =
+            IngestPosition { unread: cursor.unread_offsets(), ..opened.position.clone() };
         let batches = vec![StoredBatch { index, payload, state: None, evicted: false }];
-        Staging { from: opened.token, to: new_token(), cursors, position, batches }
+        Staging {
+            from: opened.token,
+            to: new_token(),
+            cursor,
+            position,
+            batches,
+            announcement: Announcement::default(),
+        }
     }
 
     /// Whether the write is stored, be it now or before.
@@ -130,15 +137,17 @@ impl Both {
             partition: partition(),
             token: staging.from,
             next: staging.to,
-            moved: Some((staging.cursors.clone(), staging.position.clone())),
-
+            moved: Some((staging.cursor.clone(), staging.position.clone())),
+            announcement: staging.announcement.clone(),
             batches: staging
                 .batches
                 .iter()
                 .map(|of| (of.index.clone(), of.payload.clone()))
                 .collect(),
         };
-        let stored = self.runtime.block_on(self.store.stage(&[stage])).unwrap().stored[0];
+        let reply = self.runtime.block_on(self.store.stage(&[stage])).unwrap();
+        let stored = reply.stored[0];
+        assert_eq!(reply.hints, self.model.hints);
         assert_eq!(stored, self.model.stage(staging.clone()) != Write::Refused);
         self.compare();
         stored
@@ -149,6 +158,33 @@ impl Both {
         assert!(self.stage(&staging));
     }
 
+    /// Like [`Self::produce`], for records that are set aside.
+    pub fn announce(&mut self, offsets: Range<Offset>, label: impl FnMut(Offset) -> (u64, u8)) {
+        let mut staging = self.read(offsets, label);
+        let BatchIndex { levels, entries, .. } = staging.batches.remove(0).index;
+        let set_aside = |IndexEntry { offset, key, due, bytes, priority, .. }| SetAsideEntry {
+            offset,
+            key,
+            due,
+            size: SizeClass::of(bytes),
+            priority,
+            joins_previous: false,
+        };
+        let entries = entries.into_iter().map(set_aside).collect();
+        staging.announcement = Announcement { levels, entries, ..Announcement::default() };
+        assert!(self.stage(&staging));
+    }
+
+    /// Answers the first entry of each open sweep.
+    pub fn answer_sweeps(&mut self) {
+        for entry in Vec::from_iter(self.model.sweeps.values().map(|sweep| sweep.entries[0])) {
+            let mut staging =
+                self.read(entry.offset..entry.offset + 1, |_| (entry.key, entry.priority.0));
+            staging.announcement.fetched.push(staging.batches[0].index.id.batch);
+            assert!(self.stage(&staging));
+        }
+    }
+
     pub fn take_over(&mut self) -> Leader {
         let taking = self.store.take_over(&self.presence, &self.queue, false);
         let token = self.runtime.block_on(taking).unwrap().unwrap().token;
@@ -157,7 +193,9 @@ impl Both {
         self.model.take_over(token, ClaimSettings { interval_ms, at_most_once });
         let (snapshot, last) = self.runtime.block_on(self.store.snapshot()).unwrap();
         let handled = (last, self.model.inbox.iter().map(|(number, _)| *number).collect());
-        let scheduler = Scheduler::load((&*self.queue).into(), snapshot, 1, self.store.now());
+        let pages = self.runtime.block_on(self.store.pages()).unwrap().unpack();
+        let scheduler =
+            Scheduler::load((&*self.queue).into(), (snapshot, pages), 1, self.store.now());
         Leader { token, scheduler, handled }
     }
 
@@ -297,6 +335,18 @@ impl Both {
         assert_same_set(real.restored, model.restored);
         assert_same_set(real.claimed, model.claimed);
         assert_same_set(real.unsettled, model.unsettled);
+        let pages = self.runtime.block_on(self.store.pages()).unwrap().unpack();
+        assert!(pages.eq(self.model.pages.values().cloned()), "the pages differ");
+        assert_eq!(
+            self.redis.query::<usize>(&["HLEN", "offramp:{q}:v2:sweeps"]),
+            self.model.sweeps.len()
+        );
+        for (&id, sweep) in &self.model.sweeps {
+            assert_eq!(
+                self.runtime.block_on(self.store.sweep(Token(id))).unwrap().as_ref(),
+                Some(sweep)
+            );
+        }
         assert_same_set(overview.usage, self.model.usage());
         assert_same_set(
             overview.progress,

@@ -17,7 +17,7 @@ fn the_model_follows_the_scripts_through_random_operations() {
         // No lease may end by itself, since the model has no clock for that.
         let both = run(Both::new(&format!("lease = '1h'\n{settings}")), &mut Rng::with_seed(seed));
         let totals = both.model.summary.totals;
-        assert!(totals.done > 50 && totals.failed > 0, "too little happened: {totals:?}");
+        assert!(totals.done > 30 && totals.failed > 0, "too little happened: {totals:?}");
     }
 }
 
@@ -32,9 +32,11 @@ fn run(mut both: Both, rng: &mut Rng) -> Both {
             2..5 => {
                 let offsets = next..next + rng.i64(1..20);
                 next = offsets.end;
-                both.produce(offsets, |_| (rng.u64(..6), rng.u8(..3)));
+                let (is_staged, label) = (rng.u8(..4) > 0, |_| (rng.u64(..6), rng.u8(..3)));
+                if is_staged { both.produce(offsets, label) } else { both.announce(offsets, label) }
             }
-            5..18 => {
+            5..7 => both.answer_sweeps(),
+            7..20 => {
                 both.read_inbox(&mut leader);
                 both.decide(&mut leader, sends).expect("the leader is current");
             }

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use offramp_core::{
-    Checkpoint, Commit, CommitMetadata, CommitStep, CursorRules, Delivery, Event, JournalFollower,
-    OpenCause, Order, Partition, PartitionFacts, PartitionLog, PauseHistory, Progress, Release,
+    Checkpoint, Commit, CommitMetadata, CommitStep, Delivery, Event, JournalFollower, OpenCause,
+    Order, Partition, PartitionFacts, PartitionLog, PauseHistory, PriorityRules, Progress, Release,
     Start, Token, TopicId, UnsettledCall, reconcile,
 };
 
 use crate::kafka::Log;
-use crate::settings;
 use crate::state_topic::Term;
 use crate::world::{Env, LEASE_STEPS, Process};
 
@@ -19,7 +18,7 @@ const QUEUE: &str = "q";
 
 pub struct Committer {
     name: u64,
-    cursor_rules: CursorRules,
+    rules: PriorityRules,
     is_ordered: bool,
     topic: Topic,
     follower: JournalFollower,
@@ -55,7 +54,7 @@ impl Committer {
     pub fn new(env: &mut Env) -> Self {
         Self {
             name: env.rng.u64(1..),
-            cursor_rules: settings::cursor_rules(&env.settings),
+            rules: env.settings.rules.clone(),
             is_ordered: env.settings.order != Order::None,
             topic: Topic::Unknown,
             follower: JournalFollower::default(),
@@ -158,7 +157,7 @@ impl Committer {
             metadata.pauses = round.pauses.of_partition(partition);
             // The metadata has room for only so many ranges.
             let room = env.rng.usize(1..8);
-            metadata.unfinished.by_cursor.iter_mut().for_each(|offsets| offsets.join_highest(room));
+            metadata.unfinished.offsets.join_highest(room);
             needs_more |= progress.needs_checkpoint
                 || metadata.unfinished != progress.unfinished
                 || metadata.unfinished.has_restarted();
@@ -252,17 +251,17 @@ impl Committer {
         let mut is_compared = !matches!(self.topic, Topic::Unknown);
         for (partition, step) in &self.round.steps {
             let stored = self.round.progress.get(partition).map(|of| of.unfinished.generation);
-            let found = env.redis.partitions.get(partition).map(|of| of.cursors.generation);
+            let found = env.redis.partitions.get(partition).map(|of| of.cursor.generation);
             match step {
                 CommitStep::Open(state, cause)
                     if env.redis.round == self.round.token && found == stored =>
                 {
                     env.promises.opened(found.is_some());
-                    env.promises.covers(&state.unfinished, partition, &env.kafka);
+                    env.promises.covers(&state.unfinished, partition);
                     if let Some(loss) = self.loss(env).filter(|_| *cause == OpenCause::StateLost) {
                         env.redis.post(Event::Unsettled(loss));
                     }
-                    env.redis.open(partition, state, (&self.cursor_rules, Token(env.rng.u64(1..))));
+                    env.redis.open(partition, state, (&self.rules, Token(env.rng.u64(1..))));
                 }
                 CommitStep::Commit => {}
                 _ => is_compared = false,

@@ -25,6 +25,11 @@ impl Decided {
                 self.histories.extend(history.map(|history| (address, history.clone())));
             }
         }
+        for page in redis.pages.values() {
+            let histories = page.histories.iter();
+            self.histories
+                .extend(histories.map(|(&at, of)| ((page.partition.clone(), at), of.clone())));
+        }
         self.pauses = Some((redis.paused, redis.pauses.clone()));
     }
 

@@ -43,7 +43,7 @@ impl Effects {
         for (partition, log) in kafka {
             for (&offset, record) in &log.records {
                 let address = (partition.clone(), offset);
-                if self.dead_letters.contains(&address) {
+                if self.dead_letters.contains(&address) || record.is_compacted {
                     continue;
                 }
                 assert!(self.applied.contains(&address), "{address:?} has never run");

@@ -3,123 +3,181 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    Admitted, BatchId, BatchIndex, Budget, CursorRules, Cursors, IndexEntry, IngestPosition,
-    Invalid, Offset, Partition, PayloadId, Token,
+    Announcement, BatchId, BatchIndex, Budget, Cursor, Hints, IndexEntry, IngestPosition, Intake,
+    Invalid, Offset, Partition, PayloadId, Placement, Priority, SchedulerSettings, SetAsideEntry,
+    SizeClass, Token,
 };
-
 use offramp_simulation::{Staging, StoredBatch, Write};
 
-use crate::settings::{self, MAX_PARKED, MAX_STAGED};
+use crate::kafka::Record;
 use crate::world::{Env, Process};
 
-/// A pass ends once it has staged this many bytes.
-const PASS_BYTES: u32 = 4_000;
-
 pub struct Ingestor {
-    cursor_rules: CursorRules,
-    known: BTreeMap<Partition, (Cursors, Token)>,
-    /// The offset from which each partition was paused when its token was read.
-    limits: BTreeMap<Partition, Offset>,
+    settings: SchedulerSettings,
+    known: BTreeMap<Partition, KnownPartition>,
+    /// They may be out of date.
+    hints: Hints,
     unanswered: Option<Staging>,
+}
+
+struct KnownPartition {
+    cursor: Cursor,
+    token: Token,
+    /// The offset from which it was paused when its token was read.
+    limit: Offset,
+    /// How many entries of each sweep have been answered.
+    answered: BTreeMap<u64, usize>,
 }
 
 impl Ingestor {
     pub fn new(env: &Env) -> Self {
-        let cursor_rules = settings::cursor_rules(&env.settings);
-        Self { cursor_rules, known: BTreeMap::new(), limits: BTreeMap::new(), unanswered: None }
+        let (known, hints, unanswered) = Default::default();
+        Self { settings: env.settings.clone(), known, hints, unanswered }
     }
 
     fn read(&mut self, env: &mut Env, partition: &Partition) -> Option<Staging> {
-        if !self.known.contains_key(partition) || env.rng.bool() {
-            self.known.insert(partition.clone(), env.redis.cursors(partition)?);
-            self.limits.insert(partition.clone(), env.redis.pauses.limit(partition));
+        let (cursor, token) = env.redis.cursor(partition)?;
+        if self.known.get(partition).is_none_or(|known| known.token != token && env.rng.bool()) {
+            let (limit, answered) = (env.redis.pauses.limit(partition), BTreeMap::new());
+            self.known.insert(partition.clone(), KnownPartition { cursor, token, limit, answered });
         }
-        let (before, from) = &self.known[partition];
-        let mut cursors = before.clone();
-        cursors.relabel(&self.cursor_rules);
-        let budget = Budget::new(&env.redis.usage(), &self.cursor_rules, MAX_STAGED, MAX_PARKED);
-        let room = |account| budget.has_room(partition, account);
-        if self.cursor_rules.rules.priorities().any(|account| !room(account)) {
+        if env.rng.bool() {
+            self.hints = env.redis.hints.clone();
+        }
+        let known = &self.known[partition];
+        let mut staging = Staging {
+            from: known.token,
+            to: Token(env.rng.u64(1..)),
+            cursor: known.cursor.clone(),
+            position: IngestPosition::opened(partition.clone(), &known.cursor),
+            batches: Vec::new(),
+            announcement: Announcement::default(),
+        };
+        let mut budget =
+            Budget::new(&env.redis.usage(), &self.settings.rules, self.settings.limits);
+        budget.reserve(&self.hints.reserved);
+        if budget.may_fetch() && env.rng.bool() {
+            self.sweep(env, &mut staging);
+        }
+        self.read_on(env, &budget, &mut staging);
+        let has_moved = staging.cursor != self.known[partition].cursor;
+        (has_moved || !staging.announcement.is_empty()).then_some(staging)
+    }
+
+    /// Answers some more of the most urgent sweep.
+    fn sweep(&mut self, env: &mut Env, staging: &mut Staging) -> Option<()> {
+        let partition = staging.position.partition.clone();
+        let answered = &mut self.known.get_mut(&partition)?.answered;
+        let ids = &self.hints.of(&partition, staging.cursor.epoch)?.sweeps;
+        let open = ids.iter().filter_map(|id| Some((id.0, env.redis.sweeps.get(&id.0)?)));
+        let (id, sweep) = { open }.find(|(id, of)| answered.get(id) < Some(&of.entries.len()))?;
+        let (sweep, done) = (sweep.clone(), answered.entry(id).or_default());
+        let entries = Vec::from_iter(sweep.entries.iter().skip(*done).take(env.rng.usize(1..20)));
+        *done += entries.len();
+        let mut batch = empty_batch(env, staging, sweep.levels.clone());
+        batch.index.account = sweep.account.clone();
+        for entry in entries {
+            let record = env.kafka[&partition].records[&entry.offset];
+            if record.is_compacted {
+                staging.announcement.gone.push(entry.offset);
+            } else {
+                let joins_previous = entry.joins_previous && staging.announcement.gone.is_empty();
+                add(&mut batch, SetAsideEntry { joins_previous, ..*entry }, &record);
+            }
+        }
+        if !batch.index.entries.is_empty() {
+            staging.announcement.fetched.push(batch.index.id.batch);
+            staging.batches.push(batch);
+        }
+        Some(())
+    }
+
+    fn read_on(&self, env: &mut Env, budget: &Budget, staging: &mut Staging) {
+        let (partition, rules) = (staging.position.partition.clone(), &self.settings.rules);
+        if rules.priorities().any(|account| !budget.has_room(&partition, account)) {
             env.promises.seen.insert("a budget was full");
         }
-        let readers: Vec<_> =
-            cursors.readers(&partition.topic, room).into_iter().flatten().collect();
-        let start = env.rng.choice(readers).expect("some cursor can always move");
-        let pass = cursors.begin(&partition.topic, start, room);
-
-        let (log, epoch) = (&env.kafka[partition], cursors.epoch);
-        let (mut batches, mut range_ends) = (BTreeMap::new(), BTreeMap::new());
-        let (mut position, mut bytes, mut unknown_priorities) = (log.end, 0, 0);
-        let most = env.rng.usize(1..40);
-        for (count, (&offset, record)) in log.records.range(start..).enumerate() {
-            if count == most || offset >= self.limits[partition] || bytes >= PASS_BYTES {
+        if self.settings.limits.index > 0 && budget.is_index_full() {
+            env.promises.seen.insert("the index was full");
+        }
+        let hints = self.hints.of(&partition, staging.cursor.epoch);
+        let intake = Intake::new(budget, (&partition, hints), (env.rng.bool(), false), env.now);
+        let (mut batch, of_topic) =
+            (empty_batch(env, staging, rules.levels.clone()), rules.of_topic(&partition.topic));
+        let (log, most) = (&env.kafka[&partition], env.rng.usize(1..40));
+        let (mut position, mut previous, mut least_urgent) = (log.end, None, Priority(0));
+        let present = log.records.range(staging.cursor.next()..).filter(|(_, of)| !of.is_compacted);
+        for (count, (&offset, record)) in present.enumerate() {
+            let label = record.label(rules, of_topic);
+            let account = budget.account(label.priority, of_topic);
+            let placement = intake.place(account, record.key, record.due);
+            let is_wanted = staging.cursor.wants(offset, |_| label.priority);
+            let is_full = count == most || batch.payload.len() as u64 >= 4 * budget.batch_bytes();
+            if is_full
+                || offset >= self.known[&partition].limit
+                || (is_wanted && placement == Placement::Wait)
+            {
                 position = offset;
                 break;
             }
-            let admitted = cursors.admit(&pass, offset, |rules, topic| record.label(rules, topic));
-            let Some(Admitted { label, cursor_rules, hash, range_end }) = admitted else {
-                continue;
-            };
-            let rules = &cursor_rules.rules;
-            let account = if cursor_rules.single_cursor {
-                rules.of_topic(&partition.topic)
-            } else {
-                label.priority
-            };
-            let batch = batches.entry((hash, account)).or_insert_with(|| StoredBatch {
-                index: BatchIndex {
-                    id: PayloadId { batch: BatchId(env.rng.u64(..)), revision: 0 },
-                    partition: partition.clone(),
-                    epoch,
-                    rules_hash: hash,
-                    levels: rules.levels.clone(),
-                    account: rules.name(account).to_owned(),
-                    staged_at: env.now,
-                    entries: Vec::new(),
-                    invalid: BTreeMap::new(),
-                    traces: BTreeMap::new(),
-                },
-                payload: Vec::new(),
-                state: None,
-                evicted: false,
+            let before = std::mem::replace(&mut previous, is_wanted.then_some((offset, placement)));
+            let joins_previous = before.is_some_and(|(before, became)| {
+                became == placement && !staging.cursor.skips_between(before, offset)
             });
-            let follows_finished = range_ends.insert((hash, account), range_end) != Some(range_end);
-            let (ordinal, priority) = (batch.index.next_ordinal(follows_finished), label.priority);
-            let (key, due) = (record.key, record.due);
-            batch.index.entries.push(IndexEntry {
+            let (Record { key, due, bytes, .. }, priority) = (*record, label.priority);
+            let entry = SetAsideEntry {
                 offset,
                 key,
                 due,
-                bytes: record.bytes,
-                ordinal,
+                size: SizeClass::of(bytes),
                 priority,
-            });
-            batch
-                .index
-                .invalid
-                .extend(record.invalid.then(|| (ordinal, Invalid::Header { error: "bad".into() })));
-            batch.index.traces.extend((offset % 7 == 0).then_some((ordinal, [7; 24])));
-            batch.payload.extend(record.payload(offset));
-            bytes += record.bytes;
-            unknown_priorities += u64::from(label.unknown);
+                joins_previous,
+            };
+            match placement {
+                _ if !is_wanted => continue,
+                Placement::Stage => {
+                    add(&mut batch, entry, record);
+                    least_urgent = least_urgent.max(account);
+                }
+                _ => staging.announcement.entries.push(entry),
+            }
+            staging.position.unknown_priorities += u64::from(label.unknown);
         }
-        cursors.advance(pass, position);
-        let staged = IngestPosition {
-            partition: partition.clone(),
-            epoch,
-            unstaged: cursors.unstaged(),
-            more_coming: position < log.end,
-            unknown_priorities,
-        };
-        let (to, batches) = (Token(env.rng.u64(1..)), batches.into_values().collect());
-        (cursors != *before).then_some(Staging {
-            from: *from,
-            to,
-            cursors,
-            position: staged,
-            batches,
-        })
+        let taken = batch.index.entries.len() + staging.announcement.entries.len();
+        staging.cursor.advance(position, taken as u64);
+        staging.position.unread = staging.cursor.unread_offsets();
+        staging.position.more_coming = position < log.end;
+        staging.announcement.levels = rules.levels.clone();
+        batch.index.account = rules.name(least_urgent).to_owned();
+        staging.batches.extend((!batch.index.entries.is_empty()).then_some(batch));
     }
+}
+
+fn empty_batch(env: &mut Env, staging: &Staging, levels: Vec<String>) -> StoredBatch {
+    let index = BatchIndex {
+        id: PayloadId { batch: BatchId(env.rng.u64(..)), revision: 0 },
+        partition: staging.position.partition.clone(),
+        epoch: staging.cursor.epoch,
+        levels,
+        account: String::new(),
+        staged_at: env.now,
+        entries: Vec::new(),
+        invalid: BTreeMap::new(),
+        traces: BTreeMap::new(),
+    };
+    StoredBatch { index, payload: Vec::new(), state: None, evicted: false }
+}
+
+fn add(batch: &mut StoredBatch, entry: SetAsideEntry, record: &Record) {
+    let SetAsideEntry { offset, key, due, priority, joins_previous, .. } = entry;
+    let (index, bytes) = (&mut batch.index, record.bytes);
+    let ordinal = index.next_ordinal(!joins_previous);
+    index.entries.push(IndexEntry { offset, key, due, bytes, ordinal, priority });
+    index
+        .invalid
+        .extend(record.invalid.then(|| (ordinal, Invalid::Header { error: "bad".into() })));
+    index.traces.extend((offset % 7 == 0).then_some((ordinal, [7; 24])));
+    batch.payload.extend(record.payload(offset));
 }
 
 impl Process for Ingestor {
@@ -138,8 +196,8 @@ impl Process for Ingestor {
             self.unanswered = Some(staging);
         } else if write == Write::Refused {
             self.known.remove(&staging.position.partition);
-        } else {
-            self.known.insert(staging.position.partition, (staging.cursors, staging.to));
+        } else if let Some(known) = self.known.get_mut(&staging.position.partition) {
+            (known.cursor, known.token) = (staging.cursor, staging.to);
         }
     }
 }

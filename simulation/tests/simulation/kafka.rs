@@ -15,6 +15,8 @@ pub struct Record {
     pub bytes: u32,
     pub invalid: bool,
     pub nature: Nature,
+    /// The log no longer has it, though Redis may. It is kept here for the checks.
+    pub is_compacted: bool,
 }
 
 /// What a record does to its handler.
@@ -43,6 +45,7 @@ impl Log {
             due: Timestamp(if rng.u8(..12) == 0 { now.0 + rng.u64(..8_000) } else { 0 }),
             bytes: if rng.bool() { rng.u32(16..100) } else { rng.u32(400..1_200) },
             invalid: rng.u8(..40) == 0,
+            is_compacted: false,
             nature: match rng.u8(..60) {
                 0 => Nature::Killer,
                 1..4 => Nature::Bad,

@@ -1,6 +1,6 @@
 //! A whole queue, simulated from a seed: the real rules between models of Kafka, Redis and the
 //! services, under crashes, frozen processes, lost replies, clock steps, losses of Redis's data,
-//! pauses and changes of settings, in each mode of delivery.
+//! compaction, pauses and changes of settings, in each mode of delivery.
 //!
 //! `OFFRAMP_SIM_RUNS=5000` runs more seeds, and `OFFRAMP_SIM_SEED=17` replays one.
 
@@ -25,7 +25,12 @@ use world::World;
 const RUNS: u64 = 120;
 
 /// What the default seeds must reach between them, or passing would prove little.
-const RARE: [&str; 21] = [
+const RARE: [&str; 26] = [
+    "most messages were set aside",
+    "a message was fetched more than once",
+    "a message that has failed was set aside",
+    "a sweep missed a compacted record",
+    "the index was full",
     "the committer missed entries of the journal",
     "a replaced committer has written",
     "a recovery waited for the state topic",

@@ -1,6 +1,6 @@
 //! A model of the loop around the scheduler.
 
-use offramp_core::{Decisions, Event, Scheduler, SchedulerSettings, Snapshot, Token};
+use offramp_core::{Decisions, Event, IndexPage, Scheduler, SchedulerSettings, Snapshot, Token};
 use offramp_simulation::Write;
 
 use crate::settings;
@@ -14,6 +14,8 @@ pub struct Prioritizer {
     handled: Vec<u64>,
     /// How many failovers there had been when it began to load.
     failovers: u32,
+    /// The part of the snapshot that is read apart from the rest.
+    pages: Vec<IndexPage>,
     phase: Phase,
 }
 
@@ -35,6 +37,7 @@ impl Prioritizer {
             token: Token(0),
             handled: Vec::new(),
             failovers: 0,
+            pages: Vec::new(),
             phase: Phase::Standby,
         }
     }
@@ -47,11 +50,13 @@ impl Prioritizer {
             1 => (snapshot.partitions, snapshot.pauses) = (current.partitions, current.pauses),
             2 => (snapshot.batches, snapshot.restored) = (current.batches, current.restored),
             3 => snapshot.claimed = current.claimed,
+            4 => self.pages = env.redis.pages.values().cloned().collect(),
             _ => {
                 snapshot.inbox = current.inbox;
                 self.handled = env.redis.inbox.iter().map(|(number, _)| *number).collect();
                 let (settings, seed) = (self.settings.clone(), env.rng.u64(..));
-                let scheduler = Box::new(Scheduler::load(settings, *snapshot, seed, env.now));
+                let state = (*snapshot, std::mem::take(&mut self.pages));
+                let scheduler = Box::new(Scheduler::load(settings, state, seed, env.now));
                 // More events may be handled before the first decisions.
                 return match env.rng.bool() {
                     true => self.handle_events(env, scheduler, true),
@@ -83,6 +88,9 @@ impl Prioritizer {
             env.promises.seen.insert("a running scheduler got new settings");
             awake = true;
         }
+        if env.rng.u8(..100) == 0 {
+            scheduler.handle(Event::SlotsCounted(env.rng.u64(..12)), env.now);
+        }
         awake |= scheduler.next_deadline().is_some_and(|deadline| deadline <= env.now);
         let decisions =
             awake.then(|| (Box::new(scheduler.take_decisions(env.now)), Token(env.rng.u64(1..))));
@@ -106,7 +114,7 @@ impl Prioritizer {
         let (tokens, order) = ((self.token, next), self.settings.order);
         let (write, fronts) = env.redis.decide(tokens, &decisions, order, &self.handled);
         if write == Write::Applied {
-            env.promises.decided(&decisions, &env.kafka, &env.redis);
+            env.promises.decided(&decisions, &env.redis);
         }
         if env.loses_reply() {
             Phase::Active(scheduler, Some((decisions, next)))

@@ -3,22 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    BudgetCharge, CursorRules, Decisions, Disposition, Event, Lane, MessageRef, Offset, Order,
-    Outcome, Partition, Reason, Report, RestoredOffsets, Run, RunEntry, Timestamp,
-    UnfinishedOffsets,
+    BudgetCharge, Decisions, Event, IndexPage, Lane, Limits, MessageRef, Offset, Order, Outcome,
+    Partition, PriorityRules, Reason, Report, Run, RunEntry, Timestamp, UnfinishedOffsets,
+    UsageKind,
 };
-
 use offramp_simulation::{RedisModel, Staging};
 
 use crate::decided::Decided;
 use crate::kafka::Kafka;
 
-use crate::settings::{MAX_PARKED, MAX_STAGED};
-
 #[derive(Default)]
 pub struct Promises {
-    /// All cursor rules that the queue has had, by their hash.
-    pub rules_by_hash: BTreeMap<u64, CursorRules>,
+    /// All priority rules that the queue has had.
+    pub rules: Vec<PriorityRules>,
     /// The records whose acknowledgement or dead letter Redis has never accepted.
     pub unfinished: BTreeMap<Partition, BTreeSet<Offset>>,
     /// An operator asked for these to be tried now.
@@ -51,8 +48,7 @@ pub type Lives = BTreeMap<Life, StagedRecord>;
 #[derive(Clone)]
 pub struct StagedRecord {
     acknowledged: bool,
-    /// It was staged without look-ahead, as `order` needs.
-    single_cursor: bool,
+    was_set_aside: bool,
     /// In terms of `elapsed_ms`.
     not_before_ms: u64,
 }
@@ -66,7 +62,7 @@ impl Promises {
     /// Whether the message was staged in the epoch that its partition is in now.
     pub fn is_current(&self, message: MessageRef, redis: &RedisModel) -> bool {
         let (partition, (epoch, _)) = &self.sources[&message];
-        redis.partitions.get(partition).is_some_and(|opened| opened.cursors.epoch.0 == *epoch)
+        redis.partitions.get(partition).is_some_and(|opened| opened.cursor.epoch.0 == *epoch)
     }
 
     pub fn opened(&mut self, again: bool) {
@@ -77,17 +73,40 @@ impl Promises {
     }
 
     pub fn staged(&mut self, staging: &Staging) {
+        let (epoch, announcement) = (staging.cursor.epoch.0, &staging.announcement);
+        let mut read = Vec::from_iter(announcement.entries.iter().map(|entry| entry.offset));
         for index in staging.batches.iter().map(|batch| &batch.index) {
             self.largest_batch = self.largest_batch.max(index.stored_bytes());
-            let single_cursor = self.rules_by_hash[&index.rules_hash].single_cursor;
             for entry in &index.entries {
-                let life = (index.epoch.0, entry.offset);
-                let staged = StagedRecord { acknowledged: false, single_cursor, not_before_ms: 0 };
-                assert!(self.lives.insert(life, staged).is_none(), "{entry:?} was staged twice");
-                let message = MessageRef { batch: index.id.batch, ordinal: entry.ordinal };
+                let (message, life) = (
+                    MessageRef { batch: index.id.batch, ordinal: entry.ordinal },
+                    (epoch, entry.offset),
+                );
                 self.sources.insert(message, (index.partition.clone(), life));
+                if !announcement.fetched.contains(&index.id.batch) {
+                    read.push(entry.offset);
+                } else if std::mem::replace(
+                    &mut self.lives.get_mut(&life).expect("it was read").was_set_aside,
+                    true,
+                ) {
+                    self.seen.insert("a message was fetched more than once");
+                }
             }
         }
+        for offset in read {
+            let staged =
+                StagedRecord { acknowledged: false, was_set_aside: false, not_before_ms: 0 };
+            assert!(
+                self.lives.insert((epoch, offset), staged).is_none(),
+                "{offset} was read twice"
+            );
+        }
+        self.seen.extend(announcement.gone.first().map(|_| "a sweep missed a compacted record"));
+    }
+
+    /// How many records have been read, and how many of those had to be fetched again.
+    pub fn read_and_set_aside(&self) -> (usize, usize) {
+        (self.lives.len(), self.lives.values().filter(|of| of.was_set_aside).count())
     }
 
     pub fn reported(&mut self, report: &Report) {
@@ -161,40 +180,32 @@ impl Promises {
             } else {
                 chain.clear();
             }
-            if staged.single_cursor
-                && (order == Order::Partition || order != Order::None && record.key != 0)
-            {
+            if order == Order::Partition || order != Order::None && record.key != 0 {
                 let is_open = |earlier: &Offset| match self.lives.get(&(epoch, *earlier)) {
                     Some(staged) => !staged.acknowledged,
                     None => self.unfinished[&partition].contains(earlier),
                 };
                 let of_key = records
                     .range(..offset)
+                    .filter(|(_, earlier)| !earlier.is_compacted)
                     .filter(|(_, earlier)| order == Order::Partition || earlier.key == record.key);
                 let open: Vec<_> = of_key.map(|(earlier, _)| *earlier).filter(is_open).collect();
                 assert_eq!(open, chain, "{partition}@{offset} overtakes a message of its key");
             }
-            chain.push(offset);
+            chain.extend((!record.is_compacted).then_some(offset));
         }
     }
 
     /// Notes what is decided now, which the committer has had time to write to Kafka.
     pub fn note_decided(&mut self, redis: &RedisModel) {
         self.decided.note(redis);
-        // Under other priority rules a cursor takes in the finished offsets of the others.
-        if self.rules_by_hash.len() == 1 {
-            let finished = self.sources.iter().filter(|(message, (_, life))| {
-                self.is_current(**message, redis)
-                    && self.lives.get(life).is_some_and(|of| of.acknowledged)
-            });
-            let finished =
-                Vec::from_iter(finished.map(|(_, (partition, life))| (partition.clone(), life.1)));
-            self.decided.finished.extend(finished);
-        } else {
-            // A message that is given up finishes with its dead letter, so the same goes for it.
-            let histories = &mut self.decided.histories;
-            histories.retain(|_, of| !matches!(of.disposition, Disposition::DeadLetter(_)));
-        }
+        let finished = self.sources.iter().filter(|(message, (_, life))| {
+            self.is_current(**message, redis)
+                && self.lives.get(life).is_some_and(|of| of.acknowledged)
+        });
+        let finished =
+            Vec::from_iter(finished.map(|(_, (partition, life))| (partition.clone(), life.1)));
+        self.decided.finished.extend(finished);
     }
 
     pub fn committed(
@@ -203,16 +214,16 @@ impl Promises {
         partition: &Partition,
         kafka: &Kafka,
     ) {
-        self.covers(unfinished, partition, kafka);
+        self.covers(unfinished, partition);
         self.repeats_keys_whole(unfinished, partition, kafka);
         let highest = self.highest_commits.entry(partition.clone()).or_default();
         *highest = unfinished.commit().max(*highest);
     }
 
     /// Whatever a commit or a partition's progress says is left includes all that is.
-    pub fn covers(&self, unfinished: &UnfinishedOffsets, partition: &Partition, kafka: &Kafka) {
+    pub fn covers(&self, unfinished: &UnfinishedOffsets, partition: &Partition) {
         for &offset in &self.unfinished[partition] {
-            let is_left = self.is_left(unfinished, partition, offset, kafka);
+            let is_left = unfinished.contains(offset);
             assert!(is_left, "{unfinished:?} passes the unfinished {partition}@{offset}");
         }
     }
@@ -224,17 +235,17 @@ impl Promises {
         partition: &Partition,
         kafka: &Kafka,
     ) {
-        let [left] = &unfinished.by_cursor[..] else { return };
         let mut first_left = BTreeMap::new();
         // Under at-most-once, what lies below the commit becomes a dead letter instead of running.
         for (&offset, record) in kafka[partition].records.range(unfinished.commit()..) {
             // An operator may give a message up ahead of its turn, and then it has no effect.
-            let has_no_effect =
-                record.invalid || self.given_up.contains(&(partition.clone(), offset));
+            let has_no_effect = record.invalid
+                || record.is_compacted
+                || self.given_up.contains(&(partition.clone(), offset));
             if !self.always_ordered || record.key == 0 || has_no_effect {
                 continue;
             }
-            if left.contains(offset) {
+            if unfinished.contains(offset) {
                 first_left.entry(record.key).or_insert(offset);
             } else if let Some(earlier) = first_left.get(&record.key) {
                 panic!("{partition}@{earlier} would run again, but not {offset} of the same key");
@@ -247,22 +258,26 @@ impl Promises {
         self.seen.insert("a lost batch was noticed");
     }
 
-    pub fn decided(&mut self, decisions: &Decisions, kafka: &Kafka, redis: &RedisModel) {
+    pub fn decided(&mut self, decisions: &Decisions, redis: &RedisModel) {
         self.seen.extend(decisions.needs_lane_fronts.then_some("a window was full"));
         self.seen.extend(decisions.claim_limits.interleave_to.map(|_| "lanes were interleaved"));
         for progress in &decisions.progress {
-            self.covers(&progress.unfinished, &progress.partition, kafka);
+            self.covers(&progress.unfinished, &progress.partition);
         }
         let mut announced = BTreeSet::new();
         for (_, event) in &redis.inbox {
             match event {
-                Event::Staged(_, batches) => announced.extend(batches.iter().map(|of| of.id.batch)),
+                Event::Staged(_, batches, _) => {
+                    announced.extend(batches.iter().map(|of| of.id.batch))
+                }
                 Event::Recalled(_) => self.seen.extend(["a run was recalled"]),
                 _ => {}
             }
         }
         let known = || redis.batches.values().filter(|of| !announced.contains(&of.index.id.batch));
-        let stored = (known().count(), known().flat_map(|batch| batch.unfinished()).count());
+        let set_aside: usize = redis.pages.values().map(|page| page.entries.len()).sum();
+        let stored =
+            (known().count(), known().flat_map(|batch| batch.unfinished()).count() + set_aside);
         let summary = &redis.summary;
         assert_eq!(
             (summary.batches as usize, summary.unfinished() as usize),
@@ -270,12 +285,15 @@ impl Promises {
             "the summary is wrong"
         );
         self.seen.extend(decisions.copies.first().map(|_| "a batch was copied"));
+        let has_history = decisions.pages.iter().any(|page| !page.histories.is_empty());
+        self.seen.extend(has_history.then_some("a message that has failed was set aside"));
+        assert!(summary.set_aside_parked <= summary.set_aside, "{summary:?}");
     }
 
     /// What must hold after every write to Redis.
-    pub fn check(&self, kafka: &Kafka, redis: &RedisModel) {
-        self.nothing_is_lost(kafka, redis);
-        self.budgets_hold(kafka, redis);
+    pub fn check(&self, kafka: &Kafka, redis: &RedisModel, limits: Limits) {
+        self.nothing_is_lost(redis);
+        self.budgets_hold(kafka, redis, limits);
         let in_lanes = redis.lanes.runs().flat_map(Run::messages);
         let in_inbox = redis.inbox.iter().flat_map(|(_, event)| event.messages());
         let mut out = BTreeSet::new();
@@ -284,61 +302,65 @@ impl Promises {
         }
     }
 
-    fn nothing_is_lost(&self, kafka: &Kafka, redis: &RedisModel) {
+    fn nothing_is_lost(&self, redis: &RedisModel) {
         for (partition, opened) in &redis.partitions {
-            let current =
-                redis.batches.values().filter(|of| of.index.epoch == opened.cursors.epoch);
-            let stored: BTreeSet<_> =
-                current.flat_map(|of| of.unfinished()).map(|entry| entry.offset).collect();
-            let mut unstaged = opened.position.unstaged.clone();
-            opened
-                .restored
-                .iter()
-                .for_each(|of| RestoredOffsets::new(&of.unfinished).narrow(&mut unstaged));
-            let unstaged = &unstaged;
-            for &offset in self.unfinished[partition].range(..unstaged.furthest()) {
-                let is_kept =
-                    stored.contains(&offset) || self.is_left(unstaged, partition, offset, kafka);
-                assert!(is_kept, "{partition}@{offset} is lost");
+            let (epoch, unread) = (opened.cursor.epoch, &opened.position.unread);
+            let batches = redis.batches.values().filter(|of| of.index.epoch == epoch);
+            let mut stored =
+                BTreeSet::from_iter(batches.flat_map(|of| of.unfinished()).map(|of| of.offset));
+            let pages =
+                redis.pages.values().filter(|page| page.epoch == epoch).map(|of| &of.entries);
+            let announced = redis.inbox.iter().filter_map(|(_, event)| match event {
+                Event::Staged(position, _, of) if position.epoch == epoch => Some(&of.entries),
+                _ => None,
+            });
+            stored.extend(pages.chain(announced).flatten().map(|entry| entry.offset));
+            for &offset in self.unfinished[partition].range(..unread.furthest()) {
+                let is_unread = unread.contains(offset)
+                    && opened.restored.as_ref().is_none_or(|of| of.unfinished.contains(offset));
+                assert!(is_unread || stored.contains(&offset), "{partition}@{offset} is lost");
             }
         }
     }
 
-    fn budgets_hold(&self, kafka: &Kafka, redis: &RedisModel) {
+    fn budgets_hold(&self, kafka: &Kafka, redis: &RedisModel, limits: Limits) {
         let (mut charged, mut stored) = (BTreeMap::new(), 0);
+        let mut charge = |partition: &Partition, level: &str, kind, bytes: u64| {
+            if bytes > 0 {
+                *charged.entry((partition.clone(), level.to_owned(), kind)).or_default() +=
+                    bytes as i64;
+            }
+        };
         for batch in redis.batches.values() {
             let (index, bytes) = (&batch.index, batch.index.stored_bytes());
-            let charge =
-                batch.state.as_ref().map_or(BudgetCharge { parked: false, bytes }, |of| of.charge);
-            assert!(charge.bytes >= bytes, "{} is charged less than it takes", index.id);
+            let of_batch = batch.state.as_ref().map_or(BudgetCharge::fresh(index), |of| of.charge);
+            assert!(of_batch.bytes >= bytes, "{} is charged less than it takes", index.id);
             assert_eq!(index.payload_bytes(), batch.payload.len() as u64);
-            let account = (index.partition.clone(), index.account.clone(), charge.parked);
-            *charged.entry(account).or_default() += charge.bytes as i64;
+            charge(
+                &index.partition,
+                &index.account,
+                UsageKind::of_batch(of_batch.parked),
+                of_batch.bytes,
+            );
             stored += bytes;
         }
-        assert_eq!(redis.usage, charged, "usage is not what is stored");
-        // Each account may be overshot by a batch of each partition. Other rules have other
-        // accounts, which may fill before the old ones have drained.
-        let allowance = |cursor_rules: &CursorRules| {
-            MAX_STAGED + (cursor_rules.rules.levels.len() * kafka.len()) as u64 * self.largest_batch
-        };
-        let limit = MAX_PARKED + self.rules_by_hash.values().map(allowance).sum::<u64>();
-        assert!(stored <= limit, "{stored} bytes are stored, and the budgets allow {limit}");
-    }
-
-    fn is_left(
-        &self,
-        unfinished: &UnfinishedOffsets,
-        partition: &Partition,
-        offset: Offset,
-        kafka: &Kafka,
-    ) -> bool {
-        if let [all] = &unfinished.by_cursor[..] {
-            return all.contains(offset);
+        for page in redis.pages.values() {
+            assert_eq!(page.charge, IndexPage::estimate_bytes(page));
+            charge(&page.partition, "", UsageKind::Index, page.charge);
         }
-        let rules = &self.rules_by_hash[&unfinished.rules_hash].rules;
-        let label =
-            kafka[partition].records[&offset].label(rules, rules.of_topic(&partition.topic));
-        unfinished.by_cursor[label.priority.index()].contains(offset)
+        for (_, event) in &redis.inbox {
+            if let Event::Staged(position, _, announcement) = event {
+                charge(&position.partition, "", UsageKind::Announced, announcement.charge());
+            }
+        }
+        assert_eq!(redis.usage, charged, "usage is not what is stored");
+        // Each account may be overshot by a batch of each partition, and sweeps may add a quarter.
+        // Other rules have other accounts, which may fill before the old ones have drained.
+        let allowance = |rules: &PriorityRules| {
+            limits.staged + ((rules.levels.len() + 1) * kafka.len()) as u64 * self.largest_batch
+        };
+        let limit =
+            limits.parked + limits.staged / 4 + self.rules.iter().map(allowance).sum::<u64>();
+        assert!(stored <= limit, "{stored} bytes are stored, and the budgets allow {limit}");
     }
 }

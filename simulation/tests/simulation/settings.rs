@@ -4,17 +4,22 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use offramp_core::{
-    CursorRules, Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy,
-    SchedulerSettings, Settling,
+    Delivery, Limits, OnFailure, Order, Priority, PriorityRules, RetryPolicy, SchedulerSettings,
+    Settling,
 };
 use offramp_simulation::ClaimSettings;
 
-pub const MAX_STAGED: u64 = 24_000;
-pub const MAX_PARKED: u64 = 8_000;
 pub const LEVELS: [&str; 4] = ["top", "high", "normal", "low"];
 
+/// Records have about 400 bytes, so the smaller budgets hold only a few of them.
+pub fn random_limits(rng: &mut Rng, delivery: Delivery) -> Limits {
+    let (staged, parked) = [(24_000, 8_000), (8_000, 3_000), (4_000, 1_500)][rng.usize(..3)];
+    let index = [2_500, 1 << 20, 1 << 20][rng.usize(..3)];
+    Limits { staged, parked, index: if delivery == Delivery::AtMostOnce { 0 } else { index } }
+}
+
 /// Only settings that the configuration would accept.
-pub fn random(rng: &mut Rng, delivery: Delivery) -> SchedulerSettings {
+pub fn random(rng: &mut Rng, delivery: Delivery, limits: Limits) -> SchedulerSettings {
     let mut levels = LEVELS.map(String::from).to_vec();
     rng.shuffle(&mut levels);
     levels.truncate(rng.usize(1..=3));
@@ -23,6 +28,7 @@ pub fn random(rng: &mut Rng, delivery: Delivery) -> SchedulerSettings {
     let may_retry = delivery != Delivery::AtMostOnce;
     SchedulerSettings {
         delivery,
+        limits,
         rules: PriorityRules {
             levels,
             default: Priority(rng.u8(..count)),
@@ -53,10 +59,6 @@ pub fn random(rng: &mut Rng, delivery: Delivery) -> SchedulerSettings {
         // Far smaller than in production, so that these few messages fill it.
         min_window: [2, 8, 64][rng.usize(..3)],
     }
-}
-
-pub fn cursor_rules(settings: &SchedulerSettings) -> CursorRules {
-    CursorRules::new(settings.rules.clone(), settings.order, settings.delivery)
 }
 
 pub fn claiming(settings: &SchedulerSettings) -> ClaimSettings {

@@ -77,6 +77,7 @@ pub struct World {
     changes_settings: bool,
     steps_clock: bool,
     pauses: bool,
+    compacts: bool,
     crash_odds: u32,
     /// What a lagging replica of Redis has, while a failover is near.
     standby: Option<(RedisModel, Lives)>,
@@ -99,8 +100,9 @@ impl Env {
     }
 
     fn configure(&mut self, settings: SchedulerSettings) {
-        let cursor_rules = settings::cursor_rules(&settings);
-        self.promises.rules_by_hash.insert(cursor_rules.hash(), cursor_rules);
+        if !self.promises.rules.contains(&settings.rules) {
+            self.promises.rules.push(settings.rules.clone());
+        }
         self.promises.always_ordered &= settings.order != Order::None;
         self.settings = settings;
     }
@@ -119,6 +121,16 @@ impl Env {
         };
         let (id, selector) = (Token(self.rng.u64(1..)), Selector::Message { partition, offset });
         self.redis.post(Event::Command(Command { id, selector, action }));
+    }
+
+    /// Removes a record from its log. Its message then need not run, but may if it is staged.
+    fn compact(&mut self) {
+        let partition = self.any_partition();
+        let log = self.kafka.get_mut(&partition).expect("it was just chosen");
+        if let Some((offset, record)) = self.rng.choice(&mut log.records) {
+            record.is_compacted = true;
+            self.promises.unfinished.entry(partition).or_default().remove(offset);
+        }
     }
 
     /// Pauses or resumes the queue or a part of it, or begins a drain.
@@ -176,6 +188,7 @@ impl World {
             Delivery::ExactlyOnce,
         ];
         let delivery = modes[rng.usize(..modes.len())];
+        let limits = settings::random_limits(&mut rng, delivery);
         let mut env = Env {
             step: 0,
             now: Timestamp(1_000_000_000),
@@ -184,7 +197,7 @@ impl World {
             promises: Promises::default(),
             effects: Effects::default(),
             heard_at: BTreeMap::new(),
-            settings: settings::random(&mut rng, delivery),
+            settings: settings::random(&mut rng, delivery, limits),
             leader: (0, 0),
             committer_lease: (0, 0),
             state_topic: StateTopic { is_allowed: rng.u8(..4) > 0, ..StateTopic::default() },
@@ -213,6 +226,7 @@ impl World {
             changes_settings: env.rng.bool(),
             steps_clock: env.rng.bool(),
             pauses: env.rng.bool(),
+            compacts: env.rng.u8(..3) == 0,
             crash_odds: [40, 150, 600][env.rng.usize(..3)],
             standby: None,
             checked: 0,
@@ -253,6 +267,11 @@ impl World {
             );
             self.step(true);
         }
+        let (read, set_aside) = self.env.promises.read_and_set_aside();
+        self.env
+            .promises
+            .seen
+            .extend((2 * set_aside > read).then_some("most messages were set aside"));
         self.env.effects.check_end_state(&self.env.kafka, self.env.promises.always_ordered);
     }
 
@@ -289,7 +308,7 @@ impl World {
             }
         }
         if std::mem::replace(&mut self.checked, env.redis.version) != env.redis.version {
-            env.promises.check(&env.kafka, &env.redis);
+            env.promises.check(&env.kafka, &env.redis, env.settings.limits);
         }
     }
 
@@ -313,7 +332,8 @@ impl World {
             (env.leader, env.committer_lease) = ((0, 0), (0, 0));
         }
         if self.changes_settings && env.one_in(1_000) {
-            let settings = settings::random(&mut env.rng, env.settings.delivery);
+            let settings =
+                settings::random(&mut env.rng, env.settings.delivery, env.settings.limits);
             env.configure(settings);
             for replica in &mut self.replicas {
                 if env.rng.u8(..4) > 0 {
@@ -325,17 +345,20 @@ impl World {
             env.change_pauses();
         }
         if env.one_in(120) {
-            let staged: Vec<_> = env
-                .redis
-                .batches
-                .values()
-                .flat_map(|batch| {
-                    batch.unfinished().map(|entry| (&batch.index.partition, entry.offset))
-                })
-                .collect();
-            if let Some((partition, offset)) = env.rng.choice(staged) {
+            let staged = env.redis.batches.values().flat_map(|batch| {
+                batch.unfinished().map(|entry| (&batch.index.partition, entry.offset))
+            });
+            let pages = env.redis.pages.values();
+            let set_aside =
+                pages.flat_map(|page| page.entries.iter().map(|of| (&page.partition, of.offset)));
+            if let Some((partition, offset)) =
+                env.rng.choice(Vec::from_iter(staged.chain(set_aside)))
+            {
                 env.command(partition.clone(), offset);
             }
+        }
+        if self.compacts && env.one_in(150) {
+            env.compact();
         }
     }
 
@@ -353,7 +376,10 @@ impl World {
 
     fn disturb_servers(&mut self) {
         let env = &mut self.env;
-        if self.steps_clock && env.one_in(500) {
+        // A first generation is numbered by the clock. If that went back while a committer was frozen
+        // with one in hand, its late commit would count as a seek to the start.
+        let has_begun = env.redis.partitions.len() == env.kafka.len();
+        if self.steps_clock && has_begun && env.one_in(500) {
             let millis = env.rng.u64(..20_000);
             if env.rng.bool() { env.pass_time(millis) } else { env.now.0 -= millis }
         }
@@ -412,7 +438,7 @@ impl World {
                     && redis
                         .partitions
                         .get(partition)
-                        .is_some_and(|of| of.cursors.unread(log.end) == 0)
+                        .is_some_and(|of| of.cursor.unread(log.end) == 0)
             })
     }
 }

@@ -1,7 +1,6 @@
 //! One partition's part of the checkpoint, and the changes to it.
 //!
-//! A cursor is how far a partition has been read, for one priority or for all. A generation is a
-//! partition's life between two seeks, or re-creations of its topic.
+//! A generation is a partition's life between two seeks, or re-creations of its topic.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +24,7 @@ pub struct PartitionCheckpoint {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PartitionChange {
-    /// The new values, except that `by_cursor` has the offsets that enter or leave each set.
+    /// The new values, except that `offsets` has those that enter or leave the set.
     pub unfinished: UnfinishedOffsets,
     /// The offsets that enter or leave the set.
     pub in_doubt: Offsets,
@@ -35,7 +34,7 @@ pub struct PartitionChange {
 /// What a commit's metadata alone says. Under at-most-once, all that it has passed may have run.
 impl From<UnfinishedOffsets> for PartitionCheckpoint {
     fn from(unfinished: UnfinishedOffsets) -> Self {
-        let mut in_doubt = unfinished.all();
+        let mut in_doubt = unfinished.offsets.clone();
         in_doubt.remove_from(unfinished.committed_ahead);
         Self { unfinished, in_doubt, histories: Arc::default() }
     }
@@ -57,13 +56,8 @@ impl PartitionCheckpoint {
         };
         // What had finished before a restart may have had an earlier message of its key run again
         // since, so it is trusted only if there has been none.
-        if other.version - saved.unfinished.version < UnfinishedOffsets::RESTART_STEP / 2
-            && saved.unfinished.rules_hash == other.rules_hash
-        {
-            for (offsets, exact) in unfinished.by_cursor.iter_mut().zip(&saved.unfinished.by_cursor)
-            {
-                *offsets = offsets.intersection(exact);
-            }
+        if other.version - saved.unfinished.version < UnfinishedOffsets::RESTART_STEP / 2 {
+            unfinished.offsets = unfinished.offsets.intersection(&saved.unfinished.offsets);
         }
         unfinished.keep_ahead_of(&saved.unfinished);
         let mut histories = Histories::clone(&saved.histories);
@@ -74,19 +68,18 @@ impl PartitionCheckpoint {
     /// Makes everything from `offset` on unread, because other records may be there now.
     pub fn truncate(&mut self, offset: Offset) {
         let unfinished = &mut self.unfinished;
-        for offsets in &mut unfinished.by_cursor {
-            *offsets = Offsets::union([&*offsets, &Offsets::from_start(offset)]);
-        }
+        unfinished.offsets = Offsets::union([&unfinished.offsets, &Offsets::from_start(offset)]);
+        unfinished.look_ahead = None;
         unfinished.committed_ahead = unfinished.committed_ahead.min(offset);
         unfinished.read_end.iter_mut().for_each(|end| end.offset = end.offset.min(offset));
         self.in_doubt.remove_from(offset);
         Arc::make_mut(&mut self.histories).split_off(&offset);
     }
 
-    /// Whether the cursors that a partition gets from this state already say all of it.
+    /// Whether the cursor that a partition gets from this state already says all of it.
     pub fn is_only_a_position(&self) -> bool {
         let unfinished = &self.unfinished;
-        unfinished.range_count() == unfinished.by_cursor.len()
+        unfinished.range_count() == 1
             && unfinished.committed_ahead <= unfinished.position()
             && self.histories.is_empty()
     }
@@ -125,10 +118,7 @@ impl PartitionCheckpoint {
     }
 }
 
-/// `new`, with each cursor's set replaced by its symmetric difference from that of `old`.
+/// `new`, with its offsets replaced by their symmetric difference from those of `old`.
 fn toggle(new: &UnfinishedOffsets, old: &UnfinishedOffsets) -> UnfinishedOffsets {
-    let toggle = |(cursor, offsets): (usize, &Offsets)| {
-        offsets.symmetric_difference(old.by_cursor.get(cursor).unwrap_or(&Offsets::default()))
-    };
-    UnfinishedOffsets { by_cursor: new.by_cursor.iter().enumerate().map(toggle).collect(), ..*new }
+    new.with_offsets(new.offsets.symmetric_difference(&old.offsets))
 }

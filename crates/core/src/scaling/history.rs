@@ -36,8 +36,8 @@ impl LoadSample {
     /// A running total of the attempts that have become due. Retries and delayed messages count as
     /// arriving when their wait ends.
     pub fn arrived(&self) -> u64 {
-        let QueueLoad { totals, ready, running, blocked, .. } = self.load;
-        totals.handled + self.unread + ready + running + blocked
+        let QueueLoad { totals, ready, running, blocked, set_aside, .. } = self.load;
+        totals.handled + self.unread + set_aside + ready + running + blocked
     }
 }
 

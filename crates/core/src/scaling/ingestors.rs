@@ -24,7 +24,10 @@ impl IngestorRule {
         last: u32,
     ) -> ReplicaNeed {
         if unread == 0 && !history.has_moved(|totals| totals.staged) {
-            return ReplicaNeed::new(0, "nothing is unread");
+            return match load.needs_ingestor {
+                true => ReplicaNeed::new(1, "messages are set aside, to be fetched in their turn"),
+                false => ReplicaNeed::new(0, "nothing is unread"),
+            };
         }
         let mut reason = format!("{} unread", count(unread));
         if load.staging_full || load.paused {

@@ -43,6 +43,10 @@ pub struct QueueLoad {
     pub ready: u64,
     pub running: u64,
     pub blocked: u64,
+    /// The messages that are set aside and wait neither for a time nor for an operator.
+    pub set_aside: u64,
+    /// Any are set aside, parked ones included. Only an ingestor can fetch them when they fall due.
+    pub needs_ingestor: bool,
     pub totals: Totals,
     pub workers: u32,
     pub ingestors: u32,
@@ -52,7 +56,7 @@ pub struct QueueLoad {
     pub handler_down: bool,
     /// Nothing more can be staged until some work is finished.
     pub staging_full: bool,
-    /// `max_parked` is used up, so more workers would not help with the unread records.
+    /// Parked messages have used up the budgets, so more workers would not help with the unread records.
     pub parked_full: bool,
 }
 
@@ -148,7 +152,12 @@ impl Autoscaler {
         let for_ingestors =
             ingestor_rule.need(policy, load, unread, &self.history, ingestors.last());
         DesiredCounts {
-            workers: desired_replicas(workers, for_workers, &policy.workers, unread + load.ready),
+            workers: desired_replicas(
+                workers,
+                for_workers,
+                &policy.workers,
+                unread + load.set_aside + load.ready,
+            ),
             ingestors: desired_replicas(ingestors, for_ingestors, &policy.ingestors, unread),
         }
     }

@@ -26,7 +26,7 @@ impl WorkerRule {
         history: &LoadHistory,
         last: u32,
     ) -> ReplicaNeed {
-        let unread = if load.parked_full { 0 } else { unread };
+        let unread = load.set_aside + if load.parked_full { 0 } else { unread };
         let waiting = unread + load.ready + load.blocked;
         // A light load is often finished between two measurements, so recent calls count too.
         let is_active = waiting + load.running > 0 || history.has_moved(|totals| totals.handled);

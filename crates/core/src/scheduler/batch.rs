@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::batch_storage::Load;
 use super::key_order::ChainId;
 use super::message_state::MessageState;
 use super::partitions::PartitionHandle;
@@ -48,8 +49,15 @@ pub(super) struct Batch {
     pub unfinished: u32,
     pub unfinished_bytes: u32,
     pub parked: u32,
+    pub runnable: u32,
     pub charge: BudgetCharge,
+    /// What it has last added to its partition's load.
+    pub load: Load,
     pub last_finish: Timestamp,
+    /// The highest ordinal that has finished since the last decisions.
+    pub newly_finished: Option<u16>,
+    /// Messages have been set aside since it was last copied.
+    pub has_set_aside: bool,
     /// Its [`BatchState`] differs from the one in Redis.
     pub needs_storing: bool,
     /// One of its messages has come back from the workers since the last decisions.
@@ -93,7 +101,11 @@ impl Batch {
             unfinished: 0,
             unfinished_bytes: 0,
             parked: 0,
+            runnable: 0,
             charge: stored.charge,
+            load: Load::default(),
+            newly_finished: None,
+            has_set_aside: false,
             last_finish: now,
             needs_storing: false,
             has_returns: false,
@@ -105,9 +117,7 @@ impl Batch {
 
     /// Gives each message the current priority of the level that it was staged under.
     pub fn apply_rules(&mut self, rules: &PriorityRules) {
-        let levels = &self.index.levels;
-        let current = |n| levels.get(n).map_or(rules.default, |name: &String| rules.level(name));
-        let priorities: [Priority; Priority::LIMIT] = std::array::from_fn(current);
+        let priorities = rules.translate(&self.index.levels);
         for (message, entry) in self.messages.iter_mut().zip(&self.index.entries) {
             message.priority = priorities[entry.priority.index() % Priority::LIMIT];
         }
@@ -133,15 +143,15 @@ impl Batch {
         self.index.entries = entries;
         // Each revision is at most half the size of the last, so this cannot overflow.
         self.index.id.revision += 1;
-        self.needs_storing = true;
+        (self.needs_storing, self.has_set_aside) = (true, false);
         self.measure();
         ranges
     }
 
-    /// The offset of the last finished message.
-    pub fn newest_finished(&self) -> Option<Offset> {
-        let position = self.messages.iter().rposition(|of| of.state == MessageState::Finished)?;
-        Some(self.index.entries[position].offset)
+    /// The highest offset that has finished since the last call.
+    pub fn take_newly_finished(&mut self) -> Option<Offset> {
+        let ordinal = self.newly_finished.take()?;
+        Some(self.index.entries[self.position(ordinal)?].offset)
     }
 
     pub fn last_offset(&self) -> Offset {

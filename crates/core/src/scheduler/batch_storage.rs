@@ -4,14 +4,18 @@
 //! A copy is the batch's next revision. A step is one atomic write of the prioritizer's decisions
 //! to Redis.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::batch::Batch;
 use super::message_table::{BatchHandle, MessageTable};
 use super::partitions::PartitionHandle;
-use crate::{BatchIndex, BatchState, BudgetCharge, Decisions, Timestamp, Usage};
+use crate::{
+    BatchIndex, BatchState, Budget, BudgetCharge, Decisions, Priority, PriorityRules,
+    SchedulerSettings, Timestamp, Usage, UsageKind,
+};
 
 /// A batch whose remaining messages can run is copied only after none has finished for this long.
 const COPY_DELAY: Duration = Duration::from_millis(500);
@@ -23,8 +27,41 @@ const STEP_BYTES: u32 = 4 << 20;
 /// What Redis spends on a message's retry state, besides its error.
 const RETRY_STATE_BYTES: usize = 32;
 
+/// What some batches hold. The messages of a batch that is wholly parked are not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Load {
+    pub staged_bytes: u64,
+    pub parked_bytes: u64,
+    pub unfinished: u64,
+    pub runnable: u64,
+}
+
+impl Load {
+    fn of(batch: &Batch) -> Self {
+        match batch.charge {
+            BudgetCharge { parked: true, bytes } => Self { parked_bytes: bytes, ..Self::default() },
+            BudgetCharge { parked: false, bytes } => Self {
+                staged_bytes: bytes,
+                parked_bytes: 0,
+                unfinished: batch.unfinished.into(),
+                runnable: batch.runnable.into(),
+            },
+        }
+    }
+
+    fn replace(&mut self, old: Self, new: Self) {
+        self.staged_bytes = self.staged_bytes + new.staged_bytes - old.staged_bytes;
+        self.parked_bytes = self.parked_bytes + new.parked_bytes - old.parked_bytes;
+        self.unfinished = self.unfinished + new.unfinished - old.unfinished;
+        self.runnable = self.runnable + new.runnable - old.runnable;
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct BatchStorage {
+    /// As of the last decisions: by partition and the name of the account, and in all.
+    loads: BTreeMap<PartitionHandle, Vec<(String, Load)>>,
+    total: Load,
     /// When to look again at each batch that is mostly finished, by time and by batch.
     timers: BTreeSet<(Timestamp, BatchHandle)>,
     timer_of: HashMap<BatchHandle, Timestamp>,
@@ -48,7 +85,7 @@ impl BatchStorage {
             batch.has_returns = false;
             let (partition, is_finished) = (batch.partition, batch.unfinished == 0);
             partitions.insert(partition);
-            if let Some(offset) = batch.needs_storing.then(|| batch.newest_finished()).flatten() {
+            if let Some(offset) = batch.take_newly_finished() {
                 let last_finish = table.batch(handle).last_finish;
                 let state = &mut table.partitions[partition];
                 state.newest_finished = offset.max(state.newest_finished);
@@ -56,7 +93,8 @@ impl BatchStorage {
             }
             if is_finished {
                 self.cancel_timer(handle);
-                let batch = table.remove(handle);
+                let mut batch = table.remove(handle);
+                self.count(&mut batch, Load::default());
                 free(&batch.index, batch.charge, decisions);
                 continue;
             }
@@ -74,12 +112,69 @@ impl BatchStorage {
                 None => {}
             }
             store_state(table, handle, decisions);
+            let batch = table.batch_mut(handle);
+            self.count(batch, Load::of(batch));
         }
         partitions
     }
 
     pub fn next_deadline(&self) -> Option<Timestamp> {
         self.timers.first().map(|(time, _)| *time)
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total.staged_bytes + self.total.parked_bytes
+    }
+
+    pub fn parked_bytes(&self) -> u64 {
+        self.total.parked_bytes
+    }
+
+    /// The partitions that have batches in an account which are not parked.
+    pub fn loads(
+        &self,
+        account: Priority,
+        rules: &PriorityRules,
+    ) -> impl Iterator<Item = (PartitionHandle, Load)> {
+        self.loads.iter().filter_map(move |(&partition, loads)| {
+            let mut sum = Load::default();
+            for (_, load) in loads.iter().filter(|(level, _)| rules.level(level) == account) {
+                sum.replace(Load::default(), *load);
+            }
+            (sum.staged_bytes > 0).then_some((partition, sum))
+        })
+    }
+
+    /// The budget as an ingestor will see it once the decisions are stored, without the index.
+    pub fn budget(&self, table: &MessageTable, settings: &SchedulerSettings) -> Budget {
+        let mut usage = Vec::new();
+        for (&partition, loads) in &self.loads {
+            for (level, load) in loads {
+                let sizes = [
+                    (UsageKind::Staged, load.staged_bytes),
+                    (UsageKind::Parked, load.parked_bytes),
+                ];
+                usage.extend(sizes.into_iter().filter(|of| of.1 > 0).map(|(kind, bytes)| Usage {
+                    partition: table.partitions[partition].position.partition.clone(),
+                    level: level.clone(),
+                    kind,
+                    bytes: bytes as i64,
+                }));
+            }
+        }
+        Budget::new(&usage, &settings.rules, settings.limits)
+    }
+
+    fn count(&mut self, batch: &mut Batch, new: Load) {
+        let (old, loads) = (
+            std::mem::replace(&mut batch.load, new),
+            self.loads.entry(batch.partition).or_default(),
+        );
+        self.total.replace(old, new);
+        match loads.iter_mut().find(|(level, _)| *level == batch.index.account) {
+            Some((_, load)) => load.replace(old, new),
+            None => loads.push((batch.index.account.clone(), new)),
+        }
     }
 
     fn cancel_timer(&mut self, batch: BatchHandle) {
@@ -105,7 +200,7 @@ fn copy_time(table: &MessageTable, handle: BatchHandle, now: Timestamp) -> Optio
     if batch.payload_bytes - batch.unfinished_bytes < batch.unfinished_bytes.max(WORTH_COPYING) {
         return None;
     }
-    if batch.parked == batch.unfinished {
+    if batch.parked == batch.unfinished || batch.has_set_aside {
         return Some(now);
     }
     // Runs that are already published point into the old revision, so a worker would have to give
@@ -135,7 +230,7 @@ fn change_charge(
     let changes = [(old.parked, -(old.bytes as i64)), (new.parked, new.bytes as i64)];
     for (parked, bytes) in changes.into_iter().filter(|&(_, bytes)| bytes != 0 && old != new) {
         let (partition, level) = (index.partition.clone(), index.account.clone());
-        decisions.usage.push(Usage { partition, level, parked, bytes });
+        decisions.usage.push(Usage { partition, level, kind: UsageKind::of_batch(parked), bytes });
     }
 }
 

@@ -6,8 +6,9 @@
 use std::ops::Range;
 
 use crate::{
-    BatchIndex, BatchState, CommandReply, JournalEntry, ParkedPage, Partition, PayloadId, Priority,
-    Progress, Run, Summary, Timestamp, Token, TracePoint, UnsettledCall, Usage,
+    BatchIndex, BatchState, CommandReply, Hints, IndexPage, JournalEntry, ParkedPage, Partition,
+    PayloadId, Priority, Progress, Run, Summary, Sweep, Timestamp, Token, TracePoint,
+    UnsettledCall, Usage,
 };
 
 /// One atomic change to a queue's state, to be applied in the order of the fields.
@@ -20,6 +21,11 @@ pub struct Decisions {
     /// Payloads to delete, with their index and state.
     pub freed: Vec<PayloadId>,
     pub batch_states: Vec<(PayloadId, BatchState)>,
+    pub pages: Vec<IndexPage>,
+    /// Sweeps that have been started, or with `None` closed.
+    pub sweeps: Vec<(Token, Option<Sweep>)>,
+    /// If they have changed.
+    pub hints: Option<Hints>,
     pub recalls: Vec<Recall>,
     pub runs: Vec<Run>,
     pub claim_limits: ClaimLimits,
@@ -104,6 +110,8 @@ impl Decisions {
             && self.recalls.is_empty()
             && self.freed.is_empty()
             && self.batch_states.is_empty()
+            && self.pages.is_empty()
+            && self.hints.is_none()
             && self.runs.is_empty()
             && self.progress.is_empty()
             && self.unsettled.is_empty()

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::message_table::{MessageHandle, MessageTable};
 use crate::{
-    BatchId, BatchIndex, Delivery, IndexEntry, IngestPosition, Offset, OnFailure, Order, Partition,
-    PayloadId, Priority, PriorityRules, RetryPolicy, SchedulerSettings, Settling, Timestamp, Token,
-    TopicId, UnfinishedOffsets,
+    BatchId, BatchIndex, Delivery, IndexEntry, IngestPosition, Limits, Offset, OnFailure, Order,
+    Partition, PayloadId, Priority, PriorityRules, RetryPolicy, SchedulerSettings, Settling,
+    Timestamp, Token, TopicId, UnfinishedOffsets,
 };
 
 pub const NOW: Timestamp = Timestamp(1_000_000);
@@ -36,6 +36,7 @@ pub fn settings() -> SchedulerSettings {
         weights: None,
         rate_limited: false,
         min_window: 4096,
+        limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
         delivery: Delivery::AtLeastOnce,
         settling: Settling { settle: 10 * second, outlives_worker: true },
     }
@@ -65,11 +66,12 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
     let position = IngestPosition {
         partition: partition(),
         epoch: Token(1),
-        unstaged: UnfinishedOffsets::at(end, 0, TopicId::default()),
+        unread: UnfinishedOffsets::at(end, 0, TopicId::default()),
         more_coming: false,
         unknown_priorities: 0,
     };
-    let (owner, rules) = (table.partitions.update(position, NOW).unwrap(), settings().rules);
+    let (owner, rules) =
+        (table.partitions.update(position, Order::Key, NOW).unwrap(), settings().rules);
     let mut messages = Vec::new();
     for entries in entries.chunks(BatchIndex::MAX_ENTRIES) {
         let numbered = entries.iter().zip(0..).map(|(of, ordinal)| IndexEntry { ordinal, ..*of });
@@ -77,7 +79,6 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
             id: PayloadId { batch: BatchId(table.batch_count()), revision: 0 },
             partition: partition(),
             epoch: Token(1),
-            rules_hash: 0,
             levels: rules.levels.clone(),
             account: "normal".into(),
             staged_at: Timestamp(100 + table.batch_count()),

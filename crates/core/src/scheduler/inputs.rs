@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use crate::{
-    BatchIndex, BatchState, Delivery, Event, IngestPosition, MessageRef, Order, Partition,
+    BatchIndex, BatchState, Delivery, Event, IngestPosition, Limits, MessageRef, Order, Partition,
     PartitionCheckpoint, Pauses, PriorityRules, RetryPolicy, Settling, Summary, UnsettledCall,
 };
 
@@ -22,6 +22,7 @@ pub struct SchedulerSettings {
     pub rate_limited: bool,
     pub delivery: Delivery,
     pub settling: Settling,
+    pub limits: Limits,
     /// Under strict priority, how many messages of each priority may always be published and
     /// unclaimed. More are while the workers claim quickly.
     pub min_window: usize,
@@ -38,7 +39,7 @@ impl SchedulerSettings {
 pub struct Snapshot {
     pub summary: Summary,
     pub partitions: Vec<IngestPosition>,
-    /// The states that partitions were opened with, where those still say more than the cursors.
+    /// The states that partitions were opened with, where those still say more than the cursor.
     pub restored: Vec<(Partition, PartitionCheckpoint)>,
     pub batches: Vec<(BatchIndex, Option<BatchState>)>,
     /// The messages that workers have claimed and not reported.

@@ -32,16 +32,14 @@ impl Journal {
         let name = &table.partitions[partition].position.partition;
         let (follows, before) = self.0.remove(&partition).unzip();
         let mut change = state.change_since(&before.unwrap_or_default());
-        let history = |message| table.retry_state(message).cloned().map(Arc::new);
         if follows.is_none() {
             change.histories = all_histories(table, partition);
         } else {
+            change.histories.extend(changed);
             for offset in dropped {
-                change.histories.insert(offset, table.find_offset(name, offset).and_then(history));
-            }
-            for (offset, message) in changed {
-                let message = table.unfinished_at(partition, offset, message).then_some(message);
-                change.histories.insert(offset, message.and_then(history));
+                let staged = || table.retry_state(table.find_offset(name, offset)?);
+                let history = table.partitions[partition].index.history(offset).or_else(staged);
+                change.histories.insert(offset, history.cloned().map(Arc::new));
             }
         }
         self.0.insert(partition, (id, state));
@@ -56,5 +54,11 @@ fn all_histories(table: &MessageTable, partition: PartitionHandle) -> HistoryCha
             (table.entry(MessageHandle { batch, ordinal }).offset, Arc::new(history.clone()))
         })
     });
-    restored.chain(staged).map(|(offset, history)| (offset, Some(history))).collect()
+    let set_aside = table.partitions[partition].index.histories();
+    let set_aside = set_aside.map(|(offset, history)| (offset, Arc::new(history.clone())));
+    restored
+        .chain(staged)
+        .chain(set_aside)
+        .map(|(offset, history)| (offset, Some(history)))
+        .collect()
 }

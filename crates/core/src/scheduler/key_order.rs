@@ -1,7 +1,8 @@
 //! Which message of each key may run.
 //!
-//! A key's unfinished messages form a chain. The front of a chain is published as a whole, for one
-//! worker to run in order, and nothing more of it is published until all of that has come back.
+//! A key's staged messages form a chain. The front of a chain is published as a whole, for one
+//! worker to run in order, and nothing more of it is published until all of that has come back. A
+//! chain stops at the key's first message that is set aside.
 //!
 //! A run is a list of messages that is published for workers to claim. To recall a run is to take
 //! it back before anyone has claimed it.
@@ -12,11 +13,14 @@ use std::num::NonZeroU32;
 use foldhash::HashMap;
 
 use super::commit_gate::STEP_TIME;
+use super::index::StagedAhead;
 use super::message_state::MessageState;
 use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
 use super::unsettled::{Allowed, UnsettledCalls};
-use crate::{Delivery, Offset, Order, Priority, Recall, RetryState, SchedulerSettings, Timestamp};
+use crate::{
+    BatchIndex, Delivery, Offset, Order, Priority, Recall, RetryState, SchedulerSettings, Timestamp,
+};
 
 /// A position in [`KeyOrder::chains`], counted from 1 so that `Option<ChainId>` is small.
 pub(super) type ChainId = NonZeroU32;
@@ -41,6 +45,11 @@ struct Chain {
     highest: Offset,
     /// How many of the messages have each priority.
     priorities: [u32; Priority::LIMIT],
+    /// What the messages count for in the budgets.
+    bytes: u64,
+    /// The offset of the key's first message that is set aside, and the most urgent priority among
+    /// all that are.
+    set_aside: Option<(Offset, Priority)>,
     /// How many were published together last, how many of those have not come back, and how many
     /// have come back after a call.
     published: u32,
@@ -66,7 +75,23 @@ struct Chain {
 impl Chain {
     /// A message cannot overtake its key, so the earlier ones take on the most urgent priority.
     fn priority(&self) -> Priority {
-        Priority(self.priorities.iter().position(|&count| count > 0).unwrap_or(0) as u8)
+        let staged =
+            Priority(self.priorities.iter().position(|&count| count > 0).unwrap_or(0) as u8);
+        self.set_aside.map_or(staged, |(_, lent)| lent.min(staged))
+    }
+
+    /// Whether an earlier message of the key than this one is set aside.
+    #[inline]
+    fn stops_before(&self, table: &MessageTable, message: MessageHandle) -> bool {
+        self.set_aside.is_some_and(|(offset, _)| offset < table.entry(message).offset)
+    }
+
+    fn staged_ahead(&self, table: &MessageTable) -> StagedAhead {
+        let first = self.messages.front().filter(|&&first| !self.stops_before(table, first));
+        first.map_or_else(StagedAhead::default, |&first| StagedAhead {
+            bytes: self.bytes,
+            parked_until: table.parked_until(first),
+        })
     }
 }
 
@@ -110,14 +135,17 @@ impl KeyOrder {
         let id = self.find_or_start((partition, key));
         table.set_chain(message, id);
         let chain = self.change(id);
-        // Priorities are staged out of order if the queue was unordered at the time.
-        let place = match entry.offset >= chain.highest {
-            true => chain.messages.len(),
-            false => chain.messages.partition_point(|of| table.entry(*of).offset < entry.offset),
+        let is_earlier = |other: &MessageHandle| table.entry(*other).offset < entry.offset;
+        let place = if entry.offset >= chain.highest || chain.messages.back().is_none_or(is_earlier)
+        {
+            chain.highest = entry.offset;
+            chain.messages.len()
+        } else {
+            chain.messages.partition_point(is_earlier)
         };
-        chain.highest = chain.highest.max(entry.offset);
         chain.messages.insert(place, message);
         chain.priorities[table.get(message).priority.index()] += 1;
+        chain.bytes += u64::from(entry.bytes) + BatchIndex::ENTRY_OVERHEAD;
         let is_parked =
             |before| table.has_parked() && table.state(chain.messages[before]).is_parked();
         match chain.is_parked || place.checked_sub(1).is_some_and(is_parked) {
@@ -154,15 +182,17 @@ impl KeyOrder {
         }
     }
 
-    /// Takes a finished message out of its chain.
+    /// Takes a message out of its chain, because it has finished or is set aside.
     #[inline]
     pub fn remove(&mut self, table: &MessageTable, message: MessageHandle) {
         let tracked = table.get(message);
         let Some(id) = tracked.chain else { return };
         let chain = self.change(id);
         if chain.messages.pop_front_if(|first| *first == message).is_none() {
-            chain.messages.retain(|other| *other != message);
+            let place = chain.messages.iter().rposition(|other| *other == message);
+            place.and_then(|place| chain.messages.remove(place));
         }
+        chain.bytes -= u64::from(tracked.bytes) + BatchIndex::ENTRY_OVERHEAD;
         chain.priorities[tracked.priority.index()] -= 1;
     }
 
@@ -193,17 +223,79 @@ impl KeyOrder {
         self.chains[index(id)].messages[0]
     }
 
+    /// The earliest staged message of a key, if it has one.
+    pub fn first_of_key(&self, key: ChainKey) -> Option<MessageHandle> {
+        self.chains[index(*self.by_key.get(&key)?)].messages.front().copied()
+    }
+
+    pub fn bytes_of(&self, key: ChainKey) -> u64 {
+        self.by_key.get(&key).map_or(0, |&id| self.chains[index(id)].bytes)
+    }
+
+    /// The bytes of a partition's longest chain.
+    pub fn longest(&self, partition: PartitionHandle) -> u64 {
+        self.chains.iter().filter(|of| of.key.0 == partition).map(|of| of.bytes).max().unwrap_or(0)
+    }
+
+    pub fn longer_than(&self, partition: PartitionHandle, bytes: u64) -> Vec<ChainId> {
+        let is_longer = |chain: &&Chain| chain.key.0 == partition && chain.bytes > bytes;
+        self.chains.iter().filter(is_longer).map(|chain| self.by_key[&chain.key]).collect()
+    }
+
+    /// The messages at the end of a chain, the last first, for as long as `includes` holds. It gets
+    /// each one's offset, and the bytes that lie before it in the chain.
+    pub fn tail(
+        &self,
+        table: &MessageTable,
+        id: ChainId,
+        includes: impl Fn(Offset, u64) -> bool,
+    ) -> Vec<MessageHandle> {
+        let chain = &self.chains[index(id)];
+        let mut before = chain.bytes;
+        let is_included = |&message: &MessageHandle| {
+            let entry = table.entry(message);
+            before -= u64::from(entry.bytes) + BatchIndex::ENTRY_OVERHEAD;
+            includes(entry.offset, before)
+                && !matches!(
+                    table.state(message),
+                    MessageState::Published | MessageState::Following
+                )
+        };
+        chain.messages.iter().rev().copied().take_while(is_included).collect()
+    }
+
     /// How to take the chain's published messages back, if nobody has claimed them yet.
     pub fn recall(&self, id: ChainId) -> Option<Recall> {
         self.chains[index(id)].recall
     }
 
-    /// Brings the chains that have changed up to date.
-    pub fn advance(&mut self, table: &mut MessageTable, unsettled: &UnsettledCalls) -> KeyChanges {
+    /// Brings the chains that have changed up to date, and their keys' entries in the index.
+    pub fn advance(
+        &mut self,
+        table: &mut MessageTable,
+        unsettled: &UnsettledCalls,
+        now: Timestamp,
+    ) -> KeyChanges {
+        for partition in Vec::from_iter(table.partitions.indexed()) {
+            let index = &mut table.partitions[partition].index;
+            index.advance_time(now);
+            for key in index.take_changed_keys() {
+                match self.by_key.get(&(partition, key)) {
+                    Some(&id) => self.review(id),
+                    None => index.review(key, StagedAhead::default(), now),
+                }
+            }
+        }
         let mut changes = KeyChanges::default();
         for id in std::mem::take(&mut self.changed) {
             let chain = &mut self.chains[index(id)];
             chain.is_changed = false;
+            let (partition, key) = chain.key;
+            chain.set_aside = table.partitions[partition].index.first_of_key(key);
+            if chain.set_aside.is_some() {
+                let staged = chain.staged_ahead(table);
+                table.partitions[partition].index.review(key, staged, now);
+            }
             let Some(&first) = chain.messages.front() else {
                 self.end(id);
                 continue;
@@ -222,7 +314,9 @@ impl KeyOrder {
                         unpark(chain, table);
                     }
                     chain.is_parked = false;
-                    if unsettled.allowed(table, first).includes_first() {
+                    if unsettled.allowed(table, first).includes_first()
+                        && !chain.stops_before(table, first)
+                    {
                         table.set_state(first, MessageState::Ready);
                         chain.offered_as = Some((first, priority));
                         changes.ready.push((first, priority));
@@ -249,7 +343,8 @@ impl KeyOrder {
         priority: Priority,
     ) -> u32 {
         let (chain, allowed) = (&mut self.chains[index(id)], unsettled.allowed(table, first));
-        if chain.messages[0] != first || chain.outstanding > 0 || !allowed.includes_first() {
+        let has_turn = chain.messages[0] == first && !chain.stops_before(table, first);
+        if !has_turn || chain.outstanding > 0 || !allowed.includes_first() {
             table.set_state(first, MessageState::Blocked);
             return 0;
         }
@@ -264,12 +359,15 @@ impl KeyOrder {
             || (chain.one_by_one_below > 0 && table.entry(first).offset < chain.one_by_one_below);
         let span = table.batch(first.batch).first_offset / OFFSET_SPAN;
         // Messages after the last one of the chain's priority have no right to that priority.
-        let (mut urgent, mut bytes) = (chain.priorities[priority.index()], 0);
+        let is_lent = chain.set_aside.is_some_and(|(_, lent)| lent == priority);
+        let (mut urgent, mut bytes) =
+            (if is_lent { u32::MAX } else { chain.priorities[priority.index()] }, 0);
         for &message in chain.messages.iter().take(if is_single { 1 } else { chain.limit as usize })
         {
             let tracked = *table.get(message);
             let fits = urgent > 0
                 && bytes < MAX_PUBLISHED_BYTES
+                && !chain.stops_before(table, message)
                 && table.batch(message.batch).first_offset / OFFSET_SPAN == span;
             let state = match message == first {
                 true => MessageState::Published,

@@ -28,6 +28,7 @@ pub(super) enum MessageState {
     Held,
     /// Waits for an earlier message of its key that is itself parked.
     BehindParked,
+    /// It has left its batch: it is done, or it is set aside.
     Finished,
 }
 
@@ -37,6 +38,11 @@ impl MessageState {
     /// Whether more workers would not shorten its wait. Such messages count against `max_parked`.
     pub fn is_parked(self) -> bool {
         matches!(self, Self::AwaitingTime | Self::Paused | Self::Held | Self::BehindParked)
+    }
+
+    /// Whether it has a worker, or needs nothing but one.
+    pub fn is_runnable(self) -> bool {
+        matches!(self, Self::Ready | Self::Published | Self::CheckingReceipt | Self::AwaitingCommit)
     }
 
     /// Whether a run names it. The scheduler must then wait for the event that brings it back

@@ -6,6 +6,8 @@
 //! key, which must run in order. A partition gets a new epoch each time that the committer opens
 //! it, as after a seek or a loss of Redis's state.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 
 use super::batch::{Batch, TrackedMessage};
@@ -14,7 +16,8 @@ use super::message_state::MessageState;
 use super::partitions::{PartitionHandle, Partitions};
 use crate::{
     BatchCopy, BatchId, BatchIndex, BatchState, Disposition, IndexEntry, MessageRef, Offset,
-    Partition, Priority, PriorityCounts, PriorityRules, RetryState, Timestamp,
+    Partition, Priority, PriorityCounts, PriorityRules, RetryState, SetAsideEntry, SizeClass,
+    Timestamp,
 };
 
 /// A batch's place in the table. Once the batch is removed, another may get the same handle.
@@ -120,7 +123,7 @@ impl MessageTable {
     /// The unfinished message at an offset.
     pub fn find_offset(&self, partition: &Partition, offset: Offset) -> Option<MessageHandle> {
         let batches = &self.partitions[self.partitions.find(partition)?].batches;
-        // Batches of different priorities overlap, so the nearest one need not hold the offset.
+        // Batches may overlap, so the nearest one need not hold the offset.
         batches.range(..=(offset, BatchHandle::MAX)).rev().find_map(|&(_, batch)| {
             let entries = &self.batch(batch).index.entries;
             let position = entries.binary_search_by_key(&offset, |entry| entry.offset).ok()?;
@@ -216,6 +219,27 @@ impl MessageTable {
             None => (Disposition::Run, self.entry(message).due),
         }
     }
+
+    /// If the message is parked for a reason of its own, the earliest time at which it may go on.
+    pub fn parked_until(&self, message: MessageHandle) -> Option<Timestamp> {
+        match self.state(message) {
+            MessageState::AwaitingTime => Some(self.disposition_and_due(message).1),
+            MessageState::Held | MessageState::Paused => Some(Timestamp(u64::MAX)),
+            _ => None,
+        }
+    }
+
+    /// Whether the message would only take up room, since an earlier one of its key is set aside and
+    /// is not about to be staged. One that is given up needs no turn.
+    #[inline]
+    pub fn waits_for_index(&self, message: MessageHandle) -> bool {
+        let index = &self.partitions[self.batch(message.batch).partition].index;
+        !index.is_empty() && {
+            let (entry, priority) = (self.entry(message), self.get(message).priority);
+            index.keeps_waiting(entry.offset, entry.key, priority)
+                && !matches!(self.disposition_and_due(message).0, Disposition::DeadLetter(_))
+        }
+    }
 }
 
 /// Changing and counting.
@@ -238,6 +262,8 @@ impl MessageTable {
         counts[state as usize] += 1;
         self.parked = self.parked + u64::from(state.is_parked()) - u64::from(old.is_parked());
         batch.parked = batch.parked + u32::from(state.is_parked()) - u32::from(old.is_parked());
+        batch.runnable =
+            batch.runnable + u32::from(state.is_runnable()) - u32::from(old.is_runnable());
         if state == MessageState::Finished {
             batch.unfinished -= 1;
             batch.unfinished_bytes -= tracked.bytes;
@@ -248,6 +274,25 @@ impl MessageTable {
                 self.note_history_change(message);
             }
         }
+    }
+
+    /// Moves a message that no chain and no run has from its batch to its partition's index.
+    pub fn set_aside(&mut self, message: MessageHandle, now: Timestamp) {
+        let (IndexEntry { offset, key, due, bytes, .. }, priority) =
+            (*self.entry(message), self.get(message).priority);
+        let entry = SetAsideEntry {
+            offset,
+            key,
+            due,
+            size: SizeClass::of(bytes),
+            priority,
+            joins_previous: false,
+        };
+        let batch = self.batch_mut(message.batch);
+        batch.has_set_aside = true;
+        let (partition, history) = (batch.partition, batch.retry_states.remove(&message.ordinal));
+        self.partitions.index_mut(partition).insert(entry, history, now);
+        self.set_state(message, MessageState::Finished);
     }
 
     pub fn set_chain(&mut self, message: MessageHandle, chain: ChainId) {
@@ -266,7 +311,8 @@ impl MessageTable {
 
     fn note_history_change(&mut self, message: MessageHandle) {
         let (partition, offset) = (self.batch(message.batch).partition, self.entry(message).offset);
-        self.partitions[partition].changed_histories.push((offset, message));
+        let history = self.retry_state(message).cloned().map(Arc::new);
+        self.partitions[partition].changed_histories.push((offset, history));
     }
 
     #[inline]

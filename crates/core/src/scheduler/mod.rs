@@ -4,8 +4,9 @@
 //! The state lives in the parts, none of which knows the [`Scheduler`]. It passes each event to the
 //! parts that it concerns, and hands a message from one part to the next.
 //!
-//! A run is a list of messages that is published for workers to claim. A chain is the unfinished
-//! messages of one key, which must run in order. A receipt is the row that an exactly-once handler
+//! A run is a list of messages that is published for workers to claim. A chain is the staged
+//! messages of one key, which must run in order. The index holds the messages that are set aside,
+//! and a sweep fetches their payloads from Kafka again. A receipt is the row that an exactly-once handler
 //! commits together with a message's effect.
 
 mod batch;
@@ -13,9 +14,11 @@ mod batch_storage;
 mod commit_gate;
 mod decisions;
 mod dispatcher;
+mod eviction;
 #[cfg(test)]
 mod fixtures;
 mod holds;
+mod index;
 mod inputs;
 mod journal;
 mod key_order;
@@ -27,10 +30,12 @@ mod progress;
 mod restored;
 mod retry;
 mod spans;
+mod sweeps;
 mod unsettled;
 mod view;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashSet;
 
@@ -38,6 +43,7 @@ use self::batch_storage::BatchStorage;
 use self::commit_gate::CommitGate;
 pub use self::decisions::{BatchCopy, ClaimLimits, Decisions, Recall, WaitSpan};
 use self::dispatcher::{DispatchContext, Dispatcher};
+use self::eviction::{Eviction, EvictionContext};
 use self::holds::Holds;
 pub use self::inputs::{SchedulerSettings, Snapshot};
 use self::journal::Journal;
@@ -48,12 +54,15 @@ use self::partitions::PartitionHandle;
 use self::progress::ProgressSchedule;
 use self::restored::Restored;
 use self::retry::RetryRules;
+use self::sweeps::Sweeps;
 use self::unsettled::UnsettledCalls;
+use self::view::Found;
 pub use self::view::MessageView;
 use crate::{
-    Action, BatchIndex, BatchState, Command, CommandReply, Delivery, Disposition, Event,
-    IngestPosition, MessageRef, Outcome, Pauses, Reason, Release, Report, RetryState, Run,
-    SettledCall, Timestamp, Token, Totals, UnfinishedOffsets, UnsettledCall,
+    Action, Announcement, BatchIndex, BatchState, Command, CommandReply, Delivery, Disposition,
+    Event, IndexPage, IngestPosition, Invalid, MessageRef, Offset, Outcome, Pauses, Reason,
+    Release, Report, RetryState, Run, SetAsideEntry, SettledCall, Timestamp, Token, Totals,
+    UnfinishedOffsets, UnsettledCall, Usage, UsageKind, WaitingFor,
 };
 
 /// Decides what may run next in one queue.
@@ -69,19 +78,36 @@ pub struct Scheduler {
     gate: Option<CommitGate>,
     dispatcher: Dispatcher,
     storage: BatchStorage,
+    eviction: Eviction,
+    sweeps: Sweeps,
     progress: ProgressSchedule,
     journal: Journal,
     totals: Totals,
     /// See [`crate::Summary::version`].
     version: u64,
+    /// The time of the last [`Self::advance`].
+    now: Timestamp,
     /// What has been decided since the last [`Self::take_decisions`].
     decisions: Decisions,
 }
 
+/// How a batch has come to the scheduler.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Arrival {
+    /// An earlier prioritizer has taken it in.
+    Stored,
+    /// Its records were read for the first time.
+    Read,
+    /// It answers a sweep.
+    Fetched,
+}
+
 impl Scheduler {
+    /// `pages` are those of the index, each partition's in the order of their numbers. They come one
+    /// at a time, because unpacked they would take more memory than the whole scheduler.
     pub fn load(
         settings: SchedulerSettings,
-        snapshot: Snapshot,
+        (snapshot, pages): (Snapshot, impl IntoIterator<Item = IndexPage>),
         seed: u64,
         now: Timestamp,
     ) -> Self {
@@ -94,6 +120,9 @@ impl Scheduler {
             gate: (settings.delivery == Delivery::AtMostOnce).then(CommitGate::default),
             dispatcher: Dispatcher::new(&settings),
             storage: BatchStorage::default(),
+            eviction: Eviction::default(),
+            sweeps: Sweeps::new(!seed),
+            now,
             progress: ProgressSchedule::default(),
             journal: Journal::default(),
             totals: snapshot.summary.totals,
@@ -103,7 +132,8 @@ impl Scheduler {
         };
         for position in snapshot.partitions {
             // Unknown priorities were counted when the inbox first told of this position.
-            scheduler.on_staged(IngestPosition { unknown_priorities: 0, ..position }, vec![], now);
+            let position = IngestPosition { unknown_priorities: 0, ..position };
+            scheduler.on_staged(position, (Vec::new(), Announcement::default()), now);
         }
         for (partition, state) in snapshot.restored {
             if let Some(partition) = scheduler.table.partitions.find(&partition) {
@@ -114,6 +144,7 @@ impl Scheduler {
                 opened.restored = Some(Restored::new(state));
             }
         }
+        pages.into_iter().for_each(|page| scheduler.load_page(page));
 
         let mut in_runs: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
         in_runs.extend(snapshot.inbox.iter().flat_map(Event::messages));
@@ -124,14 +155,18 @@ impl Scheduler {
         batches.retain(|(index, _)| !announced.contains(&index.id.batch));
         batches.sort_by_key(|(index, _)| index.entries.first().map(|entry| entry.offset));
         scheduler.decisions.batch_lost = batches.len() as u64 != snapshot.summary.batches;
-        batches.into_iter().for_each(|batch| scheduler.add_batch(batch, false, &in_runs, now));
+        batches
+            .into_iter()
+            .for_each(|batch| scheduler.add_batch(batch, Arrival::Stored, &in_runs, now));
         snapshot.inbox.into_iter().for_each(|event| scheduler.handle(event, now));
         scheduler
     }
 
     pub fn handle(&mut self, event: Event, now: Timestamp) {
         match event {
-            Event::Staged(position, batches) => self.on_staged(position, batches, now),
+            Event::Staged(position, batches, rest) => {
+                self.on_staged(position, (batches, rest), now)
+            }
             Event::Reported(report) => self.on_report(&report, now),
             Event::Revoked(claim) => self.on_worker_lost(&claim, now),
             Event::Recalled(run) => self.on_recalled(&run, now),
@@ -150,7 +185,7 @@ impl Scheduler {
                 self.report_all_progress();
             }
             Event::ParkedQuery(query) => {
-                let page = parked::page(&self.table, &query, now);
+                let page = parked::page(self.view(), &query, now);
                 self.decisions.parked_pages.push((query.id, page));
             }
             Event::PausesChanged(pauses) => self.on_pauses(pauses, now),
@@ -159,17 +194,25 @@ impl Scheduler {
                 self.dispatcher.observe(&fronts, now);
                 self.gate.iter_mut().for_each(|gate| gate.observe(&fronts));
             }
+            Event::SlotsCounted(slots) => self.eviction.set_slots(slots),
         }
     }
 
     /// Everything that must be stored, in one step with dropping the events that led to it.
     pub fn take_decisions(&mut self, now: Timestamp) -> Decisions {
         self.advance(now);
+        self.make_room(now);
         let mut decisions = std::mem::take(&mut self.decisions);
         // Batches are copied before anything is published, so that runs name the new revisions.
-        let changed = self.storage.store_changes(&mut self.table, &mut decisions, now);
+        let mut changed = self.storage.store_changes(&mut self.table, &mut decisions, now);
+        changed.extend(self.table.partitions.store_indexes(&self.settings.rules, &mut decisions));
+        if !changed.is_empty() {
+            self.eviction.note_changes();
+        }
         self.progress.note_changes(changed);
-        let Self { table, keys, unsettled, settings, .. } = self;
+        let Self { table, keys, unsettled, storage, settings, .. } = self;
+        let mut cx = EvictionContext { table, keys, storage, settings, now };
+        self.dispatcher.set_fetching(self.sweeps.plan(&mut cx, &self.holds, &mut decisions));
         let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules };
         self.dispatcher.dispatch(&mut cx, &mut decisions, now);
 
@@ -189,12 +232,18 @@ impl Scheduler {
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
+        (decisions.summary.set_aside, decisions.summary.set_aside_parked) = self.view().set_aside();
         decisions
     }
 
     /// When [`Self::take_decisions`] has something new to say, even if no event arrives.
     pub fn next_deadline(&self) -> Option<Timestamp> {
+        let (partitions, storage) = (&self.table.partitions, &self.storage);
+        let may_evict = Eviction::is_needed(&self.table, storage, &self.settings);
         let deadlines = [
+            partitions.indexed().filter_map(|of| partitions[of].index.soonest_due()).min(),
+            self.eviction.next_deadline().filter(|_| may_evict),
+            self.sweeps.next_deadline(),
             self.holds.next_deadline(),
             self.unsettled.next_deadline().map(|(deadline, _)| deadline),
             self.dispatcher.next_deadline(),
@@ -208,13 +257,14 @@ impl Scheduler {
     /// Brings each message's state up to date with the time. It frees, copies and publishes
     /// nothing, so [`Self::view`] afterwards still describes what Redis holds.
     pub fn advance(&mut self, now: Timestamp) {
+        self.now = now;
         while let Some(message) = self.holds.pop_due(&self.table, now) {
             self.place(message, MessageState::BehindParked, now);
         }
         while let Some((_, id)) = self.unsettled.next_deadline().filter(|(due, _)| *due <= now) {
             self.settle(id, false, now);
         }
-        let changes = self.keys.advance(&mut self.table, &self.unsettled);
+        let changes = self.keys.advance(&mut self.table, &self.unsettled, now);
         for (message, priority) in changes.ready {
             self.dispatcher.offer(&self.table, message, priority);
         }
@@ -228,7 +278,7 @@ impl Scheduler {
 
     pub fn view(&self) -> MessageView<'_> {
         let Self { table, keys, holds, unsettled, settings, .. } = self;
-        MessageView { table, keys, holds, unsettled, rules: &settings.rules }
+        MessageView { table, keys, holds, unsettled, settings, now: self.now }
     }
 
     /// Puts all outstanding progress into the next decisions, for a last commit.
@@ -244,16 +294,64 @@ impl Scheduler {
 
 /// The events.
 impl Scheduler {
-    fn on_staged(&mut self, position: IngestPosition, batches: Vec<BatchIndex>, now: Timestamp) {
+    fn on_staged(
+        &mut self,
+        position: IngestPosition,
+        (batches, announcement): (Vec<BatchIndex>, Announcement),
+        now: Timestamp,
+    ) {
         let unknown_priorities = position.unknown_priorities;
-        if let Some(partition) = self.table.partitions.update(position, now) {
+        if !announcement.entries.is_empty() {
+            let bytes = -(announcement.charge() as i64);
+            self.decisions.usage.push(Usage::of_index(
+                &position.partition,
+                UsageKind::Announced,
+                bytes,
+            ));
+        }
+        if let Some(partition) = self.table.partitions.update(position, self.settings.order, now) {
             self.totals.unknown_priorities += unknown_priorities;
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
+            self.on_announcement(partition, &announcement, now);
         }
         for index in batches {
-            self.totals.staged += index.entries.len() as u64;
-            self.add_batch((index, None), true, &HashSet::default(), now);
+            let is_fetched = announcement.fetched.contains(&index.id.batch);
+            self.totals.staged += if is_fetched { 0 } else { index.entries.len() as u64 };
+            let arrival = if is_fetched { Arrival::Fetched } else { Arrival::Read };
+            self.add_batch((index, None), arrival, &HashSet::default(), now);
+        }
+    }
+
+    fn on_announcement(
+        &mut self,
+        partition: PartitionHandle,
+        announcement: &Announcement,
+        now: Timestamp,
+    ) {
+        let Announcement { levels, entries, fetched, gone } = announcement;
+        let (priorities, may_have_past) =
+            (self.settings.rules.translate(levels), self.may_have_past(partition));
+        self.totals.staged += entries.len() as u64;
+        for &entry in entries {
+            let history = may_have_past
+                .then(|| self.restored_history((partition, entry.offset), entry.due, now))
+                .flatten();
+            if let Some(history) = &history {
+                self.note_history(partition, entry.offset, Some(history));
+            }
+            let entry = SetAsideEntry { priority: priorities[entry.priority.index()], ..entry };
+            self.table.partitions.index_mut(partition).insert(entry, history, now);
+        }
+        // As for any consumer, a record that was compacted or has expired counts as finished.
+        for &offset in gone {
+            if let Some(history) = self.table.partitions.index_mut(partition).remove(offset) {
+                self.version += 1;
+                history.into_iter().for_each(|_| self.note_history(partition, offset, None));
+            }
+        }
+        if !fetched.is_empty() || !gone.is_empty() {
+            self.sweeps.note_answer(partition, now);
         }
     }
 
@@ -356,23 +454,33 @@ impl Scheduler {
     }
 
     fn on_command(&mut self, command: &Command, now: Timestamp) -> CommandReply {
-        let message = self.view().select(&command.selector, command.action)?;
-        let state = self.table.state(message);
+        let (found, waiting_for) = self.view().select(&command.selector, command.action)?;
         let is_needless = match command.action {
-            Action::Retry => !matches!(state, MessageState::AwaitingTime | MessageState::Held),
-            Action::DeadLetter => {
-                matches!(self.table.disposition_and_due(message).0, Disposition::DeadLetter(_))
-            }
+            Action::Retry => !matches!(waiting_for, WaitingFor::Time(_) | WaitingFor::Operator(_)),
+            Action::DeadLetter => matches!(waiting_for, WaitingFor::DeadLetter(_)),
         };
-        if !is_needless {
-            self.version += 1;
-            self.record(message, now, |rules, history| {
-                rules.after_command(history, command.action)
-            });
-            match state.is_in_run() {
-                // The command takes effect when it comes back, unless it is running and succeeds.
-                true => self.dispatcher.recall_all(),
-                false => self.place(message, MessageState::BehindParked, now),
+        if is_needless {
+            return Ok(());
+        }
+        self.version += 1;
+        match found {
+            Found::Staged(message) => {
+                self.record(message, now, |rules, history| {
+                    rules.after_command(history, command.action)
+                });
+                match self.table.state(message).is_in_run() {
+                    // It takes effect when the message comes back, unless that runs and succeeds.
+                    true => self.dispatcher.recall_all(),
+                    false => self.place(message, MessageState::BehindParked, now),
+                }
+            }
+            Found::SetAside(partition, offset) => {
+                let history = self.table.partitions[partition].index.history(offset).cloned();
+                let history = self
+                    .retry_rules(now)
+                    .after_command(history.unwrap_or_default(), command.action);
+                self.note_history(partition, offset, Some(&history));
+                self.table.partitions.index_mut(partition).set_history(offset, history, now);
             }
         }
         Ok(())
@@ -390,6 +498,14 @@ impl Scheduler {
         self.unsettled.reconfigure(&settings);
         let gate = self.gate.take().unwrap_or_default();
         self.gate = (settings.delivery == Delivery::AtMostOnce).then_some(gate);
+        if (&settings.rules.levels, settings.order)
+            != (&self.settings.rules.levels, self.settings.order)
+        {
+            let priorities = settings.rules.translate(&self.settings.rules.levels);
+            for partition in self.table.partitions.handles() {
+                self.table.partitions.index_mut(partition).rebuild(settings.order, priorities);
+            }
+        }
         self.settings = settings;
         self.place_all(self.holds.pauses().clone(), now);
     }
@@ -404,10 +520,9 @@ impl Scheduler {
 
     fn report_progress(&mut self, partition: PartitionHandle, decisions: &mut Decisions) {
         let state = &mut self.table.partitions[partition];
-        let unstaged = &state.position.unstaged;
-        let dropped =
-            state.restored.as_mut().map(|of| of.drop_passed(unstaged)).unwrap_or_default();
-        if state.restored.take_if(|restored| restored.is_used_up(unstaged)).is_some() {
+        let unread = &state.position.unread;
+        let dropped = state.restored.as_mut().map(|of| of.drop_passed(unread)).unwrap_or_default();
+        if state.restored.take_if(|restored| restored.is_used_up(unread)).is_some() {
             decisions.restored.push(state.position.partition.clone());
         }
         let gate = self.gate.as_ref().map(|gate| gate.state(partition));
@@ -427,12 +542,50 @@ impl Scheduler {
 
 /// A message's way from one part to the next.
 impl Scheduler {
-    /// A batch `is_new` if no prioritizer has taken it in before. Those of its messages that are in
-    /// `in_runs` will come back with an event.
+    fn load_page(&mut self, page: IndexPage) {
+        let partitions = &mut self.table.partitions;
+        match partitions
+            .find(&page.partition)
+            .filter(|&of| partitions[of].position.epoch == page.epoch)
+        {
+            Some(partition) => {
+                partitions.index_bytes += page.charge;
+                let priorities = self.settings.rules.translate(&page.levels);
+                partitions.index_mut(partition).load(page, priorities);
+            }
+            // The partition was opened again, and reads these messages anew if it still has them.
+            None => {
+                let bytes = -(page.charge as i64);
+                self.decisions.usage.push(Usage::of_index(
+                    &page.partition,
+                    UsageKind::Index,
+                    bytes,
+                ));
+                let (entries, histories) = Default::default();
+                self.decisions.pages.push(IndexPage { entries, histories, ..page });
+            }
+        }
+    }
+
+    /// Sets staged messages aside where the budgets call for it.
+    fn make_room(&mut self, now: Timestamp) {
+        let Self { table, keys, storage, settings, .. } = self;
+        let may_evict = Eviction::is_needed(table, storage, settings);
+        let mut cx = EvictionContext { table, keys, storage, settings, now };
+        if may_evict {
+            self.eviction.run(&mut cx, self.unsettled.makes_all_keys_wait());
+        }
+        if cx.table.partitions.has_index() {
+            self.sweeps.prepare(&mut cx);
+            self.advance(now);
+        }
+    }
+
+    /// Those of the batch's messages that are in `in_runs` will come back with an event.
     fn add_batch(
         &mut self,
         (index, stored): (BatchIndex, Option<BatchState>),
-        is_new: bool,
+        arrival: Arrival,
         in_runs: &HashSet<MessageRef>,
         now: Timestamp,
     ) {
@@ -448,43 +601,95 @@ impl Scheduler {
         };
         let invalid = index.invalid.clone();
         let batch = self.table.insert(partition, (index, stored), &self.settings.rules, now);
-        let may_have_past =
-            self.gate.is_some() || self.table.partitions[partition].restored.is_some();
+        let may_have_past = arrival == Arrival::Read && self.may_have_past(partition);
         for message in Vec::from_iter(self.table.messages_of(batch)) {
-            if is_new && may_have_past {
-                self.restore_history(message, now);
+            let history = if arrival == Arrival::Fetched {
+                let offset = self.table.entry(message).offset;
+                let Some(history) = self.table.partitions.index_mut(partition).remove(offset)
+                else {
+                    // Another answer has brought it already.
+                    self.table.set_state(message, MessageState::Finished);
+                    continue;
+                };
+                history
+            } else if may_have_past {
+                let entry = *self.table.entry(message);
+                self.restored_history((partition, entry.offset), entry.due, now)
+            } else {
+                None
+            };
+            history.into_iter().for_each(|history| self.table.set_retry_state(message, history));
+            if let Some(invalid) = invalid.get(&message.ordinal) {
+                self.give_up_invalid(message, invalid, now);
             }
-            if let Some(invalid) = invalid.get(&message.ordinal)
-                && self.table.retry_state(message).is_none()
-            {
-                self.record(message, now, |rules, state| {
-                    rules.give_up(state, Reason::Invalid, &invalid.to_string())
-                });
-            }
-            let waiting = self.keys.add(&mut self.table, message);
             if is_in_run(message.ordinal) {
+                self.keys.add(&mut self.table, message);
                 self.adopt(message);
-                continue;
+            } else {
+                self.take_in(message, now);
             }
-            self.place(message, waiting, now);
         }
     }
 
-    /// Gives a message the history that it had before its partition was opened.
-    fn restore_history(&mut self, message: MessageHandle, now: Timestamp) {
-        let (partition, offset) =
-            (self.table.batch(message.batch).partition, self.table.entry(message).offset);
+    /// Places a message that is in no chain yet, or sets it aside behind the earlier ones of its key.
+    #[inline]
+    fn take_in(&mut self, message: MessageHandle, now: Timestamp) {
+        if self.table.waits_for_index(message) {
+            return self.table.set_aside(message, now);
+        }
+        let waiting = self.keys.add(&mut self.table, message);
+        self.place(message, waiting, now);
+    }
+
+    /// An operator may have a message with a bad header run anyway. One that is too large never runs,
+    /// even if it was retried while it was set aside and nobody could tell.
+    fn give_up_invalid(&mut self, message: MessageHandle, invalid: &Invalid, now: Timestamp) {
+        let is_new = match (self.table.retry_state(message), invalid) {
+            (None, _) => true,
+            (Some(history), Invalid::TooLarge { .. }) => history.disposition == Disposition::Run,
+            (Some(_), Invalid::Header { .. }) => false,
+        };
+        if is_new {
+            self.record(message, now, |rules, state| {
+                rules.give_up(state, Reason::Invalid, &invalid.to_string())
+            });
+        }
+    }
+
+    fn may_have_past(&self, partition: PartitionHandle) -> bool {
+        self.gate.is_some() || self.table.partitions[partition].restored.is_some()
+    }
+
+    /// The history that a message which has just been read had before its partition was opened.
+    fn restored_history(
+        &mut self,
+        (partition, offset): (PartitionHandle, Offset),
+        due: Timestamp,
+        now: Timestamp,
+    ) -> Option<RetryState> {
         let state = &mut self.table.partitions[partition];
         let may_have_run = self.gate.is_some()
-            && offset < state.position.unstaged.committed_ahead
+            && offset < state.position.unread.committed_ahead
             && state.restored.as_ref().is_none_or(|restored| restored.in_doubt.contains(offset));
-        if let Some(history) = state.restored.as_mut().and_then(|of| of.take_history(offset)) {
-            self.table.set_retry_state(message, history);
-        }
-        if may_have_run && self.table.disposition_and_due(message).0 == Disposition::Run {
+        let history = state.restored.as_mut().and_then(|of| of.take_history(offset));
+        if may_have_run && history.as_ref().is_none_or(|of| of.disposition == Disposition::Run) {
+            let history = history.unwrap_or(RetryState { due, ..RetryState::default() });
             let error = "Redis was lost after it may have been handed out";
-            self.record(message, now, |rules, state| rules.give_up(state, Reason::Unknown, error));
+            return Some(self.retry_rules(now).give_up(history, Reason::Unknown, error));
         }
+        history
+    }
+
+    /// Tells the journal of the history of a message that is set aside.
+    fn note_history(
+        &mut self,
+        partition: PartitionHandle,
+        offset: Offset,
+        new: Option<&RetryState>,
+    ) {
+        self.table.partitions[partition]
+            .changed_histories
+            .push((offset, new.cloned().map(Arc::new)));
     }
 
     /// Works out every message's state again, after the pauses or the settings have changed.
@@ -494,13 +699,19 @@ impl Scheduler {
         self.dispatcher.reset(&self.settings);
         self.gate.iter_mut().for_each(CommitGate::forget_waiting);
         self.table.reset_labels(&self.settings.rules);
-        self.table.partitions.handles().for_each(|partition| self.note_unread(partition, now));
+        for partition in self.table.partitions.handles() {
+            self.note_unread(partition, now);
+            self.table.partitions[partition].index.want_all();
+        }
         for message in Vec::from_iter(self.table.messages()) {
-            let waiting = self.keys.add(&mut self.table, message);
-            match self.table.state(message) {
-                MessageState::DeadLettering | MessageState::CheckingReceipt => {}
-                MessageState::Published | MessageState::Following => self.adopt(message),
-                _ => self.place(message, waiting, now),
+            let state = self.table.state(message);
+            if !state.is_in_run() {
+                self.take_in(message, now);
+                continue;
+            }
+            self.keys.add(&mut self.table, message);
+            if matches!(state, MessageState::Published | MessageState::Following) {
+                self.adopt(message);
             }
         }
     }
@@ -583,7 +794,9 @@ impl Scheduler {
         }
         self.keys.remove(&self.table, message);
         self.decisions.finished_traces.extend(spans::point(&self.table, message, now));
-        self.table.batch_mut(message.batch).last_finish = now;
+        let batch = self.table.batch_mut(message.batch);
+        (batch.last_finish, batch.newly_finished) =
+            (now, batch.newly_finished.max(Some(message.ordinal)));
         self.table.set_state(message, MessageState::Finished);
     }
 
@@ -593,6 +806,11 @@ impl Scheduler {
             return self.finish(message, false, now);
         }
         batch.has_returns = true;
+        // It was handed out under another order.
+        if self.table.waits_for_index(message) {
+            self.keys.remove(&self.table, message);
+            return self.table.set_aside(message, now);
+        }
         self.place(message, MessageState::Blocked, now);
     }
 
@@ -627,14 +845,22 @@ impl Scheduler {
         now: Timestamp,
         change: impl FnOnce(&RetryRules, RetryState) -> RetryState,
     ) {
-        let SchedulerSettings { retry: policy, delivery, .. } = self.settings;
-        let (done_total, jitter) = (self.totals.done, self.random.f64());
-        let rules = RetryRules { policy, delivery, now, done_total, jitter };
         let before = self.table.history(message);
-        let after = change(&rules, before.clone());
+        let after = change(&self.retry_rules(now), before.clone());
         if after != before {
             self.totals.failed += u64::from(after.attempts - before.attempts);
             self.table.set_retry_state(message, after);
+        }
+    }
+
+    fn retry_rules(&mut self, now: Timestamp) -> RetryRules {
+        let SchedulerSettings { retry: policy, delivery, .. } = self.settings;
+        RetryRules {
+            policy,
+            delivery,
+            now,
+            done_total: self.totals.done,
+            jitter: self.random.f64(),
         }
     }
 

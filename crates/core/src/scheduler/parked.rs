@@ -4,19 +4,23 @@ use std::time::Duration;
 
 use super::message_state::MessageState;
 use super::message_table::{BatchHandle, MessageTable};
-use crate::{ParkedMessage, ParkedPage, ParkedQuery, Timestamp};
+use super::partitions::PartitionHandle;
+use super::view::MessageView;
+use crate::{Offset, ParkedMessage, ParkedPage, ParkedQuery, Timestamp};
 
 /// A page ends with the batch that takes it to this many messages.
 const PAGE_MESSAGES: usize = 4096;
+/// It also ends after this many entries of the index, whether or not they are parked.
+const PAGE_ENTRIES: usize = 65_536;
 
 /// Messages that could run are listed only if their partition has finished none for this long, as
 /// in a paused queue. Otherwise working through an old backlog would copy all of it.
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 
-pub(super) fn page(table: &MessageTable, query: &ParkedQuery, now: Timestamp) -> ParkedPage {
-    let mut page = ParkedPage::default();
+pub(super) fn page(view: MessageView<'_>, query: &ParkedQuery, now: Timestamp) -> ParkedPage {
+    let (table, mut page) = (view.table, ParkedPage::default());
     let partition = table.partitions.find(&query.partition).filter(|&partition| {
-        table.partitions[partition].position.unstaged.generation == query.generation
+        table.partitions[partition].position.unread.generation == query.generation
     });
     let Some(partition) = partition else { return page };
     let is_stalled = now.since(table.partitions[partition].last_finish) >= STALLED_AFTER;
@@ -31,7 +35,47 @@ pub(super) fn page(table: &MessageTable, query: &ParkedQuery, now: Timestamp) ->
         }
         add_messages(table, handle, query, is_stalled, &mut page);
     }
+    add_set_aside(view, partition, query, &mut page);
     page
+}
+
+/// Those that could run are a backlog, which is Kafka's to keep. Nor can one be copied whose record
+/// is gone already.
+fn add_set_aside(
+    view: MessageView<'_>,
+    partition: PartitionHandle,
+    query: &ParkedQuery,
+    page: &mut ParkedPage,
+) {
+    let index = &view.table.partitions[partition].index;
+    let paused_from = view.holds.pauses().limit(&query.partition);
+    let from = query.offsets.next_from(query.log_start).unwrap_or(Offset::MAX);
+    let end = page.next.into_iter().chain(query.offsets.edges().last()).min().unwrap_or(0);
+    if from >= end || (index.counts().1 == 0 && !index.has_histories() && paused_from >= end) {
+        return;
+    }
+    let (mut after_last, mut listed) = (None, 0);
+    for (seen, (entry, is_parked)) in index.range(from..end).enumerate() {
+        if seen >= PAGE_ENTRIES || listed >= PAGE_MESSAGES {
+            page.next = Some(entry.offset);
+            return;
+        }
+        let offset = entry.offset;
+        let covers_from = after_last.replace(offset + 1).filter(|_| entry.joins_previous);
+        let waits = is_parked || offset >= paused_from || index.history(offset).is_some();
+        if waits && query.offsets.contains(offset) {
+            let message = ParkedMessage {
+                offset,
+                covers_from: covers_from.unwrap_or(offset),
+                key: entry.key,
+                due: entry.due,
+                level: view.settings.rules.name(entry.priority).to_owned(),
+                invalid: None,
+            };
+            page.messages.push((message, None));
+            listed += 1;
+        }
+    }
 }
 
 fn add_messages(
@@ -63,7 +107,7 @@ fn add_messages(
                 level: batch.index.levels[entry.priority.index()].clone(),
                 invalid: batch.index.invalid.get(&entry.ordinal).cloned(),
             };
-            page.messages.push((message, (batch.index.id, tracked.start, tracked.bytes)));
+            page.messages.push((message, Some((batch.index.id, tracked.start, tracked.bytes))));
         }
     }
 }

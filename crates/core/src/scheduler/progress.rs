@@ -1,7 +1,4 @@
 //! Tells the committer what is unfinished in each partition, which is what it commits.
-//!
-//! Unfinished offsets are kept for each cursor. A cursor is how far the ingestor has read for one
-//! priority, or for all of them together.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -66,7 +63,7 @@ impl ProgressSchedule {
 }
 
 /// A partition's exact state, apart from its histories. Unfinished is what its ingestor has not
-/// staged, and what is staged and not finished.
+/// read, what is set aside, and what is staged and not finished.
 pub(super) fn exact_state(
     table: &MessageTable,
     partition: PartitionHandle,
@@ -74,10 +71,10 @@ pub(super) fn exact_state(
     version: u64,
 ) -> PartitionCheckpoint {
     let state = &table.partitions[partition];
-    let mut unstaged = state.position.unstaged.clone();
-    state.restored.iter().for_each(|restored| restored.offsets.narrow(&mut unstaged));
-    unstaged.committed_ahead = gate.map_or(0, |_| unstaged.committed_ahead);
-    let PartitionCheckpoint { mut unfinished, mut in_doubt, histories } = unstaged.into();
+    let mut unread = state.position.unread.clone();
+    state.restored.iter().for_each(|of| unread.offsets = unread.offsets.intersection(&of.offsets));
+    unread.committed_ahead = gate.map_or(0, |_| unread.committed_ahead);
+    let PartitionCheckpoint { mut unfinished, mut in_doubt, histories } = unread.into();
     if let Some(gate) = gate {
         state.restored.iter().for_each(|of| in_doubt = in_doubt.intersection(&of.in_doubt));
         in_doubt = Offsets::union([&in_doubt, &gate.in_doubt]);
@@ -85,20 +82,10 @@ pub(super) fn exact_state(
     }
     unfinished.version += version;
 
-    let mut by_cursor: Vec<_> =
-        unfinished.by_cursor.iter().map(|of| of.ranges().to_vec()).collect();
-    for batch in table.batches_of(partition).map(|handle| table.batch(handle)) {
-        let Some((first, _)) = batch.unfinished().next() else { continue };
-        // Where each priority has a cursor, a batch holds one priority and belongs to its cursor.
-        // A batch that was staged under other rules may hold records of any cursor.
-        let has_own_cursor = batch.index.rules_hash == unfinished.rules_hash && by_cursor.len() > 1;
-        for (cursor, ranges) in by_cursor.iter_mut().enumerate() {
-            if !has_own_cursor || cursor == first.priority.index() {
-                batch.add_unfinished_ranges(ranges);
-            }
-        }
-    }
-    unfinished.by_cursor = by_cursor.into_iter().map(Offsets::from).collect();
+    let mut ranges = Vec::from_iter(state.index.unfinished_ranges());
+    table.batches_of(partition).for_each(|of| table.batch(of).add_unfinished_ranges(&mut ranges));
+    ranges.extend_from_slice(unfinished.offsets.ranges());
+    unfinished.offsets = ranges.into();
     PartitionCheckpoint { unfinished, in_doubt, histories }
 }
 
@@ -110,7 +97,8 @@ pub(super) fn of_partition(
 ) -> Progress {
     let (table, state) = (view.table, &view.table.partitions[partition]);
     let progress = Progress::opened(state.position.partition.clone(), exact);
-    let mut has_histories = state.restored.as_ref().is_some_and(|of| !of.histories.is_empty());
+    let mut has_histories = state.index.has_histories()
+        || state.restored.as_ref().is_some_and(|of| !of.histories.is_empty());
     let (mut firsts, mut held) = (Vec::new(), Vec::new());
     for handle in table.batches_of(partition) {
         let batch = table.batch(handle);
@@ -122,12 +110,19 @@ pub(super) fn of_partition(
     }
 
     let offset = |message: &MessageHandle| table.entry(*message).offset;
-    let holder = firsts.into_iter().find(|first| offset(first) == exact.unfinished.position());
+    let position = exact.unfinished.position();
+    let holder = firsts.into_iter().find(|first| offset(first) == position);
+    let holder = holder.map(|message| view.details_of(message));
+    let first_staged = held.iter().copied().min_by_key(offset).map(|of| view.details_of(of));
+    let first_set_aside =
+        state.index.held().first().and_then(|&at| view.details_in_index(partition, at));
     Progress {
         needs_checkpoint: progress.needs_checkpoint || has_histories,
-        holder: holder.map(|message| view.details_of(message)),
-        held: held.len() as u64,
-        first_held: held.into_iter().min_by_key(offset).map(|message| view.details_of(message)),
+        holder: holder.or_else(|| view.details_in_index(partition, position)),
+        held: (held.len() + state.index.held().len()) as u64,
+        first_held: first_staged.into_iter().chain(first_set_aside).min_by_key(|of| of.offset),
+        needs_ingestor: state.batches.is_empty() && !state.index.is_empty(),
+        backlog_start: state.index.backlog_start(),
         newest_finished: state.newest_finished,
         release_request: gate.and_then(|gate| gate.request),
         ..progress

@@ -137,6 +137,10 @@ impl UnsettledCalls {
         }
     }
 
+    pub fn makes_all_keys_wait(&self) -> bool {
+        self.losses > 0
+    }
+
     /// The calls that stand for a loss of Redis's state.
     pub fn losses(&self) -> impl Iterator<Item = &UnsettledCall> {
         self.calls.values().filter(|call| call.of.is_none()).take(self.losses)

@@ -106,17 +106,17 @@ fn the_confirmation_of_another_request_releases_nothing() {
 
 #[test]
 fn after_a_loss_only_the_released_messages_become_dead_letters() {
-    let unfinished = UnfinishedOffsets { committed_ahead: 4, ..staged(0).unstaged };
+    let unfinished = UnfinishedOffsets { committed_ahead: 4, ..staged(0).unread };
     let in_doubt = Offsets::from(vec![0..1, 3..4]);
     let state = PartitionCheckpoint { in_doubt, ..unfinished.clone().into() };
     let mut position = staged(0);
-    position.unstaged = unfinished;
+    position.unread = unfinished;
     let restored = vec![(position.partition.clone(), state)];
     let snapshot = Snapshot { partitions: vec![position], restored, ..Snapshot::default() };
     let mut queue = TestQueue::new(once(Order::None));
-    queue.scheduler = Scheduler::load(once(Order::None), snapshot, 1, queue.now);
+    queue.scheduler = Scheduler::load(once(Order::None), (snapshot, []), 1, queue.now);
     let index = queue.index(&[0, 1, 2, 3, 4].map(message));
-    queue.announce(UnfinishedOffsets { committed_ahead: 4, ..staged(5).unstaged }, vec![index]);
+    queue.announce(UnfinishedOffsets { committed_ahead: 4, ..staged(5).unread }, vec![index]);
     let decisions = queue.decide();
     assert_eq!(queue.runs(&decisions), [(Lane::Dead, vec![0, 3])]);
 }

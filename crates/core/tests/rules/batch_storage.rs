@@ -26,7 +26,11 @@ fn parked_stragglers_are_copied_and_charged_as_parked() {
         [(3_000, 5_000)]
     );
     assert_eq!(decisions.freed, [copying.from]);
-    let usage: Vec<_> = decisions.usage.iter().map(|usage| (usage.parked, usage.bytes)).collect();
+    let usage: Vec<_> = decisions
+        .usage
+        .iter()
+        .map(|usage| (usage.kind == offramp_core::UsageKind::Parked, usage.bytes))
+        .collect();
     assert_eq!(usage, [(false, -10_832), (true, 2_640)]);
 
     let run = queue.wait(3_600_001).runs.remove(0);
@@ -53,7 +57,7 @@ fn running_stragglers_are_copied_once_the_workers_are_past_them() {
 fn a_takeover_notices_a_batch_that_is_gone() {
     let snapshot =
         Snapshot { summary: Summary { batches: 1, ..Summary::default() }, ..Snapshot::default() };
-    let mut scheduler = Scheduler::load(settings(Order::None), snapshot, 1, Timestamp(0));
+    let mut scheduler = Scheduler::load(settings(Order::None), (snapshot, []), 1, Timestamp(0));
     let decisions = scheduler.take_decisions(Timestamp(0));
     assert!(decisions.batch_lost && !decisions.is_empty());
 }
@@ -65,7 +69,16 @@ fn a_read_only_scheduler_names_the_revision_that_redis_has() {
     (1..10).for_each(|offset| queue.report(offset, Outcome::Done));
     queue.report(0, Outcome::Retry { after: None, error: "no".into() });
     let revision = |queue: &TestQueue| {
-        queue.scheduler.view().details(&staged(0).partition, 0).unwrap().payload.0.revision
+        queue
+            .scheduler
+            .view()
+            .details(&staged(0).partition, 0)
+            .unwrap()
+            .staged
+            .unwrap()
+            .payload
+            .0
+            .revision
     };
     queue.scheduler.advance(queue.now);
     assert_eq!(revision(&queue), 0);

@@ -1,6 +1,6 @@
 //! Tests that budgets bound what is stored in Redis, and report it when they hold a partition back.
 
-use offramp_core::{Budget, CursorRules, Partition, Priority, Usage};
+use offramp_core::{Budget, Limits, Partition, Priority, PriorityRules, Usage, UsageKind};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -12,17 +12,18 @@ const MAX_PARKED: u64 = 50_000;
 const BATCH: u64 = 100;
 
 fn budget(usage: &[Usage]) -> Budget {
-    Budget::new(
-        usage,
-        &CursorRules { rules: rules(), single_cursor: false },
-        MAX_STAGED,
-        MAX_PARKED,
-    )
+    let rules = PriorityRules { header: Some("priority".into()), ..rules() };
+    Budget::new(usage, &rules, Limits { staged: MAX_STAGED, parked: MAX_PARKED, index: 1 << 20 })
 }
 
 fn usage(number: i32, account: u8, parked: bool, bytes: u64) -> Usage {
     let level = rules().name(Priority(account)).to_owned();
-    Usage { partition: Partition::new("t", number), level, parked, bytes: bytes as i64 }
+    Usage {
+        partition: Partition::new("t", number),
+        level,
+        kind: UsageKind::of_batch(parked),
+        bytes: bytes as i64,
+    }
 }
 
 fn usages() -> impl Strategy<Value = Vec<Usage>> {
@@ -94,7 +95,7 @@ fn parking_past_the_limit_stops_that_partition_and_no_other() {
 
 #[test]
 fn a_full_batch_ends_just_under_a_size_class_of_redis() {
-    let cursor_rules = CursorRules { rules: rules(), single_cursor: true };
-    let batch_bytes = |max_staged| Budget::new(&[], &cursor_rules, max_staged, 0).batch_bytes();
+    let batch_bytes =
+        |staged| Budget::new(&[], &rules(), Limits { staged, parked: 0, index: 0 }).batch_bytes();
     assert_eq!([1 << 30, 4 << 20, 3 << 20].map(batch_bytes), [252 << 10, 126 << 10, 63 << 10]);
 }

@@ -14,11 +14,10 @@ fn state() -> impl Strategy<Value = PartitionCheckpoint> {
         || vec(0..40i64, 0..20).prop_map(|of| Offsets::from_iter(of.iter().map(|&n| n..n + 1)));
     let history =
         (1..3u32).prop_map(|attempts| RetryState { attempts, ..Default::default() }.into());
-    (vec(offsets(), 1..3), offsets(), btree_map(0..40i64, history, 0..6), 0..3u64).prop_map(
-        |(by_cursor, in_doubt, histories, version)| {
-            let open_ended = |offsets| Offsets::union([offsets, &Offsets::from_start(40)]);
-            let by_cursor = by_cursor.iter().map(open_ended).collect();
-            let unfinished = UnfinishedOffsets { by_cursor, version, ..Default::default() };
+    (offsets(), offsets(), btree_map(0..40i64, history, 0..6), 0..3u64).prop_map(
+        |(offsets, in_doubt, histories, version)| {
+            let offsets = Offsets::union([&offsets, &Offsets::from_start(40)]);
+            let unfinished = UnfinishedOffsets { offsets, version, ..Default::default() };
             PartitionCheckpoint { unfinished, in_doubt, histories: Arc::new(histories) }
         },
     )
@@ -76,7 +75,7 @@ proptest! {
 fn a_newer_commit_and_an_older_checkpoint_give_what_both_know() {
     let unfinished = |version, offsets: Vec<_>| UnfinishedOffsets {
         version,
-        by_cursor: vec![offsets.into()],
+        offsets: offsets.into(),
         ..Default::default()
     };
     let histories = [1, 5].map(|offset| (offset, Arc::default())).into();

@@ -5,7 +5,8 @@ mod at_most_once;
 mod batch_storage;
 mod budget;
 mod checkpoint;
-mod cursors;
+mod cursor;
+mod intake;
 mod offsets;
 mod pause_history;
 mod pauses;
@@ -13,6 +14,7 @@ mod position;
 mod queue;
 mod reconcile;
 mod scheduling;
+mod set_aside;
 mod settling;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -8,7 +8,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::cursors::TOPIC;
+use crate::queue::TOPIC;
 use crate::queue::{NORMAL, TestQueue, message, settings};
 
 pub fn scope() -> impl Strategy<Value = Scope> {
@@ -31,7 +31,7 @@ proptest! {
             Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
         queue.scheduler = Scheduler::load(
             settings(order),
-            Snapshot { pauses, ..Snapshot::default() },
+(Snapshot { pauses, ..Snapshot::default() }, []),
             1,
             queue.now,
         );

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use offramp_core::{
-    Action, BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry, IngestPosition,
-    Lane, MessageRef, Offset, OnFailure, Order, Outcome, Partition, PayloadId, Priority,
-    PriorityRules, Report, RetryPolicy, Scheduler, SchedulerSettings, Selector, Settling, Snapshot,
-    Timestamp, Token, TopicId, UnfinishedOffsets,
+    Action, Announcement, BatchId, BatchIndex, Command, Decisions, Delivery, Event, IndexEntry,
+    IngestPosition, Lane, Limits, MessageRef, Offset, OnFailure, Order, Outcome, Partition,
+    PayloadId, Priority, PriorityRules, Report, RetryPolicy, Scheduler, SchedulerSettings,
+    Selector, SetAsideEntry, Settling, SizeClass, Snapshot, Sweep, Timestamp, Token, TopicId,
+    UnfinishedOffsets,
 };
 
-use crate::cursors::TOPIC;
-
+pub const TOPIC: &str = "t";
 pub const HIGH: Priority = Priority(0);
 pub const NORMAL: Priority = Priority(1);
 
@@ -45,6 +45,7 @@ pub fn settings(order: Order) -> SchedulerSettings {
         lease,
         settling: Settling { settle: lease, outlives_worker: false },
         weights: None,
+        limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
         min_window: SchedulerSettings::DEFAULT_MIN_WINDOW,
         rate_limited: false,
         delivery: Delivery::AtLeastOnce,
@@ -60,7 +61,7 @@ pub fn staged(next: Offset) -> IngestPosition {
     IngestPosition {
         partition: Partition::new(TOPIC, 0),
         epoch: Token(1),
-        unstaged: UnfinishedOffsets::at(next, 0, TopicId::default()),
+        unread: UnfinishedOffsets::at(next, 0, TopicId::default()),
         more_coming: false,
         unknown_priorities: 0,
     }
@@ -69,7 +70,7 @@ pub fn staged(next: Offset) -> IngestPosition {
 impl TestQueue {
     pub fn new(settings: SchedulerSettings) -> Self {
         let now = Timestamp(1_000_000_000);
-        let scheduler = Scheduler::load(settings, Snapshot::default(), 1, now);
+        let scheduler = Scheduler::load(settings, (Snapshot::default(), []), 1, now);
         Self { scheduler, now, messages: BTreeMap::new(), batches: 0 }
     }
 
@@ -79,7 +80,6 @@ impl TestQueue {
             id: PayloadId { batch: BatchId(self.batches), revision: 0 },
             partition: Partition::new(TOPIC, 0),
             epoch: Token(1),
-            rules_hash: 0,
             levels: rules().levels,
             account: "normal".into(),
             staged_at: self.now,
@@ -94,19 +94,56 @@ impl TestQueue {
     }
 
     pub fn announce(&mut self, unfinished: UnfinishedOffsets, batches: Vec<BatchIndex>) {
-        for index in &batches {
-            let name = |of: &IndexEntry| {
-                (of.offset, MessageRef { batch: index.id.batch, ordinal: of.ordinal })
-            };
-            self.messages.extend(index.entries.iter().map(name));
-        }
-        self.handle(Event::Staged(IngestPosition { unstaged: unfinished, ..staged(0) }, batches));
+        batches.iter().for_each(|index| self.name_messages(index));
+        self.handle(Event::Staged(
+            IngestPosition { unread: unfinished, ..staged(0) },
+            batches,
+            Default::default(),
+        ));
     }
 
     pub fn stage(&mut self, entries: &[IndexEntry]) -> Decisions {
         let index = self.index(entries);
-        self.announce(staged(entries[entries.len() - 1].offset + 1).unstaged, vec![index]);
+        self.announce(staged(entries[entries.len() - 1].offset + 1).unread, vec![index]);
         self.decide()
+    }
+
+    /// Announces records without their payloads. The cursor is at `next` afterwards.
+    pub fn set_aside(&mut self, next: Offset, entries: &[IndexEntry]) {
+        let entry =
+            |&IndexEntry { offset, key, due, bytes, priority, .. }: &IndexEntry| SetAsideEntry {
+                offset,
+                key,
+                due,
+                size: SizeClass::of(bytes),
+                priority,
+                joins_previous: true,
+            };
+        let mut entries = Vec::from_iter(entries.iter().map(entry));
+        entries.iter_mut().take(1).for_each(|first| first.joins_previous = false);
+        let announcement = Announcement { levels: rules().levels, entries, ..Default::default() };
+        self.handle(Event::Staged(staged(next), Vec::new(), announcement));
+    }
+
+    /// Stages all that a sweep asks for. The cursor is at `next`.
+    pub fn answer(&mut self, next: Offset, sweep: &Sweep) {
+        for entries in sweep.entries.chunks(50) {
+            let entry = |&SetAsideEntry { offset, key, due, priority, .. }: &SetAsideEntry| {
+                IndexEntry { key, due, priority, ..message(offset) }
+            };
+            let index = self.index(&Vec::from_iter(entries.iter().map(entry)));
+            let index = BatchIndex { account: sweep.account.clone(), ..index };
+            let announcement = Announcement { fetched: vec![index.id.batch], ..Default::default() };
+            self.name_messages(&index);
+            self.handle(Event::Staged(staged(next), vec![index], announcement));
+        }
+    }
+
+    fn name_messages(&mut self, index: &BatchIndex) {
+        let name = |of: &IndexEntry| {
+            (of.offset, MessageRef { batch: index.id.batch, ordinal: of.ordinal })
+        };
+        self.messages.extend(index.entries.iter().map(name));
     }
 
     pub fn report(&mut self, offset: Offset, outcome: Outcome) {

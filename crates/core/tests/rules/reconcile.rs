@@ -84,7 +84,7 @@ proptest! {
         for resumed in [before_commit, before_opening].map(decide) {
             match resumed {
                 CommitStep::Open(same, _) => {
-                    prop_assert_eq!(&same.unfinished.by_cursor, &state.unfinished.by_cursor);
+                    prop_assert_eq!(&same.unfinished.offsets, &state.unfinished.offsets);
                 }
                 _ => prop_assert_eq!(stored, Some(&state.unfinished)),
             }
@@ -162,7 +162,7 @@ fn a_truncated_log_is_read_again_from_where_it_differs() {
 
     // The log has grown past its old end again, so only the leader epoch shows the truncation.
     let read = UnfinishedOffsets {
-        by_cursor: vec![vec![20..21, 80..Offset::MAX].into()],
+        offsets: vec![20..21, 80..Offset::MAX].into(),
         read_end: Some(ReadEnd { offset: 80, leader_epoch: 3 }),
         ..at(0, 1)
     };
@@ -172,7 +172,7 @@ fn a_truncated_log_is_read_again_from_where_it_differs() {
     };
     assert_eq!(step(80), CommitStep::Commit);
     let CommitStep::Open(state, OpenCause::Truncated(60)) = step(60) else { panic!("not noticed") };
-    assert_eq!(state.unfinished.all(), Offsets::from(vec![20..21, 60..Offset::MAX]));
+    assert_eq!(state.unfinished.offsets, Offsets::from(vec![20..21, 60..Offset::MAX]));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use offramp_core::{
     Scheduler, SchedulerSettings, Snapshot,
 };
 
-use crate::cursors::TOPIC;
+use crate::queue::TOPIC;
 use crate::queue::{HIGH, NORMAL, TestQueue, message, settings, staged};
 
 const URGENT: Lane = Lane::Work(HIGH);
@@ -129,7 +129,11 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
     let mut mapped = settings(Order::None);
     mapped.rules.topics.insert(TOPIC.into(), HIGH);
     let lowest_claimable = |queue: &mut TestQueue, more_coming| {
-        queue.handle(Event::Staged(IngestPosition { more_coming, ..staged(0) }, Vec::new()));
+        queue.handle(Event::Staged(
+            IngestPosition { more_coming, ..staged(0) },
+            Vec::new(),
+            Default::default(),
+        ));
         queue.decide().claim_limits.lowest_priority
     };
     assert_eq!(
@@ -152,11 +156,11 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
 #[test]
 fn a_takeover_counts_nothing_twice() {
     let staged = IngestPosition { unknown_priorities: 5, ..staged(0) };
-    let inbox = vec![Event::Staged(staged.clone(), Vec::new())];
+    let inbox = vec![Event::Staged(staged.clone(), Vec::new(), Default::default())];
     let snapshot = Snapshot { partitions: vec![staged], inbox, ..Snapshot::default() };
     let now = Default::default();
     let summary =
-        Scheduler::load(settings(Order::None), snapshot, 1, now).take_decisions(now).summary;
+        Scheduler::load(settings(Order::None), (snapshot, []), 1, now).take_decisions(now).summary;
     assert_eq!(summary.totals.unknown_priorities, 5);
 }
 
@@ -164,7 +168,7 @@ fn a_takeover_counts_nothing_twice() {
 fn a_replaced_prioritizer_ignores_the_outcomes_of_what_its_successor_has_published() {
     let mut queue = TestQueue::new(settings(Order::None));
     let index = queue.index(&[message(0)]);
-    queue.announce(staged(1).unstaged, vec![index]);
+    queue.announce(staged(1).unread, vec![index]);
     queue.report(0, Outcome::Done);
     assert_eq!(queue.decide().summary.totals.done, 0);
 }

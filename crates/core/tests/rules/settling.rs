@@ -6,7 +6,7 @@ use offramp_core::{
     SchedulerSettings, SettledCall, Settling, Token, UnsettledCall,
 };
 
-use crate::cursors::TOPIC;
+use crate::queue::TOPIC;
 use crate::queue::{TestQueue, message, settings};
 
 const CALL: Token = Token(7);

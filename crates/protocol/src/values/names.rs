@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use offramp_core::{
-    BatchId, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, Scope, Timestamp, Token,
-    TopicId,
+    BatchId, Levels, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, Scope, Timestamp,
+    Token, TopicId,
 };
 
 use crate::layout::{HasLayout, struct_layout};
@@ -27,7 +27,14 @@ macro_rules! stored_as_their_field {
     )*};
 }
 
-stored_as_their_field!(BatchId(u64), Priority(u8), Timestamp(u64), Token(u64), TopicId([u8; 16]));
+stored_as_their_field!(
+    BatchId(u64),
+    Levels(u8),
+    Priority(u8),
+    Timestamp(u64),
+    Token(u64),
+    TopicId([u8; 16])
+);
 
 struct_layout!(PayloadId as PayloadIdV1 { batch: BatchId, revision: u8 });
 struct_layout!(MessageRef as MessageRefV1 { batch: BatchId, ordinal: u16 });

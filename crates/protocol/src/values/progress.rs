@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use offramp_core::{
     MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, PriorityCounts,
-    Progress, ReadEnd, Reason, RetryState, Summary, Timestamp, Token, TopicId, Totals,
-    TraceContext, TracePoint, UnfinishedOffsets, WaitingFor,
+    Progress, ReadEnd, Reason, RetryState, StagedPayload, Summary, Timestamp, Token, TopicId,
+    Totals, TraceContext, TracePoint, UnfinishedOffsets, WaitingFor,
 };
 
 use crate::layout::{enum_layout, struct_layout};
@@ -24,25 +24,29 @@ struct_layout!(Progress as ProgressV2 {
     first_held: Option<MessageDetails>,
     newest_finished: Offset,
     release_request: Option<Token>,
+    needs_ingestor: bool,
+    backlog_start: Option<Offset>,
 });
 
 struct_layout!(UnfinishedOffsets as UnfinishedOffsetsV2 {
     generation: u32,
     topic_id: TopicId,
-    rules_hash: u64,
-    by_cursor: Vec<Offsets>,
+    offsets: Offsets,
     committed_ahead: Offset,
     version: u64,
     read_end: Option<ReadEnd>,
-});
+} without look_ahead);
 struct_layout!(ReadEnd as ReadEndV1 { offset: Offset, leader_epoch: i32 });
 
-struct_layout!(MessageDetails as MessageDetailsV1 {
+struct_layout!(MessageDetails as MessageDetailsV2 {
     offset: Offset,
     priority: String,
     staged_at: Timestamp,
     waiting_for: WaitingFor,
     history: RetryState,
+    staged: Option<StagedPayload>,
+});
+struct_layout!(StagedPayload as StagedPayloadV1 {
     message: MessageRef,
     payload: (PayloadId, u32, u32),
     trace: Option<TraceContext>,
@@ -63,6 +67,8 @@ struct_layout!(Summary as SummaryV2 {
     batches: u64,
     unread_priority: Option<Priority>,
     priorities: Vec<PriorityCounts>,
+    set_aside: u64,
+    set_aside_parked: u64,
 });
 
 struct_layout!(Totals as TotalsV1 {

@@ -4,6 +4,7 @@
 //! them must change what is read.
 
 mod checkpoint;
+mod set_aside;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -40,6 +41,7 @@ pub fn all() -> Vec<FormatSample> {
         runs(),
         partitions(),
         checkpoint::all(),
+        set_aside::all(),
         events(),
         operations(),
         payloads(),
@@ -85,12 +87,17 @@ fn retry_state(disposition: Disposition) -> RetryState {
     }
 }
 
+/// What version 0.1.0 stored for each of two priorities.
+fn by_priority() -> Vec<Offsets> {
+    vec![vec![10..12, 20..21, 300..Offset::MAX].into(), Offsets::from_start(15)]
+}
+
 fn unfinished() -> UnfinishedOffsets {
     UnfinishedOffsets {
         generation: 4,
         topic_id: TOPIC_ID,
-        rules_hash: 0x0102_0304_0506_0708,
-        by_cursor: vec![vec![10..12, 20..21, 300..Offset::MAX].into(), Offsets::from_start(15)],
+        offsets: Offsets::union(&by_priority()),
+        look_ahead: None,
         committed_ahead: 11,
         version: 700,
         read_end: None,
@@ -112,7 +119,6 @@ fn batches() -> Vec<FormatSample> {
         id: PAYLOAD,
         partition: partition(),
         epoch: Token(5),
-        rules_hash: 6,
         levels: levels(),
         account: "low".into(),
         staged_at: time(1),
@@ -195,7 +201,7 @@ fn runs() -> Vec<FormatSample> {
     vec![stored("run", run()), stored("run.alone", alone), stored("run.dead", dead)]
 }
 
-fn cursors() -> Cursors {
+fn cursor() -> Cursor {
     let rules = PriorityRules {
         levels: levels(),
         default: Priority(1),
@@ -204,13 +210,13 @@ fn cursors() -> Cursors {
         values: [("gold".into(), Priority(0))].into(),
         topics: [("emails".into(), Priority(1))].into(),
     };
-    let per_priority = CursorRules { rules, single_cursor: false };
-    // The hash of the rules is stored too, so this sample also fails if the hash function changes.
-    let unfinished = UnfinishedOffsets { rules_hash: per_priority.hash(), ..unfinished() };
-    let mut cursors = Cursors::open(&unfinished, &per_priority, Token(5));
-    (cursors.spans[0].cursors, cursors.restored) = (unfinished.by_cursor, None);
-    cursors.relabel(&CursorRules { rules: PriorityRules::default(), single_cursor: true });
-    cursors
+    // Commits of version 0.1.0 hold this hash, so it must never change.
+    assert_eq!(LookAheadCommit::hash(&rules), 0x26e6_5c5b_469d_31ea);
+    let mut by_priority = by_priority();
+    by_priority.iter_mut().for_each(|offsets| offsets.remove_from(300));
+    let look_ahead = vec![LookAheadSpan { start: 0, end: 300, rules, by_priority }];
+    let opened = Cursor::open(&unfinished(), &PriorityRules::default(), Token(5));
+    Cursor { scattered: 287, look_ahead, restored: None, ..opened }
 }
 
 fn progress(waiting_for: WaitingFor) -> Progress {
@@ -220,9 +226,11 @@ fn progress(waiting_for: WaitingFor) -> Progress {
         staged_at: time(4),
         waiting_for,
         history: retry_state(Disposition::Run),
-        message: message(5),
-        payload: (PAYLOAD, 100, 200),
-        trace: Some(TRACE),
+        staged: Some(StagedPayload {
+            message: message(5),
+            payload: (PAYLOAD, 100, 200),
+            trace: Some(TRACE),
+        }),
     };
     Progress {
         partition: partition(),
@@ -233,6 +241,8 @@ fn progress(waiting_for: WaitingFor) -> Progress {
         newest_finished: 299,
         needs_checkpoint: false,
         release_request: None,
+        needs_ingestor: false,
+        backlog_start: None,
     }
 }
 
@@ -261,9 +271,10 @@ fn partitions() -> Vec<FormatSample> {
         batches: 13,
         unread_priority: Some(Priority(1)),
         priorities: vec![counts],
+        ..Summary::default()
     };
     vec![
-        stored("cursors", cursors()),
+        stored("cursors", cursor()),
         stored("progress.out", progress(WaitingFor::Worker)),
         stored("progress.behind", progress(WaitingFor::EarlierMessage { offset: 9, parked: true })),
         stored("progress.due", progress(WaitingFor::Time(time(5)))),
@@ -277,8 +288,12 @@ fn partitions() -> Vec<FormatSample> {
             TracePoint { context: TRACE, partition: partition(), offset: 9, at: time(1) },
         ),
         sample("commit", encode_metadata(&CommitMetadata::new("jobs", unfinished())), |bytes| {
-            let metadata = CommitMetadata::new("jobs", unfinished());
-            assert_eq!(decode_metadata(bytes), Ok(Some(metadata)));
+            let mut metadata = decode_metadata(bytes).unwrap().unwrap();
+            let look_ahead = metadata.unfinished.look_ahead.take();
+            let of_0_1 =
+                LookAheadCommit { rules_hash: 0x0102_0304_0506_0708, by_priority: by_priority() };
+            assert_eq!(look_ahead, bytes.starts_with(b"offramp:AQ").then_some(of_0_1));
+            assert_eq!(metadata, CommitMetadata::new("jobs", unfinished()));
         }),
     ]
 }
@@ -302,7 +317,7 @@ fn events() -> Vec<FormatSample> {
     let staged = IngestPosition {
         partition: partition(),
         epoch: Token(5),
-        unstaged: unfinished(),
+        unread: unfinished(),
         more_coming: true,
         unknown_priorities: 6,
     };
@@ -336,7 +351,7 @@ fn problem(code: Code, severity: Severity) -> Problem {
 }
 
 /// Codes are stored by name.
-fn codes() -> [FormatSample; 3] {
+fn codes() -> [FormatSample; 4] {
     use Code::*;
     #[rustfmt::skip]
     let codes = [
@@ -353,6 +368,7 @@ fn codes() -> [FormatSample; 3] {
         ("codes", codes.to_vec()),
         ("codes.later", later.to_vec()),
         ("codes.checkpoint", of_checkpoints.to_vec()),
+        ("codes.index", vec![IndexFull]),
     ]
     .map(|(name, codes)| {
         sample(name, serde_json::to_vec(&codes).unwrap(), move |bytes| {
@@ -395,7 +411,7 @@ fn operations() -> Vec<FormatSample> {
         backlog: 3,
         reason: "why".into(),
     };
-    let [first_codes, later_codes, checkpoint_codes] = codes();
+    let [first_codes, later_codes, checkpoint_codes, index_codes] = codes();
     let event = ScaleEvent::new("id".into(), time(1), scale.clone());
     vec![
         stored("process", process),
@@ -403,6 +419,7 @@ fn operations() -> Vec<FormatSample> {
         first_codes,
         later_codes,
         checkpoint_codes,
+        index_codes,
         stored(
             "boundary",
             DrainBoundary::from([(partition(), 10), (Partition::new("sms", 0), 1 << 40)]),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use offramp_config::{Config, Handler, Queue};
-use offramp_core::{Delivery, Order};
+use offramp_core::Delivery;
 use offramp_store::Store;
 
 use super::Findings;
@@ -27,33 +27,18 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Findings>
         Some(path) => findings.ok(format_args!("{} is valid", path.display())),
         None => findings.ok("the settings are valid"),
     }
-    for queue in queues {
-        if let Some(setting) = limit_on_priority(queue) {
-            let otherwise = match queue.order {
-                Order::Auto => {
-                    ", or set order = \"none\" if a key's messages may overtake each other"
-                }
-                _ => "",
-            };
-            findings.note(format_args!(
-                "queue {}: under `{setting}`, priority covers the staged messages and whole \
-                 topics, not the backlog in Kafka; give urgent messages a topic of their \
-                 own{otherwise}",
-                queue.name
-            ));
-        }
+    for queue in queues.iter().filter(|queue| queue.delivery == Delivery::AtMostOnce) {
+        let priority = match queue.rules.differ_within_topic() {
+            true => {
+                "; priority covers the staged messages and whole topics, so give urgent messages a topic of their own"
+            }
+            false => "",
+        };
+        findings.note(format_args!(
+            "queue {}: at-most-once sets nothing aside and has no use for max_index, so a \
+             partition waits once it fills max_staged or max_parked{priority}",
+            queue.name
+        ));
     }
     Ok(findings)
-}
-
-/// For a queue whose records carry priorities, the setting that prevents it from reading ahead in
-/// Kafka for urgent ones, if there is such a setting.
-fn limit_on_priority(queue: &Queue) -> Option<&'static str> {
-    let by_record = queue.rules.header.is_some() || queue.rules.field.is_some();
-    match (queue.order, queue.delivery) {
-        _ if !by_record || queue.rules.levels.len() < 2 => None,
-        (Order::None, Delivery::AtMostOnce) => Some("delivery = \"at-most-once\""),
-        (Order::None, _) => None,
-        _ => Some("order"),
-    }
 }

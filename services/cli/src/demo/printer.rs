@@ -85,7 +85,8 @@ impl DemoPrinter {
     pub fn row(&self, status: &QueueStatus, done_per_second: f64) {
         let cells =
             |messages: u64| ((messages + MESSAGES_PER_CELL * 3 / 4) / MESSAGES_PER_CELL) as usize;
-        let waiting = status.unread.map(|unread| unread + status.ready);
+        let waiting =
+            status.unread.map(|unread| unread + status.set_aside_runnable() + status.ready);
         let all = cells(waiting.unwrap_or(status.ready)).min(BAR_CELLS);
         let ready = cells(status.ready).min(all);
         let bar = self.paint(CYAN, "█".repeat(ready) + &"▒".repeat(all - ready))

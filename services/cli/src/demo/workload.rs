@@ -104,8 +104,8 @@ impl Workload<'_> {
 
         for (number, after) in [(0, size / 30), (1, size / 3)] {
             self.mailer.await_sent(sent + after).await;
-            let unread = status.borrow().unread.filter(|&unread| unread > 0);
-            let behind = unread.map(|unread| format!(", behind {} unread", count(unread)));
+            let backlog = in_kafka(&status.borrow()).filter(|&backlog| backlog > 0);
+            let behind = backlog.map(|backlog| format!(", behind {} in Kafka", count(backlog)));
             let text = format!("a password reset, priority high{}", behind.unwrap_or_default());
             self.printer.event(EventTag::Produce, text);
             let headers = [("priority", "high")];
@@ -115,7 +115,7 @@ impl Workload<'_> {
         }
         self.mailer.await_sent(sent + size).await;
         let few = u64::from(RECEIPTS_PER_SECOND);
-        status.wait_for(|status| status.unread.is_some_and(|n| n + status.ready < few)).await?;
+        status.wait_for(|status| in_kafka(status).is_some_and(|n| n + status.ready < few)).await?;
         Ok(())
     }
 
@@ -142,4 +142,9 @@ impl Workload<'_> {
 
 fn address(number: u64) -> String {
     format!("user{number}@example.com")
+}
+
+/// How many messages wait their turn in Kafka, if that is known.
+fn in_kafka(status: &QueueStatus) -> Option<u64> {
+    status.unread.map(|unread| unread + status.set_aside_runnable())
 }

@@ -13,9 +13,11 @@ use crate::output::printable;
 
 /// How many seconds of the rate `--watch` draws.
 const TREND: usize = 16;
-const COLUMNS: [&str; 10] = [
-    "UNREAD", "READY", "RUNNING", "BLOCKED", "PARKED", "DONE", "DEAD", "WAITING", "WORKERS",
-    "DONE/S",
+/// This column is shown only while some queue has messages set aside.
+const SET_ASIDE: &str = "SET_ASIDE";
+const COLUMNS: [&str; 11] = [
+    "UNREAD", SET_ASIDE, "READY", "RUNNING", "BLOCKED", "PARKED", "DONE", "DEAD", "WAITING",
+    "WORKERS", "DONE/S",
 ];
 /// The columns that are dropped, in this order, to fit a narrow terminal. The one without a name is
 /// the chart of the rate.
@@ -37,6 +39,8 @@ impl StatusRenderer {
         throughputs: &HashMap<String, Throughput>,
     ) -> Vec<String> {
         let worst = |queue: &StatusReport| queue.problems().first().map(|problem| problem.severity);
+        let has_set_aside =
+            queues.iter().filter_map(StatusReport::figures).any(|of| of.set_aside > 0);
         let mut queues = Vec::from_iter(queues);
         queues.sort_by_key(|queue| (worst(queue).is_none(), worst(queue)));
 
@@ -58,6 +62,7 @@ impl StatusRenderer {
         };
         let columns = if throughputs.is_empty() { COLUMNS.len() } else { COLUMNS.len() + 2 };
         let mut shown = Vec::from_iter((0..columns).map(|n| (n, widest(n).unwrap_or(0))));
+        shown.retain(|(column, _)| has_set_aside || rows[0].1[*column].0 != SET_ASIDE);
         for name in OPTIONAL_COLUMNS {
             let needed: usize = shown.iter().map(|(_, width)| width + 2).sum();
             if self.size.is_some_and(|(columns, _)| needed > columns) {
@@ -102,7 +107,8 @@ impl Throughput {
 
 fn queue_cells(figures: Option<&QueueStatus>) -> Vec<Cell> {
     let Some(of) = figures else { return vec![figure(None); COLUMNS.len() - 1] };
-    let counts = [of.ready, of.running, of.blocked, of.parked, of.done_total, of.dead_total];
+    let counts =
+        [of.set_aside, of.ready, of.running, of.blocked, of.parked, of.done_total, of.dead_total];
     let ages = of.priorities.iter().filter_map(|level| level.oldest_ready_age_seconds);
     let mut cells = vec![figure(of.unread)];
     cells.extend(counts.map(|number| figure(Some(number))));
@@ -113,7 +119,7 @@ fn queue_cells(figures: Option<&QueueStatus>) -> Vec<Cell> {
 fn level_cells(level: &PriorityStatus) -> Vec<Cell> {
     let blank = || (String::new(), PLAIN);
     let counts = [level.ready, level.running, level.blocked, level.parked];
-    let mut cells = vec![(format!("  {}", printable(&level.name)), DIM), blank()];
+    let mut cells = vec![(format!("  {}", printable(&level.name)), DIM), blank(), blank()];
     cells.extend(counts.map(|number| figure(Some(number))));
     cells.extend([blank(), blank(), waiting(level.oldest_ready_age_seconds)]);
     cells

@@ -21,6 +21,8 @@ pub(super) struct ReadProblems {
     pub redis_full: Option<Instant>,
     /// The partitions whose next offset to read was just found not to be in their log.
     pub out_of_range: Vec<Partition>,
+    /// The same for their sweeps, until the next check, and whether that has been looked into.
+    pub sweeps_out_of_range: BTreeMap<Partition, bool>,
     /// The partitions whose next record was just found to be of this later leader epoch.
     pub new_leaders: BTreeMap<Partition, i32>,
     failing: BTreeMap<Partition, String>,

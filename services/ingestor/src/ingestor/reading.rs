@@ -1,164 +1,129 @@
-//! The reading half of the ingestor's loop: positioning the Kafka readers, and taking from them the
-//! records that Redis has room for.
-//!
-//! Room is counted by account: each priority level has its own part of `max_staged`. An account can
-//! have its own reader, so that urgent records are found beyond a backlog of others.
+//! The part of the ingestor's loop that reads on from the cursors: positioning the Kafka reader, and
+//! taking from it the records that there is room for.
 
 use std::time::Duration;
 
-use offramp_core::Priority;
+use offramp_core::Offset;
 use tokio::time::Instant;
 
-use super::IngestorService;
+use super::{CallSize, IngestorService, Room};
 use crate::ingest::{ReadContext, ReadError};
-use crate::readers::ReaderPlan;
 
-/// How long a partition without room may hold up the other partitions of its reader. Stopping it
-/// discards what was prefetched, so that is not done for a brief shortage.
+/// How long a partition without room may hold up the other partitions. Stopping it discards what
+/// was prefetched, so that is not done for a brief shortage.
 pub(super) const STALL_LIMIT: Duration = Duration::from_millis(50);
-/// How many records are looked at between two calls, however few of them are staged.
-const CALL_RECORDS: usize = 32_768;
-/// The most passes of a reader for one call. Each pass may begin new batches, and a script accepts
-/// only so many.
-const CALL_PASSES: usize = 256;
+/// The reader reads on instead of seeking if it is at most this many offsets short of a cursor.
+const READ_ON_OFFSETS: Offset = 50_000;
 
 impl IngestorService<'_> {
-    pub(super) fn place_readers(&mut self) -> anyhow::Result<()> {
-        let Some((budget, _)) = &self.budget else { return Ok(()) };
-        let mut plans = Vec::new();
+    pub(super) fn place_reader(&mut self) -> anyhow::Result<()> {
+        let Some(Room { budget, hints, .. }) = &self.room else { return Ok(()) };
+        let (mut stop, mut start, now) = (Vec::new(), Vec::new(), self.store.now());
         self.touched.extend(self.waiting.drain());
         for partition in self.touched.drain() {
             let Some(ingest) = self.ingests.get(&partition) else { continue };
-            // With weights every priority gets a share of the work, so one that has no room must
-            // not keep the lower ones from being read.
-            let leads =
-                |account| self.queue.weights.is_none() || budget.has_room(&partition, account);
-            let wanted = ingest.cursors.readers(&partition.topic, leads);
-            let plan: ReaderPlan = std::array::from_fn(|number| {
-                let offset = wanted[number]
-                    .filter(|offset| *offset < ingest.limit && ingest.expired.is_none())?;
-                let account = Priority(number as u8);
-                Some(match self.readers.is_suspended(&partition, account) {
-                    true => (offset, budget.has_ample_room(&partition, account)),
-                    false => (offset, budget.has_room(&partition, account)),
-                })
-            });
-            plans.push((partition, plan));
+            let next = ingest.cursor.next();
+            if next >= ingest.limit || ingest.expired.is_some() {
+                stop.push(partition);
+            } else if self.readers.main.reaches(&partition, (next, READ_ON_OFFSETS)) {
+                continue;
+            } else if ingest.can_read((budget, hints), self.suspended.contains(&partition), now) {
+                self.suspended.remove(&partition);
+                start.push((partition, next));
+            } else {
+                self.waiting.insert(partition.clone());
+                stop.push(partition);
+            }
         }
-        self.waiting = self.readers.apply_plans(&plans)?;
-        Ok(())
+        self.readers.main.stop(&stop)?;
+        Ok(self.readers.main.start(start)?)
     }
 
-    /// Fills the batches for one call to Redis. Returns true if it stopped only because the call is
-    /// full.
+    /// Reads for one call to Redis. Returns true if there is more to read at once.
     pub(super) fn read(&mut self) -> anyhow::Result<bool> {
-        let Some((budget, _)) = &mut self.budget else { return Ok(false) };
+        let Some(Room { budget, hints, .. }) = &mut self.room else { return Ok(false) };
         let batch_bytes = budget.batch_bytes().min(self.call_bytes).max(1);
         let (queue, tracer, now) = (&**self.queue, &self.tracer, self.store.now());
-        let mut context =
-            ReadContext { queue, tracer, writer: &mut self.writer, budget, batch_bytes, now };
-        let (mut bytes, mut more) = (0, false);
+        let mut context = ReadContext { queue, tracer, budget, hints, batch_bytes, now };
+        let mut call = CallSize::new(self.call_bytes);
         self.restoring.retain(|partition| {
             let Some(ingest) = self.ingests.get_mut(partition) else { return false };
-            if bytes < self.call_bytes {
-                bytes += ingest.stage_copies(self.call_bytes - bytes, &context);
+            if !call.is_full() {
+                call.add(ingest.pass_copies(&mut context), 0);
                 self.touched.insert(partition.clone());
             }
             ingest.expired.is_some()
         });
-        for (number, consumer) in self.readers.by_priority.iter_mut().enumerate() {
-            let Some(consumer) = consumer else { continue };
-            let (account, stalled) = (Priority(number as u8), consumer.stalled.take());
-            let (mut records, mut passes) = (0, 0);
-            while let Some(partition) = consumer.reader.next_partition() {
-                let (Some(ingest), Some(position)) =
-                    (self.ingests.get_mut(&partition), consumer.positions.get_mut(&partition))
-                else {
-                    consumer.reader.read(|_| true);
-                    continue;
-                };
-                if !context.budget.has_room(&partition, account) {
-                    let since = stalled.filter(|_| passes == 0).unwrap_or_else(Instant::now);
-                    let holds_up_others = || {
-                        consumer
-                            .positions
-                            .keys()
-                            .any(|other| context.budget.has_room(other, account))
-                    };
-                    if since.elapsed() < STALL_LIMIT || !holds_up_others() {
-                        consumer.stalled = Some(since);
-                        break;
-                    }
-                    consumer.stop(std::slice::from_ref(&partition))?;
-                    consumer.suspended.insert(partition.clone());
-                    self.touched.insert(partition);
-                    continue;
-                }
-                // Every reader gets at least one pass, so that a long search for urgent records
-                // cannot starve the other readers.
-                if passes > 0
-                    && (bytes >= self.call_bytes
-                        || records >= CALL_RECORDS
-                        || passes >= CALL_PASSES)
+
+        let (stalled, mut has_read) = (self.stalled.take(), false);
+        while let Some((partition, reader, position)) = self.readers.main.next() {
+            let ingest =
+                self.ingests.get_mut(&partition).expect("a forgotten partition is stopped");
+            if !ingest.can_read((context.budget, hints), false, now) {
+                let since = stalled.filter(|_| !has_read).unwrap_or_else(Instant::now);
+                let can_read =
+                    |other| self.ingests[other].can_read((context.budget, hints), false, now);
+                if since.elapsed() < STALL_LIMIT
+                    || !self.readers.main.positions.keys().any(can_read)
                 {
-                    more = true;
+                    self.stalled = Some(since);
                     break;
                 }
-                let passed = ingest.pass(&mut consumer.reader, position, &mut context);
-                (bytes, records, passes) =
-                    (bytes + passed.bytes, records + passed.records, passes + 1);
-                match passed.error {
-                    Some(ReadError::Failed(why)) => self.problems.fail(&partition, why),
-                    Some(stop) => {
-                        consumer.stop(std::slice::from_ref(&partition))?;
-                        if ingest.moved {
-                            self.touched.insert(partition.clone());
-                        }
-                        match stop {
-                            ReadError::NewLeader(epoch) => {
-                                self.problems.new_leaders.insert(partition, epoch);
-                            }
-                            _ => self.problems.out_of_range.push(partition),
-                        }
-                        continue;
-                    }
-
-                    None => self.problems.clear(&partition),
-                }
+                self.readers.main.stop([&partition])?;
+                self.suspended.insert(partition.clone());
                 self.touched.insert(partition);
+                continue;
+            }
+            if call.is_full() {
+                return Ok(true);
+            }
+            let passed = ingest.pass((reader, &mut self.writer), position, &mut context);
+            call.add(passed.bytes, passed.records);
+            has_read |= passed.records > 0;
+            // A partition whose log has changed is not started again before that is looked into.
+            if ingest.moved || matches!(passed.error, None | Some(ReadError::Failed(_))) {
+                self.touched.insert(partition.clone());
+            }
+            match passed.error {
+                None => self.problems.clear(&partition),
+                Some(ReadError::Failed(why)) => self.problems.fail(&partition, why),
+                Some(ReadError::NewLeader(epoch)) => {
+                    self.readers.main.stop([&partition])?;
+                    self.problems.new_leaders.insert(partition, epoch);
+                }
+                Some(ReadError::OutOfRange) => {
+                    self.readers.main.stop([&partition])?;
+                    self.problems.out_of_range.push(partition);
+                }
             }
         }
-        Ok(more)
+        Ok(false)
     }
 
     /// Works out which partitions have more records coming, for which the prioritizer holds back
     /// lower priorities. It trusts that for only one lease, so it is told again with each `check`.
     pub(super) fn update_more_coming(&mut self, check: bool) {
-        let (Some((budget, _)), false) = (&self.budget, self.queue.rules.topics.is_empty()) else {
+        let (Some(Room { budget, hints, .. }), false) =
+            (&self.room, self.queue.rules.topics.is_empty())
+        else {
             return;
         };
-        let rules = &self.queue.rules;
-        let has_mixed_accounts =
-            self.cursor_rules.single_cursor && (rules.header.is_some() || rules.field.is_some());
+        let (has_mixed_batches, now) = (self.queue.rules.differ_within_topic(), self.store.now());
         for ingest in self.ingests.values_mut() {
-            let partition = &ingest.partition;
-            let account = self.queue.rules.of_topic(&partition.topic);
-            let next = ingest.cursors.next_by_account(&partition.topic)[account.index()];
-            let is_unread = |next| {
-                ingest.end != Some(next)
-                    && next < ingest.limit
-                    && self.readers.known_end(partition).is_none_or(|end| next < end)
-            };
-            let can_read = budget.has_room(partition, account)
-                && !self.readers.is_suspended(partition, account);
+            let (partition, next) = (&ingest.partition, ingest.cursor.next());
+            let is_unread = ingest.end != Some(next)
+                && next < ingest.limit
+                && self.readers.main.known_end(partition).is_none_or(|end| next < end);
+            let can_read =
+                ingest.can_read((budget, hints), false, now) && !self.suspended.contains(partition);
             if std::mem::replace(&mut ingest.could_read, can_read) != can_read && can_read {
                 ingest.last_read = std::time::Instant::now();
             }
             // Lower priorities wait no longer than a lease for a reader that gets nothing. They
             // also don't wait for a topic that has no room if their own messages may be what fills
             // it, since that would deadlock.
-            let more_coming = next.is_some_and(is_unread)
-                && (can_read || !has_mixed_accounts)
+            let more_coming = is_unread
+                && (can_read || !has_mixed_batches)
                 && !self.problems.has(partition)
                 && ingest.last_read.elapsed() < self.queue.lease;
             if std::mem::replace(&mut ingest.more_coming, more_coming) != more_coming

@@ -72,6 +72,8 @@ pub(super) struct Dispatcher {
     given_up: Vec<MessageHandle>,
     recalls: Vec<Recall>,
     unread: UnreadTopics,
+    /// The most urgent priority of which a backlog is set aside and being fetched.
+    fetching: Option<Priority>,
     lease: Duration,
     min_window: usize,
     /// When Redis last named the fronts of the lanes, and when that last showed a run to be claimed.
@@ -137,6 +139,10 @@ impl Dispatcher {
     ) {
         let unread = unread.filter(|_| self.weights.is_none());
         self.unread.set(partition, unread.map(|priority| (priority, now + self.lease)));
+    }
+
+    pub fn set_fetching(&mut self, priority: Option<Priority>) {
+        self.fetching = priority;
     }
 
     pub fn note_report(&mut self, report: &Report, now: Timestamp) {
@@ -216,7 +222,8 @@ impl Dispatcher {
     /// not go on with others that would have come after those.
     fn claim_limits(&self) -> ClaimLimits {
         let Some(weights) = &self.weights else {
-            let lowest_priority = self.backlogs().chain(self.unread.most_urgent()).min();
+            let lowest_priority =
+                self.backlogs().chain(self.unread.most_urgent()).chain(self.fetching).min();
             return ClaimLimits { lowest_priority, interleave_to: None };
         };
         let coming = self.backlogs().filter(|&priority| !weights.is_exhausted(priority));

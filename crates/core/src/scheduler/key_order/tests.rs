@@ -1,4 +1,4 @@
-use super::super::fixtures::{entry, settings, stage};
+use super::super::fixtures::{NOW, entry, settings, stage};
 use super::*;
 use crate::IndexEntry;
 
@@ -26,7 +26,7 @@ impl Keys {
     }
 
     fn ready(&mut self) -> Vec<(MessageHandle, Priority)> {
-        self.order.advance(&mut self.table, &self.unsettled).ready
+        self.order.advance(&mut self.table, &self.unsettled, NOW).ready
     }
 
     fn publish(&mut self, (first, priority): (MessageHandle, Priority)) -> u32 {

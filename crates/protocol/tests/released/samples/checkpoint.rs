@@ -12,7 +12,7 @@ use super::{
 
 pub fn all() -> Vec<FormatSample> {
     let mut older = state();
-    older.unfinished.by_cursor[0] = Offsets::from_start(10);
+    older.unfinished.offsets = Offsets::from_start(10);
     Arc::make_mut(&mut older.histories).insert(13, RetryState::default().into());
     let change = state().change_since(&older);
     let entry =
@@ -89,7 +89,7 @@ fn parked() -> [FormatSample; 4] {
     let query =
         ParkedQuery { id: Token(7), partition: partition(), generation: 4, offsets, log_start: 9 };
     let page =
-        ParkedPage { messages: vec![(message.clone(), (PAYLOAD, 100, 200))], next: Some(30) };
+        ParkedPage { messages: vec![(message.clone(), Some((PAYLOAD, 100, 200)))], next: Some(30) };
     let mut payload = Vec::new();
     record().write(&mut payload);
     [

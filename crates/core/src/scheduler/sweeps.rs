@@ -1,0 +1,301 @@
+//! Has the ingestors fetch the payloads of messages that are set aside, ahead of the workers.
+//!
+//! A sweep is a list of offsets of one partition, which its ingestor reads again and stages. It is
+//! open until each of them has been answered. Sweeps exist only in this prioritizer's term: the next
+//! one starts its own, and takes any late answer as a payload like another.
+//!
+//! An account is one priority's share of `max_staged`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::eviction::EvictionContext;
+use super::holds::Holds;
+use super::index::SweepKind;
+use super::partitions::PartitionHandle;
+use crate::{
+    Budget, Decisions, Hints, Offset, PartitionHints, Priority, SetAsideEntry, Sweep, Timestamp,
+    Token,
+};
+
+/// Delayed messages are fetched ahead once the first of them is due within this time.
+const PREFETCH_LEAD: Duration = Duration::from_secs(60);
+/// How often the delayed messages to fetch are chosen, and from about how many entries.
+const PREFETCH_INTERVAL: Duration = Duration::from_secs(1);
+const PREFETCH_SAMPLES: u64 = 16_384;
+
+#[derive(Debug)]
+struct OpenSweep {
+    id: Token,
+    /// Its lowest and its highest offset.
+    span: (Offset, Offset),
+}
+
+#[derive(Debug, Default)]
+struct PartitionSweeps {
+    open: BTreeMap<SweepKind, OpenSweep>,
+    /// When its ingestor last answered, or got a sweep while it had none.
+    heard_at: Timestamp,
+    /// It has not answered for a lease. Its sweeps then have one entry, and so take no room from
+    /// the other partitions.
+    is_silent: bool,
+    /// The value of [`Sweeps::started`] after its last sweep, by which partitions take turns.
+    turn: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Sweeps {
+    random: fastrand::Rng,
+    partitions: BTreeMap<PartitionHandle, PartitionSweeps>,
+    started: u64,
+    /// The delayed messages that are due by this time are being fetched.
+    horizon: Option<Timestamp>,
+    horizon_chosen_at: Timestamp,
+    /// What Redis has, if this prioritizer has written it.
+    hints: Option<Hints>,
+    changes: Vec<(Token, Option<Sweep>)>,
+    deadline: Option<Timestamp>,
+}
+
+impl Sweeps {
+    pub fn new(seed: u64) -> Self {
+        let (partitions, started, horizon, horizon_chosen_at, hints, changes, deadline) =
+            Default::default();
+        let random = fastrand::Rng::with_seed(seed);
+        Self { random, partitions, started, horizon, horizon_chosen_at, hints, changes, deadline }
+    }
+
+    pub fn note_answer(&mut self, partition: PartitionHandle, now: Timestamp) {
+        if let Some(sweeps) = self.partitions.get_mut(&partition) {
+            (sweeps.heard_at, sweeps.is_silent) = (now, false);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        self.deadline
+    }
+
+    /// Cancels the sweeps that nobody answers, and makes room for the next delayed messages.
+    pub fn prepare(&mut self, cx: &mut EvictionContext<'_>) {
+        for (&partition, sweeps) in &mut self.partitions {
+            // The clock may have been set back.
+            sweeps.heard_at = sweeps.heard_at.min(cx.now);
+            if sweeps.silent_at(cx.settings.lease).is_some_and(|time| time <= cx.now) {
+                sweeps.is_silent = true;
+                for (kind, OpenSweep { id, span }) in std::mem::take(&mut sweeps.open) {
+                    cx.table.partitions.index_mut(partition).cancel_sweep(kind, span, cx.now);
+                    self.changes.push((id, None));
+                }
+                cx.evict_waiting(partition);
+            }
+        }
+        self.horizon_chosen_at = self.horizon_chosen_at.min(cx.now);
+        if self.next_horizon(cx).is_some_and(|time| time <= cx.now) {
+            self.choose_horizon(cx);
+        }
+    }
+
+    /// Starts the sweeps that there is room for, and adds them and the hints to the decisions.
+    /// Returns the most urgent priority that has a backlog on its way, which lower ones wait for.
+    pub fn plan(
+        &mut self,
+        cx: &mut EvictionContext<'_>,
+        holds: &Holds,
+        decisions: &mut Decisions,
+    ) -> Option<Priority> {
+        self.close_answered(cx);
+        let mut hints = Hints::default();
+        if !self.partitions.is_empty() {
+            let mut budget = cx.storage.budget(cx.table, cx.settings);
+            for priority in cx.settings.rules.priorities() {
+                hints.reserved.push(self.fetch_due(cx, holds, &mut budget, priority));
+            }
+            self.fetch_ahead(cx, holds, &budget);
+        }
+
+        let mut backlog = None::<Priority>;
+        for (&partition, sweeps) in &self.partitions {
+            let state = &cx.table.partitions[partition];
+            let (runnable, ordered) = (state.index.runnable_levels(), state.index.ordered_levels());
+            let is_coming = |&priority: &Priority| {
+                runnable.contains(priority)
+                    && sweeps.open.contains_key(&SweepKind::Due(priority))
+                    && !sweeps.is_silent
+            };
+            backlog = cx.settings.rules.priorities().filter(is_coming).chain(backlog).min();
+            let (epoch, sweeps) =
+                (state.position.epoch, sweeps.open.values().map(|of| of.id).collect());
+            let of_partition = PartitionHints { epoch, runnable, ordered, sweeps };
+            hints.partitions.insert(state.position.partition.clone(), of_partition);
+        }
+        if self.hints.as_ref() != Some(&hints) {
+            decisions.hints = Some(self.hints.insert(hints).clone());
+        }
+        decisions.sweeps = std::mem::take(&mut self.changes);
+        let silences = self.partitions.values().filter_map(|of| of.silent_at(cx.settings.lease));
+        self.deadline = silences.chain(self.next_horizon(cx)).min();
+        backlog
+    }
+
+    fn close_answered(&mut self, cx: &EvictionContext<'_>) {
+        let partitions = &cx.table.partitions;
+        partitions
+            .indexed()
+            .for_each(|partition| _ = self.partitions.entry(partition).or_default());
+        self.partitions.retain(|&partition, sweeps| {
+            let index = &partitions[partition].index;
+            let answered = sweeps.open.extract_if(.., |&kind, _| index.in_sweep(kind).entries == 0);
+            self.changes.extend(answered.map(|(_, sweep)| (sweep.id, None)));
+            !index.is_empty()
+        });
+    }
+
+    /// Starts sweeps at one priority, and returns the bytes that the ingestors must keep free.
+    fn fetch_due(
+        &mut self,
+        cx: &mut EvictionContext<'_>,
+        holds: &Holds,
+        budget: &mut Budget,
+        priority: Priority,
+    ) -> u64 {
+        let (kind, share) = (SweepKind::Due(priority), budget.share());
+        let (mut reserved, mut held, mut waiting) = (0, 0, Vec::new());
+        for (&partition, sweeps) in &self.partitions {
+            let state = &cx.table.partitions[partition];
+            let (name, coming) = (&state.position.partition, state.index.in_sweep(kind).bytes);
+            budget.spend(name, priority, coming);
+            reserved += coming;
+            let limit = holds.pauses().limit(name);
+            let wants_one = state.index.wants_sweep(priority) && limit > 0;
+            if coming > 0 || wants_one {
+                held += budget.held_by(name, priority);
+            }
+            if coming == 0 && wants_one {
+                waiting.push((sweeps.turn, partition, limit, sweeps.is_silent));
+            }
+        }
+        waiting.sort_unstable();
+        let mut lacks_room = false;
+        for (_, partition, limit, is_silent) in waiting {
+            let state = &mut cx.table.partitions[partition];
+            let name = state.position.partition.clone();
+            // Each sweep may cost a seek, so it waits for enough room to be worth one. It leaves
+            // some for the records that the ingestors read meanwhile.
+            if budget.is_full(priority) || !budget.has_ample_room(&name, priority) {
+                lacks_room = true;
+                continue;
+            }
+            let bytes = (share / 8).min(budget.free(priority) - share / 16) * u64::from(!is_silent);
+            state.index.key_limit = state.index.key_limit.min(share / 4).max(1);
+            let staged = |key| cx.keys.bytes_of((partition, key));
+            let entries = state.index.choose_due(priority, (bytes, limit), staged, cx.now);
+            let coming = state.index.in_sweep(kind).bytes;
+            budget.spend(&name, priority, coming);
+            (reserved, held) = (reserved + coming, held + coming);
+            self.start(cx, (partition, kind), priority, entries);
+        }
+        // Otherwise partitions that are staged as they are read would take each byte that is freed.
+        reserved + if lacks_room && held < share / 2 { share / 4 } else { 0 }
+    }
+
+    /// Starts sweeps for the messages that are given up, or that are due by the horizon.
+    fn fetch_ahead(&mut self, cx: &mut EvictionContext<'_>, holds: &Holds, budget: &Budget) {
+        let mut room = self.room_ahead(cx);
+        let is_free =
+            |(_, sweeps): &(_, &PartitionSweeps)| !sweeps.open.contains_key(&SweepKind::Ahead);
+        let free = self.partitions.iter().filter(is_free);
+        let mut free =
+            Vec::from_iter(free.map(|(&of, sweeps)| (sweeps.turn, of, sweeps.is_silent)));
+        free.sort_unstable();
+        for (_, partition, is_silent) in free {
+            let state = &mut cx.table.partitions[partition];
+            let name = &state.position.partition;
+            let (account, limit) =
+                (cx.settings.rules.of_topic(&name.topic), holds.pauses().limit(name));
+            let most = budget.share() / 8 * u64::from(!is_silent);
+            let entries = match self.horizon {
+                _ if state.index.has_given_up() && budget.has_room(name, account) => {
+                    state.index.choose_given_up(most.min(budget.batch_bytes()))
+                }
+                Some(horizon) if room > 0 => {
+                    state.index.choose_delayed(horizon, (most.min(room), limit))
+                }
+                _ => continue,
+            };
+            room = room.saturating_sub(state.index.in_sweep(SweepKind::Ahead).bytes);
+            self.start(cx, (partition, SweepKind::Ahead), account, entries);
+        }
+        if self.partitions.values().all(|sweeps| !sweeps.open.contains_key(&SweepKind::Ahead)) {
+            self.horizon = None;
+        }
+    }
+
+    /// Delayed messages that are fetched ahead may fill three quarters of `max_parked`.
+    fn room_ahead(&self, cx: &EvictionContext<'_>) -> u64 {
+        let coming = |&of| cx.table.partitions[of].index.in_sweep(SweepKind::Ahead).bytes;
+        let used = cx.storage.parked_bytes() + self.partitions.keys().map(coming).sum::<u64>();
+        (cx.settings.limits.parked / 4 * 3).saturating_sub(used)
+    }
+
+    fn next_horizon(&self, cx: &EvictionContext<'_>) -> Option<Timestamp> {
+        let partitions = &cx.table.partitions;
+        let soonest =
+            partitions.indexed().filter_map(|of| partitions[of].index.soonest_due()).min()?;
+        let near = Timestamp(soonest.0.saturating_sub(PREFETCH_LEAD.as_millis() as u64));
+        Some(near.max(self.horizon_chosen_at + PREFETCH_INTERVAL))
+    }
+
+    /// Finds the time by which half of `max_parked` falls due, and has those messages take the place
+    /// of staged ones that are due later. Due times may be scattered all over a partition, so that
+    /// each sweep reads all of it. Fetching this much at once keeps such sweeps rare.
+    fn choose_horizon(&mut self, cx: &mut EvictionContext<'_>) {
+        self.horizon_chosen_at = cx.now;
+        let (partitions, max_parked) = (&cx.table.partitions, cx.settings.limits.parked);
+        let indexes = || partitions.indexed().map(|partition| &partitions[partition].index);
+        let stride =
+            indexes().map(|index| index.counts().0).sum::<u64>().div_ceil(PREFETCH_SAMPLES).max(1);
+        let samples = indexes().flat_map(|index| index.sample(stride as usize));
+        let mut samples = Vec::from_iter(samples.filter(|(due, _)| *due > cx.now));
+        samples.sort_unstable();
+        let (mut horizon, mut bytes) = (cx.now + PREFETCH_LEAD, 0);
+        for (due, size) in samples {
+            (horizon, bytes) = (due, bytes + size * stride);
+            if bytes >= max_parked / 2 {
+                break;
+            }
+        }
+        let wanted = bytes.min(max_parked / 2);
+        cx.evict_parked(max_parked / 4 * 3 - wanted.min(max_parked / 4 * 3), horizon);
+        // What was just set aside still counts, so it makes room only for the next choice.
+        if self.room_ahead(cx) >= (wanted / 2).max(1) {
+            self.horizon = Some(horizon);
+        }
+    }
+
+    fn start(
+        &mut self,
+        cx: &EvictionContext<'_>,
+        (partition, kind): (PartitionHandle, SweepKind),
+        account: Priority,
+        entries: Vec<SetAsideEntry>,
+    ) {
+        let Some((first, last)) = entries.first().zip(entries.last()) else { return };
+        let (id, span) = (Token(self.random.u64(1..)), (first.offset, last.offset));
+        let sweeps = self.partitions.entry(partition).or_default();
+        if sweeps.open.is_empty() {
+            sweeps.heard_at = cx.now;
+        }
+        self.started += 1;
+        sweeps.turn = self.started;
+        sweeps.open.insert(kind, OpenSweep { id, span });
+        let rules = &cx.settings.rules;
+        let (account, levels) = (rules.name(account).to_owned(), rules.levels.clone());
+        self.changes.push((id, Some(Sweep { account, levels, entries })));
+    }
+}
+
+impl PartitionSweeps {
+    fn silent_at(&self, lease: Duration) -> Option<Timestamp> {
+        (!self.open.is_empty() && !self.is_silent).then(|| self.heard_at + lease)
+    }
+}
