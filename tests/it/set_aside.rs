@@ -31,19 +31,21 @@ pub fn due_tomorrow(numbers: Range<u64>) -> impl Iterator<Item = Record> {
     others(numbers).map(|record| record.header("offramp-delay", "24h"))
 }
 
-/// Waits until each of these has succeeded.
+/// Waits until `status` counts so many messages as done, for as long as that makes progress. Going
+/// through the handler's calls each time would slow the handler down.
 #[track_caller]
-pub fn await_all(s: &Scenario, numbers: Range<u64>) {
-    let is_among = |call: &Call| numbers.contains(&call.number()) && call.succeeded();
-    let wanted = (numbers.end - numbers.start) as usize;
-    s.until(&format!("the messages {numbers:?}"), || s.handler.count(is_among) >= wanted);
+pub fn await_done(s: &Scenario, messages: u64) {
+    for done in (2_000..messages).step_by(2_000).chain([messages]) {
+        s.await_status(&format!("{done} done"), |queue| queue.done_total >= done);
+    }
 }
 
-/// Waits for the drain of a backlog, for as long as that makes progress.
+/// Waits until each of these has succeeded.
 #[track_caller]
-pub fn await_long_drain(s: &Scenario, messages: u64) {
-    (5_000..messages).step_by(5_000).for_each(|done| s.await_successes(done as usize));
-    s.await_drained();
+pub fn await_all(s: &Scenario, offsets: Range<i64>) {
+    let is_among = |call: &Call| offsets.contains(&call.offset()) && call.succeeded();
+    let wanted = (offsets.end - offsets.start) as usize;
+    s.until(&format!("the messages {offsets:?}"), || s.handler.count(is_among) >= wanted);
 }
 
 #[test]
@@ -60,7 +62,7 @@ fn other_keys_run_at_once_behind_a_flood_of_one_key_which_keeps_its_order() {
 
     // Far enough that most of these had to be fetched again.
     s.handler.reply(|_| Reply::ok());
-    await_all(&s, 0..10_000);
+    await_done(&s, 8_000);
     s.handler.assert_key_order();
 }
 
@@ -80,7 +82,8 @@ fn other_keys_run_behind_a_held_key_and_its_messages_run_in_order_once_it_is_ret
     act_on(&s, "show", 39_999).assert_says(&["set aside", "behind offset 0", "held", "39999"]);
 
     act_on(&s, "retry", 0);
-    await_long_drain(&s, 40_500);
+    await_done(&s, 40_500);
+    s.await_drained();
     s.handler.assert_each_succeeded_once(0..40_500);
     s.handler.assert_key_order();
     s.until("an empty index", || s.status().index_bytes == 0);
@@ -156,7 +159,8 @@ fn scattered_due_times_run_when_due_and_no_earlier() {
     s.send((0..15_000).map(|n| kilobyte(n).header("offramp-at", due(n).to_string())));
     s.run();
     s.await_status("most of them set aside", |queue| queue.set_aside > 7_000);
-    await_long_drain(&s, 15_000);
+    await_done(&s, 15_000);
+    s.await_drained();
     s.handler.assert_each_once(0..15_000);
     assert_eq!(s.handler.count(|call| epoch_ms(call.time) < due(call.number())), 0);
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::common::{act_on, await_next_commits, epoch_ms, seconds};
 use crate::set_aside::{
-    await_all, await_long_drain, due_tomorrow, kilobyte, of_key, others, small_budgets,
+    await_all, await_done, due_tomorrow, kilobyte, of_key, others, small_budgets,
 };
 
 /// Its budgets hold about 1,000 records each, and the first call of message 0 holds its key.
@@ -41,7 +41,7 @@ fn a_backlog_drains_once_and_in_order_through_killed_ingestors_and_prioritizers(
     s.await_status("most of them set aside", |queue| queue.set_aside > 14_000);
     s.run_only("worker");
     for round in 0..6 {
-        s.await_successes(2_000 * (round + 1));
+        await_done(&s, 2_000 * (round as u64 + 1));
         let (service, process) = &mut victims[round % 2];
         std::mem::replace(process, s.run_only(service)).kill();
     }
@@ -66,7 +66,8 @@ fn losing_redis_again_and_again_repeats_nothing_that_ran_among_the_backlog() {
         assert_eq!(s.await_problem("key_held").offset, Some(0));
     }
     act_on(&s, "retry", 0);
-    await_long_drain(&s, 12_000);
+    await_done(&s, 6_000);
+    s.await_drained();
     s.handler.assert_each_succeeded_once(0..12_000);
     s.handler.assert_key_order();
 }
@@ -138,7 +139,7 @@ fn parked_messages_that_are_set_aside_outlive_retention() {
     s.await_problem("key_held");
     await_parked(&s, 7_999);
     act_on(&s, "retry", 0);
-    await_all(&s, 0..5_000);
+    await_done(&s, 5_000);
     s.handler.assert_each_succeeded_once((0..5_000).chain([7_000]));
     s.handler.assert_key_order();
     assert!(s.status().problem("retention_loss").is_none());

@@ -170,6 +170,11 @@ impl Budget {
         self.staged < self.limits.staged + self.limits.staged / 4
     }
 
+    /// Whether nothing more may be set aside until the prioritizer has caught up, which is soon.
+    pub fn awaits_prioritizer(&self) -> bool {
+        self.announced >= MAX_ANNOUNCED
+    }
+
     /// Keeps these bytes of each account free.
     pub fn reserve(&mut self, bytes: &[u64]) {
         self.used.iter_mut().zip(bytes).for_each(|(used, bytes)| *used += bytes);
@@ -204,7 +209,7 @@ impl Budget {
     }
 
     pub(crate) fn may_set_aside(&self) -> bool {
-        !self.is_index_full() && self.announced < MAX_ANNOUNCED
+        !self.is_index_full() && !self.awaits_prioritizer()
     }
 
     /// The last eighth of `max_parked` is left for messages that fail.

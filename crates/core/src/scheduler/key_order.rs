@@ -30,6 +30,7 @@ type ChainKey = (PartitionHandle, u64);
 
 /// What is published of a chain does not cross a multiple of this many offsets. All keys then move
 /// through a partition together, and a worker finds its payloads in a few neighbouring batches.
+/// A few messages that an urgent one waits for are exempt.
 const OFFSET_SPAN: Offset = 1 << 14;
 const MAX_PUBLISHED_BYTES: u32 = 1 << 20;
 /// How many messages of a chain are published together at first, and at most.
@@ -58,6 +59,8 @@ struct Chain {
     /// How many may be published together. A worker fetches them all, but gives back those that it
     /// has not reached after a quarter of a second, so this follows how many it does reach.
     limit: u32,
+    /// They have the priority of a later message that was set aside, and so could not go with them.
+    is_cut_short: bool,
     /// The priority with which the dispatcher was last told of the first message.
     offered_as: Option<(MessageHandle, Priority)>,
     /// How to take back the run that its published messages are in.
@@ -102,7 +105,7 @@ pub(super) struct KeyChanges {
     pub ready: Vec<(MessageHandle, Priority)>,
     /// Likewise those that wait for nothing but their release under at-most-once.
     pub awaiting_commit: Vec<(MessageHandle, Priority)>,
-    /// Runs that hold a chain which has since become more urgent.
+    /// Runs that hold a chain which has since become more urgent, or has got its urgent message.
     pub recalls: Vec<Recall>,
 }
 
@@ -306,7 +309,11 @@ impl KeyOrder {
                     if state == MessageState::Following {
                         table.set_state(first, MessageState::Published);
                     }
-                    changes.recalls.extend(chain.recall.take_if(|run| priority < run.priority));
+                    // Published whole, it leaves no gap in which a worker takes less urgent work.
+                    let is_whole = chain.is_cut_short && chain.set_aside.is_none();
+                    changes
+                        .recalls
+                        .extend(chain.recall.take_if(|run| is_whole || priority < run.priority));
                 }
                 MessageState::Ready if chain.offered_as == Some((first, priority)) => {}
                 _ if state.waits_only_for_key() => {
@@ -360,6 +367,9 @@ impl KeyOrder {
         let span = table.batch(first.batch).first_offset / OFFSET_SPAN;
         // Messages after the last one of the chain's priority have no right to that priority.
         let is_lent = chain.set_aside.is_some_and(|(_, lent)| lent == priority);
+        let borrows = table.get(first).priority != priority;
+        chain.is_cut_short = borrows && is_lent;
+        let ignores_span = borrows && chain.messages.len() <= FIRST_LIMIT as usize;
         let (mut urgent, mut bytes) =
             (if is_lent { u32::MAX } else { chain.priorities[priority.index()] }, 0);
         for &message in chain.messages.iter().take(if is_single { 1 } else { chain.limit as usize })
@@ -368,7 +378,7 @@ impl KeyOrder {
             let fits = urgent > 0
                 && bytes < MAX_PUBLISHED_BYTES
                 && !chain.stops_before(table, message)
-                && table.batch(message.batch).first_offset / OFFSET_SPAN == span;
+                && (ignores_span || table.batch(message.batch).first_offset / OFFSET_SPAN == span);
             let state = match message == first {
                 true => MessageState::Published,
                 false

@@ -333,7 +333,11 @@ impl Scheduler {
         let (priorities, may_have_past) =
             (self.settings.rules.translate(levels), self.may_have_past(partition));
         self.totals.staged += entries.len() as u64;
-        for &entry in entries {
+        for (number, &entry) in entries.iter().enumerate() {
+            if number % 256 == 0 {
+                let next = entries[number..].iter().take(256);
+                self.table.partitions[partition].index.warm_keys(next.map(|entry| entry.key));
+            }
             let history = may_have_past
                 .then(|| self.restored_history((partition, entry.offset), entry.due, now))
                 .flatten();

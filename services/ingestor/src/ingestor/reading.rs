@@ -63,9 +63,8 @@ impl IngestorService<'_> {
                 let since = stalled.filter(|_| !has_read).unwrap_or_else(Instant::now);
                 let can_read =
                     |other| self.ingests[other].can_read((context.budget, hints), false, now);
-                if since.elapsed() < STALL_LIMIT
-                    || !self.readers.main.positions.keys().any(can_read)
-                {
+                let is_brief = since.elapsed() < STALL_LIMIT || context.budget.awaits_prioritizer();
+                if is_brief || !self.readers.main.positions.keys().any(can_read) {
                     self.stalled = Some(since);
                     break;
                 }

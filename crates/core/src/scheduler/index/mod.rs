@@ -34,6 +34,8 @@ struct KeyEntries {
     first: Offset,
     last: Offset,
     count: u32,
+    /// No entry is less urgent than this.
+    least_urgent: Priority,
     /// They all wait for a time or an operator.
     is_parked: bool,
     is_changed: bool,
@@ -95,6 +97,13 @@ impl PartitionIndex {
         if self.order.chain_key(entry.key).is_none() {
             self.place_unordered(entry.offset, now);
         }
+    }
+
+    /// Brings these keys into the processor's cache. With a million keys each look-up waits for
+    /// memory, and in a loop that does nothing else many of them wait at the same time.
+    pub fn warm_keys(&self, keys: impl Iterator<Item = u64>) {
+        let lists = keys.filter_map(|key| self.keys.get(&self.order.chain_key(key)?));
+        std::hint::black_box(lists.fold(0, |all, list| all ^ list.count));
     }
 
     /// Returns `None` if there is no such entry, and otherwise its history, if it has one.
@@ -175,6 +184,7 @@ impl PartitionIndex {
             first: offset,
             last: offset,
             count: 0,
+            least_urgent: entry.priority,
             is_parked: false,
             is_changed: false,
         };
@@ -182,6 +192,12 @@ impl PartitionIndex {
         let before = *list;
         (list.first, list.last) = (list.first.min(offset), list.last.max(offset));
         list.count += 1;
+        // A new last entry lends its priority to all that are less urgent.
+        list.least_urgent = if offset > before.last {
+            entry.priority
+        } else {
+            before.least_urgent.max(entry.priority)
+        };
         self.parked += u64::from(list.is_parked);
         self.ordered[entry.priority.index()] += 1;
         let (previous, next) = match before {
@@ -208,8 +224,10 @@ impl PartitionIndex {
         }
         match previous {
             Some(at) => {
-                let previous = self.pages.update(at, |item| item.links[ON] = distance(Some(at)));
-                self.lend(key, previous, urgency);
+                self.pages.set_link(at, ON, distance(Some(at)));
+                if before.least_urgent > urgency {
+                    self.lend(key, self.pages.get(at).expect("it is linked"), urgency);
+                }
             }
             None => self.note_change(key),
         }
@@ -220,9 +238,7 @@ impl PartitionIndex {
         let (previous, next) = (self.neighbour(item, BACK), self.neighbour(item, ON));
         let between = previous.zip(next).map_or(0, |(previous, next)| distance(previous, next));
         for (other, side) in [(previous, ON), (next, BACK)] {
-            other
-                .into_iter()
-                .for_each(|at| _ = self.pages.update(at, |of| of.links[side] = between));
+            other.into_iter().for_each(|at| self.pages.set_link(at, side, between));
         }
         self.ordered[item.entry.priority.index()] -= 1;
         let list = self.keys.get_mut(&key).expect("an ordered entry is listed under its key");

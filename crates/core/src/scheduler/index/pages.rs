@@ -125,6 +125,9 @@ impl Page {
     #[inline]
     fn search(&self, offset: Offset) -> Result<usize, usize> {
         let place = (offset % IndexPage::OFFSETS) as u16;
+        if self.slots.len() == IndexPage::OFFSETS as usize {
+            return Ok(place.into());
+        }
         let guess = usize::from(place.wrapping_sub(self.slots.first().map_or(0, |of| of.place())));
         match self.slots.get(guess) {
             Some(slot) if slot.place() == place => Ok(guess),
@@ -252,6 +255,19 @@ impl Pages {
             }
         }
         new
+    }
+
+    /// Unlike [`Self::update`] this reads nothing of the entry, which is seldom in the cache.
+    #[inline]
+    pub fn set_link(&mut self, offset: Offset, side: usize, distance: u32) {
+        let page = self.pages.get_mut(&number_of(offset)).expect("the entry is in the index");
+        let position = page.search(offset).expect("the entry is in the index");
+        match page.links.0.get_mut(position) {
+            Some(links) => links[side] = distance,
+            None => {
+                page.links.set(position, std::array::from_fn(|n| distance * u32::from(n == side)))
+            }
+        }
     }
 
     #[inline]
