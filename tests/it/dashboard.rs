@@ -6,6 +6,7 @@ use offramp_tests::{Browser, Handler, Kafka, Record, Reply, Scenario, web};
 
 use crate::common::park_failures;
 use crate::console::{await_console, console_port};
+use crate::set_aside::{due_tomorrow, small_budgets};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>bold</b>";
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -177,4 +178,19 @@ fn a_thousand_partitions_and_a_hundred_thousand_dead_letters() {
     let polled = web(port, "GET /api/status?partitions=false", &[], "").unwrap().body;
     assert!(polled.len() < 10_000, "{polled}");
     browser.assert_no_script_errors();
+}
+
+#[test]
+fn it_shows_what_is_set_aside_and_names_a_full_index() {
+    let s = small_budgets(Scenario::new());
+    s.set("max_index", "16KiB");
+    let port = console_port(&s);
+    s.send(due_tomorrow(0..20_000));
+    s.run();
+    await_console(&s, port);
+    let browser = Browser::new();
+    browser.open(&format!("http://127.0.0.1:{port}/"));
+    browser.await_text(".problem", "Too much is set aside");
+    browser.click(".queues a", "jobs");
+    browser.await_text("[data-stage='Set aside']", "set aside in Kafka");
 }

@@ -126,6 +126,39 @@ fn with_the_prioritizer_first() {
 
 #[test]
 #[ignore = "it builds version 0.1.0"]
+fn urgent_messages_that_ran_ahead_of_a_backlog_do_not_run_again() {
+    for loses_redis in [false, true] {
+        let s = Scenario::new();
+        s.set("order", "none").set("priority.header", "priority").set("max_staged", "1MiB");
+        let is_urgent = |number: u64| number.is_multiple_of(10);
+        let record = |n| {
+            Record::numbered(n).padded(1_000).priority(if is_urgent(n) { "high" } else { "low" })
+        };
+        s.send((0..4_000).map(record));
+        let low = s.handler.hold(|call| call.priority() == "low");
+        let old = start_old(&s, "offramp", &["run", "--only", "ingestor,prioritizer,committer"]);
+        s.await_status("urgent messages from far ahead", |queue| {
+            queue.priority("high").ready > 200
+        });
+        let worker = start_old(&s, "offramp", &["run", "--only", "worker"]);
+        s.await_status("the urgent ones done", |queue| queue.done_total == 400);
+        // It is killed, so that no call of a low priority succeeds without being reported.
+        worker.kill();
+        old.stop();
+        if loses_redis {
+            s.redis.flush();
+        }
+
+        low.open();
+        s.run();
+        s.await_drained();
+        s.handler.assert_none_lost(0..4_000);
+        assert_eq!(s.handler.count(|call| is_urgent(call.number())), 400);
+    }
+}
+
+#[test]
+#[ignore = "it builds version 0.1.0"]
 fn a_rust_worker_that_was_not_built_again_does_no_harm_even_after_a_loss_of_redis() {
     let s = Scenario::new();
     s.set("handler", json!({ "type": "rust" }));

@@ -7,6 +7,7 @@ use offramp_tests::{Nats, Record, Reply, ScaleEvents, Scenario, free_port, is_al
 use serde_json::json;
 
 use crate::common::{park_failures, seconds};
+use crate::set_aside::{due_tomorrow, others, small_budgets};
 
 /// A queue that may go down to no workers, and soon.
 fn elastic(s: &Scenario) -> Nats {
@@ -168,4 +169,27 @@ fn work_never_waits_for_nats_and_a_late_subscriber_gets_the_current_count() {
     assert!(events.of("worker").iter().all(|scale| scale.backlog > 2000));
     run.await_log("is back");
     gate.open();
+}
+
+#[test]
+fn messages_that_are_set_aside_count_as_work_only_if_they_could_run() {
+    let s = small_budgets(Scenario::new());
+    let nats = elastic(&s);
+    s.set("priority.header", "priority").set("scale.ingestors.min", 0);
+    s.send(due_tomorrow(0..10_000));
+    let (events, port) = (ScaleEvents::subscribe(&nats), free_port());
+    s.run_only("ingestor,prioritizer,committer");
+    let parked =
+        s.await_status("all parked", |q| q.parked + q.set_aside_parked == 10_000).set_aside;
+    s.start(&["run", "--only", "lag-monitor", "--listen", &format!("127.0.0.1:{port}")]);
+    events.await_workers("no workers", |scale| (scale.backlog, scale.desired) == (0, 0));
+    s.until("the gauge", || gauge(port, "offramp_set_aside{") == Some(parked as f64));
+    s.until("an ingestor to be kept", || {
+        let last = events.of("ingestor").pop();
+        last.is_some_and(|scale| scale.desired == 1 && scale.reason.contains("set aside"))
+    });
+
+    s.send(others(10_000..16_000));
+    s.await_status("most of them set aside", |q| q.set_aside - q.set_aside_parked > 4_000);
+    events.await_workers("their backlog", |scale| scale.backlog == 6_000 && scale.desired > 0);
 }
