@@ -41,6 +41,9 @@ struct Arguments {
     /// Spare Redis, the workers and their connections; then nothing may be repeated or lost
     #[arg(long)]
     spare: bool,
+    /// Give the queue budgets so small that the backlog after each fault is set aside
+    #[arg(long)]
+    set_aside: bool,
     /// The program to break; by default, the `offramp` beside this one
     #[arg(long, value_name = "PATH", value_parser = |path: &str| std::fs::canonicalize(path))]
     offramp: Option<PathBuf>,
@@ -61,15 +64,17 @@ impl Mode {
 }
 
 fn main() -> ExitCode {
-    let Arguments { mode, messages, faults, every_ms, seed, spare, offramp } = Arguments::parse();
+    let Arguments { mode, messages, faults, every_ms, seed, spare, set_aside, offramp } =
+        Arguments::parse();
     let (seed, began) = (seed.unwrap_or_else(|| fastrand::u64(..1_000_000)), Instant::now());
-    let (name, flag) = (mode.name(), if spare { " --spare" } else { "" });
+    let (name, flag) =
+        (mode.name(), " --spare".repeat(spare.into()) + &" --set-aside".repeat(set_aside.into()));
     eprintln!(
         "./run chaos --mode {name} --messages {messages} --faults {faults} \
          --every-ms {every_ms} --seed {seed}{flag}"
     );
     let every = Duration::from_millis(every_ms);
-    let world = World::new(mode, spare, offramp);
+    let world = World::new(mode, (spare, set_aside), offramp);
     let struck =
         world.suffer(schedule::draw(seed, faults, every, mode, spare), messages, every * faults);
     world.settle();

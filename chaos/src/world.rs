@@ -43,7 +43,7 @@ pub struct Struck {
 }
 
 impl World {
-    pub fn new(mode: Mode, spare: bool, offramp: Option<PathBuf>) -> Self {
+    pub fn new(mode: Mode, (spare, set_aside): (bool, bool), offramp: Option<PathBuf>) -> Self {
         let (kafka, to_kafka) = Kafka::behind_proxy();
         let builder = Scenario::builder().kafka(kafka).partitions(PARTITIONS);
         let s = offramp.into_iter().fold(builder, |builder, path| builder.offramp(path)).build();
@@ -69,6 +69,12 @@ impl World {
             s.set("handler", json!({ "type": "http", "url": url, "batch": 250 }));
             (Handler::Http(witness), proxy)
         };
+        if set_aside {
+            // A queue with priorities reads past a full budget.
+            s.set("max_staged", "768KiB")
+                .set("max_parked", "64KiB")
+                .set("priority.header", "priority");
+        }
         if spare {
             // A worker that is kept from the CPU for a whole lease has not been spared.
             s.set("lease", "4s");

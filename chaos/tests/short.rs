@@ -40,3 +40,10 @@ fn nothing_repeats_while_redis_and_the_workers_are_spared() {
     chaos("--mode at-least-once --spare --messages 20000")
         .assert_says(&["| 0; 0 first runs out of order; 0 stale keys | 0 |"]);
 }
+
+#[test]
+#[ignore = "starts one more broker"]
+fn nothing_is_lost_or_stale_with_budgets_so_small_that_messages_are_set_aside() {
+    chaos("--mode at-least-once --set-aside --messages 80000")
+        .assert_says(&["| 0; 0 first runs out of order; 0 stale keys |"]);
+}

@@ -31,7 +31,7 @@ fn a_backlog_drains_once_and_in_order_through_killed_ingestors_and_prioritizers(
     let s = Scenario::with_partitions(2);
     s.set("max_staged", "1MiB").set("priority.header", "priority");
     let record = |number: u64| {
-        let level = if number % 997 == 0 { "high" } else { "low" };
+        let level = if number.is_multiple_of(997) { "high" } else { "low" };
         kilobyte(number).key((number % 10).to_string()).partition(number as i32 % 2).priority(level)
     };
     let records = Vec::from_iter((0..16_000).map(record));

@@ -38,6 +38,9 @@ struct Drain {
     process_mib: f64,
 }
 
+/// The drains are of the whole backlog and of a tenth of it. The last figure is the topic in MiB.
+type Round = (Overtaking, [Drain; 2], f64);
+
 pub fn behind(bench: &Bench, ahead: Ahead) -> Vec<Row> {
     let (many, few) = (2 * bench.messages, bench.messages / 5);
     let rounds = bench.rounds(|| {
@@ -52,9 +55,7 @@ pub fn behind(bench: &Bench, ahead: Ahead) -> Vec<Row> {
         Ahead::FarDelays => "far delays",
         Ahead::LowPriority => "low priority in key order",
     };
-    let pairs = |pair: fn(&(Overtaking, [Drain; 2], f64)) -> (f64, f64)| {
-        Vec::from_iter(rounds.iter().map(pair))
-    };
+    let pairs = |pair: fn(&Round) -> (f64, f64)| Vec::from_iter(rounds.iter().map(pair));
     vec![
         Row::ratio(
             &format!(

@@ -36,7 +36,10 @@ fn what_it_waits_for(message: &MessageDetails, is_claimed: bool, now: Timestamp)
             format!("attempt {} is running", attempts.saturating_add(1))
         }
         WaitingFor::Worker if message.staged.is_none() => {
-            format!("waiting its turn at priority {}", message.priority)
+            format!(
+                "waiting its turn at priority {}, after any earlier message of its key",
+                message.priority
+            )
         }
         WaitingFor::Worker => {
             format!("ready at priority {}, and waiting for a worker", message.priority)

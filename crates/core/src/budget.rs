@@ -164,8 +164,8 @@ impl Budget {
         self.used.iter().sum::<u64>() + self.parked >= self.share.min(self.limits.parked) / 2
     }
 
-    /// Whether sweeps may be answered. The prioritizer has made room for them, but while it is down
-    /// each ingestor that starts would answer them again.
+    /// Whether sweeps may be answered. Normally the prioritizer has made room for the answers. But
+    /// while it is down its sweeps stay open, and each restarted ingestor would answer them again.
     pub fn may_fetch(&self) -> bool {
         self.staged < self.limits.staged + self.limits.staged / 4
     }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::{Budget, Levels, Partition, PartitionHints, Priority, Timestamp};
+use crate::{Budget, Levels, Order, Partition, PartitionHints, Priority, Timestamp};
 
 /// A message that is due within this time is not worth setting aside for its delay.
 pub(crate) const DUE_SOON: Duration = Duration::from_secs(1);
@@ -24,10 +24,11 @@ pub enum Placement {
 pub struct Intake {
     /// The accounts in which a record may be staged.
     room: Levels,
-    /// Records of these priorities are not staged if they have a key.
+    /// Records of these priorities are not staged if they are ordered.
     behind_their_keys: Levels,
     /// Nor are records that are due after this.
     latest_due: Timestamp,
+    order: Order,
     may_set_aside: bool,
     reads_past_full: bool,
 }
@@ -39,7 +40,7 @@ impl Intake {
         budget: &Budget,
         (partition, hints): (&Partition, Option<&PartitionHints>),
         (is_catching_up, after_stop): (bool, bool),
-        now: Timestamp,
+        (order, now): (Order, Timestamp),
     ) -> Self {
         let (runnable, ordered) = hints.map(|of| (of.runnable, of.ordered)).unwrap_or_default();
         let has_room = if after_stop { Budget::has_ample_room } else { Budget::has_room };
@@ -53,6 +54,7 @@ impl Intake {
                 false => Levels::default(),
             },
             latest_due: if budget.may_park() { Timestamp(u64::MAX) } else { now + DUE_SOON },
+            order,
             may_set_aside: budget.may_set_aside(),
             reads_past_full: budget.has_mixed_priorities(),
         }
@@ -62,8 +64,8 @@ impl Intake {
     #[inline]
     pub fn place(&self, account: Priority, key: u64, due: Timestamp) -> Placement {
         let has_room = self.room.contains(account);
-        let would_wait =
-            due > self.latest_due || (key != 0 && self.behind_their_keys.contains(account));
+        let would_wait = due > self.latest_due
+            || (self.behind_their_keys.contains(account) && self.order.chain_key(key).is_some());
         if has_room && !would_wait {
             Placement::Stage
         } else if self.may_set_aside && (has_room || self.reads_past_full) {

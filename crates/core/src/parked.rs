@@ -21,12 +21,14 @@ pub struct ParkedQuery {
     pub log_start: Offset,
 }
 
+/// Where a payload is: the value in Redis, the first byte and the size.
+type PayloadPlace = (PayloadId, u32, u32);
+
 /// The reply to a [`ParkedQuery`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ParkedPage {
-    /// Each with the place of its payload: the value in Redis, the first byte and the size. A
-    /// message that is set aside has none.
-    pub messages: Vec<(ParkedMessage, Option<(PayloadId, u32, u32)>)>,
+    /// Each with the place of its payload, unless it is set aside.
+    pub messages: Vec<(ParkedMessage, Option<PayloadPlace>)>,
     /// Where to ask again, if the page is full.
     pub next: Option<Offset>,
 }

@@ -90,7 +90,8 @@ impl IndexPage {
     pub const ENTRY_BYTES: u64 = 12;
 
     /// Estimates the bytes that Redis needs for it. An entry stores only what differs from the one
-    /// before, and Redis's allocator adds about an eighth.
+    /// before, and Redis's allocator adds about an eighth. No entry counts for less than
+    /// [`Self::ENTRY_BYTES`], so that `max_index` bounds the prioritizer's memory too.
     pub fn estimate_bytes(&self) -> u64 {
         const PAGE_BYTES: u64 = 192;
         const HISTORY_BYTES: u64 = 32;
@@ -106,7 +107,7 @@ impl IndexPage {
         }
         bytes +=
             self.histories.values().map(|of| HISTORY_BYTES + of.error.len() as u64).sum::<u64>();
-        PAGE_BYTES + bytes + bytes / 8
+        PAGE_BYTES + (bytes + bytes / 8).max(self.entries.len() as u64 * Self::ENTRY_BYTES)
     }
 }
 
@@ -132,9 +133,11 @@ pub struct Hints {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PartitionHints {
     pub epoch: Token,
-    /// The priorities of which messages that could run are set aside. New ones come after those.
+    /// The priorities that have messages set aside which could run. A new record of such a priority
+    /// is not staged, since it would overtake them.
     pub runnable: Levels,
-    /// The priorities of which ordered messages are set aside. New ones may have to wait for those.
+    /// The priorities that have ordered messages set aside. A new record of such a priority may have
+    /// the same key as one of them, and would then have to wait for it.
     pub ordered: Levels,
     /// The ids of the sweeps that are open, the most urgent first.
     pub sweeps: Vec<Token>,

@@ -9,6 +9,7 @@ mod checkpoint;
 mod commits;
 mod ends;
 mod exact_states;
+mod known_copies;
 mod letters;
 mod metrics;
 mod notices;

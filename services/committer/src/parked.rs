@@ -2,7 +2,6 @@
 //! their records, and removes each copy once Kafka knows that its message is finished.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +15,7 @@ use offramp_store::{PayloadRange, new_token};
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
+use crate::known_copies::KnownCopies;
 use crate::round::RoundError;
 use crate::{CommitterService, notices};
 
@@ -24,6 +24,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const MIN_WAIT: Duration = Duration::from_secs(1);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const RANGES_PER_QUERY: usize = 4096;
+const TOMBSTONES_PER_WRITE: usize = 16_384;
 /// How many bytes of payloads are read, and held, at once.
 const CHUNK_BYTES: usize = 8 << 20;
 
@@ -35,19 +36,12 @@ pub(crate) struct SavedState {
     pub deleted: BTreeSet<Partition>,
 }
 
-/// What is remembered of a copy.
-struct KnownCopy {
-    generation: u32,
-    topic_id: TopicId,
-    covered: Range<Offset>,
-}
-
 /// The copies in the parked topic.
 #[derive(Default)]
 struct Copies {
     /// `None` if the topic does not exist.
     topic_id: Option<TopicId>,
-    by_partition: BTreeMap<Partition, BTreeMap<Offset, KnownCopy>>,
+    known: KnownCopies,
 }
 
 pub(crate) struct ParkedCopier<'a> {
@@ -96,7 +90,7 @@ impl<'a> ParkedCopier<'a> {
 
     async fn pass(&mut self, saved: &SavedState) -> Result<(), RoundError> {
         self.needs_copy = false;
-        let has_copies = self.copies.as_ref().is_none_or(|of| !of.by_partition.is_empty());
+        let has_copies = self.copies.as_ref().is_none_or(|of| !of.known.is_empty());
         let removed = if has_copies { self.remove_finished(saved).await } else { Ok(()) };
         if removed.is_err() && self.copies.is_none() {
             // Whether this user may use the topic matters only once a message needs a copy.
@@ -120,20 +114,24 @@ impl<'a> ParkedCopier<'a> {
 
     async fn remove_finished(&mut self, saved: &SavedState) -> Result<(), RoundError> {
         let id = self.topic.find().await?;
-        let mut finished = Vec::new();
-        for (partition, copies) in &self.load(id).await?.by_partition {
-            let is_finished =
-                |&(&offset, copy): &(&Offset, &KnownCopy)| match saved.partitions.get(partition) {
-                    Some((state, _)) => {
-                        state.unfinished.topic_id.contradicts(copy.topic_id)
-                            || !state.unfinished.contains(offset)
-                    }
-                    None => saved.deleted.contains(partition),
-                };
-            let offsets = copies.iter().filter(is_finished);
-            finished.extend(offsets.map(|(&offset, _)| (partition.clone(), offset, None)));
+        let nothing = Offsets::default();
+        let needed = |partition: &Partition, topic_id| match saved.partitions.get(partition) {
+            Some((state, _)) if !state.unfinished.topic_id.contradicts(topic_id) => {
+                Some(&state.unfinished.offsets)
+            }
+            Some(_) => Some(&nothing),
+            None => saved.deleted.contains(partition).then_some(&nothing),
+        };
+        for (partition, finished) in self.load(id).await?.known.finished(needed) {
+            let mut offsets = finished.ranges().to_vec().into_iter().flatten().peekable();
+            while offsets.peek().is_some() {
+                let next = offsets.by_ref().take(TOMBSTONES_PER_WRITE);
+                let tombstones =
+                    Vec::from_iter(next.map(|offset| (partition.clone(), offset, None)));
+                self.write(tombstones).await?;
+            }
         }
-        self.write(finished).await
+        Ok(())
     }
 
     async fn copy_aging(
@@ -143,11 +141,8 @@ impl<'a> ParkedCopier<'a> {
         Retention { log_start, aging_below, .. }: Retention,
     ) -> Result<(), RoundError> {
         let (store, generation) = (&self.committer.store, unfinished.generation);
-        let copies = self.copies.iter().filter_map(|of| of.by_partition.get(partition)).flatten();
-        // Since a copy of an earlier generation was made, its record may have been replaced.
-        let valid = copies.filter(|&(&at, copy)| copy.generation == generation || at < log_start);
         let mut wanted =
-            unfinished.offsets.difference(&valid.map(|of| of.1.covered.clone()).collect());
+            self.copies.get_or_insert_default().known.uncovered(partition, unfinished, log_start);
         wanted.remove_from(aging_below);
         if wanted.first().is_some() && !store.has_prioritizer().await? {
             return Ok(());
@@ -218,6 +213,11 @@ impl<'a> ParkedCopier<'a> {
         loop {
             let payloads = scan.read(CHUNK_BYTES).await?;
             if payloads.is_empty() {
+                let missing = set_aside.values().map(ParkedMessage::covered).collect();
+                self.copies
+                    .get_or_insert_default()
+                    .known
+                    .note_uncopyable(partition, unfinished, &missing);
                 return Ok(());
             }
             let found = payloads
@@ -237,7 +237,7 @@ impl<'a> ParkedCopier<'a> {
         let mut copies = Copies { topic_id, ..Copies::default() };
         let visit = |_, key: &[u8], value: Option<&[u8]>| {
             let Some((partition, offset)) = ParkedCopy::decode_key(key) else { return false };
-            copies.note(
+            copies.known.note(
                 partition,
                 offset,
                 value.and_then(|of| ParkedCopy::decode(of).ok()).as_ref(),
@@ -275,7 +275,7 @@ impl<'a> ParkedCopier<'a> {
         let (copies, mut result) = (self.copies.get_or_insert_default(), Ok(()));
         for ((partition, offset, copy), confirmation) in records.into_iter().zip(confirmations) {
             match confirmation.await {
-                Ok(_) => copies.note(partition, offset, copy.as_ref()),
+                Ok(_) => copies.known.note(partition, offset, copy.as_ref()),
                 Err(error) => result = Err(error.into()),
             }
         }
@@ -298,18 +298,4 @@ fn copies(
         )
     };
     messages.map(record).collect()
-}
-
-impl Copies {
-    fn note(&mut self, partition: Partition, offset: Offset, copy: Option<&ParkedCopy>) {
-        let of_partition = self.by_partition.entry(partition.clone()).or_default();
-        match copy {
-            Some(&ParkedCopy { generation, topic_id, ref message, .. }) => of_partition
-                .insert(offset, KnownCopy { generation, topic_id, covered: message.covered() }),
-            None => of_partition.remove(&offset),
-        };
-        if of_partition.is_empty() {
-            self.by_partition.remove(&partition);
-        }
-    }
 }

@@ -77,7 +77,7 @@ impl BatchBuilder {
         added + u64::from(bytes)
     }
 
-    /// Has the next record begin a batch.
+    /// Ends the open batch, so that the next record begins another.
     pub fn close(&mut self) {
         self.open = None;
     }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use offramp_config::Queue;
 use offramp_core::{
-    Announcement, Budget, Cursor, Hints, IngestPosition, Intake, Offset, Partition, Placement,
-    Priority, ReadEnd, SetAsideEntry, SizeClass, Timestamp, Token,
+    Announcement, Budget, Cursor, Hints, IngestPosition, Intake, Offset, Order, Partition,
+    Placement, Priority, ReadEnd, SetAsideEntry, SizeClass, Timestamp, Token,
 };
 use offramp_kafka::{ReadItem, Reader, Visit};
 use offramp_protocol::{ParkedCopy, Record, RecordWriter};
@@ -28,6 +28,7 @@ pub(crate) struct PartitionIngest {
     /// It is ahead of the cursor in Redis by the records that are in `taken`.
     pub cursor: Cursor,
     token: Token,
+    order: Order,
     taken: Taken,
     pub sweeps: PartitionSweeps,
     /// The partition has changed since it was last sent to Redis.
@@ -125,6 +126,7 @@ impl PartitionIngest {
             partition,
             cursor,
             token,
+            order: queue.order,
             taken,
             moved: false,
             more_coming: true,
@@ -285,7 +287,12 @@ impl PartitionIngest {
         now: Timestamp,
     ) -> Intake {
         let hints = hints.of(&self.partition, self.cursor.epoch);
-        Intake::new(budget, (&self.partition, hints), (self.is_catching_up, after_stop), now)
+        Intake::new(
+            budget,
+            (&self.partition, hints),
+            (self.is_catching_up, after_stop),
+            (self.order, now),
+        )
     }
 }
 

@@ -27,6 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::problems::ReadProblems;
 use crate::assignment::Assignment;
+use crate::copies::CopyFinder;
 use crate::ingest::PartitionIngest;
 use crate::metrics::Metrics;
 use crate::readers::Readers;
@@ -97,6 +98,7 @@ pub(crate) struct IngestorService<'a> {
     restoring: BTreeSet<Partition>,
     /// The partitions that have a sweep to answer.
     sweeping: BTreeSet<Partition>,
+    copies: CopyFinder,
     readers: Readers,
     writer: RecordWriter,
     /// `None` until Redis has answered once.
@@ -141,6 +143,7 @@ impl<'a> IngestorService<'a> {
             stalled: None,
             restoring: BTreeSet::new(),
             sweeping: BTreeSet::new(),
+            copies: CopyFinder::new(cluster, queue),
             readers: Readers::new(cx, &queue.ingest_group),
             writer: RecordWriter::default(),
             room: None,
@@ -173,7 +176,8 @@ impl<'a> IngestorService<'a> {
             self.follow_sweeps().await;
             let mut more = self.sweep()? | self.read()?;
             if self.recover().await {
-                // Copies are answered at once, since reading them may have outlasted their sweep.
+                // Reading copies may have taken so long that the next hints cancel their sweep, so the
+                // first of them go into this call.
                 self.sweep()?;
                 more = true;
             }

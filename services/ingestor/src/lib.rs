@@ -7,6 +7,7 @@
 
 mod assignment;
 mod batch_builder;
+mod copies;
 mod due;
 mod ingest;
 mod ingestor;

@@ -85,14 +85,14 @@ impl PartitionSweeps {
         self.open.iter().any(|sweep| !sweep.left.is_empty())
     }
 
-    /// Whether the most urgent sweep asks for this offset.
-    pub fn wants(&self, offset: Offset) -> bool {
-        let sweep = self.open.iter().find(|sweep| !sweep.left.is_empty());
-        sweep.is_some_and(|sweep| sweep.left.binary_search_by(|of| offset.cmp(&of.offset)).is_ok())
+    /// The lowest offset from `from` on that the most urgent sweep asks for.
+    pub fn next_from(&self, from: Offset) -> Option<Offset> {
+        let left = &self.open.iter().find(|sweep| !sweep.left.is_empty())?.left;
+        left[..left.partition_point(|entry| entry.offset >= from)].last().map(|entry| entry.offset)
     }
 
-    /// Has the most urgent sweep answered from these copies up to `end`. Returns the offsets that it
-    /// asks for there, and of which there is no copy.
+    /// Gives the most urgent sweep the copies from which to answer it below `end`. Returns the
+    /// offsets that it asks for there, and of which there is no copy.
     pub fn use_copies(&mut self, copies: BTreeMap<Offset, ParkedCopy>, end: Offset) -> Offsets {
         let Some(sweep) = self.open.iter_mut().find(|of| !of.left.is_empty()) else {
             return Offsets::default();

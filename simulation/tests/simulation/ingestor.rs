@@ -101,7 +101,12 @@ impl Ingestor {
             env.promises.seen.insert("the index was full");
         }
         let hints = self.hints.of(&partition, staging.cursor.epoch);
-        let intake = Intake::new(budget, (&partition, hints), (env.rng.bool(), false), env.now);
+        let intake = Intake::new(
+            budget,
+            (&partition, hints),
+            (env.rng.bool(), false),
+            (self.settings.order, env.now),
+        );
         let (mut batch, of_topic) =
             (empty_batch(env, staging, rules.levels.clone()), rules.of_topic(&partition.topic));
         let (log, most) = (&env.kafka[&partition], env.rng.usize(1..40));

@@ -42,9 +42,21 @@ pub(super) struct Eviction {
     is_due: bool,
     looked_at: Timestamp,
     looked_at_parked: Timestamp,
+    /// When the scheduler was loaded, for one lease after that if it found batches. Kafka may have
+    /// deleted their records, and the committer needs that time to say so.
+    found_batches_at: Option<Timestamp>,
 }
 
 impl Eviction {
+    pub fn new(found_batches_at: Option<Timestamp>) -> Self {
+        Self { found_batches_at, ..Self::default() }
+    }
+
+    /// Whether no payload may be dropped yet.
+    pub fn is_waiting(&self) -> bool {
+        self.found_batches_at.is_some()
+    }
+
     pub fn set_slots(&mut self, slots: u64) {
         self.is_due |= std::mem::replace(&mut self.slots, slots) != slots;
     }
@@ -70,7 +82,11 @@ impl Eviction {
         if !self.is_due || !has_passed(self.looked_at, INTERVAL) {
             return;
         }
-        (self.is_due, self.looked_at) = (false, now);
+        self.found_batches_at.take_if(|loaded| has_passed(*loaded, cx.settings.lease));
+        (self.is_due, self.looked_at) = (self.is_waiting(), now);
+        if self.is_waiting() {
+            return;
+        }
         let limits = cx.settings.limits;
         if cx.storage.parked_bytes() > limits.parked {
             if has_passed(self.looked_at_parked, PARKED_INTERVAL) {
@@ -128,7 +144,11 @@ impl EvictionContext<'_> {
         }
         let table = &*self.table;
         let batches = table.partitions.handles().flat_map(|partition| table.batches_of(partition));
-        let is_parked = |&of: &BatchHandle| table.batch(of).charge.parked;
+        let is_parked = |&handle: &BatchHandle| {
+            let batch = table.batch(handle);
+            batch.charge.parked
+                && !table.partitions[batch.partition].only_in_redis.contains(batch.last_offset())
+        };
         let ranked = |batch| Some((self.needed_at(batch)?, table.batch(batch).first_offset, batch));
         let mut ranked = Vec::from_iter(batches.filter(is_parked).filter_map(ranked));
         ranked.retain(|(time, ..)| *time > needed_by);
@@ -176,7 +196,11 @@ impl EvictionContext<'_> {
             let is_given_up =
                 matches!(self.table.disposition_and_due(message).0, Disposition::DeadLetter(_));
             let state = self.table.state(message);
-            if *room > 0 && !is_given_up && !state.is_in_run() && state != MessageState::Finished {
+            let partition = &self.table.partitions[self.table.batch(message.batch).partition];
+            let needs_payload =
+                is_given_up || partition.only_in_redis.contains(self.table.entry(message).offset);
+            if *room > 0 && !needs_payload && !state.is_in_run() && state != MessageState::Finished
+            {
                 let error = self.table.retry_state(message).map_or(0, |of| 32 + of.error.len());
                 *room = room.saturating_sub(IndexPage::ENTRY_BYTES + error as u64);
                 self.keys.remove(self.table, message);

@@ -59,7 +59,7 @@ struct Chain {
     /// How many may be published together. A worker fetches them all, but gives back those that it
     /// has not reached after a quarter of a second, so this follows how many it does reach.
     limit: u32,
-    /// They have the priority of a later message that was set aside, and so could not go with them.
+    /// The published messages were urgent only because of a later one that was still set aside.
     is_cut_short: bool,
     /// The priority with which the dispatcher was last told of the first message.
     offered_as: Option<(MessageHandle, Priority)>,
@@ -309,7 +309,8 @@ impl KeyOrder {
                     if state == MessageState::Following {
                         table.set_state(first, MessageState::Published);
                     }
-                    // Published whole, it leaves no gap in which a worker takes less urgent work.
+                    // Once the urgent message is staged, it is published together with those before it.
+                    // A worker would otherwise take less urgent work between the two parts.
                     let is_whole = chain.is_cut_short && chain.set_aside.is_none();
                     changes
                         .recalls

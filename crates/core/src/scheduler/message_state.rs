@@ -1,6 +1,6 @@
 //! The states of a staged message, each defined by what the message waits for.
 //!
-//! A run is a list of messages that is published for workers to claim. A chain is the unfinished
+//! A run is a list of messages that is published for workers to claim. A chain is the staged
 //! messages of one key, which must run in order. A receipt is the row that an exactly-once handler
 //! commits together with a message's effect.
 

@@ -2,7 +2,7 @@
 //! counts stay true and it knows which batches have changed.
 //!
 //! A batch is up to 1,024 messages of one partition, stored as one value in Redis. A run is a list
-//! of messages that is published for workers to claim. A chain is the unfinished messages of one
+//! of messages that is published for workers to claim. A chain is the staged messages of one
 //! key, which must run in order. A partition gets a new epoch each time that the committer opens
 //! it, as after a seek or a loss of Redis's state.
 

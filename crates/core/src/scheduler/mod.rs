@@ -120,7 +120,7 @@ impl Scheduler {
             gate: (settings.delivery == Delivery::AtMostOnce).then(CommitGate::default),
             dispatcher: Dispatcher::new(&settings),
             storage: BatchStorage::default(),
-            eviction: Eviction::default(),
+            eviction: Eviction::new((!snapshot.batches.is_empty()).then_some(now)),
             sweeps: Sweeps::new(!seed),
             now,
             progress: ProgressSchedule::default(),
@@ -185,6 +185,7 @@ impl Scheduler {
                 self.report_all_progress();
             }
             Event::ParkedQuery(query) => {
+                parked::note_expired(&mut self.table, &query);
                 let page = parked::page(self.view(), &query, now);
                 self.decisions.parked_pages.push((query.id, page));
             }
@@ -580,7 +581,7 @@ impl Scheduler {
             self.eviction.run(&mut cx, self.unsettled.makes_all_keys_wait());
         }
         if cx.table.partitions.has_index() {
-            self.sweeps.prepare(&mut cx);
+            self.sweeps.prepare(&mut cx, may_evict && !self.eviction.is_waiting());
             self.advance(now);
         }
     }

@@ -17,6 +17,16 @@ const PAGE_ENTRIES: usize = 65_536;
 /// in a paused queue. Otherwise working through an old backlog would copy all of it.
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 
+/// A query asks for offsets that have no copy. Where Kafka has no record either, Redis has the only
+/// payload.
+pub(super) fn note_expired(table: &mut MessageTable, query: &ParkedQuery) {
+    let first = query.offsets.first().filter(|&first| first < query.log_start);
+    if let Some((partition, first)) = table.partitions.find(&query.partition).zip(first) {
+        let known = &mut table.partitions[partition].only_in_redis;
+        *known = known.ranges().iter().cloned().chain(Some(first..query.log_start)).collect();
+    }
+}
+
 pub(super) fn page(view: MessageView<'_>, query: &ParkedQuery, now: Timestamp) -> ParkedPage {
     let (table, mut page) = (view.table, ParkedPage::default());
     let partition = table.partitions.find(&query.partition).filter(|&partition| {
@@ -39,8 +49,8 @@ pub(super) fn page(view: MessageView<'_>, query: &ParkedQuery, now: Timestamp) -
     page
 }
 
-/// Those that could run are a backlog, which is Kafka's to keep. Nor can one be copied whose record
-/// is gone already.
+/// Lists the parked messages among those that are set aside. The others are a backlog, which is
+/// Kafka's to keep. Those whose records are gone are left out, since there is nothing to copy.
 fn add_set_aside(
     view: MessageView<'_>,
     partition: PartitionHandle,

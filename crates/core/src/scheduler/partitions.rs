@@ -13,8 +13,8 @@ use super::index::PartitionIndex;
 use super::message_table::BatchHandle;
 use super::restored::Restored;
 use crate::{
-    Decisions, IngestPosition, Offset, Order, Partition, PriorityRules, RetryState, Timestamp,
-    Usage, UsageKind,
+    Decisions, IngestPosition, Offset, Offsets, Order, Partition, PriorityRules, RetryState,
+    Timestamp, Usage, UsageKind,
 };
 
 /// A short name for a partition. It is valid for as long as the scheduler lives.
@@ -29,6 +29,9 @@ pub(super) struct PartitionState {
     pub batches: BTreeSet<(Offset, BatchHandle)>,
     /// Its messages that are set aside. Add or remove them through [`Partitions::index_mut`].
     pub index: PartitionIndex,
+    /// Kafka has deleted the records at these offsets before the committer had copied them all, so
+    /// their staged messages are never set aside.
+    pub only_in_redis: Offsets,
     /// The `queued_at` of its newest batch.
     pub last_queued_at: Timestamp,
     /// The highest offset that is known to be finished, or -1.
@@ -71,6 +74,7 @@ impl Partitions {
             position,
             batches: BTreeSet::new(),
             index: PartitionIndex::new(order),
+            only_in_redis: Offsets::default(),
             last_queued_at: Timestamp(0),
             newest_finished: -1,
             last_finish: now,

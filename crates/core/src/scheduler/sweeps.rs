@@ -76,7 +76,7 @@ impl Sweeps {
     }
 
     /// Cancels the sweeps that nobody answers, and makes room for the next delayed messages.
-    pub fn prepare(&mut self, cx: &mut EvictionContext<'_>) {
+    pub fn prepare(&mut self, cx: &mut EvictionContext<'_>, may_evict: bool) {
         for (&partition, sweeps) in &mut self.partitions {
             // The clock may have been set back.
             sweeps.heard_at = sweeps.heard_at.min(cx.now);
@@ -91,7 +91,7 @@ impl Sweeps {
         }
         self.horizon_chosen_at = self.horizon_chosen_at.min(cx.now);
         if self.next_horizon(cx).is_some_and(|time| time <= cx.now) {
-            self.choose_horizon(cx);
+            self.choose_horizon(cx, may_evict);
         }
     }
 
@@ -194,7 +194,8 @@ impl Sweeps {
             (reserved, held) = (reserved + coming, held + coming);
             self.start(cx, (partition, kind), priority, entries);
         }
-        // Otherwise partitions that are staged as they are read would take each byte that is freed.
+        // A sweep that lacks room keeps the ingestors from refilling it as fast as it is freed,
+        // unless the partitions with sweeps hold half of the account already.
         reserved + if lacks_room && held < share / 2 { share / 4 } else { 0 }
     }
 
@@ -248,7 +249,7 @@ impl Sweeps {
     /// Finds the time by which half of `max_parked` falls due, and has those messages take the place
     /// of staged ones that are due later. Due times may be scattered all over a partition, so that
     /// each sweep reads all of it. Fetching this much at once keeps such sweeps rare.
-    fn choose_horizon(&mut self, cx: &mut EvictionContext<'_>) {
+    fn choose_horizon(&mut self, cx: &mut EvictionContext<'_>, may_evict: bool) {
         self.horizon_chosen_at = cx.now;
         let (partitions, max_parked) = (&cx.table.partitions, cx.settings.limits.parked);
         let indexes = || partitions.indexed().map(|partition| &partitions[partition].index);
@@ -265,8 +266,10 @@ impl Sweeps {
             }
         }
         let wanted = bytes.min(max_parked / 2);
-        cx.evict_parked(max_parked / 4 * 3 - wanted.min(max_parked / 4 * 3), horizon);
-        // What was just set aside still counts, so it makes room only for the next choice.
+        if may_evict {
+            cx.evict_parked(max_parked / 4 * 3 - wanted.min(max_parked / 4 * 3), horizon);
+        }
+        // The sizes do not yet show what was just set aside, so that room is used a second later.
         if self.room_ahead(cx) >= (wanted / 2).max(1) {
             self.horizon = Some(horizon);
         }

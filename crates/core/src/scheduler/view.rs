@@ -1,6 +1,6 @@
 //! Answers an operator's questions about messages that are staged or set aside. It changes nothing.
 //!
-//! A chain is the unfinished messages of one key, which must run in order. A message is parked if
+//! A chain is the staged messages of one key, which must run in order. A message is parked if
 //! it waits for a time, a resume or an operator, or behind such a message.
 
 use super::holds::Holds;

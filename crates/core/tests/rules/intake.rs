@@ -2,8 +2,8 @@
 
 use offramp_core::Placement::{SetAside, Stage, Wait};
 use offramp_core::{
-    Budget, Intake, Levels, Limits, Partition, PartitionHints, Placement, PriorityRules, Timestamp,
-    Usage, UsageKind,
+    Budget, Intake, Levels, Limits, Order, Partition, PartitionHints, Placement, PriorityRules,
+    Timestamp, Usage, UsageKind,
 };
 
 use crate::queue::{HIGH, NORMAL, TOPIC, rules};
@@ -15,6 +15,7 @@ const NOW: Timestamp = Timestamp(1_000);
 struct Situation {
     has_priorities: bool,
     is_at_most_once: bool,
+    order: Order,
     is_catching_up: bool,
     full: Vec<(UsageKind, u64)>,
     hints: PartitionHints,
@@ -38,7 +39,7 @@ impl Situation {
             &budget,
             (&partition, Some(&self.hints)),
             (self.is_catching_up, false),
-            NOW,
+            (self.order, NOW),
         );
         [(NORMAL, 0, 0), (NORMAL, 7, 0), (NORMAL, 0, 86_400_000), (HIGH, 7, 0)].map(
             |(priority, key, due)| {
@@ -90,4 +91,15 @@ fn a_new_record_does_not_overtake_older_ones_of_its_priority_that_are_set_aside(
         PartitionHints { runnable: Levels::matching(|of| of == NORMAL), ..Default::default() };
     let placements = Situation { has_priorities: true, hints, ..Default::default() }.placements();
     assert_eq!(placements, [SetAside, SetAside, SetAside, Stage]);
+}
+
+#[test]
+fn a_full_index_stops_whatever_would_wait_behind_it_even_without_a_key() {
+    let placements = |order| {
+        let hints = PartitionHints { ordered: Levels::matching(|_| true), ..Default::default() };
+        let full = vec![(UsageKind::Index, LIMITS.index)];
+        Situation { order, hints, full, ..Default::default() }.placements()
+    };
+    assert_eq!(placements(Order::Key), [Stage, Wait, Stage, Wait]);
+    assert_eq!(placements(Order::Partition), [Wait; 4]);
 }

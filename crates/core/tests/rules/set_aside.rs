@@ -1,16 +1,21 @@
 //! Examples of how messages are set aside and fetched again.
 
 use offramp_core::{
-    Action, Announcement, Decisions, Event, IndexEntry, Lane, Limits, Offset, Order, Outcome,
-    Partition, SchedulerSettings, Sweep, Timestamp, WaitingFor,
+    Action, Announcement, Decisions, Event, IndexEntry, Lane, Limits, Offset, Offsets, Order,
+    Outcome, ParkedQuery, Partition, Scheduler, SchedulerSettings, Snapshot, Summary, Sweep,
+    Timestamp, Token, WaitingFor,
 };
 
 use crate::queue::{HIGH, NORMAL, TOPIC, TestQueue, message, settings, staged};
 
 /// Each budget has room for about 400 messages.
-fn small_queue(order: Order) -> TestQueue {
+fn small_settings(order: Order) -> SchedulerSettings {
     let limits = Limits { staged: 420_000, parked: 420_000, index: 1 << 20 };
-    TestQueue::new(SchedulerSettings { limits, ..settings(order) })
+    SchedulerSettings { limits, ..settings(order) }
+}
+
+fn small_queue(order: Order) -> TestQueue {
+    TestQueue::new(small_settings(order))
 }
 
 fn stage_all(queue: &mut TestQueue, entries: impl IntoIterator<Item = IndexEntry>) {
@@ -196,4 +201,31 @@ fn a_sweep_that_nobody_answers_shrinks_and_holds_nothing_back() {
     );
     queue.answer(900, &started(&decisions)[0]);
     assert!(started(&queue.decide())[0].entries.len() > 10);
+}
+
+#[test]
+fn a_payload_whose_record_has_expired_without_a_copy_is_never_dropped() {
+    let mut queue = small_queue(Order::None);
+    let far = |at| IndexEntry { due: Timestamp(u64::MAX / 2 - at as u64), ..message(at) };
+    let batches = Vec::from_iter((0..600).map(far));
+    let batches = Vec::from_iter(batches.chunks(20).map(|entries| (queue.index(entries), None)));
+    let summary = Summary { batches: 30, ..Summary::default() };
+    let snapshot =
+        Snapshot { summary, batches, partitions: vec![staged(600)], ..Snapshot::default() };
+    queue.scheduler = Scheduler::load(small_settings(Order::None), (snapshot, []), 1, queue.now);
+    assert_eq!([0, 1_000].map(|millis| queue.wait(millis).summary.set_aside), [0, 0]);
+
+    let (partition, offsets) = (Partition::new(TOPIC, 0), Offsets::from_start(0));
+    queue.handle(Event::ParkedQuery(ParkedQuery {
+        id: Token(1),
+        partition,
+        generation: 0,
+        offsets,
+        log_start: 300,
+    }));
+    assert!(queue.wait(10_000).summary.set_aside >= 200);
+    let view = queue.scheduler.view();
+    assert!(
+        (0..300).all(|at| view.details(&Partition::new(TOPIC, 0), at).unwrap().staged.is_some())
+    );
 }

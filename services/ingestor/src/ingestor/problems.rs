@@ -21,7 +21,8 @@ pub(super) struct ReadProblems {
     pub redis_full: Option<Instant>,
     /// The partitions whose next offset to read was just found not to be in their log.
     pub out_of_range: Vec<Partition>,
-    /// The same for their sweeps, until the next check, and whether that has been looked into.
+    /// The partitions whose next offset to sweep is not in their log, and whether copies have been
+    /// looked for. They are tried again at the next check.
     pub sweeps_out_of_range: BTreeMap<Partition, bool>,
     /// The partitions whose next record was just found to be of this later leader epoch.
     pub new_leaders: BTreeMap<Partition, i32>,

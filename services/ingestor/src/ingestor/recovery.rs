@@ -7,18 +7,13 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{Offset, Offsets, Partition};
-use offramp_kafka::{Bound, CompactedTopic, Error};
-use offramp_protocol::{Code, ParkedCopy, Problem, Stored};
+use offramp_kafka::Bound;
+use offramp_protocol::{Code, Problem};
 use tracing::{info, warn};
 
 use super::IngestorService;
+use crate::copies::Copies;
 use crate::ingest::PartitionIngest;
-
-/// How many bytes of copies are held at once. The topic is read again for the rest.
-const COPIES_BYTES: usize = 64 << 20;
-
-/// The copies of a partition's expired records, and the offset below which none is left out.
-type Copies = (BTreeMap<Offset, ParkedCopy>, Offset);
 
 impl IngestorService<'_> {
     /// Returns whether any partition can now go on.
@@ -55,9 +50,8 @@ impl IngestorService<'_> {
     /// copies of parked messages.
     async fn pass_expired(&mut self) -> bool {
         let out_of_range = std::mem::take(&mut self.problems.out_of_range);
-        let next = |ingest: &PartitionIngest| Some(ingest.cursor.next());
         let found =
-            self.find_copies(&out_of_range, next, |ingest, at| at >= ingest.cursor.next()).await;
+            self.find_copies(&out_of_range, |ingest, at| ingest.cursor.offsets.next_from(at)).await;
         let goes_on = !found.is_empty();
         for (partition, (copies, end)) in found {
             let Some(ingest) = self.ingests.get_mut(&partition) else { continue };
@@ -77,8 +71,7 @@ impl IngestorService<'_> {
         for (partition, is_looked_into) in &mut self.problems.sweeps_out_of_range {
             new.extend((!std::mem::replace(is_looked_into, true)).then(|| partition.clone()));
         }
-        let next = |ingest: &PartitionIngest| Some(ingest.sweeps.next()?.0);
-        let found = self.find_copies(&new, next, |ingest, at| ingest.sweeps.wants(at)).await;
+        let found = self.find_copies(&new, |ingest, at| ingest.sweeps.next_from(at)).await;
         let goes_on = !found.is_empty();
         for (partition, (copies, end)) in found {
             let Some(ingest) = self.ingests.get_mut(&partition) else { continue };
@@ -89,93 +82,47 @@ impl IngestorService<'_> {
         goes_on
     }
 
-    /// The wanted copies of those partitions whose `next` offset lies before the start of the log.
+    /// The first copies of those partitions that want offsets from before the start of their log. See
+    /// [`crate::copies::CopyFinder::find`] for `next_wanted`.
     async fn find_copies(
         &mut self,
         partitions: &[Partition],
-        next: impl Fn(&PartitionIngest) -> Option<Offset>,
-        is_wanted: impl Fn(&PartitionIngest, Offset) -> bool + Sync,
+        next_wanted: impl Fn(&PartitionIngest, Offset) -> Option<Offset>,
     ) -> BTreeMap<Partition, Copies> {
-        let mut starts = self.cluster.offsets(partitions, Bound::Start).await.unwrap_or_default();
-        starts
-            .retain(|of, start| self.ingests.get(of).and_then(&next).is_some_and(|at| at < *start));
-        let mut found = BTreeMap::from_iter(
-            starts.into_iter().map(|(of, start)| (of, (BTreeMap::new(), start))),
-        );
-        if found.is_empty() {
-            return found;
-        }
-        match self.read_copies(&mut found, is_wanted).await {
-            // The committer cannot have made copies in a topic that something else uses.
-            Ok(()) | Err(Error::InOtherUse { .. }) => {}
-            Err(error) => {
-                let why =
-                    format!("its parked messages are in {}, and {error}", self.queue.parked_topic);
-                found.keys().for_each(|partition| self.problems.fail(partition, why.clone()));
-                return BTreeMap::new();
-            }
-        }
-        for (partition, (copies, _)) in &found {
-            self.problems.clear(partition);
-            if !copies.is_empty() {
-                info!(
-                    messages = copies.len(),
-                    "reading expired records of {partition} from their copies"
-                );
+        let (kafka, mut found) = (&self.cx.config.kafka, BTreeMap::new());
+        for (partition, log_start) in
+            self.cluster.offsets(partitions, Bound::Start).await.unwrap_or_default()
+        {
+            let is_behind =
+                |ingest: &&PartitionIngest| next_wanted(ingest, 0).is_some_and(|at| at < log_start);
+            let Some(ingest) = self.ingests.get(&partition).filter(is_behind) else { continue };
+            let finding = async {
+                self.copies.refresh(self.cluster, kafka).await?;
+                let source = (&partition, ingest.cursor.topic_id);
+                self.copies.find(kafka, source, log_start, |at| next_wanted(ingest, at)).await
+            };
+            match finding.await {
+                Ok((copies, end)) => {
+                    self.problems.clear(&partition);
+                    if !copies.is_empty() {
+                        info!(
+                            messages = copies.len(),
+                            "reading expired records of {partition} from their copies"
+                        );
+                    }
+                    found.insert(partition, (copies, end));
+                }
+                // The partition waits, since going on would give up the messages for good.
+                Err(error) => {
+                    let why = format!(
+                        "its parked messages are in {}, and {error}",
+                        self.queue.parked_topic
+                    );
+                    self.problems.fail(&partition, why);
+                }
             }
         }
         found
-    }
-
-    /// Fills in the copies below each partition's offset, which it lowers if there are too many.
-    async fn read_copies(
-        &self,
-        found: &mut BTreeMap<Partition, Copies>,
-        is_wanted: impl Fn(&PartitionIngest, Offset) -> bool + Sync,
-    ) -> Result<(), Error> {
-        let topic = CompactedTopic::parked(self.cluster, self.queue);
-        // A user with no permission at all on the topic has made no copies. With any other failure
-        // the partition waits, since going on would give up the messages for good.
-        let extent = match topic.extent().await {
-            Err(Error::Denied { .. }) => return Ok(()),
-            Ok(extent) if extent.is_empty() => return Ok(()),
-            extent => extent?,
-        };
-        let (mut unreadable, mut bytes) = (None, 0);
-        let size = |copy: &ParkedCopy| copy.payload.len() + size_of::<ParkedCopy>();
-        let visit = |_, key: &[u8], value: Option<&[u8]>| {
-            let Some((partition, offset)) = ParkedCopy::decode_key(key) else { return false };
-            let Some((copies, end)) = found.get_mut(&partition) else { return true };
-            let ingest = &self.ingests[&partition];
-            if offset >= *end || !is_wanted(ingest, offset) {
-                return true;
-            }
-            bytes -= copies.remove(&offset).as_ref().map_or(0, size);
-            match value.map(ParkedCopy::decode) {
-                Some(Ok(copy)) if !copy.topic_id.contradicts(ingest.cursor.topic_id) => {
-                    bytes += size(&copy);
-                    copies.insert(offset, copy);
-                }
-                Some(Err(error @ offramp_protocol::Error::Newer { .. })) => {
-                    unreadable = Some(error)
-                }
-                _ => {}
-            }
-            while bytes > COPIES_BYTES
-                && copies.len() > 1
-                && let Some((_, last)) = copies.pop_last()
-            {
-                let kept = copies.last_key_value().map_or(0, |(offset, _)| offset + 1);
-                (bytes, *end) = (bytes - size(&last), last.message.covers_from.max(kept));
-            }
-            true
-        };
-        topic.read(&self.cx.config.kafka, &extent, visit).await?;
-        let failure = |error: offramp_protocol::Error| Error::Other {
-            what: "reading them".to_owned(),
-            reason: error.to_string(),
-        };
-        unreadable.map(failure).map_or(Ok(()), Err)
     }
 
     async fn report_lost(&self, partition: &Partition, lost: &Offsets) {

@@ -27,8 +27,8 @@ impl IngestorService<'_> {
         }
     }
 
-    /// Stops the reader in the partitions that have no sweep. Between two sweeps it stays where it
-    /// is, since the next usually begins there.
+    /// Stops the reader in the partitions that have no sweep. That is done only at a check, or when
+    /// one is in another's way, since a partition's next sweep usually begins where its last ended.
     pub(super) fn stop_idle_sweeps(&mut self) -> anyhow::Result<()> {
         let positions = self.readers.sweeps.positions.keys();
         let idle = Vec::from_iter(positions.filter(|of| !self.sweeping.contains(*of)).cloned());

@@ -5,7 +5,7 @@
 //! enough that the rest can still be put in another order.
 //!
 //! A lane holds runs, which are lists of messages, in the order of their positions. A chain is the
-//! unfinished messages of one key, which must run in order. A step is one atomic write of the
+//! staged messages of one key, which must run in order. A step is one atomic write of the
 //! prioritizer's decisions to Redis. A receipt is the row that an exactly-once handler commits
 //! together with a message's effect.
 

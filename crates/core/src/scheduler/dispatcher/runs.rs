@@ -1,7 +1,7 @@
 //! Packs the messages that the dispatcher has chosen into runs, the form in which workers claim.
 //!
 //! A run is a list of messages of one partition. It goes into a lane, the sorted set in Redis for
-//! its priority or for dead letters, at a position. A chain is the unfinished messages of one key,
+//! its priority or for dead letters, at a position. A chain is the staged messages of one key,
 //! which must run in order.
 
 use super::super::key_order::KeyOrder;

@@ -99,11 +99,12 @@ impl PartitionIndex {
         }
     }
 
-    /// Brings these keys into the processor's cache. With a million keys each look-up waits for
+    /// Brings these keys and their last entries into the processor's cache. With a million keys each look-up waits for
     /// memory, and in a loop that does nothing else many of them wait at the same time.
     pub fn warm_keys(&self, keys: impl Iterator<Item = u64>) {
         let lists = keys.filter_map(|key| self.keys.get(&self.order.chain_key(key)?));
-        std::hint::black_box(lists.fold(0, |all, list| all ^ list.count));
+        let lasts = Vec::from_iter(lists.map(|list| list.last));
+        std::hint::black_box(lasts.into_iter().filter_map(|last| self.pages.touch(last)).max());
     }
 
     /// Returns `None` if there is no such entry, and otherwise its history, if it has one.
@@ -508,16 +509,21 @@ impl PartitionIndex {
 
     /// About the lowest offset of an entry that is not parked.
     pub fn backlog_start(&self) -> Option<Offset> {
-        let first_page = match self.parked {
-            0 => 0,
-            all if all == self.pages.count => return None,
-            _ => self.pages.next_awaiting_room(0, Levels::matching(|_| true))?,
+        if self.parked == self.pages.count {
+            return None;
+        }
+        let of_pages = || {
+            let page = if self.parked == 0 {
+                0
+            } else {
+                self.pages.next_awaiting_room(0, Levels::matching(|_| true))?
+            };
+            let entries = self.range(page * IndexPage::OFFSETS..Offset::MAX);
+            entries.take(IndexPage::OFFSETS as usize).find(|(_, is_parked)| !is_parked)
         };
-        let entries = self.range(first_page * IndexPage::OFFSETS..Offset::MAX);
-        entries
-            .take(IndexPage::OFFSETS as usize)
-            .find(|(_, is_parked)| !is_parked)
-            .map(|of| of.0.offset)
+        // A key that has enough staged has no entry that waits for room.
+        let of_keys = || self.keys.values().filter(|of| !of.is_parked).map(|of| of.first).min();
+        of_pages().map(|(entry, _)| entry.offset).or_else(of_keys)
     }
 
     /// A time before which no delayed entry is due.

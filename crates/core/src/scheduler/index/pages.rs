@@ -207,8 +207,9 @@ impl Pages {
             Page { since: now, soonest: NEVER, ..Page::default() }
         });
         let SetAsideEntry { offset, key, due, size, priority, joins_previous } = entry;
-        let place =
-            (offset % IndexPage::OFFSETS) as u16 | (u16::from(joins_previous) * Slot::JOINS);
+        // Removing an entry clears the flag of the next one, but only within its page.
+        let joins = joins_previous && page.search(offset) != Err(0);
+        let place = (offset % IndexPage::OFFSETS) as u16 | (u16::from(joins) * Slot::JOINS);
         let slot = Slot { place, size, priority, urgency: priority, state: EntryState::Waiting };
         let position = page.search(offset).unwrap_or_else(|position| {
             page.slots.insert(position, slot);
@@ -255,6 +256,13 @@ impl Pages {
             }
         }
         new
+    }
+
+    /// Reads an entry's links, only to have them in the processor's cache.
+    #[inline]
+    pub fn touch(&self, offset: Offset) -> Option<u32> {
+        let page = self.pages.get(&number_of(offset))?;
+        Some(page.links.get(page.search(offset).ok()?)[0])
     }
 
     /// Unlike [`Self::update`] this reads nothing of the entry, which is seldom in the cache.

@@ -66,3 +66,12 @@ fn transaction_markers_split_no_range_until_a_neighbour_leaves() {
     index.pages.store_changes(|_| 0);
     assert_eq!(Vec::from_iter(index.unfinished_ranges()), [0..3, 6..7]);
 }
+
+#[test]
+fn no_entry_joins_one_in_another_page() {
+    let mut index = PartitionIndex::new(Order::None);
+    for offset in [1_022, 1_024] {
+        index.insert(SetAsideEntry { joins_previous: true, ..entry(offset, 0, 0) }, None, NOW);
+    }
+    assert!(!index.entry(1_024).unwrap().joins_previous);
+}
