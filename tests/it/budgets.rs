@@ -104,7 +104,7 @@ fn under_at_most_once_beyond_max_parked_only_the_partition_at_fault_stops() {
     s.await_problem("parked_full");
 
     s.send((0..1_000).map(|n| Record::numbered(n).padded(BULKY).partition(1)));
-    s.await_committed(1, 1_000);
+    s.await_successes(1_000);
     s.handler.assert_each_once(0..1_000);
     assert!(s.status().unread > Some(1_500));
     s.until("Redis to be within both budgets", || s.redis.used_memory_bytes() <= empty + 5 * MIB);

@@ -74,7 +74,7 @@ fn a_drain_runs_only_what_precedes_finished_messages_and_lists_what_is_parked_th
 }
 
 #[test]
-fn a_stopped_queue_is_drained_of_what_look_ahead_passed_over() {
+fn a_stopped_queue_is_drained_of_what_an_urgent_message_has_overtaken() {
     let s = Scenario::new();
     use_priorities(&s);
     s.set("max_staged", "1MiB").set("shutdown_timeout", "1ms");
@@ -93,7 +93,7 @@ fn a_stopped_queue_is_drained_of_what_look_ahead_passed_over() {
 
     // The commit alone remembers the urgent message now.
     s.redis.flush();
-    s.offramp(&["drain", QUEUE]).assert_code(0).assert_says(&["up to 401", "committed 401"]);
+    s.offramp(&["drain", QUEUE]).assert_code(0).assert_says(&["up to 400", "committed 401"]);
     assert_the_rest_is_left(&s, Vec::new(), 420);
 }
 

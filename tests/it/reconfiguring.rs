@@ -7,7 +7,7 @@ use crate::common::{BULKY, stage};
 
 const BACKLOG: u64 = 1_500;
 
-/// Leaves work staged, unread and half done under the settings `old`, and finishes it under `new`.
+/// Leaves work staged, in Kafka and half done under the settings `old`, and finishes it under `new`.
 fn change(key: &str, old: Value, new: Value) -> Scenario {
     let s = Scenario::with_partitions(2);
     s.set("max_staged", "1MiB").set("shutdown_timeout", "1s").set(key, old);
@@ -24,7 +24,8 @@ fn change(key: &str, old: Value, new: Value) -> Scenario {
     s.await_calls(50);
     worker.stop();
     before.stop();
-    assert!(s.status().unread > Some(0));
+    let status = s.status();
+    assert!(status.unread > Some(0) || status.set_aside > 0);
 
     s.handler.reply(|_| Reply::ok());
     s.set(key, new);

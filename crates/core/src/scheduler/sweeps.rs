@@ -11,11 +11,12 @@ use std::time::Duration;
 
 use super::eviction::EvictionContext;
 use super::holds::Holds;
-use super::index::SweepKind;
+use super::index::{PartitionIndex, SweepKind};
+use super::message_state::MessageState::{Published, Ready};
 use super::partitions::PartitionHandle;
 use crate::{
-    Budget, Decisions, Hints, Offset, PartitionHints, Priority, SetAsideEntry, Sweep, Timestamp,
-    Token,
+    Budget, Decisions, Hints, Levels, Offset, PartitionHints, Priority, SetAsideEntry, Sweep,
+    Timestamp, Token,
 };
 
 /// Delayed messages are fetched ahead once the first of them is due within this time.
@@ -29,6 +30,8 @@ struct OpenSweep {
     id: Token,
     /// Its lowest and its highest offset.
     span: (Offset, Offset),
+    /// It fetches a part of a backlog, and not just the few messages that had become runnable.
+    is_backlog: bool,
 }
 
 #[derive(Debug, Default)]
@@ -39,6 +42,8 @@ struct PartitionSweeps {
     /// It has not answered for a lease. Its sweeps then have one entry, and so take no room from
     /// the other partitions.
     is_silent: bool,
+    /// The priorities at which messages that could run were left out for lack of room.
+    backlog: Levels,
     /// The value of [`Sweeps::started`] after its last sweep, by which partitions take turns.
     turn: u64,
 }
@@ -82,7 +87,7 @@ impl Sweeps {
             sweeps.heard_at = sweeps.heard_at.min(cx.now);
             if sweeps.silent_at(cx.settings.lease).is_some_and(|time| time <= cx.now) {
                 sweeps.is_silent = true;
-                for (kind, OpenSweep { id, span }) in std::mem::take(&mut sweeps.open) {
+                for (kind, OpenSweep { id, span, .. }) in std::mem::take(&mut sweeps.open) {
                     cx.table.partitions.index_mut(partition).cancel_sweep(kind, span, cx.now);
                     self.changes.push((id, None));
                 }
@@ -117,10 +122,18 @@ impl Sweeps {
         for (&partition, sweeps) in &self.partitions {
             let state = &cx.table.partitions[partition];
             let (runnable, ordered) = (state.index.runnable_levels(), state.index.ordered_levels());
-            let is_coming = |&priority: &Priority| {
-                runnable.contains(priority)
-                    && sweeps.open.contains_key(&SweepKind::Due(priority))
-                    && !sweeps.is_silent
+            // Without a sweep, the backlog comes only if messages of its priority are making room.
+            let is_coming = |&priority: &Priority| match sweeps.open.get(&SweepKind::Due(priority))
+            {
+                _ if sweeps.is_silent => false,
+                Some(sweep) => sweep.is_backlog,
+                None => {
+                    sweeps.backlog.contains(priority)
+                        && runnable.contains(priority)
+                        && state.index.wants_sweep(priority)
+                        && holds.pauses().limit(&state.position.partition) > 0
+                        && cx.table.count(priority, &[Ready, Published]) > 0
+                }
             };
             backlog = cx.settings.rules.priorities().filter(is_coming).chain(backlog).min();
             let (epoch, sweeps) =
@@ -183,6 +196,7 @@ impl Sweeps {
             // some for the records that the ingestors read meanwhile.
             if budget.is_full(priority) || !budget.has_ample_room(&name, priority) {
                 lacks_room = true;
+                self.note_backlog(partition, &state.index, priority);
                 continue;
             }
             let bytes = (share / 8).min(budget.free(priority) - share / 16) * u64::from(!is_silent);
@@ -192,11 +206,28 @@ impl Sweeps {
             let coming = state.index.in_sweep(kind).bytes;
             budget.spend(&name, priority, coming);
             (reserved, held) = (reserved + coming, held + coming);
-            self.start(cx, (partition, kind), priority, entries);
+            let is_backlog = self.note_backlog(partition, &state.index, priority);
+            self.start(cx, (partition, kind), (priority, is_backlog), entries);
         }
         // A sweep that lacks room keeps the ingestors from refilling it as fast as it is freed,
         // unless the partitions with sweeps hold half of the account already.
         reserved + if lacks_room && held < share / 2 { share / 4 } else { 0 }
+    }
+
+    /// Notes whether runnable entries are left over. Returns whether any are, or were the last time.
+    fn note_backlog(
+        &mut self,
+        partition: PartitionHandle,
+        index: &PartitionIndex,
+        priority: Priority,
+    ) -> bool {
+        let backlog = &mut self.partitions.entry(partition).or_default().backlog;
+        let (was, is) = (
+            backlog.contains(priority),
+            index.wants_sweep(priority) && index.runnable_levels().contains(priority),
+        );
+        backlog.set(priority, is);
+        was || is
     }
 
     /// Starts sweeps for the messages that are given up, or that are due by the horizon.
@@ -224,7 +255,7 @@ impl Sweeps {
                 _ => continue,
             };
             room = room.saturating_sub(state.index.in_sweep(SweepKind::Ahead).bytes);
-            self.start(cx, (partition, SweepKind::Ahead), account, entries);
+            self.start(cx, (partition, SweepKind::Ahead), (account, false), entries);
         }
         if self.partitions.values().all(|sweeps| !sweeps.open.contains_key(&SweepKind::Ahead)) {
             self.horizon = None;
@@ -279,7 +310,7 @@ impl Sweeps {
         &mut self,
         cx: &EvictionContext<'_>,
         (partition, kind): (PartitionHandle, SweepKind),
-        account: Priority,
+        (account, is_backlog): (Priority, bool),
         entries: Vec<SetAsideEntry>,
     ) {
         let Some((first, last)) = entries.first().zip(entries.last()) else { return };
@@ -290,7 +321,7 @@ impl Sweeps {
         }
         self.started += 1;
         sweeps.turn = self.started;
-        sweeps.open.insert(kind, OpenSweep { id, span });
+        sweeps.open.insert(kind, OpenSweep { id, span, is_backlog });
         let rules = &cx.settings.rules;
         let (account, levels) = (rules.name(account).to_owned(), rules.levels.clone());
         self.changes.push((id, Some(Sweep { account, levels, entries })));

@@ -229,3 +229,24 @@ fn a_payload_whose_record_has_expired_without_a_copy_is_never_dropped() {
         (0..300).all(|at| view.details(&Partition::new(TOPIC, 0), at).unwrap().staged.is_some())
     );
 }
+
+#[test]
+fn lower_priorities_wait_for_all_of_an_urgent_backlog_but_not_for_a_trickle() {
+    let urgent = |offsets: std::ops::Range<Offset>| {
+        Vec::from_iter(offsets.map(|at| IndexEntry { priority: HIGH, ..message(at) }))
+    };
+    let mut queue = small_queue(Order::None);
+    queue.set_aside(80, &urgent(0..80));
+    let (mut decisions, mut sweeps) = (queue.decide(), 0);
+    while let [sweep] = &started(&decisions)[..] {
+        assert_eq!(decisions.claim_limits.lowest_priority, Some(HIGH));
+        queue.answer(80, sweep);
+        (decisions, sweeps) = (queue.decide(), sweeps + 1);
+    }
+    assert_eq!((sweeps, decisions.claim_limits.lowest_priority), (2, None));
+
+    for offset in 80..83 {
+        queue.set_aside(offset + 1, &urgent(offset..offset + 1));
+        assert_eq!(queue.decide().claim_limits.lowest_priority, None);
+    }
+}
