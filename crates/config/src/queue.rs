@@ -79,6 +79,7 @@ impl From<&Queue> for offramp_core::SchedulerSettings {
             lease: queue.lease,
             weights: queue.weights.clone(),
             delivery: queue.delivery,
+            tenants: None,
             rate_limited: queue.rate_limit.is_some(),
             settling: queue.settling(),
             limits: queue.limits(),

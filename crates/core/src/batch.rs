@@ -9,7 +9,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::{Offset, Partition, PayloadId, Priority, RetryState, Timestamp, Token, TraceContext};
+use crate::{
+    Offset, Partition, PayloadId, Priority, RetryState, TenantColumn, Timestamp, Token,
+    TraceContext,
+};
 
 /// Everything that the ingestor knows about a batch but its payloads. The prioritizer reads only
 /// this, so its work does not grow with the size of the messages.
@@ -26,6 +29,7 @@ pub struct BatchIndex {
     pub staged_at: Timestamp,
     /// In the order of their offsets, which is also that of their ordinals and their payloads.
     pub entries: Vec<IndexEntry>,
+    pub tenants: TenantColumn,
     /// The messages that are given up without calling the handler, by ordinal.
     pub invalid: BTreeMap<u16, Invalid>,
     /// By ordinal, the `stage` span of each sampled message.
@@ -89,7 +93,8 @@ impl BatchIndex {
     pub fn stored_bytes(&self) -> u64 {
         let entries = (self.entries.len() + self.traces.len()) as u64;
         let errors: usize = self.invalid.values().map(|invalid| invalid.to_string().len()).sum();
-        Self::BATCH_OVERHEAD + entries * Self::ENTRY_OVERHEAD + errors as u64 + self.payload_bytes()
+        let index = entries * Self::ENTRY_OVERHEAD + errors as u64 + self.tenants.stored_bytes();
+        Self::BATCH_OVERHEAD + index + self.payload_bytes()
     }
 }
 

@@ -32,6 +32,7 @@ mod set_aside;
 mod settings;
 mod settling;
 mod start;
+mod tenants;
 pub mod text;
 mod time;
 mod unfinished;
@@ -77,6 +78,10 @@ pub use set_aside::{
 pub use settings::{Delivery, OnFailure, Order, Priority, PriorityRules, RetryPolicy};
 pub use settling::{CalledMessage, SettledCall, Settling, UnsettledCall};
 pub use start::{GroupFacts, Start, StartPolicy};
+pub use tenants::{
+    HeldBack, MAX_TENANT_BYTES, TenantColumn, TenantColumnBuilder, TenantLimits, TenantNames,
+    TenantRules, TenantSummary, TenantsSummary,
+};
 pub use time::Timestamp;
 pub use unfinished::{ReadEnd, UnfinishedOffsets};
 pub use words::count;

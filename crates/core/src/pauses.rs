@@ -1,7 +1,7 @@
 //! The topics and partitions that an operator has paused or is draining. Both come down to an
 //! offset limit for each partition, which the ingestor and the scheduler obey.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use crate::{Offset, Partition};
@@ -54,13 +54,18 @@ pub type DrainBoundary = BTreeMap<Partition, Offset>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pauses {
     pub scopes: Vec<Scope>,
-    /// While a drain has set a boundary, `scopes` is ignored.
+    pub tenants: BTreeSet<String>,
+    /// While a drain has set a boundary, `scopes` and `tenants` are ignored.
     pub boundary: Option<DrainBoundary>,
 }
 
 impl Pauses {
     pub fn is_empty(&self) -> bool {
-        self.scopes.is_empty() && self.boundary.is_none()
+        self.scopes.is_empty() && self.tenants.is_empty() && self.boundary.is_none()
+    }
+
+    pub fn stops_tenant(&self, tenant: &str) -> bool {
+        self.boundary.is_none() && self.tenants.contains(tenant)
     }
 
     /// The offset from which the partition's messages are neither staged nor run.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     MessageRef, Offset, Partition, PartitionCheckpoint, PayloadId, Priority, Reason, RetryState,
-    Timestamp, Token, TraceContext, UnfinishedOffsets,
+    TenantsSummary, Timestamp, Token, TraceContext, UnfinishedOffsets,
 };
 
 /// A partition's unfinished work, from which the committer makes its commit. It may be a little
@@ -102,7 +102,7 @@ pub enum WaitingFor {
     Operator(Reason),
     /// Its dead letter must be written.
     DeadLetter(Reason),
-    /// Its partition is paused, or it lies beyond the boundary of a drain.
+    /// Its partition or its tenant is paused, or it lies beyond the boundary of a drain.
     Resume,
 }
 
@@ -121,6 +121,8 @@ pub struct Summary {
     /// How many messages are set aside, and how many of those wait for a time or an operator.
     pub set_aside: u64,
     pub set_aside_parked: u64,
+    /// `None` if the queue has no tenants.
+    pub tenants: Option<TenantsSummary>,
 }
 
 impl Summary {

@@ -74,6 +74,9 @@ pub struct Report {
     /// How many messages were handled, and for how long they kept the handler busy.
     pub handled: u64,
     pub busy: Duration,
+    /// With tenants, how many microseconds of handler time each item of `done` and of `others` took.
+    pub done_micros: Vec<u32>,
+    pub other_micros: Vec<u32>,
 }
 
 impl Report {
@@ -88,6 +91,13 @@ impl Report {
             self.batches.len() - 1
         });
         self.done.push((index as u32, message.ordinal));
+    }
+
+    /// For a queue with tenants, all of whose outcomes must come with their time.
+    pub fn push_timed(&mut self, message: MessageRef, outcome: Outcome, micros: u32) {
+        if outcome == Outcome::Done { &mut self.done_micros } else { &mut self.other_micros }
+            .push(micros);
+        self.push(message, outcome);
     }
 
     pub fn is_empty(&self) -> bool {

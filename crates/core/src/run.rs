@@ -6,7 +6,9 @@
 //!
 //! A receipt is the row that an exactly-once handler commits together with a message's effect.
 
-use crate::{MessageRef, Offset, Partition, PayloadId, Priority, Reason, Timestamp, TopicId};
+use crate::{
+    MessageRef, Offset, Partition, PayloadId, Priority, Reason, TenantNames, Timestamp, TopicId,
+};
 
 /// A sorted list of runs in Redis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,14 +57,18 @@ pub struct RunHeader {
     pub generation: u32,
     /// The names that the entries' priorities stand for.
     pub levels: Vec<String>,
-    /// Some of its messages are ordered. Another worker gets their keys when the lease ends, so a
-    /// worker that cannot renew its lease must cancel its calls.
+    /// Some of its messages are ordered, or of a tenant with a cap. Others run in their place when
+    /// the lease ends, so a worker that cannot renew its lease must cancel its calls.
     pub ordered: bool,
     /// Its one message is suspected of crashing workers, and must run with no other.
     pub alone: bool,
     pub payloads: Vec<PayloadId>,
     /// In the lane of dead letters, one for each entry.
     pub letters: Vec<DeadLetterInfo>,
+    /// Empty if the queue has no tenants.
+    pub tenants: TenantNames,
+    /// More than one tenant has had work lately, so none may take all of a worker's slots.
+    pub is_shared: bool,
 }
 
 impl RunHeader {
@@ -84,6 +90,8 @@ pub struct RunEntry {
     pub priority: Priority,
     /// It has the key of the entry before it, and may run only after that one has succeeded.
     pub follows: bool,
+    /// A place in [`RunHeader::tenants`]. All entries of a chain have the same.
+    pub tenant: u16,
 }
 
 impl RunEntry {
@@ -110,6 +118,12 @@ impl Run {
 
     pub fn message(&self, entry: &RunEntry) -> MessageRef {
         MessageRef { batch: self.payload(entry).batch, ordinal: entry.ordinal }
+    }
+
+    /// `None` if the queue has no tenants.
+    #[inline]
+    pub fn tenant(&self, entry: &RunEntry) -> Option<&str> {
+        self.header.tenants.get(entry.tenant.into())
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {

@@ -6,7 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{BatchId, BatchIndex, Offset, Partition, Priority, RetryState, Timestamp, Token};
+use crate::{
+    BatchId, BatchIndex, Offset, Partition, Priority, RetryState, TenantColumn, Timestamp, Token,
+};
 
 /// All that is kept of a message that is set aside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +50,7 @@ pub struct Announcement {
     pub levels: Vec<String>,
     /// The records that it has newly read and set aside, in the order of their offsets.
     pub entries: Vec<SetAsideEntry>,
+    pub tenants: TenantColumn,
     /// Which of the batches answer a sweep, and so hold messages that were announced before.
     pub fetched: Vec<BatchId>,
     /// The offsets that a sweep asked for, and at which the log has no record any more.
@@ -80,6 +83,7 @@ pub struct IndexPage {
     pub levels: Vec<String>,
     /// In the order of their offsets. A page without any is deleted.
     pub entries: Vec<SetAsideEntry>,
+    pub tenants: TenantColumn,
     pub histories: BTreeMap<Offset, RetryState>,
 }
 
@@ -95,7 +99,7 @@ impl IndexPage {
     pub fn estimate_bytes(&self) -> u64 {
         const PAGE_BYTES: u64 = 192;
         const HISTORY_BYTES: u64 = 32;
-        let (mut last, mut bytes) = (SetAsideEntry::default(), 0);
+        let (mut last, mut bytes) = (SetAsideEntry::default(), self.tenants.stored_bytes());
         for entry in &self.entries {
             let due_bits = (entry.due.0.abs_diff(last.due.0) << 1).checked_ilog2();
             bytes += 1
@@ -128,6 +132,9 @@ pub struct Hints {
     pub reserved: Vec<u64>,
     /// Only the partitions that have messages set aside.
     pub partitions: BTreeMap<Partition, PartitionHints>,
+    /// The tenants that have messages set aside or no room for more, each with the priorities at
+    /// which it has no room. `None` if the queue has no tenants, or too many of those to list.
+    pub tenants: Option<BTreeMap<String, Levels>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -3,11 +3,13 @@
 //!
 //! That version had a cursor for each priority, and so a list of unfinished offsets for each.
 
+use std::time::Duration;
+
 use offramp_core::{
-    Action, Command, CommitMetadata, Cursor, IngestPosition, LookAheadCommit, LookAheadSpan,
-    MessageDetails, Offset, Offsets, Partition, Priority, PriorityCounts, PriorityRules, Progress,
-    Release, RetryState, Selector, StagedPayload, Summary, Timestamp, Token, TopicId, Totals,
-    UnfinishedOffsets, WaitingFor,
+    Action, BatchId, Command, CommitMetadata, Cursor, IngestPosition, LookAheadCommit,
+    LookAheadSpan, MessageDetails, MessageRef, Offset, Offsets, Outcome, Partition, Priority,
+    PriorityCounts, PriorityRules, Progress, Release, Report, RetryState, Selector, StagedPayload,
+    Summary, Timestamp, Token, TopicId, Totals, UnfinishedOffsets, WaitingFor,
 };
 
 /// For each cursor, the start and the end of each range.
@@ -108,6 +110,15 @@ pub(crate) fn summary(fields: (Totals, u64, Option<Priority>, Vec<PriorityCounts
     let (totals, batches, unread_priority, priorities) = fields;
     let version = totals.done.saturating_add(totals.dead);
     Summary { totals, version, batches, unread_priority, priorities, ..Summary::default() }
+}
+
+type Outcomes = Vec<(MessageRef, Outcome)>;
+type Starts = Vec<(MessageRef, Timestamp)>;
+type ReportFields = (Vec<BatchId>, Vec<(u32, u16)>, Outcomes, bool, Starts, u64, Duration);
+
+pub(crate) fn report(fields: ReportFields) -> Report {
+    let (batches, done, others, letters, starts, handled, busy) = fields;
+    Report { batches, done, others, letters, starts, handled, busy, ..Report::default() }
 }
 
 /// It named a generation and a commit, and so answers no request of today's.

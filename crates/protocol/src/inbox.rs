@@ -112,8 +112,8 @@ struct_layout!(IngestPosition as IngestPositionV2 {
     unknown_priorities: u64,
 });
 
-stored_as_postcard!(Report, "report", version 1);
-struct_layout!(Report as ReportV1 {
+stored_as_postcard!(Report, "report", version 2, from 1 format_1::report);
+struct_layout!(Report as ReportV2 {
     batches: Vec<BatchId>,
     // A position in `batches`, and the message's ordinal in that batch.
     done: Vec<(u32, u16)>,
@@ -122,6 +122,8 @@ struct_layout!(Report as ReportV1 {
     starts: Vec<(MessageRef, Timestamp)>,
     handled: u64,
     busy: Duration,
+    done_micros: Vec<u32>,
+    other_micros: Vec<u32>,
 });
 enum_layout!(Outcome as OutcomeV1 {
     Done,

@@ -1,19 +1,20 @@
 //! The stored form of a batch's index, which lists the batch's messages for the prioritizer.
 //!
-//! It is a version byte, a header and the entries. Each entry's offset and ordinal are stored as
+//! It is a version byte, a header, the entries and their tenants. Each entry's offset and ordinal are stored as
 //! the difference from the previous entry's, which usually takes one byte each.
 
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    BatchIndex, IndexEntry, Invalid, Partition, PayloadId, Priority, Timestamp, Token, TraceContext,
+    BatchIndex, IndexEntry, Invalid, Partition, PayloadId, Priority, TenantColumn, Timestamp,
+    Token, TraceContext,
 };
 
 use crate::layout::{HasLayout, struct_layout};
 use crate::stored::{Format, append};
 use crate::{Error, Stored};
 
-const FORMAT: Format = Format { what: "batch index", version: 1 };
+const FORMAT: Format = Format { what: "batch index", version: 2 };
 /// Version 1 stores only the error text of an invalid record. This prefix means "too large".
 const TOO_LARGE: &str = "the record is too large ever to run";
 
@@ -85,11 +86,20 @@ impl Stored for BatchIndex {
         };
         let mut bytes = Vec::with_capacity(128 + 16 * self.entries.len());
         bytes.push(FORMAT.version);
-        append(bytes, &(header.to_layout(), Vec::from_iter(self.entries.iter().map(pack))))
+        let packed = Vec::from_iter(self.entries.iter().map(pack));
+        append(bytes, &(header.to_layout(), packed, self.tenants.to_layout()))
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let (header, packed): (IndexHeaderV1, Vec<EntryV1>) = FORMAT.decode_postcard(bytes)?;
+        let (version, mut rest) = FORMAT.any_version(bytes)?;
+        let (header, packed): (IndexHeaderV1, Vec<EntryV1>) = FORMAT.take(&mut rest)?;
+        let tenants = match version {
+            1 => TenantColumn::default(),
+            _ => TenantColumn::from_layout(FORMAT.take(&mut rest)?),
+        };
+        if !rest.is_empty() || ![0, packed.len()].contains(&tenants.places.len()) {
+            return Err(FORMAT.damaged());
+        }
         let IndexHeader {
             id,
             partition,
@@ -102,7 +112,18 @@ impl Stored for BatchIndex {
             traces,
         } = IndexHeader::from_layout(header);
         let entries = unpack(&packed, levels.len().min(Priority::LIMIT)).ok_or(FORMAT.damaged())?;
-        Ok(Self { id, partition, epoch, levels, account, staged_at, entries, invalid, traces })
+        Ok(Self {
+            id,
+            partition,
+            epoch,
+            levels,
+            account,
+            staged_at,
+            entries,
+            tenants,
+            invalid,
+            traces,
+        })
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) trait HasLayout: Sized {
 /// Declares the layout of a struct: its stored fields, in their stored order. A field that is named
 /// after `without` is not stored, and is read as its default.
 macro_rules! struct_layout {
-    ($type:ident as $layout:ident { $($field:ident: $of:ty),* $(,)? } $(without $unstored:ident)?) => {
+    ($type:ident as $layout:ident { $($field:ident: $of:ty),* $(,)? } $(without $($unstored:ident),+)?) => {
         #[derive(serde::Serialize, serde::Deserialize)]
         pub(crate) struct $layout {
             $($field: <$of as $crate::layout::HasLayout>::Layout,)*
@@ -39,7 +39,7 @@ macro_rules! struct_layout {
             fn from_layout(layout: $layout) -> Self {
                 Self {
                     $($field: <$of as $crate::layout::HasLayout>::from_layout(layout.$field),)*
-                    $($unstored: Default::default(),)?
+                    $($($unstored: Default::default(),)+)?
                 }
             }
         }

@@ -2,8 +2,10 @@
 //! size, so that the Lua script that claims them can split a run without decoding its header.
 //!
 //! ```text
-//! version u8 | flags u8 | mean payload size u32 | where the entries start u32 | header | entries
-//! entry: follows + 2 × priority u8 | attempt u24 | payload u16 | ordinal u16 | start u32 | size u32
+//! version u8 | flags u8 | mean payload size u32 | where the entries start u32 | header
+//! | tenants, since version 2 | entries
+//! entry, in bits: follows 1 | priority 3 | tenant, high 4 | attempt 24 | payload 16 | ordinal 10
+//! | tenant, low 6 | start 32 | size 32
 //! ```
 //!
 //! Numbers are little-endian. Everything before the entries, followed by any whole chains of
@@ -20,7 +22,7 @@ use crate::layout::{HasLayout, enum_layout, struct_layout};
 use crate::stored::{Format, append};
 use crate::{Error, Stored};
 
-const FORMAT: Format = Format { what: "run", version: 1 };
+const FORMAT: Format = Format { what: "run", version: 2 };
 const PREFIX: usize = 10;
 const ENTRY_BYTES: usize = 16;
 const ALONE: u8 = 1;
@@ -39,7 +41,7 @@ struct_layout!(RunHeader as RunHeaderV1 {
     alone: bool,
     payloads: Vec<PayloadId>,
     letters: Vec<DeadLetterInfo>,
-});
+} without tenants, is_shared);
 enum_layout!(Lane as LaneV1 { Work(priority: Priority), Dead });
 struct_layout!(DeadLetterInfo as DeadLetterInfoV1 {
     message: MessageRef,
@@ -68,14 +70,17 @@ impl Stored for Run {
         ]);
         bytes.extend(mean.to_le_bytes());
         bytes.resize(PREFIX, 0);
-        let mut bytes = append(bytes, &self.header.to_layout());
+        let RunHeader { tenants, is_shared, .. } = &self.header;
+        let mut bytes = append(bytes, &(self.header.to_layout(), tenants.to_layout(), is_shared));
         let start = bytes.len() as u32;
         bytes[6..PREFIX].copy_from_slice(&start.to_le_bytes());
         for entry in &self.entries {
             let packed = u128::from(u8::from(entry.follows) | entry.priority.0 << 1)
+                | u128::from(entry.tenant >> 6) << 4
                 | u128::from(entry.attempt & RunEntry::MAX_ATTEMPT) << 8
                 | u128::from(entry.payload) << 32
                 | u128::from(entry.ordinal) << 48
+                | u128::from(entry.tenant & 63) << 58
                 | u128::from(entry.start) << 64
                 | u128::from(entry.bytes) << 96;
             bytes.extend_from_slice(&packed.to_le_bytes());
@@ -85,17 +90,22 @@ impl Stored for Run {
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
         const DAMAGED: Error = FORMAT.damaged();
-        let mut rest = FORMAT.body(bytes)?.get(PREFIX - 1..).ok_or(DAMAGED)?;
-        let header = RunHeader::from_layout(FORMAT.take(&mut rest)?);
+        let (version, body) = FORMAT.any_version(bytes)?;
+        let mut rest = body.get(PREFIX - 1..).ok_or(DAMAGED)?;
+        let mut header = RunHeader::from_layout(FORMAT.take(&mut rest)?);
+        if version > 1 {
+            (header.tenants, header.is_shared) = HasLayout::from_layout(FORMAT.take(&mut rest)?);
+        }
         let (packed, []) = rest.as_chunks::<ENTRY_BYTES>() else { return Err(DAMAGED) };
         let unpack = |bytes: &[u8; ENTRY_BYTES]| {
             let packed = u128::from_le_bytes(*bytes);
             RunEntry {
                 follows: packed & 1 == 1,
-                priority: Priority(packed as u8 >> 1),
+                priority: Priority(packed as u8 >> 1 & 7),
+                tenant: u16::from(packed as u8 >> 4) << 6 | (packed >> 58) as u16 & 63,
                 attempt: (packed >> 8) as u32 & RunEntry::MAX_ATTEMPT,
                 payload: (packed >> 32) as u16,
-                ordinal: (packed >> 48) as u16,
+                ordinal: (packed >> 48) as u16 & 1023,
                 start: (packed >> 64) as u32,
                 bytes: (packed >> 96) as u32,
             }

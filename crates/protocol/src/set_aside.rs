@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     Announcement, BatchId, Hints, IndexPage, Levels, Offset, Partition, PartitionHints, Priority,
-    RetryState, SetAsideEntry, SizeClass, Sweep, Timestamp, Token,
+    RetryState, SetAsideEntry, SizeClass, Sweep, TenantColumn, Timestamp, Token,
 };
 
 use crate::layout::{HasLayout, struct_layout};
@@ -98,21 +98,30 @@ fn decode<H: HasLayout>(
     Ok((header, levels, entries))
 }
 
-type PageHeader = (Partition, Token, i64, Timestamp, u64, BTreeMap<Offset, RetryState>);
+type PageHeader =
+    (Partition, Token, i64, Timestamp, u64, BTreeMap<Offset, RetryState>, TenantColumn);
 
 impl Stored for IndexPage {
     fn encode(&self) -> Vec<u8> {
         let Self { epoch, number, since, charge, .. } = *self;
-        let header: PageHeader =
-            (self.partition.clone(), epoch, number, since, charge, self.histories.clone());
+        let header: PageHeader = (
+            self.partition.clone(),
+            epoch,
+            number,
+            since,
+            charge,
+            self.histories.clone(),
+            self.tenants.clone(),
+        );
         encode(PAGE, &header, &self.levels, &self.entries)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let ((partition, epoch, number, since, charge, histories), levels, entries) =
+        let ((partition, epoch, number, since, charge, histories, tenants), levels, entries) =
             decode::<PageHeader>(PAGE, bytes)?;
         let is_sound = entries.iter().all(|entry| entry.offset / Self::OFFSETS == number);
-        let page = Self { partition, epoch, number, since, charge, levels, entries, histories };
+        let page =
+            Self { partition, epoch, number, since, charge, levels, entries, tenants, histories };
         is_sound.then_some(page).ok_or(PAGE.damaged())
     }
 }
@@ -121,16 +130,16 @@ impl Stored for Announcement {
     fn encode(&self) -> Vec<u8> {
         encode(
             ANNOUNCEMENT,
-            &(self.fetched.clone(), self.gone.clone()),
+            &(self.fetched.clone(), self.gone.clone(), self.tenants.clone()),
             &self.levels,
             &self.entries,
         )
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let ((fetched, gone), levels, entries) =
-            decode::<(Vec<BatchId>, Vec<Offset>)>(ANNOUNCEMENT, bytes)?;
-        Ok(Self { levels, entries, fetched, gone })
+        let ((fetched, gone, tenants), levels, entries) =
+            decode::<(Vec<BatchId>, Vec<Offset>, TenantColumn)>(ANNOUNCEMENT, bytes)?;
+        Ok(Self { levels, entries, tenants, fetched, gone })
     }
 }
 
@@ -146,7 +155,11 @@ impl Stored for Sweep {
 }
 
 stored_as_postcard!(Hints, "set of hints", version 1);
-struct_layout!(Hints as HintsV1 { reserved: Vec<u64>, partitions: BTreeMap<Partition, PartitionHints> });
+struct_layout!(Hints as HintsV1 {
+    reserved: Vec<u64>,
+    partitions: BTreeMap<Partition, PartitionHints>,
+    tenants: Option<BTreeMap<String, Levels>>,
+});
 struct_layout!(PartitionHints as PartitionHintsV1 {
     epoch: Token,
     runnable: Levels,

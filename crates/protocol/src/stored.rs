@@ -49,6 +49,12 @@ impl Format {
         }
     }
 
+    /// Like [`Self::body`], for a type that reads all its earlier versions. Returns the version too.
+    pub fn any_version(self, bytes: &[u8]) -> Result<(u8, &[u8]), Error> {
+        let version = bytes.first().map_or(1, |found| (*found).clamp(1, self.version));
+        Ok((version, Self { version, ..self }.body(bytes)?))
+    }
+
     /// Reads one postcard value from the front of `bytes`, and advances them past it.
     pub fn take<T: DeserializeOwned>(self, bytes: &mut &[u8]) -> Result<T, Error> {
         let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| self.damaged())?;

@@ -27,6 +27,7 @@ fn index() -> impl Strategy<Value = BatchIndex> {
             levels: vec!["high".into(), "low".into()],
             account: "low".into(),
             staged_at: Timestamp(5),
+            tenants: (0..steps.len()).map(|n| [None, Some("é"), Some("")][n % 3]).collect(),
             entries: steps.into_iter().map(entry).collect(),
             invalid: BTreeMap::from([(0, Invalid::Header { error: "why".into() })]),
             traces: BTreeMap::from([(1, [7; 24])]),
@@ -36,7 +37,7 @@ fn index() -> impl Strategy<Value = BatchIndex> {
 
 fn run() -> impl Strategy<Value = Run> {
     let entry =
-        (0..1_u32 << 31, 1..1_u32 << 31, any::<u16>(), 1..=RunEntry::MAX_ATTEMPT, any::<bool>());
+        (0..1_u32 << 31, 1..1_u32 << 31, 0..1024_u16, 1..=RunEntry::MAX_ATTEMPT, any::<bool>());
     (vec(entry, 1..40), index()).prop_map(|(entries, index)| Run {
         header: RunHeader {
             lane: Lane::Work(Priority(1)),
@@ -51,6 +52,8 @@ fn run() -> impl Strategy<Value = Run> {
             generation: 0,
             payloads: vec![index.id],
             letters: Vec::new(),
+            tenants: index.tenants.names,
+            is_shared: true,
         },
         entries: Vec::from_iter(entries.into_iter().map(
             |(start, bytes, ordinal, attempt, follows)| RunEntry {
@@ -61,6 +64,7 @@ fn run() -> impl Strategy<Value = Run> {
                 attempt,
                 priority: Priority(1),
                 follows,
+                tenant: (start % 1024) as u16,
             },
         )),
     })
@@ -154,13 +158,14 @@ proptest! {
             charge: 900,
             levels: vec!["high".into(), "low".into()],
             entries: steps.into_iter().map(entry).collect(),
+            tenants: Default::default(),
             histories: [(5_121, RetryState { error: "no".into(), ..RetryState::default() })].into(),
         };
         check(&page, &damage);
         prop_assert!((page.encode().len() as u64) < page.estimate_bytes());
         let IndexPage { levels, entries, .. } = page;
         check(&Sweep { account: "low".into(), levels: levels.clone(), entries: entries.clone() }, &damage);
-        check(&Announcement { levels, entries, fetched: vec![BatchId(1)], gone: vec![7] }, &damage);
+        check(&Announcement { levels, entries, tenants: Default::default(), fetched: vec![BatchId(1)], gone: vec![7] }, &damage);
     }
 
     #[test]

@@ -98,6 +98,7 @@ impl BatchBuilder {
             account: String::new(),
             staged_at: settings.now,
             entries: Vec::with_capacity(self.last_size.0),
+            tenants: Default::default(),
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         };

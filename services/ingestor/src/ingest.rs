@@ -276,7 +276,8 @@ impl PartitionIngest {
         self.taken.previous = None;
         let entries = std::mem::take(&mut self.taken.set_aside);
         let levels = if entries.is_empty() { Vec::new() } else { levels.to_vec() };
-        let announcement = Announcement { levels, entries, fetched, gone };
+        let announcement =
+            Announcement { levels, entries, tenants: Default::default(), fetched, gone };
         StageRequest { partition, token, next: self.token, moved, batches, announcement }
     }
 

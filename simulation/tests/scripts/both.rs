@@ -114,6 +114,7 @@ impl Both {
             account: "normal".into(),
             staged_at: self.store.now(),
             entries: offsets.clone().zip(0..).map(entry).collect(),
+            tenants: Default::default(),
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         };

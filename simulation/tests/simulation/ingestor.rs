@@ -167,6 +167,7 @@ fn empty_batch(env: &mut Env, staging: &Staging, levels: Vec<String>) -> StoredB
         account: String::new(),
         staged_at: env.now,
         entries: Vec::new(),
+        tenants: Default::default(),
         invalid: BTreeMap::new(),
         traces: BTreeMap::new(),
     };

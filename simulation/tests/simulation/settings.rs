@@ -55,6 +55,7 @@ pub fn random(rng: &mut Rng, delivery: Delivery, limits: Limits) -> SchedulerSet
             outlives_worker: rng.bool(),
         },
         weights: (rng.u8(..4) == 0).then(|| (0..count).map(|_| rng.u32(1..10)).collect()),
+        tenants: None,
         rate_limited: rng.u8(..5) == 0,
         // Far smaller than in production, so that these few messages fill it.
         min_window: [2, 8, 64][rng.usize(..3)],

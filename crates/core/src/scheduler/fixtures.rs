@@ -34,6 +34,7 @@ pub fn settings() -> SchedulerSettings {
         },
         lease: 10 * second,
         weights: None,
+        tenants: None,
         rate_limited: false,
         min_window: 4096,
         limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
@@ -83,6 +84,7 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
             account: "normal".into(),
             staged_at: Timestamp(100 + table.batch_count()),
             entries: numbered.collect(),
+            tenants: Default::default(),
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         };

@@ -82,7 +82,7 @@ mod tests {
     fn a_drain_pauses_what_lies_from_its_boundary_on() {
         let (table, messages) = table_of(&[4, 5].map(entry));
         let holds =
-            Holds::new(Pauses { scopes: vec![], boundary: Some([(partition(), 5)].into()) });
+            Holds::new(Pauses { boundary: Some([(partition(), 5)].into()), ..Pauses::default() });
         assert_eq!([0, 1].map(|n| holds.is_paused(&table, messages[n])), [false, true]);
     }
 }

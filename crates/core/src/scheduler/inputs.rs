@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crate::{
     BatchIndex, BatchState, Delivery, Event, IngestPosition, Limits, MessageRef, Order, Partition,
-    PartitionCheckpoint, Pauses, PriorityRules, RetryPolicy, Settling, Summary, UnsettledCall,
+    PartitionCheckpoint, Pauses, PriorityRules, RetryPolicy, Settling, Summary, TenantRules,
+    UnsettledCall,
 };
 
 /// The settings of a queue that decide what runs next.
@@ -19,6 +20,7 @@ pub struct SchedulerSettings {
     pub lease: Duration,
     /// Each priority's share of the messages; `None` is strict priority.
     pub weights: Option<Vec<u32>>,
+    pub tenants: Option<TenantRules>,
     pub rate_limited: bool,
     pub delivery: Delivery,
     pub settling: Settling,

@@ -330,7 +330,7 @@ impl Scheduler {
         announcement: &Announcement,
         now: Timestamp,
     ) {
-        let Announcement { levels, entries, fetched, gone } = announcement;
+        let Announcement { levels, entries, fetched, gone, .. } = announcement;
         let (priorities, may_have_past) =
             (self.settings.rules.translate(levels), self.may_have_past(partition));
         self.totals.staged += entries.len() as u64;

@@ -28,7 +28,7 @@ proptest! {
     ) {
         let (partition, mut queue) = (Partition::new(TOPIC, 0), TestQueue::new(settings(order)));
         let pauses =
-            Pauses { scopes: Vec::new(), boundary: Some([(partition.clone(), limit)].into()) };
+            Pauses { boundary: Some([(partition.clone(), limit)].into()), ..Pauses::default() };
         queue.scheduler = Scheduler::load(
             settings(order),
 (Snapshot { pauses, ..Snapshot::default() }, []),
@@ -68,7 +68,10 @@ proptest! {
 fn a_pause_takes_back_what_is_published_and_a_resume_publishes_it_again() {
     let mut queue = TestQueue::new(settings(Order::Key));
     let run = queue.stage(&[0, 1].map(message)).runs.remove(0);
-    queue.handle(Event::PausesChanged(Pauses { scopes: vec![Scope::default()], boundary: None }));
+    queue.handle(Event::PausesChanged(Pauses {
+        scopes: vec![Scope::default()],
+        ..Pauses::default()
+    }));
     assert!(queue.decide().recalls.contains(&Recall::starting_at(NORMAL, 0)));
     queue.handle(Event::Recalled(run));
     let paused = queue.decide();

@@ -47,6 +47,7 @@ pub fn settings(order: Order) -> SchedulerSettings {
         weights: None,
         limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
         min_window: SchedulerSettings::DEFAULT_MIN_WINDOW,
+        tenants: None,
         rate_limited: false,
         delivery: Delivery::AtLeastOnce,
     }
@@ -88,6 +89,7 @@ impl TestQueue {
                 .zip(0..)
                 .map(|(entry, ordinal)| IndexEntry { ordinal, ..*entry })
                 .collect(),
+            tenants: Default::default(),
             invalid: BTreeMap::new(),
             traces: BTreeMap::new(),
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use offramp_core::{
-    BatchId, Levels, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, Scope, Timestamp,
-    Token, TopicId,
+    BatchId, Levels, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, Scope,
+    TenantColumn, TenantNames, Timestamp, Token, TopicId,
 };
 
 use crate::layout::{HasLayout, struct_layout};
@@ -38,6 +38,9 @@ stored_as_their_field!(
 
 struct_layout!(PayloadId as PayloadIdV1 { batch: BatchId, revision: u8 });
 struct_layout!(MessageRef as MessageRefV1 { batch: BatchId, ordinal: u16 });
+
+struct_layout!(TenantNames as TenantNamesV1 { text: String, ends: Vec<u32> });
+struct_layout!(TenantColumn as TenantColumnV1 { names: TenantNames, places: Vec<u32> });
 
 // Seeks store these two as JSON, so the names of their fields are part of the format.
 struct_layout!(Partition as PartitionV1 { topic: Arc<str>, number: i32 });

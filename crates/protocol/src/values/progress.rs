@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use offramp_core::{
-    MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority, PriorityCounts,
-    Progress, ReadEnd, Reason, RetryState, StagedPayload, Summary, Timestamp, Token, TopicId,
-    Totals, TraceContext, TracePoint, UnfinishedOffsets, WaitingFor,
+    HeldBack, MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority,
+    PriorityCounts, Progress, ReadEnd, Reason, RetryState, StagedPayload, Summary, TenantSummary,
+    TenantsSummary, Timestamp, Token, TopicId, Totals, TraceContext, TracePoint, UnfinishedOffsets,
+    WaitingFor,
 };
 
 use crate::layout::{enum_layout, struct_layout};
@@ -69,6 +70,30 @@ struct_layout!(Summary as SummaryV2 {
     priorities: Vec<PriorityCounts>,
     set_aside: u64,
     set_aside_parked: u64,
+    tenants: Option<TenantsSummary>,
+});
+
+struct_layout!(TenantsSummary as TenantsSummaryV1 {
+    count: u64,
+    backed_off: u64,
+    usable_slots: u64,
+    all_are_failing: bool,
+    tenants: Vec<TenantSummary>,
+});
+struct_layout!(TenantSummary as TenantSummaryV1 {
+    name: String,
+    runnable: u64,
+    parked: u64,
+    waiting_since: Option<Timestamp>,
+    held_back: Option<HeldBack>,
+});
+enum_layout!(HeldBack as HeldBackV1 {
+    Paused,
+    Failing { since: Timestamp, error: String },
+    Busy { since: Timestamp, error: String },
+    SlowCalls,
+    Concurrency,
+    RateLimit,
 });
 
 struct_layout!(Totals as TotalsV1 {

@@ -127,6 +127,7 @@ fn batches() -> Vec<FormatSample> {
             entry((1 << 40) + 5, 2, Some(&b""[..]), time(2), 0),
             entry((1 << 40) + 9000, 1023, Some(&b"key"[..]), time(3), 1),
         ],
+        tenants: TenantColumn::default(),
         invalid: [(2, Invalid::TooLarge { detail: String::new() })].into(),
         traces: [(1023, TRACE)].into(),
     };
@@ -159,6 +160,7 @@ fn run() -> Run {
         attempt,
         priority: Priority(1),
         follows,
+        tenant: 0,
     };
     let header = RunHeader {
         lane: Lane::Work(Priority(1)),
@@ -173,6 +175,8 @@ fn run() -> Run {
         alone: false,
         payloads: vec![PayloadId { batch: BatchId(7), revision: 0 }, PAYLOAD],
         letters: Vec::new(),
+        tenants: TenantNames::default(),
+        is_shared: false,
     };
     let entries = vec![
         entry(5, 3, false),

@@ -81,6 +81,8 @@ impl RunPacker<'_> {
             alone: self.runs_alone(message),
             payloads: Vec::new(),
             letters: Vec::new(),
+            tenants: Default::default(),
+            is_shared: false,
         }
     }
 
@@ -119,6 +121,7 @@ fn add_entry(table: &MessageTable, run: &mut Run, message: MessageHandle, follow
         },
         priority: tracked.priority,
         follows,
+        tenant: 0,
     });
     if let (Lane::Dead, Some(state)) = (run.header.lane, history)
         && let Disposition::DeadLetter(reason) = state.disposition

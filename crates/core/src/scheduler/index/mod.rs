@@ -155,6 +155,7 @@ impl PartitionIndex {
                 charge: 0,
                 levels,
                 entries,
+                tenants: Default::default(),
                 histories,
             };
             page.charge = if page.entries.is_empty() { 0 } else { page.estimate_bytes() };

@@ -25,11 +25,13 @@ pub fn all() -> Vec<FormatSample> {
         charge: 300,
         levels: levels(),
         entries: entries.clone(),
+        tenants: entries.iter().zip([Some("acme"), None, Some("")]).map(|(_, of)| of).collect(),
         histories: [(2_051, retry_state(Disposition::Run))].into(),
     };
     let announcement = Announcement {
         levels: levels(),
         entries: entries.clone(),
+        tenants: entries.iter().zip([Some("acme"), None, Some("")]).map(|(_, of)| of).collect(),
         fetched: vec![BatchId(7)],
         gone: vec![8],
     };
@@ -50,7 +52,11 @@ pub fn all() -> Vec<FormatSample> {
         stored("sweep", Sweep { account: "high".into(), levels: levels(), entries }),
         stored(
             "hints",
-            Hints { reserved: vec![3, 4], partitions: [(partition(), of_partition)].into() },
+            Hints {
+                reserved: vec![3, 4],
+                partitions: [(partition(), of_partition)].into(),
+                tenants: Some([("acme".into(), Levels(2))].into()),
+            },
         ),
         stored("progress.set-aside", progress),
         stored(
