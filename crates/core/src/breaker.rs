@@ -1,4 +1,5 @@
-//! A circuit breaker that stops a worker from claiming messages while its handler is down.
+//! A circuit breaker that stops a worker from claiming messages while its handler is down. The
+//! prioritizer has one for each tenant too, which stops that tenant's messages.
 //!
 //! Without it, an outage would use up the attempts of every message in the queue. After enough
 //! failures in a row the breaker opens, and the worker claims only single messages, called probes,
@@ -6,21 +7,25 @@
 
 use std::time::Duration;
 
-use crate::{Outcome, Timestamp};
+use crate::{Outcome, Timestamp, key_hash};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
-/// One worker's circuit breaker. `failures` and `successes` count consecutive calls.
+/// The most failures in a row that are ever tolerated.
+const MOST_TOLERATED: u32 = 1280;
+
+/// `failures` counts consecutive calls, and `successes` consecutive first attempts.
 #[derive(Debug, Default)]
 pub struct Breaker {
     failures: u32,
     successes: u32,
-    /// How often the breaker opened and then closed within two probes, which suggests bad messages
-    /// rather than an outage. Each time doubles the failures needed to open it, so that a long
-    /// series of bad messages does not keep stopping the worker.
-    false_alarms: u32,
-    outage: Option<HandlerOutage>,
+    /// How many failures in a row it takes to open, if more than [`Self::THRESHOLD`]. Where
+    /// successes lie among many failures, the messages are at fault and not the handler.
+    tolerated: u32,
+    /// The hashes of the tenants whose calls are counted in `failures`.
+    failed_tenants: Vec<u64>,
+    outage: Option<Box<HandlerOutage>>,
 }
 
 #[derive(Debug)]
@@ -40,11 +45,13 @@ pub enum Admission {
 }
 
 /// Which message to claim as a probe. The next one in line is a poor test, because it may belong to
-/// the same series of bad messages that opened the breaker.
+/// the same series of bad messages that opened the breaker. But it is the likeliest to be a retry,
+/// and there are handlers that fail most first attempts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probe {
     Newest,
     Random,
+    Oldest,
 }
 
 impl Breaker {
@@ -52,10 +59,11 @@ impl Breaker {
     pub(crate) const THRESHOLD: u32 = 20;
 
     /// Updates the breaker with the outcome of a call. `attempt` counts from 1.
+    #[inline]
     pub fn record(&mut self, outcome: &Outcome, attempt: u32, now: Timestamp) {
         match outcome {
             // A handler that rejects a message is up and answering.
-            Outcome::Done | Outcome::Reject { .. } => self.succeed(),
+            Outcome::Done | Outcome::Reject { .. } => self.succeed(attempt),
             // Only a first attempt counts. A message that has failed before is likely to fail
             // again, however healthy the handler is.
             Outcome::Retry { error, .. } if attempt == 1 => self.fail(error, now),
@@ -64,10 +72,30 @@ impl Breaker {
         }
     }
 
+    /// For a worker of a queue with tenants. The prioritizer backs off from a tenant whose calls
+    /// fail, so here each tenant counts only once. A handler that cannot be reached is down for all.
+    #[inline]
+    pub fn record_of_tenant(&mut self, tenant: &str, call: (&Outcome, u32), now: Timestamp) {
+        let (outcome, attempt) = call;
+        if let (Outcome::Retry { .. }, 1) | (Outcome::Busy { .. }, _) = call
+            && self.outage.is_none()
+        {
+            let hash = key_hash(Some(tenant.as_bytes()));
+            if self.failed_tenants.contains(&hash) {
+                return;
+            }
+            self.failed_tenants.push(hash);
+        }
+        self.record(outcome, attempt, now);
+    }
+
+    #[inline]
     pub fn admission(&self, now: Timestamp) -> Admission {
         match &self.outage {
             None => Admission::Everything,
             Some(outage) if now < outage.next_probe => Admission::NothingUntil(outage.next_probe),
+            // A failed probe spends an attempt, so the oldest message is seldom taken.
+            Some(outage) if matches!(outage.probes % 32, 3 | 5) => Admission::Probe(Probe::Oldest),
             Some(outage) if outage.probes % 2 == 0 => Admission::Probe(Probe::Newest),
             Some(_) => Admission::Probe(Probe::Random),
         }
@@ -87,26 +115,25 @@ impl Breaker {
         self.outage.as_ref().map(|outage| (outage.since, outage.error.as_str()))
     }
 
-    fn succeed(&mut self) {
-        if self.outage.take().is_some_and(|outage| outage.probes <= 2) {
-            self.false_alarms = (self.false_alarms + 1).min(6);
-        }
-        self.failures = 0;
-        self.successes = self.successes.saturating_add(1);
-        if self.successes >= Self::THRESHOLD {
-            self.false_alarms = 0;
-        }
+    #[inline]
+    fn succeed(&mut self, attempt: u32) {
+        let failures = std::mem::take(&mut self.failures);
+        let after_retry = if attempt > 1 { 2 * self.tolerated.max(Self::THRESHOLD) } else { 0 };
+        let wanted = failures.saturating_mul(8).max(after_retry).min(MOST_TOLERATED);
+        self.successes = self.successes.saturating_add(u32::from(attempt == 1));
+        self.tolerated =
+            if self.successes >= Self::THRESHOLD { 0 } else { self.tolerated.max(wanted) };
+        self.failed_tenants.clear();
+        self.outage = None;
     }
 
     fn fail(&mut self, error: &str, now: Timestamp) {
         self.successes = 0;
         self.failures = self.failures.saturating_add(1);
-        if self.failures >= Self::THRESHOLD << self.false_alarms {
-            let new_outage = || HandlerOutage {
-                since: now,
-                error: String::new(),
-                probes: 0,
-                next_probe: now + FIRST_PAUSE,
+        if self.failures >= Self::THRESHOLD.max(self.tolerated) {
+            let new_outage = || {
+                let next_probe = now + FIRST_PAUSE;
+                Box::new(HandlerOutage { since: now, error: String::new(), probes: 0, next_probe })
             };
             error.clone_into(&mut self.outage.get_or_insert_with(new_outage).error);
         }
@@ -127,7 +154,7 @@ mod tests {
         let mut breaker = Breaker::default();
         fail(&mut breaker, 1000, 2);
         fail(&mut breaker, 19, 1);
-        breaker.record(&Outcome::Done, 1, Timestamp(0));
+        (0..20).for_each(|_| breaker.record(&Outcome::Done, 1, Timestamp(0)));
         fail(&mut breaker, 19, 1);
         assert_eq!(breaker.admission(Timestamp(0)), Admission::Everything);
         fail(&mut breaker, 1, 1);
@@ -151,13 +178,30 @@ mod tests {
     }
 
     #[test]
-    fn a_false_alarm_doubles_the_threshold() {
+    fn successes_among_failures_and_successful_retries_raise_the_threshold() {
         let mut breaker = Breaker::default();
         fail(&mut breaker, 20, 1);
         breaker.record(&Outcome::Done, 1, Timestamp(0));
-        fail(&mut breaker, 39, 1);
+        fail(&mut breaker, 159, 1);
         assert_eq!(breaker.outage(), None);
         fail(&mut breaker, 1, 1);
         assert_eq!(breaker.outage(), Some((Timestamp(0), "HTTP 500")));
+
+        let mut breaker = Breaker::default();
+        (0..100).for_each(|_| breaker.record(&Outcome::Done, 3, Timestamp(0)));
+        fail(&mut breaker, 1_279, 1);
+        assert_eq!(breaker.outage(), None);
+    }
+
+    #[test]
+    fn it_takes_many_failing_tenants_to_stop_a_worker() {
+        let (mut breaker, failure) =
+            (Breaker::default(), Outcome::Retry { after: None, error: String::new() });
+        for n in 0..1_000 {
+            breaker.record_of_tenant(&(n % 19).to_string(), (&failure, 1), Timestamp(0));
+        }
+        assert_eq!(breaker.outage(), None);
+        breaker.record_of_tenant("another", (&failure, 1), Timestamp(0));
+        assert!(breaker.outage().is_some());
     }
 }

@@ -34,6 +34,7 @@ mod settling;
 mod start;
 mod tenants;
 pub mod text;
+mod throttle;
 mod time;
 mod unfinished;
 mod words;
@@ -82,6 +83,7 @@ pub use tenants::{
     HeldBack, MAX_TENANT_BYTES, TenantColumn, TenantColumnBuilder, TenantLimits, TenantNames,
     TenantRules, TenantSummary, TenantsSummary,
 };
+pub use throttle::{Pace, Throttle};
 pub use time::Timestamp;
 pub use unfinished::{ReadEnd, UnfinishedOffsets};
 pub use words::count;

@@ -93,10 +93,13 @@ impl Report {
         self.done.push((index as u32, message.ordinal));
     }
 
-    /// For a queue with tenants, all of whose outcomes must come with their time.
     pub fn push_timed(&mut self, message: MessageRef, outcome: Outcome, micros: u32) {
-        if outcome == Outcome::Done { &mut self.done_micros } else { &mut self.other_micros }
-            .push(micros);
+        let (all, place) = match outcome {
+            Outcome::Done => (&mut self.done_micros, self.done.len()),
+            _ => (&mut self.other_micros, self.others.len()),
+        };
+        all.resize(place, 0);
+        all.push(micros);
         self.push(message, outcome);
     }
 

@@ -13,9 +13,8 @@ pub struct RetryState {
     pub losses: u8,
     /// It must not run before this. It replaces the due time in the batch's index.
     pub due: Timestamp,
-    /// How many messages of the queue had succeeded when the handler last answered "busy" to this
-    /// one. A further "busy" costs an attempt only if others have succeeded in between. The value
-    /// is `u64::MAX` if no call since the message's last failure has reached the handler.
+    /// Since when, in milliseconds, the handler has answered "busy" to this message. It is
+    /// `u64::MAX` if no call since the message's last failure has reached the handler.
     pub busy_at: Option<u64>,
     pub failed_at: Timestamp,
     pub error: String,

@@ -140,7 +140,7 @@ impl Store {
     /// The event that makes ordered messages wait for handler calls whose claims were lost with
     /// Redis's state, and which may still be running. It is empty if no event is needed.
     fn loss_event(&self, is_lost: bool) -> Vec<u8> {
-        if !is_lost || self.0.queue.order == Order::None {
+        if !is_lost || (self.0.queue.order == Order::None && true) {
             return Vec::new();
         }
         UnsettledCall { id: new_token(), since: self.now(), of: None }.encode()

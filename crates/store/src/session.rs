@@ -125,14 +125,27 @@ impl Session {
         claim: &Claim,
         outcomes: impl IntoIterator<Item = (usize, Outcome)>,
     ) -> bool {
+        self.add_timed_outcomes(claim, outcomes.into_iter().map(|(entry, of)| (entry, of, 0)))
+    }
+
+    /// The same with the microseconds of each call, which are reported if the queue has tenants.
+    pub fn add_timed_outcomes(
+        &mut self,
+        claim: &Claim,
+        outcomes: impl IntoIterator<Item = (usize, Outcome, u32)>,
+    ) -> bool {
         let Some(open) = self.claims.get_mut(&claim.id) else { return false };
-        for (entry, outcome) in outcomes {
+        for (entry, outcome, micros) in outcomes {
             let (byte, bit) = (&mut open.reported[entry / 8], 1 << (entry % 8));
             assert!(*byte & bit == 0, "an entry has only one outcome");
             *byte |= bit;
             open.left -= 1;
             open.changed = true;
-            self.report.push(claim.run.message(&claim.run.entries[entry]), outcome);
+            let message = claim.run.message(&claim.run.entries[entry]);
+            match claim.run.header.tenants.is_empty() {
+                true => self.report.push(message, outcome),
+                false => self.report.push_timed(message, outcome, micros),
+            }
         }
         true
     }
@@ -209,6 +222,7 @@ impl Session {
             ClaimMode::Work => ("work", 0.0),
             ClaimMode::Alone => ("alone", 0.0),
             ClaimMode::Probe(Probe::Newest) => ("probe", 1.0),
+            ClaimMode::Probe(Probe::Oldest) => ("probe", 0.0),
             ClaimMode::Probe(Probe::Random) => ("probe", fastrand::f64()),
         };
         call.arg(mode).arg(want.chains).arg(want.messages).arg(want.bytes).arg(probe);

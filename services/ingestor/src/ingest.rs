@@ -97,7 +97,7 @@ impl PassResult {
 struct Pass<'a, 'b> {
     context: &'a mut ReadContext<'b>,
     partition: &'a Partition,
-    intake: Intake,
+    intake: Intake<'b>,
     of_topic: Priority,
     /// The least urgent account of what it has staged.
     account: Priority,
@@ -148,7 +148,7 @@ impl PartitionIngest {
         now: Timestamp,
     ) -> bool {
         self.taken.waiting.is_none_or(|(account, key, due)| {
-            self.intake((budget, hints), after_stop, now).place(account, key, due)
+            self.intake((budget, hints), after_stop, now).place(account, key, due, None)
                 != Placement::Wait
         })
     }
@@ -286,7 +286,7 @@ impl PartitionIngest {
         (budget, hints): (&Budget, &Hints),
         after_stop: bool,
         now: Timestamp,
-    ) -> Intake {
+    ) -> Intake<'static> {
         let hints = hints.of(&self.partition, self.cursor.epoch);
         Intake::new(
             budget,
@@ -298,7 +298,7 @@ impl PartitionIngest {
 }
 
 impl<'a, 'b> Pass<'a, 'b> {
-    fn new(context: &'a mut ReadContext<'b>, partition: &'a Partition, intake: Intake) -> Self {
+    fn new(context: &'a mut ReadContext<'b>, partition: &'a Partition, intake: Intake<'b>) -> Self {
         let of_topic = context.queue.rules.of_topic(&partition.topic);
         Self {
             context,
@@ -325,7 +325,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         let ReadContext { queue, tracer, batch_bytes, now, .. } = *self.context;
         let (offset, Labels { priority, key, due, .. }) = (record.position(), &labels);
         let account = self.context.budget.account(*priority, self.of_topic);
-        let placement = self.intake.place(account, *key, *due);
+        let placement = self.intake.place(account, *key, *due, None);
         let joins_previous = taken.previous.is_some_and(|(previous, became)| {
             became == placement && !cursor.skips_between(previous, offset)
         });

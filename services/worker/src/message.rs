@@ -23,6 +23,8 @@ pub struct Message {
     pub(crate) position: usize,
     /// The span of this attempt, if it is sampled.
     pub(crate) span: Option<Box<TraceContext>>,
+    /// With tenants, its part of the microseconds that its call took.
+    pub(crate) micros: u32,
 }
 
 impl Message {

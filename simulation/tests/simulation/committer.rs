@@ -19,7 +19,7 @@ const QUEUE: &str = "q";
 pub struct Committer {
     name: u64,
     rules: PriorityRules,
-    is_ordered: bool,
+    waits_after_loss: bool,
     topic: Topic,
     follower: JournalFollower,
     phase: Phase,
@@ -55,7 +55,7 @@ impl Committer {
         Self {
             name: env.rng.u64(1..),
             rules: env.settings.rules.clone(),
-            is_ordered: env.settings.order != Order::None,
+            waits_after_loss: env.settings.order != Order::None || env.settings.tenants.is_some(),
             topic: Topic::Unknown,
             follower: JournalFollower::default(),
             phase: Phase(Self::begin),
@@ -310,7 +310,7 @@ impl Committer {
 
     /// Tells the prioritizer that calls may be running which Redis no longer knows of.
     fn loss(&self, env: &mut Env) -> Option<UnsettledCall> {
-        self.is_ordered.then(|| UnsettledCall {
+        self.waits_after_loss.then(|| UnsettledCall {
             id: Token(env.rng.u64(1..)),
             since: env.now,
             of: None,

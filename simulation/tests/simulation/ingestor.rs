@@ -60,6 +60,14 @@ impl Ingestor {
             self.sweep(env, &mut staging);
         }
         self.read_on(env, &budget, &mut staging);
+        if self.settings.tenants.is_some() {
+            let tenant = |offset| env.kafka[partition].records[&offset].tenant;
+            for StoredBatch { index, .. } in &mut staging.batches {
+                index.tenants = index.entries.iter().map(|entry| tenant(entry.offset)).collect();
+            }
+            let Announcement { entries, tenants, .. } = &mut staging.announcement;
+            *tenants = entries.iter().map(|entry| tenant(entry.offset)).collect();
+        }
         let has_moved = staging.cursor != self.known[partition].cursor;
         (has_moved || !staging.announcement.is_empty()).then_some(staging)
     }
@@ -107,6 +115,8 @@ impl Ingestor {
             (env.rng.bool(), false),
             (self.settings.order, env.now),
         );
+        let has_tenants = self.settings.tenants.is_some();
+        let intake = if has_tenants { intake.with_tenants(&self.hints) } else { intake };
         let (mut batch, of_topic) =
             (empty_batch(env, staging, rules.levels.clone()), rules.of_topic(&partition.topic));
         let (log, most) = (&env.kafka[&partition], env.rng.usize(1..40));
@@ -115,7 +125,7 @@ impl Ingestor {
         for (count, (&offset, record)) in present.enumerate() {
             let label = record.label(rules, of_topic);
             let account = budget.account(label.priority, of_topic);
-            let placement = intake.place(account, record.key, record.due);
+            let placement = intake.place(account, record.key, record.due, record.tenant);
             let is_wanted = staging.cursor.wants(offset, |_| label.priority);
             let is_full = count == most || batch.payload.len() as u64 >= 4 * budget.batch_bytes();
             if is_full

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use offramp_core::{Commit, Label, Offset, Partition, Priority, PriorityRules, Timestamp};
 
-use crate::settings::LEVELS;
+use crate::settings::{LEVELS, TENANTS};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
     pub key: u64,
     pub header: Option<&'static str>,
+    /// `None` for a tombstone.
+    pub tenant: Option<&'static str>,
     pub due: Timestamp,
     pub bytes: u32,
     pub invalid: bool,
@@ -39,8 +41,16 @@ pub type Kafka = BTreeMap<Partition, Log>;
 
 impl Log {
     pub fn produce(&mut self, rng: &mut Rng, keys: u64, now: Timestamp) {
+        let key = rng.u64(0..=keys);
+        // Most keys keep to one tenant, but nothing makes them.
+        let tenant = if key == 0 || rng.u8(..8) == 0 {
+            rng.usize(..=TENANTS.len())
+        } else {
+            key as usize % TENANTS.len()
+        };
         let record = Record {
-            key: rng.u64(0..=keys),
+            key,
+            tenant: TENANTS.get(tenant).copied(),
             header: LEVELS.get(rng.usize(..5)).copied(),
             due: Timestamp(if rng.u8(..12) == 0 { now.0 + rng.u64(..8_000) } else { 0 }),
             bytes: if rng.bool() { rng.u32(16..100) } else { rng.u32(400..1_200) },

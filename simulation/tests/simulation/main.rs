@@ -14,6 +14,7 @@ mod promises;
 
 mod settings;
 mod state_topic;
+mod tenants;
 mod worker;
 mod world;
 
@@ -25,7 +26,9 @@ use world::World;
 const RUNS: u64 = 120;
 
 /// What the default seeds must reach between them, or passing would prove little.
-const RARE: [&str; 26] = [
+const RARE: [&str; 28] = [
+    "a tenant was at its cap",
+    "a tenant overtook a flood",
     "most messages were set aside",
     "a message was fetched more than once",
     "a message that has failed was set aside",

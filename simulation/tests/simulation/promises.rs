@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     BudgetCharge, Decisions, Event, IndexPage, Lane, Limits, MessageRef, Offset, Order, Outcome,
-    Partition, PriorityRules, Reason, Report, Run, RunEntry, Timestamp, UnfinishedOffsets,
-    UsageKind,
+    Partition, PriorityRules, Reason, Report, Run, RunEntry, TenantRules, Timestamp,
+    UnfinishedOffsets, UsageKind,
 };
 use offramp_simulation::{RedisModel, Staging};
 
 use crate::decided::Decided;
 use crate::kafka::Kafka;
+use crate::tenants;
 
 #[derive(Default)]
 pub struct Promises {
@@ -25,6 +26,8 @@ pub struct Promises {
     /// No process has ever had `order = "none"`.
     pub always_ordered: bool,
     pub at_most_once: bool,
+    /// The rules for tenants, if the queue has had the same ones all along.
+    pub tenants: Option<TenantRules>,
     /// Redis has lost something, or an offset was moved, so partitions may be opened again.
     pub disturbed: bool,
     /// The latest that the clock has shown, and how far it has moved forwards in all.
@@ -132,6 +135,9 @@ impl Promises {
         if run.header.alone {
             assert_eq!(run.entries.len(), 1, "a suspect has company");
             self.seen.insert("a message ran alone");
+        }
+        if self.tenants.is_some() {
+            tenants::check_names(run, |entry| self.source(run.message(entry)).1, kafka);
         }
         let mut chain = Vec::new();
         for entry in &run.entries {
@@ -291,7 +297,10 @@ impl Promises {
     }
 
     /// What must hold after every write to Redis.
-    pub fn check(&self, kafka: &Kafka, redis: &RedisModel, limits: Limits) {
+    pub fn check(&mut self, kafka: &Kafka, redis: &RedisModel, limits: Limits) {
+        if self.tenants.as_ref().is_some_and(|rules| tenants::check_caps(rules, redis)) {
+            self.seen.insert("a tenant was at its cap");
+        }
         self.nothing_is_lost(redis);
         self.budgets_hold(kafka, redis, limits);
         let in_lanes = redis.lanes.runs().flat_map(Run::messages);

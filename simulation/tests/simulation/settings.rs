@@ -5,11 +5,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use offramp_core::{
     Delivery, Limits, OnFailure, Order, Priority, PriorityRules, RetryPolicy, SchedulerSettings,
-    Settling,
+    Settling, TenantLimits, TenantRules,
 };
 use offramp_simulation::ClaimSettings;
 
 pub const LEVELS: [&str; 4] = ["top", "high", "normal", "low"];
+pub const TENANTS: [&str; 4] = ["", "acme", "Acme", "initech"];
 
 /// Records have about 400 bytes, so the smaller budgets hold only a few of them.
 pub fn random_limits(rng: &mut Rng, delivery: Delivery) -> Limits {
@@ -55,11 +56,20 @@ pub fn random(rng: &mut Rng, delivery: Delivery, limits: Limits) -> SchedulerSet
             outlives_worker: rng.bool(),
         },
         weights: (rng.u8(..4) == 0).then(|| (0..count).map(|_| rng.u32(1..10)).collect()),
-        tenants: None,
+        tenants: rng.bool().then(|| random_tenants(rng)),
         rate_limited: rng.u8(..5) == 0,
         // Far smaller than in production, so that these few messages fill it.
         min_window: [2, 8, 64][rng.usize(..3)],
     }
+}
+
+fn random_tenants(rng: &mut Rng) -> TenantRules {
+    let mut limits = || TenantLimits {
+        weight: rng.u32(1..=4),
+        concurrency: rng.bool().then(|| rng.u32(1..=3)),
+        rate_limit: (rng.u8(..4) == 0).then(|| [5.0, 40.0][rng.usize(..2)]),
+    };
+    TenantRules { limits: limits(), overrides: [("acme".to_owned(), limits())].into() }
 }
 
 pub fn claiming(settings: &SchedulerSettings) -> ClaimSettings {

@@ -83,7 +83,7 @@ impl Worker {
             _ => 0,
         };
         self.report.starts.push((message, env.now));
-        self.report.push(message, outcome);
+        self.report.push_timed(message, outcome, env.rng.u32(..200_000));
         self.report.handled += 1;
         chain.drain(kept..).for_each(|(message, ..)| self.report.push(message, Outcome::Returned));
         self.chains.extend((kept > 0).then_some(chain));

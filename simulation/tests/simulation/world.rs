@@ -18,6 +18,7 @@ use crate::prioritizer::Prioritizer;
 use crate::promises::{Lives, Promises};
 use crate::settings;
 use crate::state_topic::StateTopic;
+use crate::tenants::Flood;
 use crate::worker::Worker;
 
 /// Leases count steps, since they must end whatever the clock does.
@@ -104,6 +105,7 @@ impl Env {
             self.promises.rules.push(settings.rules.clone());
         }
         self.promises.always_ordered &= settings.order != Order::None;
+        self.promises.tenants.take_if(|_| settings != self.settings);
         self.settings = settings;
     }
 
@@ -205,6 +207,7 @@ impl World {
             rng,
         };
         env.promises.always_ordered = true;
+        env.promises.tenants.clone_from(&env.settings.tenants);
         env.promises.at_most_once = delivery == Delivery::AtMostOnce;
         // Without the state topic, a frozen committer can lower the commit that at-most-once needs.
         let needs_one = env.promises.at_most_once && !env.state_topic.is_allowed;
@@ -251,6 +254,40 @@ impl World {
         }
 
         (self.env.calm, self.env.state_topic.is_unreachable) = (true, false);
+        self.drain();
+        if self.env.promises.tenants.is_some()
+            && let Some(flood) = Flood::produce(&mut self.env)
+        {
+            self.overtake(&flood);
+            self.drain();
+        }
+        let (read, set_aside) = self.env.promises.read_and_set_aside();
+        self.env
+            .promises
+            .seen
+            .extend((2 * set_aside > read).then_some("most messages were set aside"));
+        self.env.effects.check_end_state(&self.env.kafka, self.env.promises.always_ordered);
+    }
+
+    /// The flood is read before the workers start on it, and then processes crash.
+    fn overtake(&mut self, flood: &Flood) {
+        (0..QUIET_STEPS).for_each(|_| self.step(false));
+        for _ in 0..DRAINING_STEPS {
+            if flood.is_overtaken(&self.env) {
+                self.env.promises.seen.insert("a tenant overtook a flood");
+                return;
+            }
+            if self.env.rng.u32(..200) == 0 {
+                let pick = self.env.rng.usize(..self.replicas.len());
+                self.replicas[pick] = Replica::start(self.replicas[pick].role, &mut self.env);
+            }
+            self.step(true);
+        }
+        panic!("a tenant's message never runs");
+    }
+
+    fn drain(&mut self) {
+        let last_step = self.env.step + DRAINING_STEPS;
         while !self.is_drained() {
             // The committer may still be restoring a pause.
             if self.env.redis.paused || !self.env.redis.pauses.is_empty() {
@@ -258,7 +295,7 @@ impl World {
             }
             let Env { step, promises, redis, kafka, .. } = &self.env;
             assert!(
-                *step < FAULTY_STEPS + QUIET_STEPS + DRAINING_STEPS,
+                *step < last_step,
                 "the queue does not drain: {:?} are unfinished, with {:?}, {:?} and the commits {:?}",
                 promises.unfinished,
                 redis.summary,
@@ -267,12 +304,6 @@ impl World {
             );
             self.step(true);
         }
-        let (read, set_aside) = self.env.promises.read_and_set_aside();
-        self.env
-            .promises
-            .seen
-            .extend((2 * set_aside > read).then_some("most messages were set aside"));
-        self.env.effects.check_end_state(&self.env.kafka, self.env.promises.always_ordered);
     }
 
     fn lose_redis_after_a_quiet_moment(&mut self) {

@@ -11,6 +11,7 @@ use super::batch_storage::Load;
 use super::key_order::ChainId;
 use super::message_state::MessageState;
 use super::partitions::PartitionHandle;
+use super::tenants::{TenantHandle, Tenants, UNNAMED};
 use crate::{
     BatchIndex, BatchState, BudgetCharge, IndexEntry, Offset, Priority, PriorityRules, RetryState,
     Timestamp,
@@ -35,6 +36,8 @@ pub(super) struct Batch {
     pub index: BatchIndex,
     /// One for each entry of the index, in the same order.
     pub messages: Vec<TrackedMessage>,
+    /// Likewise, but empty for a queue without tenants.
+    pub tenants: Vec<TenantHandle>,
     /// No ordinal is skipped, so a message's ordinal is also its position in `messages`.
     dense: bool,
     pub first_offset: Offset,
@@ -90,6 +93,7 @@ impl Batch {
         };
         let mut batch = Self {
             messages: index.entries.iter().enumerate().map(track).collect(),
+            tenants: Vec::new(),
             dense: false,
             first_offset: 0,
             index,
@@ -125,7 +129,10 @@ impl Batch {
 
     /// Drops the finished messages and becomes the next revision. Returns the byte ranges of the
     /// old revision that make up the new one.
-    pub fn compact(&mut self) -> Vec<Range<u32>> {
+    pub fn compact(&mut self, tenants: &Tenants) -> Vec<Range<u32>> {
+        let mut states = self.messages.iter().map(|message| message.state);
+        self.tenants.retain(|_| states.next() != Some(MessageState::Finished));
+        self.index.tenants = tenants.column_of(&self.tenants);
         let entries: Vec<_> = self.unfinished().map(|(entry, _)| *entry).collect();
         self.messages.retain(|message| message.state != MessageState::Finished);
         self.messages.shrink_to_fit();
@@ -152,6 +159,11 @@ impl Batch {
     pub fn take_newly_finished(&mut self) -> Option<Offset> {
         let ordinal = self.newly_finished.take()?;
         Some(self.index.entries[self.position(ordinal)?].offset)
+    }
+
+    #[inline]
+    pub fn tenant(&self, position: usize) -> TenantHandle {
+        self.tenants.get(position).copied().unwrap_or(UNNAMED)
     }
 
     pub fn last_offset(&self) -> Offset {

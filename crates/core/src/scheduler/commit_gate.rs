@@ -12,6 +12,7 @@ use super::key_order::KeyOrder;
 use super::message_state::MessageState::{AwaitingCommit, Published, Ready};
 use super::message_table::{MessageHandle, MessageTable};
 use super::partitions::PartitionHandle;
+use super::tenants::TenantHandle;
 use crate::{LaneFronts, Offset, Offsets, Priority, Timestamp, Token};
 
 /// The fewest messages that are released together, if there are that many.
@@ -30,7 +31,29 @@ struct PartitionGate {
     released: BTreeSet<Offset>,
     request: Option<(Token, Messages)>,
     /// By priority, the messages that wait for nothing but their release.
-    waiting: [Messages; Priority::LIMIT],
+    waiting: [Waiting; Priority::LIMIT],
+}
+
+/// The tenants take turns, message by message.
+#[derive(Debug, Default)]
+struct Waiting {
+    by_tenant: BTreeMap<TenantHandle, Messages>,
+    next_tenant: TenantHandle,
+}
+
+impl Waiting {
+    /// The first message of the next tenant for which `has_turn` holds.
+    fn pop(&mut self, has_turn: impl Fn(TenantHandle) -> bool) -> Option<(Offset, MessageHandle)> {
+        let in_turn = self.by_tenant.range(self.next_tenant..).chain(&self.by_tenant);
+        let tenant = in_turn.map(|(&tenant, _)| tenant).find(|&tenant| has_turn(tenant))?;
+        self.next_tenant = tenant + 1;
+        let messages = self.by_tenant.get_mut(&tenant)?;
+        let first = messages.pop_first();
+        if messages.is_empty() {
+            self.by_tenant.remove(&tenant);
+        }
+        first
+    }
 }
 
 /// What the committer must know of a partition's gate.
@@ -68,7 +91,8 @@ impl CommitGate {
     /// Notes that no earlier message of its key is in this one's way.
     pub fn note_runnable(&mut self, table: &MessageTable, message: MessageHandle, at: Priority) {
         let offset = table.entry(message).offset;
-        self.gate_of(table, message).waiting[at.index()].insert(offset, message);
+        let waiting = &mut self.gate_of(table, message).waiting[at.index()];
+        waiting.by_tenant.entry(table.tenant(message)).or_default().insert(offset, message);
     }
 
     /// Notes a message that an earlier prioritizer has handed out.
@@ -148,14 +172,17 @@ impl CommitGate {
             if !is_lane_empty[lane] && table.count(priority, &[Ready, Published]) >= step / 2 {
                 continue;
             }
-            let has_waiting = |gate: &&PartitionGate| !gate.waiting[lane].is_empty();
+            let has_waiting = |gate: &&PartitionGate| !gate.waiting[lane].by_tenant.is_empty();
+            // A tenant whose released messages are held back would only add to what is in doubt.
+            let has_turn =
+                |tenant| table.tenants.get(tenant).is_none_or(|of| of.levels[lane].ready == 0);
             let sharing = self.partitions.values().filter(has_waiting).count().max(1);
             let share = step.div_ceil(sharing as u64) as usize;
             for (&partition, gate) in &mut self.partitions {
                 let mut chosen = Vec::new();
                 while gate.request.is_none()
                     && chosen.len() < share
-                    && let Some((offset, message)) = gate.waiting[lane].pop_first()
+                    && let Some((offset, message)) = gate.waiting[lane].pop(has_turn)
                 {
                     match still_waits(table, partition, (offset, message))
                         .then(|| table.get(message))

@@ -30,6 +30,8 @@ pub(super) struct EvictionContext<'a> {
     pub table: &'a mut MessageTable,
     pub keys: &'a mut KeyOrder,
     pub storage: &'a BatchStorage,
+    /// See [`super::tenant_room::TenantRoom::key_limits`].
+    pub tenant_key_limits: Option<[u64; Priority::LIMIT]>,
     pub settings: &'a SchedulerSettings,
     pub now: Timestamp,
 }
@@ -113,7 +115,7 @@ impl Eviction {
     fn limit_keys(&self, cx: &mut EvictionContext<'_>, budget: &Budget, account: Priority) {
         let loads = Vec::from_iter(cx.storage.loads(account, &cx.settings.rules));
         let all_runnable: u64 = loads.iter().map(|(_, load)| load.runnable).sum();
-        let (sharing, largest) = (loads.len() as u64, budget.share() / 4);
+        let (sharing, largest) = (loads.len() as u64, cx.largest_key_limit(budget, account));
         for &(partition, Load { staged_bytes, unfinished, runnable, .. }) in &loads {
             let has_few_keys = cx.settings.order != Order::Partition
                 && (all_runnable < self.slots || runnable * sharing * FEWER_KEYS < all_runnable);
@@ -123,18 +125,23 @@ impl Eviction {
             let lacks_room = budget.is_full(account)
                 || !budget.has_ample_room(&state.position.partition, account);
             if is_stuck && lacks_room && staged_bytes > fair_part {
-                let limit = (cx.keys.longest(partition).min(state.index.key_limit) / 2)
-                    .clamp(1, largest.max(1));
+                let limit =
+                    (cx.keys.longest(partition).min(state.index.key_limit) / 2).clamp(1, largest);
                 state.index.key_limit = limit;
                 cx.shorten_chains(partition, limit);
             } else if !lacks_room && (!is_stuck || staged_bytes < fair_part / 4) {
-                state.index.key_limit = state.index.key_limit.saturating_mul(2).min(largest.max(1));
+                state.index.key_limit = state.index.key_limit.saturating_mul(2).min(largest);
             }
         }
     }
 }
 
 impl EvictionContext<'_> {
+    /// The most that one key may ever have staged through sweeps.
+    pub fn largest_key_limit(&self, budget: &Budget, account: Priority) -> u64 {
+        self.tenant_key_limits.map_or(budget.share() / 4, |limits| limits[account.index()]).max(1)
+    }
+
     /// Sets parked batches aside, those that wait longest first, until they take no more than
     /// `target` bytes. It leaves those that may go on by `needed_by`.
     pub fn evict_parked(&mut self, target: u64, needed_by: Timestamp) {
@@ -160,15 +167,19 @@ impl EvictionContext<'_> {
             }
             excess = excess.saturating_sub(self.table.batch(batch).charge.bytes);
             for message in Vec::from_iter(self.table.messages_of(batch)).into_iter().rev() {
-                // The later messages of its key go with it.
-                let offset = self.table.entry(message).offset;
-                let tail = match self.table.get(message).chain {
-                    Some(chain) => self.keys.tail(self.table, chain, |at, _| at >= offset),
-                    None => vec![message],
-                };
-                self.evict_all(tail, &mut room);
+                self.evict_with_later_ones(message, &mut room);
             }
         }
+    }
+
+    /// Sets a message aside, and the later ones of its key. `room` is what is left of `max_index`.
+    pub fn evict_with_later_ones(&mut self, message: MessageHandle, room: &mut u64) {
+        let offset = self.table.entry(message).offset;
+        let tail = match self.table.get(message).chain {
+            Some(chain) => self.keys.tail(self.table, chain, |at, _| at >= offset),
+            None => vec![message],
+        };
+        self.evict_all(tail, room);
     }
 
     /// Sets aside the staged messages of a partition that wait for entries of the index which no
@@ -190,7 +201,6 @@ impl EvictionContext<'_> {
         }
     }
 
-    /// `room` is what is left of `max_index`.
     fn evict_all(&mut self, messages: Vec<MessageHandle>, room: &mut u64) {
         for message in messages {
             let is_given_up =
@@ -209,7 +219,7 @@ impl EvictionContext<'_> {
         }
     }
 
-    fn index_room(&self) -> u64 {
+    pub fn index_room(&self) -> u64 {
         self.settings.limits.index.saturating_sub(self.table.partitions.index_bytes)
     }
 

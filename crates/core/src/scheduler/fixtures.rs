@@ -72,7 +72,7 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
         unknown_priorities: 0,
     };
     let (owner, rules) =
-        (table.partitions.update(position, Order::Key, NOW).unwrap(), settings().rules);
+        (table.partitions.update(position, (Order::Key, false), NOW).unwrap(), settings().rules);
     let mut messages = Vec::new();
     for entries in entries.chunks(BatchIndex::MAX_ENTRIES) {
         let numbered = entries.iter().zip(0..).map(|(of, ordinal)| IndexEntry { ordinal, ..*of });

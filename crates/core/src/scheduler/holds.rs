@@ -32,7 +32,9 @@ impl Holds {
     #[inline]
     pub fn is_paused(&self, table: &MessageTable, message: MessageHandle) -> bool {
         let limit = || self.pauses.limit(&table.batch(message.batch).index.partition);
-        !self.pauses.is_empty() && table.entry(message).offset >= limit()
+        !self.pauses.is_empty()
+            && (table.entry(message).offset >= limit()
+                || table.tenants.is_paused(table.tenant(message)))
     }
 
     pub fn wake_at(&mut self, due: Timestamp, message: MessageHandle) {

@@ -231,6 +231,14 @@ impl KeyOrder {
         self.chains[index(*self.by_key.get(&key)?)].messages.front().copied()
     }
 
+    pub fn last_of_key(&self, key: ChainKey) -> Option<MessageHandle> {
+        self.chains[index(*self.by_key.get(&key)?)].messages.back().copied()
+    }
+
+    pub fn priority(&self, id: ChainId) -> Priority {
+        self.chains[index(id)].priority()
+    }
+
     pub fn bytes_of(&self, key: ChainKey) -> u64 {
         self.by_key.get(&key).map_or(0, |&id| self.chains[index(id)].bytes)
     }
@@ -341,14 +349,14 @@ impl KeyOrder {
     }
 
     /// Marks a ready message, and as many of its key's next ones as may go with it, as published
-    /// with this priority. Returns how many that is, which is zero if the message has lost its
-    /// turn or its chain has another priority by now.
+    /// with this priority: at most `most`, and all of one tenant. Returns how many that is, which is
+    /// zero if the message has lost its turn or its chain has another priority by now.
     pub fn publish(
         &mut self,
         table: &mut MessageTable,
         unsettled: &UnsettledCalls,
         (id, first): (ChainId, MessageHandle),
-        priority: Priority,
+        (priority, most): (Priority, u32),
     ) -> u32 {
         let (chain, allowed) = (&mut self.chains[index(id)], unsettled.allowed(table, first));
         let has_turn = chain.messages[0] == first && !chain.stops_before(table, first);
@@ -373,11 +381,13 @@ impl KeyOrder {
         let ignores_span = borrows && chain.messages.len() <= FIRST_LIMIT as usize;
         let (mut urgent, mut bytes) =
             (if is_lent { u32::MAX } else { chain.priorities[priority.index()] }, 0);
-        for &message in chain.messages.iter().take(if is_single { 1 } else { chain.limit as usize })
-        {
+        let (most, tenant) =
+            (if is_single { 1 } else { chain.limit.min(most) }, table.tenant(first));
+        for &message in chain.messages.iter().take(most as usize) {
             let tracked = *table.get(message);
             let fits = urgent > 0
                 && bytes < MAX_PUBLISHED_BYTES
+                && table.tenant(message) == tenant
                 && !chain.stops_before(table, message)
                 && (ignores_span || table.batch(message.batch).first_offset / OFFSET_SPAN == span);
             let state = match message == first {

@@ -14,10 +14,11 @@ use super::batch::{Batch, TrackedMessage};
 use super::key_order::ChainId;
 use super::message_state::MessageState;
 use super::partitions::{PartitionHandle, Partitions};
+use super::tenants::{TenantHandle, Tenants, UNNAMED};
 use crate::{
     BatchCopy, BatchId, BatchIndex, BatchState, Disposition, IndexEntry, MessageRef, Offset,
     Partition, Priority, PriorityCounts, PriorityRules, RetryState, SetAsideEntry, SizeClass,
-    Timestamp,
+    TenantColumn, Timestamp,
 };
 
 /// A batch's place in the table. Once the batch is removed, another may get the same handle.
@@ -33,11 +34,12 @@ pub(super) struct MessageHandle {
 #[derive(Debug, Default)]
 pub(super) struct MessageTable {
     pub partitions: Partitions,
+    pub tenants: Tenants,
     batches: Vec<Option<Batch>>,
     vacant: Vec<BatchHandle>,
     handles: HashMap<BatchId, BatchHandle>,
     /// How many messages there are, by priority and state.
-    counts: [[u64; MessageState::COUNT]; Priority::LIMIT],
+    counts: Counts,
     parked: u64,
     /// The batches that have changed, and for each handle whether it is in that list.
     changed: Vec<BatchHandle>,
@@ -70,7 +72,7 @@ impl MessageTable {
         let mut batch = Batch::new(index, stored, (partition, owner.last_queued_at), now);
         owner.batches.insert((batch.first_offset, handle));
         batch.apply_rules(rules);
-        count_messages(&mut self.counts, &batch);
+        count_messages((&mut self.counts, &mut self.tenants), &mut batch);
         self.handles.insert(batch.index.id.batch, handle);
         self.batches[handle as usize] = Some(batch);
         self.mark_changed(handle);
@@ -91,18 +93,19 @@ impl MessageTable {
         let batch = self.batches[handle as usize].as_mut().expect("the batch is in the table");
         let by_offset = &mut self.partitions[batch.partition].batches;
         by_offset.remove(&(batch.first_offset, handle));
-        let (from, ranges) = (batch.index.id, batch.compact());
+        let (from, ranges) = (batch.index.id, batch.compact(&self.tenants));
         by_offset.insert((batch.first_offset, handle));
         BatchCopy { from, ranges, index: batch.index.clone() }
     }
 
-    /// Gives every message its priority under new rules, and takes it out of its chain.
+    /// Gives every message its priority under new rules, and takes it out of its chain. The tenants
+    /// must have been reset.
     pub fn reset_labels(&mut self, rules: &PriorityRules) {
         self.counts = Default::default();
         for batch in self.batches.iter_mut().flatten() {
             batch.apply_rules(rules);
             batch.messages.iter_mut().for_each(|message| message.chain = None);
-            count_messages(&mut self.counts, batch);
+            count_messages((&mut self.counts, &mut self.tenants), batch);
         }
     }
 
@@ -172,6 +175,23 @@ impl MessageTable {
     #[inline]
     pub fn state(&self, message: MessageHandle) -> MessageState {
         self.get(message).state
+    }
+
+    #[inline]
+    pub fn tenant(&self, message: MessageHandle) -> TenantHandle {
+        let batch = self.batch(message.batch);
+        match batch.tenants.is_empty() {
+            true => UNNAMED,
+            false => batch.tenant(batch.position(message.ordinal).expect("it is in its batch")),
+        }
+    }
+
+    /// Whether it is a tombstone that takes the tenant of its key's previous message.
+    #[inline]
+    pub fn has_tenant_of_key(&self, message: MessageHandle) -> bool {
+        let batch = self.batch(message.batch);
+        let place = || batch.index.tenants.places.get(batch.position(message.ordinal)?);
+        !batch.tenants.is_empty() && place() == Some(&TenantColumn::OF_ITS_KEY)
     }
 
     /// For a handle that was kept for a while, and whose batch may have been freed or compacted.
@@ -260,6 +280,9 @@ impl MessageTable {
         let counts = &mut self.counts[tracked.priority.index() % Priority::LIMIT];
         counts[old as usize] -= 1;
         counts[state as usize] += 1;
+        if let Some(&tenant) = batch.tenants.get(position) {
+            self.tenants.count((tenant, tracked.priority, tracked.bytes), old, state);
+        }
         self.parked = self.parked + u64::from(state.is_parked()) - u64::from(old.is_parked());
         batch.parked = batch.parked + u32::from(state.is_parked()) - u32::from(old.is_parked());
         batch.runnable =
@@ -288,11 +311,22 @@ impl MessageTable {
             priority,
             joins_previous: false,
         };
+        let tenant = self.tenant(message);
         let batch = self.batch_mut(message.batch);
         batch.has_set_aside = true;
         let (partition, history) = (batch.partition, batch.retry_states.remove(&message.ordinal));
-        self.partitions.index_mut(partition).insert(entry, history, now);
+        self.partitions.index_mut(partition).insert((entry, tenant), history, now);
         self.set_state(message, MessageState::Finished);
+    }
+
+    /// Only in a queue with tenants.
+    pub fn set_tenant(&mut self, message: MessageHandle, tenant: TenantHandle) {
+        let TrackedMessage { priority, bytes, state, .. } = *self.get(message);
+        let batch = self.batch_mut(message.batch);
+        let position = batch.position(message.ordinal).expect("the message is in its batch");
+        let old = std::mem::replace(&mut batch.tenants[position], tenant);
+        self.tenants.count((old, priority, bytes), state, MessageState::Finished);
+        self.tenants.count((tenant, priority, bytes), MessageState::Finished, state);
     }
 
     pub fn set_chain(&mut self, message: MessageHandle, chain: ChainId) {
@@ -356,9 +390,20 @@ impl MessageTable {
     }
 }
 
-fn count_messages(counts: &mut [[u64; MessageState::COUNT]; Priority::LIMIT], batch: &Batch) {
+type Counts = [[u64; MessageState::COUNT]; Priority::LIMIT];
+
+fn count_messages((counts, tenants): (&mut Counts, &mut Tenants), batch: &mut Batch) {
     for message in &batch.messages {
         counts[message.priority.index()][message.state as usize] += 1;
+    }
+    if batch.tenants.is_empty() || !tenants.is_used() {
+        batch.tenants = tenants.handles_of(&batch.index.tenants, batch.messages.len());
+    }
+    for (message, &tenant) in batch.messages.iter().zip(&batch.tenants) {
+        if message.state != MessageState::Finished {
+            let of = (tenant, message.priority, message.bytes);
+            tenants.count(of, MessageState::Finished, message.state);
+        }
     }
 }
 

@@ -31,6 +31,9 @@ mod restored;
 mod retry;
 mod spans;
 mod sweeps;
+mod tenant_review;
+mod tenant_room;
+mod tenants;
 mod unsettled;
 mod view;
 
@@ -53,16 +56,19 @@ use self::message_table::{MessageHandle, MessageTable};
 use self::partitions::PartitionHandle;
 use self::progress::ProgressSchedule;
 use self::restored::Restored;
-use self::retry::RetryRules;
+use self::retry::{RecentCalls, RetryRules};
 use self::sweeps::Sweeps;
+use self::tenant_review::TenantReview;
+use self::tenant_room::TenantRoom;
+use self::tenants::{TenantHandle, UNNAMED};
 use self::unsettled::UnsettledCalls;
 use self::view::Found;
 pub use self::view::MessageView;
 use crate::{
     Action, Announcement, BatchIndex, BatchState, Command, CommandReply, Delivery, Disposition,
     Event, IndexPage, IngestPosition, Invalid, MessageRef, Offset, Outcome, Pauses, Reason,
-    Release, Report, RetryState, Run, SetAsideEntry, SettledCall, Timestamp, Token, Totals,
-    UnfinishedOffsets, UnsettledCall, Usage, UsageKind, WaitingFor,
+    Release, Report, RetryState, Run, SetAsideEntry, SettledCall, SizeClass, TenantColumn,
+    Timestamp, Token, Totals, UnfinishedOffsets, UnsettledCall, Usage, UsageKind, WaitingFor,
 };
 
 /// Decides what may run next in one queue.
@@ -80,6 +86,12 @@ pub struct Scheduler {
     storage: BatchStorage,
     eviction: Eviction,
     sweeps: Sweeps,
+    tenant_room: TenantRoom,
+    tenant_review: TenantReview,
+    /// With tenants, the claimed messages from before a seek, which no tenant's cap counts.
+    claimed_before_seek: HashSet<MessageRef>,
+    /// Of all tenants together.
+    recent_calls: RecentCalls,
     progress: ProgressSchedule,
     journal: Journal,
     totals: Totals,
@@ -122,6 +134,10 @@ impl Scheduler {
             storage: BatchStorage::default(),
             eviction: Eviction::new((!snapshot.batches.is_empty()).then_some(now)),
             sweeps: Sweeps::new(!seed),
+            tenant_room: TenantRoom::default(),
+            tenant_review: TenantReview::default(),
+            claimed_before_seek: HashSet::default(),
+            recent_calls: RecentCalls::default(),
             now,
             progress: ProgressSchedule::default(),
             journal: Journal::default(),
@@ -130,6 +146,10 @@ impl Scheduler {
             decisions: Decisions::default(),
             settings,
         };
+        scheduler
+            .table
+            .tenants
+            .reset(scheduler.settings.tenants.as_ref(), scheduler.holds.pauses());
         for position in snapshot.partitions {
             // Unknown priorities were counted when the inbox first told of this position.
             let position = IngestPosition { unknown_priorities: 0, ..position };
@@ -146,7 +166,7 @@ impl Scheduler {
         }
         pages.into_iter().for_each(|page| scheduler.load_page(page));
 
-        let mut in_runs: HashSet<MessageRef> = snapshot.claimed.into_iter().collect();
+        let mut in_runs: HashSet<MessageRef> = snapshot.claimed.iter().copied().collect();
         in_runs.extend(snapshot.inbox.iter().flat_map(Event::messages));
         // A batch that the inbox announces is added when that event is handled, to keep the order.
         let announced = snapshot.inbox.iter().flat_map(Event::batches);
@@ -158,11 +178,25 @@ impl Scheduler {
         batches
             .into_iter()
             .for_each(|batch| scheduler.add_batch(batch, Arrival::Stored, &in_runs, now));
+        if scheduler.table.tenants.is_used() {
+            let is_unknown = |message: &MessageRef| scheduler.table.find(*message).is_none();
+            scheduler.claimed_before_seek =
+                snapshot.claimed.into_iter().filter(is_unknown).collect();
+        }
         snapshot.inbox.into_iter().for_each(|event| scheduler.handle(event, now));
         scheduler
     }
 
     pub fn handle(&mut self, event: Event, now: Timestamp) {
+        if !matches!(event, Event::LanesObserved(_) | Event::SlotsCounted(_) | Event::WorkersIdle) {
+            self.tenant_review.note_changes();
+        }
+        if !self.claimed_before_seek.is_empty() {
+            event
+                .messages()
+                .iter()
+                .for_each(|message| _ = self.claimed_before_seek.remove(message));
+        }
         match event {
             Event::Staged(position, batches, rest) => {
                 self.on_staged(position, (batches, rest), now)
@@ -195,7 +229,10 @@ impl Scheduler {
                 self.dispatcher.observe(&fronts, now);
                 self.gate.iter_mut().for_each(|gate| gate.observe(&fronts));
             }
-            Event::SlotsCounted(slots) => self.eviction.set_slots(slots),
+            Event::SlotsCounted(slots) => {
+                self.eviction.set_slots(slots);
+                self.dispatcher.set_slots(slots);
+            }
         }
     }
 
@@ -206,15 +243,22 @@ impl Scheduler {
         let mut decisions = std::mem::take(&mut self.decisions);
         // Batches are copied before anything is published, so that runs name the new revisions.
         let mut changed = self.storage.store_changes(&mut self.table, &mut decisions, now);
-        changed.extend(self.table.partitions.store_indexes(&self.settings.rules, &mut decisions));
+        let MessageTable { partitions, tenants, .. } = &mut self.table;
+        changed.extend(partitions.store_indexes((&self.settings.rules, tenants), &mut decisions));
         if !changed.is_empty() {
             self.eviction.note_changes();
         }
         self.progress.note_changes(changed);
         let Self { table, keys, unsettled, storage, settings, .. } = self;
-        let mut cx = EvictionContext { table, keys, storage, settings, now };
-        self.dispatcher.set_fetching(self.sweeps.plan(&mut cx, &self.holds, &mut decisions));
-        let mut cx = DispatchContext { table, keys, unsettled, rules: &settings.rules };
+        let tenant_room = table.tenants.is_used().then_some(&self.tenant_room);
+        let tenant_key_limits = tenant_room.map(TenantRoom::key_limits);
+        let mut cx = EvictionContext { table, keys, storage, tenant_key_limits, settings, now };
+        let fetching = self.sweeps.plan(&mut cx, (&self.holds, tenant_room), &mut decisions);
+        self.dispatcher.set_fetching(fetching);
+        let has_unknown_calls =
+            unsettled.makes_all_keys_wait() || !self.claimed_before_seek.is_empty();
+        let mut cx =
+            DispatchContext { table, keys, unsettled, has_unknown_calls, rules: &settings.rules };
         self.dispatcher.dispatch(&mut cx, &mut decisions, now);
 
         let mut requests = BTreeSet::new();
@@ -233,7 +277,12 @@ impl Scheduler {
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
-        (decisions.summary.set_aside, decisions.summary.set_aside_parked) = self.view().set_aside();
+        let (set_aside, parked) = self.view().set_aside();
+        decisions.summary.set_aside = set_aside;
+        decisions.summary.set_aside_parked =
+            set_aside.min(parked + self.tenant_review.paused_set_aside);
+        decisions.summary.tenants =
+            self.table.tenants.is_used().then(|| self.tenant_review.summary.clone());
         decisions
     }
 
@@ -245,6 +294,11 @@ impl Scheduler {
             partitions.indexed().filter_map(|of| partitions[of].index.soonest_due()).min(),
             self.eviction.next_deadline().filter(|_| may_evict),
             self.sweeps.next_deadline(),
+            self.table
+                .tenants
+                .is_used()
+                .then(|| self.tenant_review.next_deadline(&self.table))
+                .flatten(),
             self.holds.next_deadline(),
             self.unsettled.next_deadline().map(|(deadline, _)| deadline),
             self.dispatcher.next_deadline(),
@@ -310,7 +364,8 @@ impl Scheduler {
                 bytes,
             ));
         }
-        if let Some(partition) = self.table.partitions.update(position, self.settings.order, now) {
+        let layout = (self.settings.order, self.table.tenants.is_used());
+        if let Some(partition) = self.table.partitions.update(position, layout, now) {
             self.totals.unknown_priorities += unknown_priorities;
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
@@ -330,7 +385,8 @@ impl Scheduler {
         announcement: &Announcement,
         now: Timestamp,
     ) {
-        let Announcement { levels, entries, fetched, gone, .. } = announcement;
+        let Announcement { levels, entries, tenants: column, fetched, gone } = announcement;
+        let tenants = self.table.tenants.handles_of(column, entries.len());
         let (priorities, may_have_past) =
             (self.settings.rules.translate(levels), self.may_have_past(partition));
         self.totals.staged += entries.len() as u64;
@@ -342,11 +398,17 @@ impl Scheduler {
             let history = may_have_past
                 .then(|| self.restored_history((partition, entry.offset), entry.due, now))
                 .flatten();
+            let tenant = match tenants.get(number) {
+                Some(_) if column.places.get(number) == Some(&TenantColumn::OF_ITS_KEY) => {
+                    self.tenant_of_key(partition, entry.key)
+                }
+                tenant => tenant.copied().unwrap_or(UNNAMED),
+            };
             if let Some(history) = &history {
                 self.note_history(partition, entry.offset, Some(history));
             }
             let entry = SetAsideEntry { priority: priorities[entry.priority.index()], ..entry };
-            self.table.partitions.index_mut(partition).insert(entry, history, now);
+            self.table.partitions.index_mut(partition).insert((entry, tenant), history, now);
         }
         // As for any consumer, a record that was compacted or has expired counts as finished.
         for &offset in gone {
@@ -371,15 +433,17 @@ impl Scheduler {
             let message = self.table.find_in_run(reference);
             self.decisions.waits.extend(message.and_then(|of| spans::wait(&self.table, of, began)));
         }
-        for reference in report.done() {
-            if let Some(message) = self.take_from_run(reference, true, now) {
+        let micros = |all: &[u32], number: usize| all.get(number).copied().unwrap_or(0);
+        for (number, reference) in report.done().enumerate() {
+            let call = (&Outcome::Done, micros(&report.done_micros, number));
+            if let Some(message) = self.take_from_run(reference, Some(call), now) {
                 self.finish(message, report.letters, now);
             }
         }
-        for (reference, outcome) in &report.others {
-            let Some(message) = self.take_from_run(*reference, outcome.was_called(), now) else {
-                continue;
-            };
+        for (number, (reference, outcome)) in report.others.iter().enumerate() {
+            let call =
+                outcome.was_called().then(|| (outcome, micros(&report.other_micros, number)));
+            let Some(message) = self.take_from_run(*reference, call, now) else { continue };
             if let Outcome::Missing { revision } = outcome {
                 // An older revision is expected to be gone, since the batch was copied.
                 self.decisions.batch_lost |=
@@ -402,7 +466,7 @@ impl Scheduler {
             if outlives_worker && self.table.find_in_run(claim.message(entry)).is_none() {
                 continue;
             }
-            let Some(message) = self.take_from_run(claim.message(entry), false, now) else {
+            let Some(message) = self.take_from_run(claim.message(entry), None, now) else {
                 continue;
             };
             if let Some(chain) = self.table.get(message).chain.filter(|_| claim.header.ordered) {
@@ -423,7 +487,7 @@ impl Scheduler {
 
     fn on_recalled(&mut self, run: &Run, now: Timestamp) {
         for reference in run.messages() {
-            if let Some(message) = self.take_from_run(reference, false, now) {
+            if let Some(message) = self.take_from_run(reference, None, now) {
                 self.put_back(message, now);
             }
         }
@@ -503,12 +567,13 @@ impl Scheduler {
         self.unsettled.reconfigure(&settings);
         let gate = self.gate.take().unwrap_or_default();
         self.gate = (settings.delivery == Delivery::AtMostOnce).then_some(gate);
-        if (&settings.rules.levels, settings.order)
-            != (&self.settings.rules.levels, self.settings.order)
+        let layout = |of: &SchedulerSettings| (of.order, of.tenants.is_some());
+        if (&settings.rules.levels, layout(&settings))
+            != (&self.settings.rules.levels, layout(&self.settings))
         {
             let priorities = settings.rules.translate(&self.settings.rules.levels);
             for partition in self.table.partitions.handles() {
-                self.table.partitions.index_mut(partition).rebuild(settings.order, priorities);
+                self.table.partitions.index_mut(partition).rebuild(layout(&settings), priorities);
             }
         }
         self.settings = settings;
@@ -556,7 +621,8 @@ impl Scheduler {
             Some(partition) => {
                 partitions.index_bytes += page.charge;
                 let priorities = self.settings.rules.translate(&page.levels);
-                partitions.index_mut(partition).load(page, priorities);
+                let tenants = self.table.tenants.handles_of(&page.tenants, page.entries.len());
+                partitions.index_mut(partition).load((page, &tenants), priorities);
             }
             // The partition was opened again, and reads these messages anew if it still has them.
             None => {
@@ -576,7 +642,16 @@ impl Scheduler {
     fn make_room(&mut self, now: Timestamp) {
         let Self { table, keys, storage, settings, .. } = self;
         let may_evict = Eviction::is_needed(table, storage, settings);
-        let mut cx = EvictionContext { table, keys, storage, settings, now };
+        let tenant_key_limits = table.tenants.is_used().then(|| self.tenant_room.key_limits());
+        let mut cx = EvictionContext { table, keys, storage, tenant_key_limits, settings, now };
+        if let Some(turns) = &mut self.dispatcher.turns
+            && self.tenant_review.is_due(cx.table, now)
+        {
+            self.tenant_review.run(cx.table, turns, self.recent_calls.succeeded_at, now);
+            let budget = storage.budget(cx.table, settings);
+            self.tenant_room.review(&mut cx, &budget, may_evict && !self.eviction.is_waiting());
+            cx.tenant_key_limits = Some(self.tenant_room.key_limits());
+        }
         if may_evict {
             self.eviction.run(&mut cx, self.unsettled.makes_all_keys_wait());
         }
@@ -608,6 +683,9 @@ impl Scheduler {
         let batch = self.table.insert(partition, (index, stored), &self.settings.rules, now);
         let may_have_past = arrival == Arrival::Read && self.may_have_past(partition);
         for message in Vec::from_iter(self.table.messages_of(batch)) {
+            if self.table.tenants.is_used() {
+                self.note_tenant(message, arrival);
+            }
             let history = if arrival == Arrival::Fetched {
                 let offset = self.table.entry(message).offset;
                 let Some(history) = self.table.partitions.index_mut(partition).remove(offset)
@@ -634,6 +712,30 @@ impl Scheduler {
                 self.take_in(message, now);
             }
         }
+    }
+
+    /// Gives a tombstone that has arrived its tenant, and notes what a sweep has brought for whom.
+    #[inline]
+    fn note_tenant(&mut self, message: MessageHandle, arrival: Arrival) {
+        let (partition, entry) =
+            (self.table.batch(message.batch).partition, *self.table.entry(message));
+        if self.table.has_tenant_of_key(message) {
+            let known = self.table.partitions[partition].index.tenant(entry.offset);
+            let tenant = known.unwrap_or_else(|| self.tenant_of_key(partition, entry.key));
+            self.table.set_tenant(message, tenant);
+        }
+        if arrival == Arrival::Fetched {
+            let (tenant, priority) = (self.table.tenant(message), self.table.get(message).priority);
+            let coming = &mut self.table.tenants[tenant].levels[priority.index()].coming_bytes;
+            *coming = coming.saturating_sub(SizeClass::of(entry.bytes).stored_bytes() as u32);
+        }
+    }
+
+    /// The tenant of a key's last unfinished message.
+    fn tenant_of_key(&self, partition: PartitionHandle, key: u64) -> TenantHandle {
+        let Some(key) = self.settings.order.chain_key(key) else { return UNNAMED };
+        let staged = || self.keys.last_of_key((partition, key)).map(|of| self.table.tenant(of));
+        self.table.partitions[partition].index.tenant_of_key(key).or_else(staged).unwrap_or(UNNAMED)
     }
 
     /// Places a message that is in no chain yet, or sets it aside behind the earlier ones of its key.
@@ -699,6 +801,8 @@ impl Scheduler {
 
     /// Works out every message's state again, after the pauses or the settings have changed.
     fn place_all(&mut self, pauses: Pauses, now: Timestamp) {
+        self.table.tenants.reset(self.settings.tenants.as_ref(), &pauses);
+        self.tenant_review.paused_set_aside = 0;
         self.holds = Holds::new(pauses);
         self.keys = KeyOrder::new(&self.settings);
         self.dispatcher.reset(&self.settings);
@@ -774,20 +878,29 @@ impl Scheduler {
     }
 
     /// Finds a message that an event has brought back, which the caller must finish or put back.
-    /// `None` for one from before a seek, whose return only shows that its call has ended.
+    /// `None` for one from before a seek, whose return only shows that its call has ended. `call`
+    /// is its outcome and its microseconds, if the handler was called.
     #[inline]
     fn take_from_run(
         &mut self,
         reference: MessageRef,
-        was_called: bool,
+        call: Option<(&Outcome, u32)>,
         now: Timestamp,
     ) -> Option<MessageHandle> {
-        let message = self.table.find_in_run(reference);
-        match message {
-            Some(message) => self.keys.came_back(&self.table, message, was_called),
-            None => self.settle(UnsettledCalls::id_of_claimed(reference), false, now),
+        let Some(message) = self.table.find_in_run(reference) else {
+            self.settle(UnsettledCalls::id_of_claimed(reference), false, now);
+            return None;
+        };
+        if matches!(self.table.state(message), MessageState::Published | MessageState::Following) {
+            self.keys.came_back(&self.table, message, call.is_some());
+            if let Some((outcome, _)) = call {
+                self.recent_calls.record(outcome, || self.table.entry(message).offset, now);
+            }
+            if let Some(turns) = &mut self.dispatcher.turns {
+                turns.came_back(&self.table, message, call, now);
+            }
         }
-        message
+        Some(message)
     }
 
     #[inline]
@@ -851,7 +964,12 @@ impl Scheduler {
         change: impl FnOnce(&RetryRules, RetryState) -> RetryState,
     ) {
         let before = self.table.history(message);
-        let after = change(&self.retry_rules(now), before.clone());
+        let mut rules = self.retry_rules(now);
+        if let Some(turns) = &self.dispatcher.turns {
+            (rules.like, rules.has_tenants) =
+                (turns.recent_calls(self.table.tenant(message)), true);
+        }
+        let after = change(&rules, before.clone());
         if after != before {
             self.totals.failed += u64::from(after.attempts - before.attempts);
             self.table.set_retry_state(message, after);
@@ -864,7 +982,8 @@ impl Scheduler {
             policy,
             delivery,
             now,
-            done_total: self.totals.done,
+            like: self.recent_calls,
+            has_tenants: false,
             jitter: self.random.f64(),
         }
     }

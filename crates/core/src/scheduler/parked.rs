@@ -58,10 +58,11 @@ fn add_set_aside(
     page: &mut ParkedPage,
 ) {
     let index = &view.table.partitions[partition].index;
-    let paused_from = view.holds.pauses().limit(&query.partition);
+    let pauses = view.holds.pauses();
     let from = query.offsets.next_from(query.log_start).unwrap_or(Offset::MAX);
     let end = page.next.into_iter().chain(query.offsets.edges().last()).min().unwrap_or(0);
-    if from >= end || (index.counts().1 == 0 && !index.has_histories() && paused_from >= end) {
+    let has_pause = pauses.limit(&query.partition) < end || !pauses.tenants.is_empty();
+    if from >= end || (index.counts().1 == 0 && !index.has_histories() && !has_pause) {
         return;
     }
     let (mut after_last, mut listed) = (None, 0);
@@ -72,7 +73,9 @@ fn add_set_aside(
         }
         let offset = entry.offset;
         let covers_from = after_last.replace(offset + 1).filter(|_| entry.joins_previous);
-        let waits = is_parked || offset >= paused_from || index.history(offset).is_some();
+        let waits = is_parked
+            || (has_pause && view.is_paused_in_index(partition, offset))
+            || index.history(offset).is_some();
         if waits && query.offsets.contains(offset) {
             let message = ParkedMessage {
                 offset,

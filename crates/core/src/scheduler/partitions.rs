@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use super::index::PartitionIndex;
 use super::message_table::BatchHandle;
 use super::restored::Restored;
+use super::tenants::Tenants;
 use crate::{
     Decisions, IngestPosition, Offset, Offsets, Order, Partition, PriorityRules, RetryState,
     Timestamp, Usage, UsageKind,
@@ -61,7 +62,7 @@ impl Partitions {
     pub fn update(
         &mut self,
         position: IngestPosition,
-        order: Order,
+        (order, has_tenants): (Order, bool),
         now: Timestamp,
     ) -> Option<PartitionHandle> {
         if let Some(handle) = self.find(&position.partition) {
@@ -73,7 +74,7 @@ impl Partitions {
         self.states.push(PartitionState {
             position,
             batches: BTreeSet::new(),
-            index: PartitionIndex::new(order),
+            index: PartitionIndex::new(order, has_tenants),
             only_in_redis: Offsets::default(),
             last_queued_at: Timestamp(0),
             newest_finished: -1,
@@ -109,14 +110,15 @@ impl Partitions {
     /// Adds the pages that have changed to the decisions, and returns their partitions.
     pub fn store_indexes(
         &mut self,
-        rules: &PriorityRules,
+        (rules, tenants): (&PriorityRules, &Tenants),
         decisions: &mut Decisions,
     ) -> Vec<PartitionHandle> {
         let mut changed = Vec::new();
         self.indexed.retain(|&partition| {
             let PartitionState { position, index, .. } = &mut self.states[partition.0 as usize];
             let before = decisions.pages.len();
-            let bytes = index.store_changes((position, &rules.levels), &mut decisions.pages);
+            let bytes =
+                index.store_changes((position, &rules.levels, tenants), &mut decisions.pages);
             changed.extend((decisions.pages.len() > before).then_some(partition));
             if bytes != 0 {
                 self.index_bytes = self.index_bytes.saturating_add_signed(bytes);

@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use crate::{
-    Action, Delivery, Disposition, OnFailure, Outcome, Reason, RetryPolicy, RetryState, Timestamp,
+    Action, Delivery, Disposition, Offset, OnFailure, Outcome, Reason, RetryPolicy, RetryState,
+    Timestamp,
 };
 
 /// How much of an error is kept while the message is retried, and once it is given up.
@@ -14,14 +15,50 @@ const FINAL_ERROR_BYTES: usize = 1024;
 /// How long a dead letter that could not be written waits, unless the committer names a time.
 const DEAD_LETTER_PAUSE: Duration = Duration::from_secs(1);
 
+/// Without tenants, a message that is asked to wait may stand for one customer among many. So if the
+/// wait is at least [`LONG_WAIT`], it is not taken to be at fault before it has been busy this long.
+const BUSY_GRACE: Duration = Duration::from_secs(60);
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+/// When calls of some messages last succeeded, and when they were last refused as busy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RecentCalls {
+    pub succeeded_at: Timestamp,
+    /// The last message that was refused, by its offset, and when another one was before that.
+    last_refused: (Offset, Timestamp),
+    other_refused_at: Timestamp,
+}
+
+impl RecentCalls {
+    #[inline]
+    pub fn record(&mut self, outcome: &Outcome, offset: impl FnOnce() -> Offset, now: Timestamp) {
+        match outcome {
+            Outcome::Done => self.succeeded_at = now,
+            Outcome::Busy { .. } => {
+                let (other, then) = std::mem::replace(&mut self.last_refused, (offset(), now));
+                if other != self.last_refused.0 {
+                    self.other_refused_at = then;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether, from this time on, others have succeeded and none but the last has been refused.
+    fn refuse_only_the_last(&self, since: Timestamp) -> bool {
+        self.succeeded_at > since && self.other_refused_at < since
+    }
+}
+
 /// Everything besides a message's own history that decides what a failure means.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RetryRules {
     pub policy: RetryPolicy,
     pub delivery: Delivery,
     pub now: Timestamp,
-    /// How many messages of the queue have succeeded so far.
-    pub done_total: u64,
+    /// Of the message's tenant, or of a queue without tenants.
+    pub like: RecentCalls,
+    pub has_tenants: bool,
     /// A random number from 0 to 1, which spreads the backoff.
     pub jitter: f64,
 }
@@ -42,14 +79,16 @@ impl RetryRules {
             (Outcome::Retry { after, error }, Disposition::Run) => {
                 self.fail(RetryState { busy_at: None, ..state }, Reason::Exhausted, *after, error)
             }
-            // A handler that is busy for everyone costs no attempt. If other messages have
-            // succeeded since this one was last refused, the fault is taken to be its own.
+            // Being busy costs no attempt, unless the handler is busy for this message alone.
             (Outcome::Busy { after, error }, Disposition::Run) => {
-                match state.busy_at.replace(self.done_total) {
-                    Some(then) if self.done_total > then => {
-                        self.fail(state, Reason::Exhausted, *after, error)
-                    }
-                    _ => self.postpone(state, *after, error),
+                let since = state.busy_at.filter(|&since| since != u64::MAX).map(Timestamp);
+                let has_grace = !self.has_tenants && *after >= Some(LONG_WAIT);
+                let is_at_fault = self.like.refuse_only_the_last(state.failed_at)
+                    && since.is_some_and(|since| !has_grace || self.now >= since + BUSY_GRACE);
+                state.busy_at = Some(since.unwrap_or(self.now).0);
+                match is_at_fault {
+                    true => self.fail(state, Reason::Exhausted, *after, error),
+                    false => self.postpone(state, *after, error),
                 }
             }
             (Outcome::Unreached { error }, Disposition::Run) => {
@@ -158,7 +197,8 @@ mod tests {
 
     fn rules() -> RetryRules {
         let (policy, delivery) = (settings().retry, Delivery::AtLeastOnce);
-        RetryRules { policy, delivery, now: NOW, done_total: 0, jitter: 0.0 }
+        let like = RecentCalls::default();
+        RetryRules { policy, delivery, now: NOW, like, has_tenants: false, jitter: 0.0 }
     }
 
     #[test]

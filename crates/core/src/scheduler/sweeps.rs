@@ -14,6 +14,7 @@ use super::holds::Holds;
 use super::index::{PartitionIndex, SweepKind};
 use super::message_state::MessageState::{Published, Ready};
 use super::partitions::PartitionHandle;
+use super::tenant_room::TenantRoom;
 use crate::{
     Budget, Decisions, Hints, Levels, Offset, PartitionHints, Priority, SetAsideEntry, Sweep,
     Timestamp, Token,
@@ -24,6 +25,9 @@ const PREFETCH_LEAD: Duration = Duration::from_secs(60);
 /// How often the delayed messages to fetch are chosen, and from about how many entries.
 const PREFETCH_INTERVAL: Duration = Duration::from_secs(1);
 const PREFETCH_SAMPLES: u64 = 16_384;
+/// A sweep takes the lowest offsets, and might never reach a tenant whose entries lie far behind
+/// those of many others. So this often a partition has one for the tenants with nothing staged.
+const EMPTY_TENANTS_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 struct OpenSweep {
@@ -46,6 +50,7 @@ struct PartitionSweeps {
     backlog: Levels,
     /// The value of [`Sweeps::started`] after its last sweep, by which partitions take turns.
     turn: u64,
+    swept_for_empty_at: Timestamp,
 }
 
 #[derive(Debug)]
@@ -105,15 +110,21 @@ impl Sweeps {
     pub fn plan(
         &mut self,
         cx: &mut EvictionContext<'_>,
-        holds: &Holds,
+        (holds, tenant_room): (&Holds, Option<&TenantRoom>),
         decisions: &mut Decisions,
     ) -> Option<Priority> {
         self.close_answered(cx);
-        let mut hints = Hints::default();
+        let tenants = tenant_room.and_then(|room| room.hinted.clone());
+        let mut hints = Hints { tenants, ..Hints::default() };
         if !self.partitions.is_empty() {
             let mut budget = cx.storage.budget(cx.table, cx.settings);
             for priority in cx.settings.rules.priorities() {
-                hints.reserved.push(self.fetch_due(cx, holds, &mut budget, priority));
+                hints.reserved.push(self.fetch_due(
+                    cx,
+                    (holds, tenant_room),
+                    &mut budget,
+                    priority,
+                ));
             }
             self.fetch_ahead(cx, holds, &budget);
         }
@@ -127,6 +138,8 @@ impl Sweeps {
             {
                 _ if sweeps.is_silent => false,
                 Some(sweep) => sweep.is_backlog,
+                // Its tenant may be held back, and lower priorities must then go on.
+                None if tenant_room.is_some() => false,
                 None => {
                     sweeps.backlog.contains(priority)
                         && runnable.contains(priority)
@@ -167,7 +180,7 @@ impl Sweeps {
     fn fetch_due(
         &mut self,
         cx: &mut EvictionContext<'_>,
-        holds: &Holds,
+        (holds, tenant_room): (&Holds, Option<&TenantRoom>),
         budget: &mut Budget,
         priority: Priority,
     ) -> u64 {
@@ -189,9 +202,21 @@ impl Sweeps {
         }
         waiting.sort_unstable();
         let mut lacks_room = false;
+        let largest_key_limit = cx.largest_key_limit(budget, priority);
         for (_, partition, limit, is_silent) in waiting {
-            let state = &mut cx.table.partitions[partition];
+            let (state, tenants) = (&mut cx.table.partitions[partition], &mut cx.table.tenants);
             let name = state.position.partition.clone();
+            let then = self.partitions[&partition].swept_for_empty_at;
+            let for_empty = !(then..then + EMPTY_TENANTS_INTERVAL).contains(&cx.now);
+            let allowed =
+                |room: &TenantRoom| room.allowances((tenants, &state.index), priority, for_empty);
+            let mut allowances = match tenant_room.map(allowed) {
+                Some(None) => {
+                    state.index.set_wants_sweep(priority, false);
+                    continue;
+                }
+                allowances => allowances.flatten(),
+            };
             // Each sweep may cost a seek, so it waits for enough room to be worth one. It leaves
             // some for the records that the ingestors read meanwhile.
             if budget.is_full(priority) || !budget.has_ample_room(&name, priority) {
@@ -200,9 +225,23 @@ impl Sweeps {
                 continue;
             }
             let bytes = (share / 8).min(budget.free(priority) - share / 16) * u64::from(!is_silent);
-            state.index.key_limit = state.index.key_limit.min(share / 4).max(1);
+            state.index.key_limit = state.index.key_limit.min(largest_key_limit);
             let staged = |key| cx.keys.bytes_of((partition, key));
-            let entries = state.index.choose_due(priority, (bytes, limit), staged, cx.now);
+            let before = allowances.clone();
+            let entries = state.index.choose_due(
+                priority,
+                (bytes, limit),
+                (staged, allowances.as_mut()),
+                cx.now,
+            );
+            for (tenant, left) in allowances.into_iter().flatten() {
+                let chosen = before.as_ref().map_or(0, |before| before[&tenant] - left);
+                let coming = &mut tenants[tenant].levels[priority.index()].coming_bytes;
+                *coming = coming.saturating_add(chosen as u32);
+            }
+            if for_empty {
+                self.partitions.entry(partition).or_default().swept_for_empty_at = cx.now;
+            }
             let coming = state.index.in_sweep(kind).bytes;
             budget.spend(&name, priority, coming);
             (reserved, held) = (reserved + coming, held + coming);
@@ -250,7 +289,8 @@ impl Sweeps {
                     state.index.choose_given_up(most.min(budget.batch_bytes()))
                 }
                 Some(horizon) if room > 0 => {
-                    state.index.choose_delayed(horizon, (most.min(room), limit))
+                    let is_paused = |tenant| cx.table.tenants.is_paused(tenant);
+                    state.index.choose_delayed(horizon, (most.min(room), limit), is_paused)
                 }
                 _ => continue,
             };

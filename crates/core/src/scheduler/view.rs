@@ -52,10 +52,10 @@ impl<'a> MessageView<'a> {
         };
         let set_aside = self.table.partitions.indexed().flat_map(move |partition| {
             let state = &self.table.partitions[partition];
-            let entries =
-                state.index.range(0..self.holds.pauses().limit(&state.position.partition));
+            let entries = state.index.range(0..Offset::MAX);
             let waiting = entries.filter(move |(entry, _)| {
-                entry.due > self.now || state.index.held().contains(&entry.offset)
+                (entry.due > self.now || state.index.held().contains(&entry.offset))
+                    && !self.is_paused_in_index(partition, entry.offset)
             });
             let details = waiting
                 .filter_map(move |(entry, _)| self.details_in_index(partition, entry.offset));
@@ -160,9 +160,7 @@ impl<'a> MessageView<'a> {
         let waiting_for = match history.map(|history: &RetryState| history.disposition) {
             Some(Disposition::DeadLetter(reason)) => WaitingFor::DeadLetter(reason),
             Some(Disposition::Hold(reason)) => WaitingFor::Operator(reason),
-            _ if offset >= self.holds.pauses().limit(&state.position.partition) => {
-                WaitingFor::Resume
-            }
+            _ if self.is_paused_in_index(partition, offset) => WaitingFor::Resume,
             _ if entry.due > self.now => WaitingFor::Time(entry.due),
             _ => self.earlier_of_key(partition, entry.key, offset).unwrap_or(WaitingFor::Worker),
         };
@@ -174,6 +172,14 @@ impl<'a> MessageView<'a> {
             history: history.cloned().unwrap_or_default(),
             staged: None,
         })
+    }
+
+    pub(super) fn is_paused_in_index(&self, partition: PartitionHandle, offset: Offset) -> bool {
+        let (state, pauses) = (&self.table.partitions[partition], self.holds.pauses());
+        let is_of_paused =
+            || state.index.tenant(offset).is_some_and(|of| self.table.tenants.is_paused(of));
+        offset >= pauses.limit(&state.position.partition)
+            || (!pauses.tenants.is_empty() && is_of_paused())
     }
 
     fn find(&self, partition: &Partition, offset: Offset) -> Option<(Found, MessageDetails)> {

@@ -28,6 +28,11 @@ impl TenantNames {
         self.ends.len() as u32 - 1
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         (0..self.ends.len()).map(|place| self.get(place).unwrap_or_default())
     }

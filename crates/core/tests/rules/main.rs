@@ -16,6 +16,8 @@ mod reconcile;
 mod scheduling;
 mod set_aside;
 mod settling;
+mod tenants;
+mod workers;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -74,6 +74,7 @@ mod tests {
             time_per_message: Some(Duration::from_millis(1)),
             call_size: 1,
             last_start: Instant::now(),
+            next_start: None,
             closed: false,
         }
     }

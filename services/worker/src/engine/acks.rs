@@ -92,7 +92,7 @@ impl PendingAcks {
             }
         }
         if let Some(refused) = self.refused.as_ref().filter(|_| !accepted) {
-            let message = |position| Message { fetched: fetched.clone(), position, span: None };
+            let message = |position| fetched.message(position);
             if refused.try_send(positions.into_iter().map(message).collect()).is_err() {
                 warn!("the listener for events is too slow, and misses refused acknowledgements");
             }

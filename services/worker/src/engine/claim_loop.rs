@@ -155,7 +155,7 @@ impl ClaimLoop {
                 self.awaiting_work = Some(Box::pin(await_work(self.store.clone())));
             }
             let stale_at = (load.chains > 0).then(|| now + MAX_LOCAL_WAIT / 4);
-            wake = [wake, call_at, stale_at, self.prefetch.suspect_deadline()]
+            wake = [wake, call_at, stale_at, load.next_start, self.prefetch.suspect_deadline()]
                 .into_iter()
                 .flatten()
                 .min();
@@ -194,10 +194,10 @@ impl ClaimLoop {
                 if let Some(error) = outcome.error().filter(|_| !message.is_receipt_check()) {
                     log_failure(&mut self.log_window, message, error, now);
                 }
-                (message.position, std::mem::replace(outcome, Outcome::Done))
+                (message.position, std::mem::replace(outcome, Outcome::Done), message.micros)
             };
             let is_claim_held =
-                self.session.add_outcomes(&fetched.claim, of_claim.iter_mut().map(take));
+                self.session.add_timed_outcomes(&fetched.claim, of_claim.iter_mut().map(take));
             if let Some(acks) = &self.acks {
                 acks.track(
                     &fetched,

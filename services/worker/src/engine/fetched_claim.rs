@@ -14,6 +14,8 @@ use offramp_runtime::CancellationToken;
 use offramp_store::Claim;
 use tokio::time::Instant;
 
+use crate::message::Message;
+
 pub(crate) struct FetchedClaim {
     pub claim: Claim,
     pub group: Arc<str>,
@@ -64,6 +66,17 @@ impl FetchedClaim {
         let (chunk, start) = self.locations[position];
         let size = self.claim.run.entries[position].bytes as usize;
         Record::read(self.chunks[chunk as usize].get(start as usize..)?.get(..size)?).ok()
+    }
+
+    #[inline]
+    pub fn message(self: &Arc<Self>, position: usize) -> Message {
+        Message { fetched: self.clone(), position, span: None, micros: 0 }
+    }
+
+    /// The tenant of the message at this position, if the queue has tenants.
+    #[inline]
+    pub fn tenant(&self, position: usize) -> Option<&str> {
+        self.claim.run.tenant(&self.claim.run.entries[position])
     }
 
     /// The position just past the end of the chain that contains `position`.

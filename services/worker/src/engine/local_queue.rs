@@ -3,7 +3,7 @@
 //!
 //! Messages are queued as chains: messages of one key that must run one after another. A slot gets
 //! only the first message of a chain, and the rest is queued again when that has succeeded. The
-//! circuit breaker lives here too, since every outcome passes through.
+//! circuit breaker and the throttle live here too, since every outcome passes through.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,10 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use offramp_config::Queue;
-use offramp_core::{Admission, Breaker, Lane, MessageRef, Outcome, Priority, Timestamp};
+use offramp_core::{Admission, Lane, MessageRef, Outcome, Priority, Timestamp};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::backing_off::BackingOff;
+use super::slot_tenants::{SlotTenants, TenantHash};
 use super::unsettled::UnsettledCallTracker;
 use super::{FetchedClaim, Metrics};
 use crate::message::Message;
@@ -47,7 +49,10 @@ struct QueueContents {
     waiting: [VecDeque<EntryRange>; Priority::LIMIT],
     load: WorkerLoad,
     results: SlotResults,
-    breaker: Breaker,
+    backing_off: BackingOff,
+    /// A free slot waits for the throttle, and the claim loop must wake it.
+    awaits_start: bool,
+    tenants: SlotTenants,
     /// No message starts after this time, since the lease may have expired.
     leased_until: Instant,
 }
@@ -74,6 +79,8 @@ pub(super) struct WorkerLoad {
     /// How many messages one call takes at the current speed.
     pub call_size: usize,
     pub last_start: Instant,
+    /// When the throttle lets the next call start, if a slot waits for that.
+    pub next_start: Option<Instant>,
     pub closed: bool,
 }
 
@@ -99,6 +106,8 @@ pub(super) struct SlotBuffer {
     pub unstarted: VecDeque<Message>,
     pub results: SlotResults,
     is_busy: bool,
+    /// While it is busy, the tenant of its first message.
+    tenant: Option<TenantHash>,
 }
 
 impl LocalQueue {
@@ -118,13 +127,16 @@ impl LocalQueue {
             time_per_message: None,
             call_size: 1,
             last_start: created_at,
+            next_start: None,
             closed: false,
         };
         let state = QueueContents {
             waiting: Default::default(),
             load,
             results: SlotResults::default(),
-            breaker: Breaker::default(),
+            backing_off: BackingOff::default(),
+            awaits_start: false,
+            tenants: SlotTenants::new(queue.concurrency),
             leased_until: created_at,
         };
         Self {
@@ -147,16 +159,8 @@ impl LocalQueue {
             {
                 let (mut state, now) = (self.lock(), Instant::now());
                 self.return_buffer(&mut state, buffer, now);
-                let fits = state
-                    .load
-                    .time_per_message
-                    .map_or(1, |each| BUFFER_TIME.as_nanos() / each.as_nanos().max(1));
-                let call_size = self.call_size_for(state.load.time_per_message);
-                state.fill_buffer(
-                    &mut buffer.unstarted,
-                    (fits as usize).clamp(1, MAX_BUFFER_MESSAGES).max(call_size),
-                    now,
-                );
+                buffer.tenant.take().into_iter().for_each(|tenant| state.tenants.end(tenant));
+                self.fill_buffer(&mut state, buffer, now);
                 let was_busy = std::mem::replace(&mut buffer.is_busy, !buffer.unstarted.is_empty());
                 state.load.busy_slots =
                     state.load.busy_slots + usize::from(buffer.is_busy) - usize::from(was_busy);
@@ -194,6 +198,7 @@ impl LocalQueue {
         let mut state = self.lock();
         self.return_buffer(&mut state, buffer, Instant::now());
         state.load.busy_slots -= usize::from(std::mem::take(&mut buffer.is_busy));
+        buffer.tenant.take().into_iter().for_each(|tenant| state.tenants.end(tenant));
         state.load.unavailable_slots += 1;
         self.wake_slot.notify_one();
         self.wake_claim_loop.notify_one();
@@ -227,7 +232,14 @@ impl LocalQueue {
         state.return_stale(now);
         state.load.call_size = self.call_size_for(state.load.time_per_message);
         std::mem::swap(&mut state.results, results);
-        (state.load, state.breaker.admission(self.breaker_time(now)))
+        let time = self.breaker_time(now);
+        let next_start = state.backing_off.next_start(time).filter(|&start| start > time);
+        state.load.next_start =
+            next_start.filter(|_| state.awaits_start).map(|of| self.instant(of));
+        if next_start.is_none() && std::mem::take(&mut state.awaits_start) {
+            self.wake_slot.notify_one();
+        }
+        (state.load, state.backing_off.breaker.admission(time))
     }
 
     /// Gives up all waiting messages, because their claims no longer belong to this worker.
@@ -247,12 +259,12 @@ impl LocalQueue {
 
     /// Tells the circuit breaker that a message was claimed to test whether the handler is back.
     pub fn record_probe(&self) {
-        self.lock().breaker.probed(self.breaker_time(Instant::now()));
+        self.lock().backing_off.breaker.probed(self.breaker_time(Instant::now()));
     }
 
     /// The handler's last error, while the circuit breaker considers the handler to be down.
     pub fn outage(&self) -> Option<String> {
-        self.lock().breaker.outage().map(|(_, error)| error.to_owned())
+        self.lock().backing_off.breaker.outage().map(|(_, error)| error.to_owned())
     }
 
     /// Converts a time of the circuit breaker, which counts from the creation of this queue.
@@ -267,10 +279,36 @@ impl LocalQueue {
         self.wake_claim_loop.notify_one();
     }
 
+    /// Gives a slot as many messages as it will soon have run, if it may start any.
+    #[inline]
+    fn fill_buffer(&self, state: &mut QueueContents, buffer: &mut SlotBuffer, now: Instant) {
+        let (time, each) = (self.breaker_time(now), state.load.time_per_message);
+        let fits = each.map_or(1, |each| BUFFER_TIME.as_nanos() / each.as_nanos().max(1));
+        let call_size = self.call_size_for(each);
+        match (state.backing_off.next_start(time), state.tenants.of_all_others()) {
+            _ if state.load.closed || now >= state.leased_until => state.return_where(|_| true),
+            (Some(start), _) if start > time => {
+                if state.load.chains > 0 && !std::mem::replace(&mut state.awaits_start, true) {
+                    self.wake_claim_loop.notify_one();
+                }
+            }
+            (_, Some(tenant)) => buffer.unstarted.extend(state.take_of_other_tenant(tenant, now)),
+            (Some(_), None) => state.take_first(&mut buffer.unstarted, call_size, now),
+            (None, None) => {
+                let count = (fits as usize).clamp(1, MAX_BUFFER_MESSAGES).max(call_size);
+                state.take_first(&mut buffer.unstarted, count, now);
+            }
+        }
+        if let Some(first) = buffer.unstarted.front() {
+            state.backing_off.note_start(time);
+            buffer.tenant = first.fetched.tenant(first.position).map(|of| state.tenants.start(of));
+        }
+    }
+
     /// Empties a slot's buffer. A chain continues here only if its last message succeeded;
     /// otherwise the rest of it is returned to Redis.
     fn return_buffer(&self, state: &mut QueueContents, buffer: &mut SlotBuffer, now: Instant) {
-        let (time, was_up) = (self.breaker_time(now), state.breaker.outage().is_none());
+        let (time, was_up) = (self.breaker_time(now), state.backing_off.breaker.outage().is_none());
         for message in buffer.unstarted.drain(..).rev() {
             self.requeue_chain(state, message.fetched, message.position);
         }
@@ -288,10 +326,8 @@ impl LocalQueue {
                     .push((fetched.clone(), position + 1..fetched.chain_end(position))),
             }
         }
-        for (message, outcome) in &buffer.results.outcomes {
-            state.breaker.record(outcome, message.attempt(), time);
-        }
-        if was_up && state.breaker.outage().is_some() {
+        state.backing_off.record(&buffer.results.outcomes, self.max_call_size > 1, time);
+        if was_up && state.backing_off.breaker.outage().is_some() {
             state.return_where(|_| true);
         }
         state.results.outcomes.append(&mut buffer.results.outcomes);
@@ -348,10 +384,7 @@ impl LocalQueue {
 
 impl QueueContents {
     /// Fills the buffer up to `count` with the first messages of chains, the most urgent first.
-    fn fill_buffer(&mut self, buffer: &mut VecDeque<Message>, count: usize, now: Instant) {
-        if self.load.closed || now >= self.leased_until {
-            return self.return_where(|_| true);
-        }
+    fn take_first(&mut self, buffer: &mut VecDeque<Message>, count: usize, now: Instant) {
         for waiting in &mut self.waiting {
             while buffer.len() < count {
                 let Some(mut range) = waiting.pop_front() else { break };
@@ -364,11 +397,7 @@ impl QueueContents {
                 while buffer.len() < count && !range.entries.is_empty() {
                     let position = range.entries.start;
                     range.entries.start = range.fetched.chain_end(position);
-                    buffer.push_back(Message {
-                        fetched: range.fetched.clone(),
-                        position,
-                        span: None,
-                    });
+                    buffer.push_back(range.fetched.message(position));
                 }
                 self.load.remove(&range.fetched, first..range.entries.start);
                 self.load.last_start = now;
@@ -377,6 +406,34 @@ impl QueueContents {
                 }
             }
         }
+    }
+
+    /// For the last free slot: the first message that is not of the tenant that has all the others,
+    /// or of that one if it is the only tenant with work.
+    fn take_of_other_tenant(&mut self, tenant: TenantHash, now: Instant) -> Option<Message> {
+        let first_of_other = |range: &EntryRange| {
+            let header = &range.fetched.claim.run.header;
+            let is_other = |name: &str| !header.is_shared || SlotTenants::hash(name) != tenant;
+            let mut positions = range.entries.clone();
+            (!range.is_stale(now) && (!header.is_shared || header.tenants.iter().any(is_other)))
+                .then(|| positions.find(|&at| range.fetched.tenant(at).is_none_or(is_other)))?
+        };
+        for waiting in &mut self.waiting {
+            let found =
+                waiting.iter().enumerate().find_map(|(n, of)| Some((n, first_of_other(of)?)));
+            let Some((place, position)) = found else { continue };
+            let EntryRange { fetched, entries } = waiting.remove(place)?;
+            let chain = position..fetched.chain_end(position);
+            for entries in [chain.end..entries.end, entries.start..chain.start] {
+                if !entries.is_empty() {
+                    waiting.insert(place, EntryRange { fetched: fetched.clone(), entries });
+                }
+            }
+            self.load.remove(&fetched, chain);
+            self.load.last_start = now;
+            return Some(fetched.message(position));
+        }
+        None
     }
 
     fn return_stale(&mut self, now: Instant) {

@@ -7,6 +7,7 @@
 
 mod ack_batcher;
 mod acks;
+mod backing_off;
 mod claim_loop;
 mod fetch;
 mod fetched_claim;
@@ -14,6 +15,7 @@ mod local_queue;
 mod metrics;
 mod prefetch;
 mod slot;
+mod slot_tenants;
 mod unsettled;
 
 use std::ops::Range;

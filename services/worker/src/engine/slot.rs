@@ -65,6 +65,7 @@ impl<H: SlotHandler> Slot<H> {
                     sleep_until(start).await;
                     began = Instant::now();
                 }
+                let timed_from = self.in_flight[0].fetched.tenant(0).map(|_| Instant::now());
                 waited |= if self.in_flight.iter().any(|message| message.fetched.sampled) {
                     self.call_traced().await
                 } else {
@@ -75,6 +76,11 @@ impl<H: SlotHandler> Slot<H> {
                     self.in_flight.len(),
                     "each message has one outcome"
                 );
+                if let Some(from) = timed_from {
+                    let each = from.elapsed().as_micros() / self.in_flight.len() as u128;
+                    let each = u32::try_from(each).unwrap_or(u32::MAX);
+                    self.in_flight.iter_mut().for_each(|message| message.micros = each);
+                }
                 if let Some(response) = self.handler.take_unsettled() {
                     unsettled::watch(&local, &self.queue, &self.in_flight, response);
                     self.buffer.results.unsettled = true;

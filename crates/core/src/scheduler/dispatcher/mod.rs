@@ -12,6 +12,8 @@
 mod outage;
 mod ready;
 mod runs;
+mod tenant_calls;
+mod turns;
 mod unread;
 mod weights;
 mod window;
@@ -21,6 +23,7 @@ use std::time::Duration;
 use self::outage::OutageDetector;
 use self::ready::{ReadySet, age_rank};
 use self::runs::{ChosenMessage, MAX_RUN_MESSAGES, RunPacker};
+pub(super) use self::turns::Turns;
 use self::unread::UnreadTopics;
 use self::weights::Weights;
 use self::window::Window;
@@ -34,7 +37,8 @@ use crate::{
     RunOrder, SchedulerSettings, Timestamp,
 };
 
-/// Under weights, priorities take turns run by run. So a window is cut into this many runs, and
+/// Under weights priorities take turns run by run, and so do tenants.
+/// So a window is cut into this many runs, and
 /// for a slow handler it shrinks until each run is one message.
 const WEIGHTED_RUNS: usize = 16;
 /// Every claim from a run of dead letters carries the errors of the whole run.
@@ -50,6 +54,8 @@ pub(super) struct DispatchContext<'a> {
     pub table: &'a mut MessageTable,
     pub keys: &'a mut KeyOrder,
     pub unsettled: &'a UnsettledCalls,
+    /// Calls may be running whose messages the scheduler does not have, as after a loss of Redis.
+    pub has_unknown_calls: bool,
     pub rules: &'a PriorityRules,
 }
 
@@ -67,6 +73,8 @@ pub(super) struct Dispatcher {
     queues: [PriorityQueue; Priority::LIMIT],
     /// `None` under strict priority.
     weights: Option<Weights>,
+    /// With tenants, this has the ready messages, and a window counts chains.
+    pub turns: Option<Turns>,
     /// Messages that were given up, on their way to a receipt check or a dead letter. They use no
     /// handler time, so they need no place in a window.
     given_up: Vec<MessageHandle>,
@@ -76,6 +84,8 @@ pub(super) struct Dispatcher {
     fetching: Option<Priority>,
     lease: Duration,
     min_window: usize,
+    /// How many calls the workers can have open at once.
+    slots: u64,
     /// When Redis last named the fronts of the lanes, and when that last showed a run to be claimed.
     observed_at: Timestamp,
     claimed_at: Timestamp,
@@ -87,22 +97,40 @@ pub(super) struct Dispatcher {
 impl Dispatcher {
     pub fn new(settings: &SchedulerSettings) -> Self {
         let weights = settings.weights.as_deref().map(Weights::new);
-        let min_window = if weights.is_some() { WEIGHTED_RUNS } else { settings.min_window };
-        Self { weights, min_window, lease: settings.lease, ..Self::default() }
+        let turns = settings.tenants.as_ref().map(|_| Turns::new());
+        let min_window = match (&weights, &turns) {
+            (Some(_), _) => WEIGHTED_RUNS,
+            (None, Some(_)) => WEIGHTED_RUNS.min(settings.min_window),
+            (None, None) => settings.min_window,
+        };
+        Self { weights, turns, min_window, lease: settings.lease, ..Self::default() }
     }
 
     /// Forgets all ready messages and takes back all runs, so that the caller can offer the
     /// messages again under new settings or pauses.
     pub fn reset(&mut self, settings: &SchedulerSettings) {
-        let Self { given_up, outage, .. } = std::mem::take(self);
+        let Self { given_up, outage, turns, slots, .. } = std::mem::take(self);
         *self = Self { given_up, outage, ..Self::new(settings) };
+        if let Some((new, mut old)) = self.turns.as_mut().zip(turns) {
+            old.forget_messages();
+            *new = old;
+        }
+        self.set_slots(slots);
         self.recall_all();
     }
 
     /// Takes a message that is in the state `Ready`.
     #[inline]
     pub fn offer(&mut self, table: &MessageTable, message: MessageHandle, priority: Priority) {
-        self.queues[priority.index()].ready.insert(table, message);
+        match &mut self.turns {
+            Some(turns) => turns.offer(table, message, priority),
+            None => self.queues[priority.index()].ready.insert(table, message),
+        }
+    }
+
+    pub fn set_slots(&mut self, slots: u64) {
+        self.slots = slots;
+        self.turns.iter_mut().for_each(|turns| turns.set_slots(slots));
     }
 
     /// Takes a message that is in the state `DeadLettering` or `CheckingReceipt`.
@@ -123,6 +151,7 @@ impl Dispatcher {
             weights.rewind(recall.priority, recall.first.max(first));
         }
         window.recall(recall);
+        self.turns.iter_mut().for_each(|turns| turns.observe(recall.priority, window, false));
         self.recalls.push(recall);
     }
 
@@ -156,6 +185,11 @@ impl Dispatcher {
             let position = self.next_position().unwrap_or(claimed).max(claimed);
             self.weights.iter_mut().for_each(|weights| weights.note_claimed(position));
             self.claimed_at = now;
+            if let Some(turns) = &mut self.turns {
+                for (priority, queue) in all_priorities().zip(&self.queues) {
+                    turns.observe(priority, &queue.window, true);
+                }
+            }
         }
         self.observed_at = now;
     }
@@ -171,7 +205,13 @@ impl Dispatcher {
         self.unread.expire(now, now + self.lease);
         // The clock may have been set back.
         self.observed_at = self.observed_at.min(now);
-        self.publishes_all = self.outage.is_failing(now);
+        // With tenants the prioritizer chooses the probes itself.
+        self.publishes_all = self.turns.is_none() && self.outage.is_failing(now);
+        if let Some(turns) = &mut self.turns
+            && turns.begin_step(&cx.table.tenants, cx.has_unknown_calls, now)
+        {
+            self.recall_all();
+        }
         cx.rules.priorities().for_each(|priority| self.shrink_window(priority));
         if self.queues.iter().all(|queue| queue.window.unclaimed() == 0) {
             self.weights.iter_mut().for_each(Weights::rebase);
@@ -179,7 +219,12 @@ impl Dispatcher {
 
         self.publish_given_up(cx, &mut decisions.runs);
         for priority in cx.rules.priorities() {
-            self.fill_window(cx, priority, &mut decisions.runs);
+            if self.is_closed_to_tenants(priority)
+                && self.queues[priority.index()].window.unclaimed() > 0
+            {
+                self.recall(Recall::starting_at(priority, 0));
+            }
+            self.fill_window(cx, priority, &mut decisions.runs, now);
         }
         decisions.summary.unread_priority = self.unread.most_urgent();
         decisions.claim_limits = self.claim_limits();
@@ -189,8 +234,12 @@ impl Dispatcher {
 
     pub fn next_deadline(&self) -> Option<Timestamp> {
         let refill = all_priorities().any(|priority| self.can_publish(priority));
-        let deadlines =
-            [refill.then_some(Timestamp(0)), self.next_poll(), self.unread.next_deadline()];
+        let deadlines = [
+            refill.then_some(Timestamp(0)),
+            self.next_poll(),
+            self.unread.next_deadline(),
+            self.turns.as_ref().and_then(Turns::next_deadline),
+        ];
         deadlines.into_iter().flatten().min()
     }
 
@@ -201,8 +250,28 @@ impl Dispatcher {
 
     /// The priorities that have unpublished messages, most urgent first.
     fn backlogs(&self) -> impl Iterator<Item = Priority> {
-        all_priorities()
-            .filter(|priority| self.queues[priority.index()].ready.first_rank().is_some())
+        all_priorities().filter(|&priority| self.is_next_early(priority).is_some())
+    }
+
+    /// Whether a priority's next message belongs in front of published ones, such as a retry that
+    /// has fallen due, or a tenant that has had no work. It may then overfill the window by as much
+    /// again, so that it need not wait for them. `None` if there is no next message.
+    fn is_next_early(&self, priority: Priority) -> Option<bool> {
+        match &self.turns {
+            Some(turns) => Some(turns.is_next_early(priority)? && self.weights.is_none()),
+            None => {
+                let rank = self.queues[priority.index()].ready.first_rank()?;
+                Some(rank < self.newest_published(priority))
+            }
+        }
+    }
+
+    /// A message in a lane that workers do not reach would count against its tenant's limits, and
+    /// keep that tenant's more urgent messages back.
+    fn is_closed_to_tenants(&self, priority: Priority) -> bool {
+        self.turns.is_some()
+            && self.weights.is_none()
+            && self.backlogs().next().is_some_and(|backlog| backlog < priority)
     }
 
     /// Under weights, the position of the run that the workers will claim next.
@@ -215,7 +284,8 @@ impl Dispatcher {
     fn next_poll(&self) -> Option<Timestamp> {
         let interval =
             (self.observed_at.since(self.claimed_at) / 4).clamp(POLL_INTERVAL, SLOWEST_POLL);
-        self.has_backlog().then(|| self.observed_at + interval)
+        let awaits_claim = self.turns.as_ref().is_some_and(Turns::awaits_claim);
+        (self.has_backlog() || awaits_claim).then(|| self.observed_at + interval)
     }
 
     /// Workers that have claimed a priority's whole window must wait for its next messages, and
@@ -235,27 +305,28 @@ impl Dispatcher {
     }
 
     fn window_size(&self, priority: Priority) -> usize {
-        match self.publishes_all {
-            true => u32::MAX as usize,
-            false => self.queues[priority.index()].window.size(self.min_window),
+        let window = &self.queues[priority.index()].window;
+        match (&self.turns, &self.weights) {
+            _ if self.publishes_all => u32::MAX as usize,
+            (Some(_), None) => window.size(self.min_window.max(self.slots as usize)),
+            _ => window.size(self.min_window),
         }
     }
 
     /// A window is refilled only once a quarter of it is free, so that the new runs are not tiny.
     fn can_publish(&self, priority: Priority) -> bool {
-        let PriorityQueue { ready, window, .. } = &self.queues[priority.index()];
-        let Some(rank) = ready.first_rank() else { return false };
-        let (size, unclaimed) = (self.window_size(priority), window.unclaimed());
+        let Some(is_early) = self.is_next_early(priority) else { return false };
+        let (size, unclaimed) =
+            (self.window_size(priority), self.queues[priority.index()].window.unclaimed());
         match &self.weights {
             Some(weights) if weights.is_exhausted(priority) => false,
-            _ if rank < self.newest_published(priority) => unclaimed < 2 * size,
+            _ if self.is_closed_to_tenants(priority) => false,
+            _ if is_early => unclaimed < 2 * size,
             _ => unclaimed <= size - size / 4,
         }
     }
 
-    /// A message that is older than this, such as a retry that has fallen due, belongs in front of
-    /// published ones. It may overfill the window by as much again, so that it need not wait for
-    /// them. Under weights a position says nothing about age, and the window is short anyway.
+    /// Under weights a position says nothing about age, and the window is short anyway.
     fn newest_published(&self, priority: Priority) -> u64 {
         let positions = self.queues[priority.index()].window.positions();
         positions.filter(|_| self.weights.is_none()).map_or(0, |(_, last)| last)
@@ -279,6 +350,7 @@ impl Dispatcher {
         cx: &mut DispatchContext<'_>,
         priority: Priority,
         runs: &mut Vec<Run>,
+        now: Timestamp,
     ) {
         if !self.can_publish(priority) {
             return;
@@ -286,10 +358,15 @@ impl Dispatcher {
         let (size, newest) = (self.window_size(priority), self.newest_published(priority));
         let queue = &mut self.queues[priority.index()];
         let (mut chosen, mut unclaimed) = (Vec::new(), queue.window.unclaimed());
+        if let Some(turns) = &mut self.turns {
+            let early_size = if self.weights.is_some() { size } else { 2 * size };
+            let room = (size.saturating_sub(unclaimed), early_size.saturating_sub(unclaimed));
+            chosen = turns.choose(cx, priority, room, now);
+        }
         queue.ready.take_while(|age_rank, message| {
             let has_room = unclaimed < if age_rank < newest { 2 * size } else { size };
             if has_room {
-                unclaimed += choose(cx, &mut chosen, (age_rank, message), priority);
+                unclaimed += choose(cx, &mut chosen, (age_rank, message), (priority, u32::MAX));
             }
             has_room
         });
@@ -310,8 +387,7 @@ impl Dispatcher {
                 }
                 _ => continue,
             };
-            let partition = cx.table.batch(message.batch).partition;
-            list.push(ChosenMessage { partition, age_rank: age_rank(cx.table, message), message });
+            list.push(ChosenMessage::new(cx.table, (age_rank(cx.table, message), message)));
         }
         for (priority, checks) in all_priorities().zip(checks) {
             self.publish(cx, checks, priority, runs);
@@ -332,43 +408,56 @@ impl Dispatcher {
         priority: Priority,
         runs: &mut Vec<Run>,
     ) {
-        let limit = match self.weights {
-            Some(_) => (self.window_size(priority) / WEIGHTED_RUNS).min(MAX_RUN_MESSAGES),
-            None => MAX_RUN_MESSAGES,
+        let is_in_turns = self.weights.is_some() || self.turns.is_some();
+        let limit = match is_in_turns {
+            true => (self.window_size(priority) / WEIGHTED_RUNS).clamp(1, MAX_RUN_MESSAGES),
+            false => MAX_RUN_MESSAGES,
         };
         // A run is of one partition, so mixed partitions would make many short runs.
         chosen.sort_by_key(|chosen| chosen.partition);
         let mut packer = RunPacker { table: cx.table, keys: cx.keys, rules: cx.rules };
         let mut rest = chosen.as_slice();
         while let Some(first) = rest.first() {
-            let position = self.weights.as_ref().map_or(first.age_rank, |of| of.position(priority));
-            let run = packer.pack(&mut rest, Lane::Work(priority), position, limit);
+            let position = match (&self.weights, &mut self.turns) {
+                (Some(weights), _) => weights.position(priority),
+                (None, Some(turns)) => turns.position(priority, first.clock),
+                (None, None) => first.age_rank,
+            };
+            let before = rest;
+            let mut run = packer.pack(&mut rest, Lane::Work(priority), position, limit);
+            let (order, mut count) = (run.header.order(), run.entries.len());
+            if let Some(turns) = &mut self.turns {
+                count = before.len() - rest.len();
+                turns.note_run(packer.table, (priority, order), &before[..count]);
+                run.header.is_shared = turns.is_shared();
+            }
             if let Some(weights) = &mut self.weights {
                 weights.count(priority, run.entries.len());
                 let longest = &mut self.queues[priority.index()].longest_turn;
                 *longest = Some(limit).max(*longest);
             }
-            self.queues[priority.index()].window.publish(run.header.order(), run.entries.len());
+            self.queues[priority.index()].window.publish(order, count);
             runs.push(run);
         }
     }
 }
 
-/// Marks a message, with as much of its chain as may follow it, as published. Returns how many
+/// Marks a message, with as much of its chain as may follow it up to `most`, as published.
+/// Returns how many
 /// messages that is, which is zero if it is no longer ready at this priority.
 #[inline]
 fn choose(
     cx: &mut DispatchContext<'_>,
     chosen: &mut Vec<ChosenMessage>,
     (age_rank, message): (u64, MessageHandle),
-    priority: Priority,
+    (priority, most): (Priority, u32),
 ) -> usize {
     if cx.table.state_if_present(message) != Some(MessageState::Ready) {
         return 0;
     }
     let tracked = cx.table.get(message);
     let count = match tracked.chain {
-        Some(chain) => cx.keys.publish(cx.table, cx.unsettled, (chain, message), priority),
+        Some(chain) => cx.keys.publish(cx.table, cx.unsettled, (chain, message), (priority, most)),
         None if tracked.priority == priority => {
             cx.table.set_state(message, MessageState::Published);
             1
@@ -376,8 +465,7 @@ fn choose(
         None => 0,
     };
     if count > 0 {
-        let partition = cx.table.batch(message.batch).partition;
-        chosen.push(ChosenMessage { partition, age_rank, message });
+        chosen.push(ChosenMessage::new(cx.table, (age_rank, message)));
     }
     count as usize
 }

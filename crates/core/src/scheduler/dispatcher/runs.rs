@@ -4,6 +4,8 @@
 //! its priority or for dead letters, at a position. A chain is the staged messages of one key,
 //! which must run in order.
 
+use foldhash::HashMap;
+
 use super::super::key_order::KeyOrder;
 use super::super::message_state::MessageState;
 use super::super::message_table::{MessageHandle, MessageTable};
@@ -22,6 +24,16 @@ pub(super) struct ChosenMessage {
     pub partition: PartitionHandle,
     pub age_rank: u64,
     pub message: MessageHandle,
+    /// With tenants, its tenant's clock, and whether that tenant's starts are spaced.
+    pub clock: f64,
+    pub is_at_a_rate: bool,
+}
+
+impl ChosenMessage {
+    pub fn new(table: &MessageTable, (age_rank, message): (u64, MessageHandle)) -> Self {
+        let partition = table.batch(message.batch).partition;
+        Self { partition, age_rank, message, clock: 0.0, is_at_a_rate: false }
+    }
 }
 
 pub(super) struct RunPacker<'a> {
@@ -32,7 +44,7 @@ pub(super) struct RunPacker<'a> {
 
 impl RunPacker<'_> {
     /// Makes one run from the front of `chosen`, and advances `chosen` past it. The run ends at
-    /// `limit` messages, at another partition, and around a message that must run alone.
+    /// `limit` messages, or with tenants chains, at another partition, and around a message that must run alone.
     pub fn pack(
         &mut self,
         chosen: &mut &[ChosenMessage],
@@ -42,17 +54,29 @@ impl RunPacker<'_> {
     ) -> Run {
         let first = chosen[0];
         let mut run = Run { header: self.header(first, lane, position), entries: Vec::new() };
-        let mut bytes = 0;
+        let (mut bytes, mut chains, mut places) = (0, 0, HashMap::default());
         while let Some((next, rest)) = chosen.split_first() {
-            let is_full = run.entries.len() >= limit || bytes >= MAX_RUN_BYTES;
+            let count = if self.table.tenants.is_used() { chains } else { run.entries.len() };
+            let is_full =
+                count >= limit || run.entries.len() >= MAX_RUN_MESSAGES || bytes >= MAX_RUN_BYTES;
             let is_apart = next.partition != first.partition
                 || run.header.alone
                 || self.runs_alone(next.message);
             if !run.entries.is_empty() && (is_full || is_apart) {
                 break;
             }
+            let first_entry = run.entries.len();
             bytes += self.add(&mut run, next.message);
-            *chosen = rest;
+            if self.table.tenants.is_used() {
+                let (handle, header) = (self.table.tenant(next.message), &mut run.header);
+                let place = *places.entry(handle).or_insert_with(|| {
+                    let tenant = &self.table.tenants[handle];
+                    header.ordered |= lane != Lane::Dead && tenant.limits.concurrency.is_some();
+                    header.tenants.push(&tenant.name) as u16
+                });
+                run.entries[first_entry..].iter_mut().for_each(|entry| entry.tenant = place);
+            }
+            (*chosen, chains) = (rest, chains + 1);
         }
         run
     }

@@ -50,6 +50,7 @@ impl Queue {
             table: &mut self.table,
             keys: &mut KeyOrder::new(&self.settings),
             unsettled: &UnsettledCalls::new(&self.settings, []),
+            has_unknown_calls: false,
             rules: &self.settings.rules,
         };
         let mut decisions = Decisions::default();

@@ -42,7 +42,7 @@ impl Window {
 
     /// How many messages may be unclaimed, given the least that the caller wants.
     pub fn size(&self, at_least: usize) -> usize {
-        (2 * self.claimed_this_period.max(self.claimed_before)).clamp(at_least, MAX_MESSAGES)
+        (2 * self.claimed_this_period.max(self.claimed_before)).max(at_least).min(MAX_MESSAGES)
     }
 
     /// Whether more than this many messages are unclaimed even without the longest run. One run too
@@ -58,6 +58,10 @@ impl Window {
         let runs = ends.chain(self.just_published.iter().map(|(run, _)| run));
         let positions = runs.map(|run| run.position);
         positions.clone().min().zip(positions.max())
+    }
+
+    pub fn holds(&self, run: &RunOrder) -> bool {
+        self.in_lane.contains_key(run) || self.just_published.iter().any(|(other, _)| other == run)
     }
 
     pub fn publish(&mut self, run: RunOrder, messages: usize) {

@@ -3,6 +3,7 @@
 
 use foldhash::HashMap;
 
+use super::super::tenants::TenantHandle;
 use super::pages::{EntryState, Item, number_of};
 use super::{BACK, ON, PartitionIndex};
 use crate::{Levels, Offset, Priority, SetAsideEntry, SizeClass, Timestamp};
@@ -47,14 +48,30 @@ impl SweepSize {
     }
 }
 
+/// For a queue with tenants, the ones that a sweep is for, each with the bytes that it has room for.
+/// The last entry of each may go beyond that.
+pub(in super::super) type Allowances = HashMap<TenantHandle, i64>;
+
 /// The sweep that is being chosen.
-struct Choice {
+struct Choice<'a> {
     kind: SweepKind,
     /// It ends with the entry that takes it to this many bytes.
     bytes: u64,
     /// Nothing is chosen from this offset on.
     limit: Offset,
+    allowances: Option<&'a mut Allowances>,
     entries: Vec<SetAsideEntry>,
+}
+
+impl Choice<'_> {
+    fn new(kind: SweepKind, (bytes, limit): (u64, Offset)) -> Self {
+        Self { kind, bytes, limit, allowances: None, entries: Vec::new() }
+    }
+
+    #[inline]
+    fn is_for(&self, tenant: TenantHandle) -> bool {
+        self.allowances.as_ref().is_none_or(|all| all.get(&tenant).is_some_and(|left| *left > 0))
+    }
 }
 
 impl PartitionIndex {
@@ -65,6 +82,10 @@ impl PartitionIndex {
 
     pub fn wants_sweep(&self, priority: Priority) -> bool {
         self.wanted.contains(priority)
+    }
+
+    pub fn set_wants_sweep(&mut self, priority: Priority, is_wanted: bool) {
+        self.wanted.set(priority, is_wanted);
     }
 
     /// Has the next sweeps look again at entries that were passed over, as under a pause.
@@ -78,15 +99,28 @@ impl PartitionIndex {
         &mut self,
         priority: Priority,
         (bytes, limit): (u64, Offset),
-        staged: impl Fn(u64) -> u64,
+        (staged, allowances): (impl Fn(u64) -> u64, Option<&mut Allowances>),
         now: Timestamp,
     ) -> Vec<SetAsideEntry> {
         let mut choice =
-            Choice { kind: SweepKind::Due(priority), bytes, limit, entries: Vec::new() };
-        let (mut by_key, mut from) = (HashMap::<u64, u64>::default(), 0);
+            Choice { allowances, ..Choice::new(SweepKind::Due(priority), (bytes, limit)) };
+        let mut tenants =
+            Vec::from_iter(choice.allowances.iter().flat_map(|all| all.keys().copied()));
+        let first_pages =
+            tenants.iter().map(|&of| self.pages.by_tenant.get((of, priority)).first_page);
+        let (mut by_key, mut from) =
+            (HashMap::<u64, u64>::default(), first_pages.min().unwrap_or(0));
         while let Some(number) =
             self.pages.next_awaiting_room(from, Levels::matching(|of| of == priority))
         {
+            let is_served = |tenant: &mut TenantHandle| {
+                !choice.is_for(*tenant)
+                    || self.pages.by_tenant.get((*tenant, priority)).awaiting_room == 0
+            };
+            while tenants.pop_if(is_served).is_some() {}
+            if choice.allowances.is_some() && tenants.is_empty() {
+                break;
+            }
             let is_wanted = |item: &Item| item.state.awaits_room() && item.urgency == priority;
             let is_full =
                 self.choose_in_page(number, &mut choice, is_wanted, |index, item, next| {
@@ -110,14 +144,18 @@ impl PartitionIndex {
         &mut self,
         horizon: Timestamp,
         (bytes, limit): (u64, Offset),
+        is_paused: impl Fn(TenantHandle) -> bool,
     ) -> Vec<SetAsideEntry> {
-        let mut choice = Choice { kind: SweepKind::Ahead, bytes, limit, entries: Vec::new() };
+        let mut choice = Choice::new(SweepKind::Ahead, (bytes, limit));
         let mut from = 0;
         while let Some(number) =
             self.pages.next_due_by(from, horizon).filter(|&of| of <= number_of(limit))
         {
-            let is_wanted =
-                |item: &Item| item.state == EntryState::Delayed && item.entry.due <= horizon;
+            let is_wanted = |item: &Item| {
+                item.state == EntryState::Delayed
+                    && item.entry.due <= horizon
+                    && !is_paused(item.tenant)
+            };
             // A key's next entry follows only if it is delayed in its own right.
             let is_full = self.choose_in_page(number, &mut choice, is_wanted, |_, item, next| {
                 (next.entry.due >= item.entry.due).then_some(EntryState::Delayed)
@@ -133,8 +171,7 @@ impl PartitionIndex {
 
     /// Chooses about `bytes` of the entries that are given up.
     pub fn choose_given_up(&mut self, bytes: u64) -> Vec<SetAsideEntry> {
-        let mut choice =
-            Choice { kind: SweepKind::Ahead, bytes, limit: Offset::MAX, entries: Vec::new() };
+        let mut choice = Choice::new(SweepKind::Ahead, (bytes, Offset::MAX));
         let mut from = 0;
         while let Some(&offset) = self.given_up.range(from..).next()
             && !self.is_full(&choice)
@@ -168,7 +205,7 @@ impl PartitionIndex {
     fn choose_in_page(
         &mut self,
         number: i64,
-        choice: &mut Choice,
+        choice: &mut Choice<'_>,
         is_wanted: impl Fn(&Item) -> bool,
         mut next_state: impl FnMut(&Self, &Item, &Item) -> Option<EntryState>,
     ) -> bool {
@@ -176,7 +213,8 @@ impl PartitionIndex {
         for position in 0.. {
             let Some(item) = self.pages.at(number, position) else { break };
             let joins = std::mem::take(&mut took_previous) && item.entry.joins_previous;
-            if !is_wanted(&item) || item.entry.offset >= choice.limit {
+            if !is_wanted(&item) || item.entry.offset >= choice.limit || !choice.is_for(item.tenant)
+            {
                 continue;
             }
             if self.is_full(choice) {
@@ -202,13 +240,13 @@ impl PartitionIndex {
         false
     }
 
-    fn is_full(&self, choice: &Choice) -> bool {
+    fn is_full(&self, choice: &Choice<'_>) -> bool {
         let size = self.in_sweep(choice.kind);
         size.entries >= MAX_ENTRIES || size.bytes >= choice.bytes.max(1)
     }
 
     #[inline]
-    fn add(&mut self, item: &Item, joins_previous: bool, choice: &mut Choice) {
+    fn add(&mut self, item: &Item, joins_previous: bool, choice: &mut Choice<'_>) {
         let state = match choice.kind {
             SweepKind::Due(_) => EntryState::Fetching,
             SweepKind::Ahead => EntryState::Prefetching,
@@ -217,6 +255,12 @@ impl PartitionIndex {
         let size = &mut self.in_sweeps[choice.kind.index()];
         (size.entries, size.bytes) =
             (size.entries + 1, size.bytes + item.entry.size.stored_bytes());
+        if let Some(left) = choice.allowances.as_mut().and_then(|all| all.get_mut(&item.tenant)) {
+            *left -= item.entry.size.stored_bytes() as i64;
+            self.pages
+                .by_tenant
+                .pass_over((item.tenant, item.urgency), number_of(item.entry.offset));
+        }
         choice.entries.push(SetAsideEntry { joins_previous, ..item.entry });
     }
 }

@@ -4,6 +4,7 @@
 //! it waits for its time, for an operator or for the key's staged messages, and the rest wait for
 //! it. So an entry costs a constant amount of work, however long it is set aside.
 
+mod by_tenant;
 mod choosing;
 mod pages;
 
@@ -12,8 +13,10 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-pub(super) use self::choosing::{SweepKind, SweepSize};
+use self::by_tenant::TenantEntries;
+pub(super) use self::choosing::{Allowances, SweepKind, SweepSize};
 use self::pages::{ChangedPage, EntryState, Item, Pages};
+use super::tenants::{TenantHandle, Tenants, UNNAMED};
 use crate::{
     Disposition, IndexPage, IngestPosition, Levels, Offset, Order, Priority, RetryState,
     SetAsideEntry, Timestamp,
@@ -34,6 +37,8 @@ struct KeyEntries {
     first: Offset,
     last: Offset,
     count: u32,
+    /// That of its oldest entry, for which all count while they are parked.
+    tenant: TenantHandle,
     /// No entry is less urgent than this.
     least_urgent: Priority,
     /// They all wait for a time or an operator.
@@ -74,22 +79,22 @@ pub(super) struct PartitionIndex {
 
 /// Adding and removing entries.
 impl PartitionIndex {
-    pub fn new(order: Order) -> Self {
-        Self { order, key_limit: u64::MAX, ..Self::default() }
+    pub fn new(order: Order, has_tenants: bool) -> Self {
+        Self { order, pages: Pages::new(has_tenants), key_limit: u64::MAX, ..Self::default() }
     }
 
     /// Its priority must be one of the current rules.
     #[inline]
     pub fn insert(
         &mut self,
-        mut entry: SetAsideEntry,
+        (mut entry, tenant): (SetAsideEntry, TenantHandle),
         history: Option<RetryState>,
         now: Timestamp,
     ) {
         history.iter().for_each(|history| entry.due = history.due);
         match self.order.chain_key(entry.key) {
-            Some(key) => self.link(key, entry, now),
-            None => self.pages.insert(entry, [0; 2], now),
+            Some(key) => self.link(key, (entry, tenant), now),
+            None => self.pages.insert((entry, tenant), [0; 2], now),
         }
         if history.is_some() {
             self.replace_history(entry.offset, history);
@@ -129,11 +134,16 @@ impl PartitionIndex {
     }
 
     /// Adds a page as it was stored. Pages must come in the order of their numbers.
-    pub fn load(&mut self, mut page: IndexPage, priorities: [Priority; Priority::LIMIT]) {
-        for entry in page.entries {
+    pub fn load(
+        &mut self,
+        (mut page, tenants): (IndexPage, &[TenantHandle]),
+        priorities: [Priority; Priority::LIMIT],
+    ) {
+        for (position, entry) in page.entries.into_iter().enumerate() {
+            let tenant = tenants.get(position).copied().unwrap_or(UNNAMED);
             let (priority, history) =
                 (priorities[entry.priority.index()], page.histories.remove(&entry.offset));
-            self.insert(SetAsideEntry { priority, ..entry }, history, page.since);
+            self.insert((SetAsideEntry { priority, ..entry }, tenant), history, page.since);
         }
         self.pages.store_changes(|_| page.charge);
     }
@@ -141,10 +151,10 @@ impl PartitionIndex {
     /// Passes on each page that has changed, and returns by how much their charges have grown.
     pub fn store_changes(
         &mut self,
-        (position, levels): (&IngestPosition, &[String]),
+        (position, levels, names): (&IngestPosition, &[String], &Tenants),
         stored: &mut Vec<IndexPage>,
     ) -> i64 {
-        self.pages.store_changes(|ChangedPage { number, since, entries, histories }| {
+        self.pages.store_changes(|ChangedPage { number, since, entries, tenants, histories }| {
             let (partition, epoch) = (position.partition.clone(), position.epoch);
             let levels = levels.to_vec();
             let mut page = IndexPage {
@@ -155,7 +165,7 @@ impl PartitionIndex {
                 charge: 0,
                 levels,
                 entries,
-                tenants: Default::default(),
+                tenants: names.column_of(&tenants),
                 histories,
             };
             page.charge = if page.entries.is_empty() { 0 } else { page.estimate_bytes() };
@@ -164,13 +174,17 @@ impl PartitionIndex {
     }
 
     /// The same entries under other settings. Open sweeps are forgotten.
-    pub fn rebuild(&mut self, order: Order, priorities: [Priority; Priority::LIMIT]) {
-        let mut old = std::mem::replace(self, Self::new(order));
-        for Item { entry, .. } in old.pages.range(0..Offset::MAX) {
+    pub fn rebuild(
+        &mut self,
+        (order, has_tenants): (Order, bool),
+        priorities: [Priority; Priority::LIMIT],
+    ) {
+        let mut old = std::mem::replace(self, Self::new(order, has_tenants));
+        for Item { entry, tenant, .. } in old.pages.range(0..Offset::MAX) {
             let (priority, history) =
                 (priorities[entry.priority.index()], old.pages.history(entry.offset).cloned());
             self.insert(
-                SetAsideEntry { priority, ..entry },
+                (SetAsideEntry { priority, ..entry }, if has_tenants { tenant } else { UNNAMED }),
                 history,
                 old.pages.since(entry.offset),
             );
@@ -180,12 +194,13 @@ impl PartitionIndex {
     }
 
     #[inline]
-    fn link(&mut self, key: u64, entry: SetAsideEntry, now: Timestamp) {
+    fn link(&mut self, key: u64, (entry, tenant): (SetAsideEntry, TenantHandle), now: Timestamp) {
         let offset = entry.offset;
         let new = KeyEntries {
             first: offset,
             last: offset,
             count: 0,
+            tenant,
             least_urgent: entry.priority,
             is_parked: false,
             is_changed: false,
@@ -200,7 +215,7 @@ impl PartitionIndex {
         } else {
             before.least_urgent.max(entry.priority)
         };
-        self.parked += u64::from(list.is_parked);
+        self.count_parked(before.tenant, before.is_parked.into());
         self.ordered[entry.priority.index()] += 1;
         let (previous, next) = match before {
             KeyEntries { count: 0, .. } => (None, None),
@@ -212,7 +227,7 @@ impl PartitionIndex {
             }
         };
         let distance = |other: Option<Offset>| other.map_or(0, |other| distance(other, offset));
-        self.pages.insert(entry, [distance(previous), distance(next)], now);
+        self.pages.insert((entry, tenant), [distance(previous), distance(next)], now);
         let mut urgency = entry.priority;
         if let Some(next) = next {
             let next = self.pages.update(next, |item| {
@@ -244,7 +259,7 @@ impl PartitionIndex {
         }
         self.ordered[item.entry.priority.index()] -= 1;
         let list = self.keys.get_mut(&key).expect("an ordered entry is listed under its key");
-        self.parked -= u64::from(list.is_parked);
+        let KeyEntries { tenant, is_parked, .. } = *list;
         list.count -= 1;
         if previous.is_none() && !std::mem::replace(&mut list.is_changed, true) {
             self.changed_keys.push(key);
@@ -255,6 +270,7 @@ impl PartitionIndex {
             (Some(previous), None) => list.last = previous,
             (Some(_), Some(_)) => {}
         }
+        self.count_parked(tenant, -i64::from(is_parked));
     }
 
     /// Gives an entry and the earlier ones of its key the priority of a more urgent later one. One
@@ -332,9 +348,10 @@ impl PartitionIndex {
         let (offset, due) = (first.entry.offset, first.entry.due);
         let needs_operator = self.held.contains(&offset);
         let is_parked = needs_operator || due > now || staged.parked_until.is_some();
-        self.parked -= u64::from(list.count) * u64::from(list.is_parked);
-        self.parked += u64::from(list.count) * u64::from(is_parked);
+        let change = i64::from(list.count) * (i64::from(is_parked) - i64::from(list.is_parked));
         (list.is_parked, list.is_changed) = (is_parked, false);
+        let tenant = list.tenant;
+        self.count_parked(tenant, change);
         let state = match staged.parked_until {
             _ if first.state.is_in_sweep() => return,
             _ if needs_operator || self.given_up.contains(&offset) => EntryState::Waiting,
@@ -397,7 +414,7 @@ impl PartitionIndex {
         });
         match item.state {
             EntryState::Runnable => self.wanted.set(item.urgency, true),
-            _ => self.parked += 1,
+            _ => self.count_parked(item.tenant, 1),
         }
     }
 
@@ -407,7 +424,13 @@ impl PartitionIndex {
         if let Some(kind) = SweepKind::of(item) {
             self.in_sweeps[kind.index()].subtract(item.entry.size);
         }
-        self.parked -= u64::from(self.is_parked_alone(item));
+        self.count_parked(item.tenant, -i64::from(self.is_parked_alone(item)));
+    }
+
+    #[inline]
+    fn count_parked(&mut self, tenant: TenantHandle, change: i64) {
+        self.parked = self.parked.strict_add_signed(change);
+        self.pages.by_tenant.count_parked(tenant, change);
     }
 
     /// Whether it is parked without being in a key's order.
@@ -445,6 +468,23 @@ impl PartitionIndex {
 
     pub fn entry(&self, offset: Offset) -> Option<SetAsideEntry> {
         self.pages.get(offset).map(|item| item.entry)
+    }
+
+    pub fn tenant(&self, offset: Offset) -> Option<TenantHandle> {
+        self.pages.get(offset).map(|item| item.tenant)
+    }
+
+    /// The tenant of a key's last entry.
+    pub fn tenant_of_key(&self, key: u64) -> Option<TenantHandle> {
+        self.tenant(self.keys.get(&key)?.last)
+    }
+
+    /// Nothing for a queue without tenants.
+    pub fn by_tenant(&self) -> impl Iterator<Item = (TenantHandle, Priority, &TenantEntries)> {
+        self.pages
+            .by_tenant
+            .iter()
+            .map(|(&(tenant, priority), entries)| (tenant, priority, entries))
     }
 
     /// See [`IndexPage::since`].

@@ -8,6 +8,8 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
+use super::super::tenants::TenantHandle;
+use super::by_tenant::ByTenant;
 use crate::{IndexPage, Levels, Offset, Priority, RetryState, SetAsideEntry, SizeClass, Timestamp};
 
 const NEVER: Timestamp = Timestamp(u64::MAX);
@@ -44,6 +46,7 @@ impl EntryState {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Item {
     pub entry: SetAsideEntry,
+    pub tenant: TenantHandle,
     /// Its own priority, or that of a more urgent later message of its key.
     pub urgency: Priority,
     pub state: EntryState,
@@ -108,6 +111,7 @@ struct Page {
     slots: Vec<Slot>,
     keys: Column<u64>,
     dues: Column<Timestamp>,
+    tenants: Column<TenantHandle>,
     links: Column<[u32; 2]>,
     histories: BTreeMap<Offset, RetryState>,
     since: Timestamp,
@@ -147,7 +151,8 @@ impl Page {
             priority: slot.priority,
             joins_previous: slot.place & Slot::JOINS != 0,
         };
-        Item { entry, urgency: slot.urgency, state: slot.state, links: self.links.get(position) }
+        let (tenant, links) = (self.tenants.get(position), self.links.get(position));
+        Item { entry, tenant, urgency: slot.urgency, state: slot.state, links }
     }
 
     fn items(&self, number: i64) -> impl DoubleEndedIterator<Item = Item> {
@@ -158,6 +163,7 @@ impl Page {
     fn drop_removed(&mut self) {
         self.keys.drop_removed(&self.slots);
         self.dues.drop_removed(&self.slots);
+        self.tenants.drop_removed(&self.slots);
         self.links.drop_removed(&self.slots);
         self.slots.retain(|slot| slot.state != EntryState::Removed);
         self.slots.shrink_to(2 * self.slots.len());
@@ -169,6 +175,7 @@ pub(super) struct ChangedPage {
     pub number: i64,
     pub since: Timestamp,
     pub entries: Vec<SetAsideEntry>,
+    pub tenants: Vec<TenantHandle>,
     pub histories: BTreeMap<Offset, RetryState>,
 }
 
@@ -182,6 +189,7 @@ pub(super) struct Pages {
     pub count: u64,
     /// For each priority, how many entries are [`EntryState::Runnable`].
     pub runnable: [u64; Priority::LIMIT],
+    pub by_tenant: ByTenant,
 }
 
 #[inline]
@@ -191,6 +199,10 @@ pub(super) fn number_of(offset: Offset) -> i64 {
 
 /// One entry.
 impl Pages {
+    pub fn new(has_tenants: bool) -> Self {
+        Self { by_tenant: ByTenant::new(has_tenants), ..Self::default() }
+    }
+
     #[inline]
     pub fn get(&self, offset: Offset) -> Option<Item> {
         let page = self.pages.get(&number_of(offset))?;
@@ -200,7 +212,12 @@ impl Pages {
 
     /// Adds an entry that is [`EntryState::Waiting`], at an offset that has none.
     #[inline]
-    pub fn insert(&mut self, entry: SetAsideEntry, links: [u32; 2], now: Timestamp) {
+    pub fn insert(
+        &mut self,
+        (entry, tenant): (SetAsideEntry, TenantHandle),
+        links: [u32; 2],
+        now: Timestamp,
+    ) {
         let number = number_of(entry.offset);
         let page = self.pages.entry(number).or_insert_with(|| {
             self.numbers.insert(number);
@@ -215,13 +232,17 @@ impl Pages {
             page.slots.insert(position, slot);
             page.keys.open_gap(position);
             page.dues.open_gap(position);
+            page.tenants.open_gap(position);
             page.links.open_gap(position);
             position
         });
         page.slots[position] = slot;
         page.keys.set(position, key);
         page.dues.set(position, due);
+        page.tenants.set(position, tenant);
         page.links.set(position, links);
+        let item = Item { entry, tenant, urgency: priority, state: slot.state, links };
+        self.by_tenant.count(&Item { state: EntryState::Removed, ..item }, &item);
         self.count += 1;
         if !std::mem::replace(&mut page.is_changed, true) {
             self.changed.push(number);
@@ -237,6 +258,7 @@ impl Pages {
         let old = page.item(number, position);
         let mut new = old;
         change(&mut new);
+        self.by_tenant.count(&old, &new);
         page.awaiting_room[old.urgency.index()] -= u16::from(old.state.awaits_room());
         page.awaiting_room[new.urgency.index()] += u16::from(new.state.awaits_room());
         self.runnable[old.urgency.index()] -= u64::from(old.state == EntryState::Runnable);
@@ -403,12 +425,15 @@ impl Pages {
             let mut entries = Vec::with_capacity(page.slots.len());
             entries.extend(page.items(number).map(|item| item.entry));
             let (since, histories) = (page.since, page.histories.clone());
-            let charge = store(ChangedPage { number, since, entries, histories });
+            let mut tenants = page.tenants.0.clone();
+            tenants.resize(if tenants.is_empty() { 0 } else { entries.len() }, Default::default());
+            let charge = store(ChangedPage { number, since, entries, tenants, histories });
             growth += charge as i64 - std::mem::replace(&mut page.charge, charge) as i64;
             if page.slots.is_empty() {
                 self.timers.remove(&(page.soonest, number));
                 self.numbers.remove(&number);
                 self.pages.remove(&number);
+                self.by_tenant.shrink();
             }
         }
         growth

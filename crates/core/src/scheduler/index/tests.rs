@@ -17,7 +17,7 @@ fn linked(index: &PartitionIndex, key: u64, side: usize) -> Vec<Offset> {
 
 #[test]
 fn the_links_and_ranges_follow_any_insertions_and_removals() {
-    let (mut rng, mut index) = (fastrand::Rng::with_seed(1), PartitionIndex::new(Order::Key));
+    let (mut rng, mut index) = (fastrand::Rng::with_seed(1), PartitionIndex::new(Order::Key, true));
     let mut model = BTreeMap::new();
     for step in 0..3_000 {
         // Some of the offsets lie further apart than a link can say.
@@ -26,7 +26,7 @@ fn the_links_and_ranges_follow_any_insertions_and_removals() {
             assert_eq!(index.remove(offset), Some(None));
         } else {
             let new = *model.entry(offset).or_insert(entry(offset, rng.u64(1..4), rng.u8(..3)));
-            index.insert(new, None, NOW);
+            index.insert((new, UNNAMED), None, NOW);
         }
         if step % 50 > 0 {
             continue;
@@ -45,22 +45,27 @@ fn the_links_and_ranges_follow_any_insertions_and_removals() {
 
 #[test]
 fn a_sweep_takes_each_key_in_order_up_to_its_limit() {
-    let mut index = PartitionIndex::new(Order::Key);
-    (0..100)
-        .for_each(|offset| index.insert(entry(offset, 1 + u64::from(offset >= 90), 0), None, NOW));
+    let mut index = PartitionIndex::new(Order::Key, true);
+    (0..100).for_each(|offset| {
+        index.insert((entry(offset, 1 + u64::from(offset >= 90), 0), UNNAMED), None, NOW)
+    });
     index.key_limit = 3 * SizeClass::of(100).stored_bytes();
     for key in index.take_changed_keys() {
         index.review(key, StagedAhead::default(), NOW);
     }
-    let chosen = index.choose_due(Priority(0), (u64::MAX, 92), |_| 0, NOW);
+    let chosen = index.choose_due(Priority(0), (u64::MAX, 92), (|_| 0, None), NOW);
     assert!(chosen.iter().map(|entry| entry.offset).eq([0, 1, 2, 90, 91]));
 }
 
 #[test]
 fn transaction_markers_split_no_range_until_a_neighbour_leaves() {
-    let mut index = PartitionIndex::new(Order::None);
+    let mut index = PartitionIndex::new(Order::None, false);
     for offset in [0, 2, 4, 6] {
-        index.insert(SetAsideEntry { joins_previous: true, ..entry(offset, 0, 0) }, None, NOW);
+        index.insert(
+            (SetAsideEntry { joins_previous: true, ..entry(offset, 0, 0) }, UNNAMED),
+            None,
+            NOW,
+        );
     }
     index.remove(4);
     index.pages.store_changes(|_| 0);
@@ -69,9 +74,13 @@ fn transaction_markers_split_no_range_until_a_neighbour_leaves() {
 
 #[test]
 fn no_entry_joins_one_in_another_page() {
-    let mut index = PartitionIndex::new(Order::None);
+    let mut index = PartitionIndex::new(Order::None, false);
     for offset in [1_022, 1_024] {
-        index.insert(SetAsideEntry { joins_previous: true, ..entry(offset, 0, 0) }, None, NOW);
+        index.insert(
+            (SetAsideEntry { joins_previous: true, ..entry(offset, 0, 0) }, UNNAMED),
+            None,
+            NOW,
+        );
     }
     assert!(!index.entry(1_024).unwrap().joins_previous);
 }

@@ -31,7 +31,7 @@ impl Keys {
 
     fn publish(&mut self, (first, priority): (MessageHandle, Priority)) -> u32 {
         let id = self.table.get(first).chain.unwrap();
-        self.order.publish(&mut self.table, &self.unsettled, (id, first), priority)
+        self.order.publish(&mut self.table, &self.unsettled, (id, first), (priority, u32::MAX))
     }
 
     /// Publishes the one ready chain to a worker that gets through at most `pace` of its messages.
