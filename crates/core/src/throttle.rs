@@ -1,4 +1,5 @@
-//! Sends less to a handler that answers "busy": half as much, and then slowly more again.
+//! Sends less to a handler that answers "busy": at first half as much, later what it has accepted,
+//! and in between slowly more again.
 //!
 //! A queue with tenants has a throttle for each tenant, in the prioritizer. Otherwise each worker has
 //! one. A handler that accepts nothing at all is left to the [`crate::Breaker`].
@@ -11,6 +12,8 @@ use crate::{Outcome, Timestamp};
 const PERIOD: Duration = Duration::from_secs(1);
 /// Refusals that come this soon after slowing down are of calls that had started before.
 const AFTERMATH: Duration = Duration::from_millis(250);
+/// A burst of calls counts as spread over at least this time.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(100);
 /// It slows down if a period has this many refusals, and they are more than a fifth of its calls.
 const FEWEST_REFUSALS: u32 = 4;
 /// Until this long after a refusal the rate grows by about a quarter each second, and later faster.
@@ -81,11 +84,12 @@ impl Throttle {
             slowed.refused_at = now;
             error.clone_into(&mut slowed.error);
         } else if self.is_too_fast() {
-            let calls = (self.accepted + self.refused).max(self.calls_last_period);
+            let seconds = now.since(self.period_start).max(SHORTEST_SAMPLE).as_secs_f64();
+            let rate = f64::from(self.accepted + self.refused) / seconds;
             self.slowed = Some(Box::new(Slowed {
                 since: now,
                 error: error.to_owned(),
-                rate: f64::from(calls) / 2.0,
+                rate: rate.max(self.calls_last_period.into()) / 2.0,
                 is_settling: false,
                 accepted_before: None,
                 refused_at: now,
@@ -107,12 +111,13 @@ impl Throttle {
             && !std::mem::take(&mut slowed.is_settling)
         {
             match slowed.accepted_before.take() {
-                _ if !is_too_fast => {}
                 // Sending less has only got less done, so the refusals are not about the rate.
-                Some(before) if accepted > 0.0 && accepted < 0.75 * before => slowed.rate *= 8.0,
-                _ if accepted == 0.0 => {}
+                Some(before) if self.refused > 0 && (1.0..0.75 * before).contains(&accepted) => {
+                    slowed.rate *= 8.0
+                }
+                _ if !is_too_fast || accepted == 0.0 => {}
                 _ => {
-                    slowed.rate = (slowed.rate.min(calls.into()) / 2.0).max(accepted);
+                    slowed.rate = accepted;
                     (slowed.is_settling, slowed.accepted_before) = (true, Some(accepted));
                 }
             }
