@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use offramp_core::Delivery;
+use offramp_fields::Field;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::command::check_command;
-use crate::priority::json_pointer;
 use crate::secret::Show;
 use crate::setting::Setting;
 use crate::shape::Keys;
@@ -74,7 +74,7 @@ pub struct Postgres {
     /// Run for each message.
     #[schemars(extend("x-example" = r#""INSERT INTO events VALUES ($1)""#))]
     pub statement: String,
-    /// For $1, $2 and so on: id, topic, partition, offset, key, value or a JSON pointer.
+    /// For $1, $2 and so on: id, partition, offset, value or a field.
     #[schemars(with = "Vec<String>", extend("default" = []))]
     pub params: Vec<Param>,
     /// Fewer affected rows are a failure.
@@ -96,13 +96,10 @@ pub struct Postgres {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Param {
     Id,
-    Topic,
     Partition,
     Offset,
-    Key,
     Value,
-    /// A JSON pointer into the value.
-    Pointer(String),
+    Field(Field),
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -217,13 +214,11 @@ impl<'de> Deserialize<'de> for Param {
 fn param(text: &str) -> Result<Param, String> {
     Ok(match text.to_lowercase().as_str() {
         "id" => Param::Id,
-        "topic" => Param::Topic,
         "partition" => Param::Partition,
         "offset" => Param::Offset,
-        "key" => Param::Key,
         "value" => Param::Value,
-        _ => Param::Pointer(json_pointer(text).map_err(|problem| {
-            format!("{problem}, or one of: id, topic, partition, offset, key, value")
+        _ => Param::Field(text.parse().map_err(|problem| {
+            format!("{problem}; params also takes id, partition, offset and value")
         })?),
     })
 }

@@ -31,6 +31,7 @@ mod setting;
 mod shape;
 mod sources;
 mod spelling;
+mod tenant;
 mod topics;
 mod units;
 mod urls;
@@ -55,6 +56,7 @@ pub use scaler::Scaler;
 pub use schema::schema;
 pub use secret::Secret;
 pub use servers::{ClusterId, Kafka, Nats, Redis, Telemetry};
+pub use tenant::Tenancy;
 pub use topics::Topics;
 pub use units::{format_duration, parse_duration};
 

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{Priority, PriorityRules};
+use offramp_fields::Field;
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use crate::setting::Setting;
 use crate::shape::Keys;
-use crate::values::{Integer, parse, text_or_none};
+use crate::values::{FieldName, Integer, text_or_none};
 use crate::{Error, Topics};
 
 #[derive(Deserialize, JsonSchema)]
@@ -23,9 +24,8 @@ pub(crate) struct PrioritySettings {
     #[serde(deserialize_with = "text_or_none")]
     #[schemars(extend("default" = "priority"))]
     header: Option<String>,
-    /// A JSON pointer to the field that names the level.
-    #[serde(default, deserialize_with = "field")]
-    field: Option<String>,
+    /// The field that names the level.
+    field: Option<FieldName>,
     /// Levels for header or field values that are not level names.
     #[schemars(extend("default" = {}, "x-keys" = Keys::Values))]
     values: BTreeMap<String, String>,
@@ -37,6 +37,10 @@ pub(crate) struct PrioritySettings {
 }
 
 impl PrioritySettings {
+    pub fn field(&self) -> Option<Field> {
+        self.field.as_ref().map(|name| name.0.clone())
+    }
+
     /// The rules, and the weights if there are any.
     pub fn resolve(
         self,
@@ -54,8 +58,8 @@ impl PrioritySettings {
         let mut rules = PriorityRules {
             levels: levels.clone(),
             default: level(&self.default, &table.at("default"))?,
+            field: self.field().as_ref().map(Field::to_string),
             header: self.header,
-            field: self.field,
             ..PriorityRules::default()
         };
         let (by_value, by_topic) = (table.at("values"), table.at("topics"));
@@ -104,19 +108,4 @@ fn levels(names: &[String]) -> Result<Vec<String>, String> {
         levels.push(name);
     }
     Ok(levels)
-}
-
-fn field<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
-    parse(from, json_pointer).map(Some)
-}
-
-pub(crate) fn json_pointer(text: &str) -> Result<String, String> {
-    if !text.starts_with('/') {
-        let pointer = text.trim_start_matches(['$', '.']).replace('.', "/");
-        return Err(format!("{text:?} is not a JSON pointer; write \"/{pointer}\""));
-    }
-    if !text.split('~').skip(1).all(|rest| rest.starts_with(['0', '1'])) {
-        return Err(format!("{text:?} is not a JSON pointer; write ~0 for '~' and ~1 for '/'"));
-    }
-    Ok(text.to_owned())
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_core::{Delivery, Order, PriorityRules, RetryPolicy, Settling, Start};
+use offramp_fields::Field;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -12,9 +13,10 @@ use crate::names::{QUEUE_NAME_LIMIT, is_queue_name, topic_name_for};
 use crate::priority::PrioritySettings;
 use crate::retry::RetrySettings;
 use crate::setting::Setting;
+use crate::tenant::TenantSettings;
 use crate::topics::Partitions;
 use crate::values::{Integer, Rate, Size, TimeSpan};
-use crate::{Error, Handler, Scale, Topics};
+use crate::{Error, Handler, Scale, Tenancy, Topics};
 
 const DEFAULT_CONCURRENCY: usize = 32;
 
@@ -50,8 +52,11 @@ pub struct Queue {
     pub keep_parked: bool,
     pub handler: Handler,
     pub rules: PriorityRules,
+    /// The parsed form of [`PriorityRules::field`].
+    pub priority_field: Option<Field>,
     /// One for each level; `None` is strict priority.
     pub weights: Option<Vec<u32>>,
+    pub tenant: Option<Tenancy>,
     pub retry: RetryPolicy,
     pub dead_letter: String,
     pub scale: Scale,
@@ -79,7 +84,7 @@ impl From<&Queue> for offramp_core::SchedulerSettings {
             lease: queue.lease,
             weights: queue.weights.clone(),
             delivery: queue.delivery,
-            tenants: None,
+            tenants: queue.tenant.as_ref().map(|tenancy| tenancy.rules.clone()),
             rate_limited: queue.rate_limit.is_some(),
             settling: queue.settling(),
             limits: queue.limits(),
@@ -146,6 +151,8 @@ pub(crate) struct QueueSettings {
     handler: Handler,
     /// How messages get a priority; without it all are normal.
     priority: Option<PrioritySettings>,
+    /// Whose each message is, so that tenants take fair turns.
+    tenant: Option<TenantSettings>,
     /// What follows a failure.
     #[schemars(extend("default" = {}))]
     retry: RetrySettings,
@@ -205,6 +212,7 @@ impl QueueSettings {
             }
             (None, _) => DEFAULT_CONCURRENCY,
         };
+        let priority_field = self.priority.as_ref().and_then(PrioritySettings::field);
         let (rules, weights) = match self.priority {
             Some(priority) => priority.resolve(&table.at("priority"), &topics)?,
             None => (PriorityRules::default(), None),
@@ -235,7 +243,9 @@ impl QueueSettings {
             keep_parked: self.keep_parked,
             handler,
             rules,
+            priority_field,
             weights,
+            tenant: self.tenant.map(|tenant| tenant.resolve(&table.at("tenant"))).transpose()?,
             scale: self.scale.check(&table.at("scale"))?,
         })
     }

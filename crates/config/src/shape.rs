@@ -23,6 +23,7 @@ pub(crate) enum Keys {
     Values,
     Topics,
     Variables,
+    Tenants,
 }
 
 /// The schema of one setting. That of an unknown setting is null, and declares nothing.

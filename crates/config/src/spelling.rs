@@ -29,6 +29,7 @@ pub(crate) fn normalize(
     for (key, value) in table {
         let key = match keys {
             Some(Keys::Queues | Keys::Topics | Keys::Variables) => key.trim().to_owned(),
+            Some(Keys::Tenants) => key,
             _ => shape.standard_key(&key).unwrap_or(key.trim()).to_lowercase(),
         };
         let setting = join(setting, &key);
@@ -51,12 +52,13 @@ pub(crate) fn key_of_variable(shape: Shape, part: &str, existing: Option<&Dict>)
         return shape.standard_key(part).map_or(lower, str::to_owned);
     };
     let known = || existing.into_iter().flat_map(Dict::keys);
-    let same = known().find(|key| **key == lower);
+    let exact = known().find(|key| matches!(keys, Keys::Tenants) && *key == part);
+    let same = exact.or_else(|| known().find(|key| **key == lower));
     match (same.or_else(|| known().find(|key| loose(key) == loose(part))), keys) {
         (Some(key), _) => key.clone(),
         (None, Keys::Properties) if lower != "log_level" => lower.replace('_', "."),
         (None, Keys::Headers) => lower.replace('_', "-"),
-        (None, Keys::Variables) => part.to_owned(),
+        (None, Keys::Variables | Keys::Tenants) => part.to_owned(),
         (None, _) => lower,
     }
 }

@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use offramp_fields::Field;
 use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -86,6 +87,17 @@ pub(crate) struct Rate(pub f64);
 impl<'de> Deserialize<'de> for Rate {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         parse(from, units::rate).map(Self)
+    }
+}
+
+/// A part of a record.
+#[derive(JsonSchema)]
+#[schemars(with = "String")]
+pub(crate) struct FieldName(pub Field);
+
+impl<'de> Deserialize<'de> for FieldName {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        parse(from, str::parse).map(Self)
     }
 }
 

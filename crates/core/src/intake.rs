@@ -60,9 +60,16 @@ impl Intake {
         }
     }
 
-    /// `account` is [`Budget::account`] of the record.
+    /// `account` is [`Budget::account`] of the record. It has no tenant if the queue has none, or
+    /// if it is a tombstone that takes the tenant of its key.
     #[inline]
-    pub fn place(&self, account: Priority, key: u64, due: Timestamp) -> Placement {
+    pub fn place(
+        &self,
+        account: Priority,
+        key: u64,
+        due: Timestamp,
+        _tenant: Option<&str>,
+    ) -> Placement {
         let has_room = self.room.contains(account);
         let would_wait = due > self.latest_due
             || (self.behind_their_keys.contains(account) && self.order.chain_key(key).is_some());

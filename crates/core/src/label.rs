@@ -1,10 +1,5 @@
 //! Finds a record's priority and hashes its key. The ingestor does both for every record.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-
-use serde_json::value::RawValue;
-
 use crate::{Priority, PriorityRules};
 
 /// The priority that the rules gave to a record.
@@ -16,16 +11,21 @@ pub struct Label {
 }
 
 impl PriorityRules {
-    /// Labels a record, given the value of its priority header and its topic's priority.
-    pub fn label(&self, header: Option<&[u8]>, value: Option<&[u8]>, topic: Priority) -> Label {
+    /// Labels a record, given the text of its priority header and its topic's priority. The field is
+    /// read only if the header names no level.
+    #[inline]
+    pub fn label<T: AsRef<str>>(
+        &self,
+        header: Option<&str>,
+        field: impl FnOnce() -> Option<T>,
+        topic: Priority,
+    ) -> Label {
         let known = |priority| Label { priority, unknown: false };
         if let Some(priority) = header.and_then(|name| self.named(name)) {
             return known(priority);
         }
-        let json = self.field.as_ref().and(value).and_then(|json| crate::text::decode(json).ok());
-        let field = self.field.as_deref().zip(json.as_deref());
-        let field = field.and_then(|(path, json)| self::field(json, path));
-        match field.as_ref().and_then(|name| self.named(name.as_bytes())) {
+        let field = field();
+        match field.as_ref().and_then(|name| self.named(name.as_ref())) {
             Some(priority) => known(priority),
             None => Label { priority: topic, unknown: header.is_some() || field.is_some() },
         }
@@ -63,32 +63,12 @@ impl PriorityRules {
         self.levels.iter().position(matches).map(|index| Priority(index as u8))
     }
 
-    fn named(&self, name: &[u8]) -> Option<Priority> {
-        let name = str::from_utf8(name).ok()?.trim();
+    fn named(&self, name: &str) -> Option<Priority> {
+        let name = name.trim();
         self.position(|level| level.eq_ignore_ascii_case(name)).or_else(|| {
             let name = name.to_lowercase();
             self.position(|level| *level == name).or_else(|| self.values.get(&name).copied())
         })
-    }
-}
-
-/// The scalar at a JSON pointer, as text. Values beside the path are skipped and not built, since
-/// this runs for every record.
-fn field<'a>(json: &'a str, pointer: &str) -> Option<Cow<'a, str>> {
-    let mut text = json.trim();
-    for step in pointer.split('/').skip(1) {
-        let found = if text.starts_with('[') {
-            *serde_json::from_str::<Vec<&RawValue>>(text).ok()?.get(step.parse::<usize>().ok()?)?
-        } else {
-            let step = step.replace("~1", "/").replace("~0", "~");
-            *serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()?.get(&step)?
-        };
-        text = found.get();
-    }
-    match text.as_bytes().first()? {
-        b'"' => serde_json::from_str::<String>(text).ok().map(Cow::Owned),
-        b'{' | b'[' | b'n' => None,
-        _ => Some(Cow::Borrowed(text)),
     }
 }
 
@@ -102,36 +82,32 @@ mod tests {
     use super::*;
 
     #[track_caller]
-    fn check(header: Option<&str>, value: &str, level: &str, unknown: bool) {
+    fn check(header: Option<&str>, field: Option<&str>, level: &str, unknown: bool) {
         let rules = PriorityRules {
             levels: ["high", "normal", "low"].map(String::from).into(),
             default: Priority(1),
             header: Some("priority".into()),
-            field: Some("/a~1b/1/tier".into()),
+            field: Some("/tier".into()),
             values: [("gold".into(), Priority(0)), ("9".into(), Priority(2))].into(),
-            topics: BTreeMap::new(),
+            topics: Default::default(),
         };
-        let label = rules.label(header.map(str::as_bytes), Some(value.as_bytes()), rules.default);
+        let label = rules.label(header, || field, rules.default);
         assert_eq!((rules.name(label.priority), label.unknown), (level, unknown));
     }
 
     #[test]
     fn the_first_match_wins() {
-        let gold = r#"{"a/b": [0, {"tier": " Gold"}]}"#;
-        check(Some(" LOW "), gold, "low", false);
-        check(None, gold, "high", false);
-        check(None, &format!("\u{feff}{gold}\r\n"), "high", false);
-        check(Some("nonsense"), gold, "high", false);
-        check(None, r#"{"a/b": [0, {"tier": 9}]}"#, "low", false);
+        check(Some(" LOW "), Some("gold"), "low", false);
+        check(None, Some(" Gold"), "high", false);
+        check(Some("nonsense"), Some("gold"), "high", false);
+        check(None, Some("9"), "low", false);
     }
 
     #[test]
     fn anything_else_gets_the_default() {
-        check(Some("nonsense"), "", "normal", true);
-        check(None, r#"{"a/b": [0, {"tier": "tin"}]}"#, "normal", true);
-        check(None, r#"{"a/b": [0, {"tier": null}]}"#, "normal", false);
-        check(None, "not json", "normal", false);
-        check(None, &"[".repeat(100_000), "normal", false);
+        check(Some("nonsense"), None, "normal", true);
+        check(None, Some("tin"), "normal", true);
+        check(None, None, "normal", false);
     }
 
     #[test]

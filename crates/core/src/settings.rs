@@ -97,7 +97,7 @@ pub struct PriorityRules {
     pub levels: Vec<String>,
     pub default: Priority,
     pub header: Option<String>,
-    /// A JSON pointer into the value.
+    /// A field, in the syntax of the configuration.
     pub field: Option<String>,
     /// Header or field values that are not level names, trimmed and in lower case.
     pub values: BTreeMap<String, Priority>,

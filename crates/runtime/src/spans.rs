@@ -28,7 +28,8 @@ pub fn message_attributes(
 
 /// The ids in a W3C `traceparent`, and whether it is sampled.
 pub fn parse_traceparent(header: &[u8]) -> Option<(TraceContext, bool)> {
-    let mut parts = str::from_utf8(header).ok()?.trim().split('-');
+    let header = offramp_fields::header_text(header).ok()?;
+    let mut parts = header.trim().split('-');
     let mut hex = |digits| {
         let part = parts.next().filter(|part| part.len() == digits && !part.starts_with('+'))?;
         u128::from_str_radix(part, 16).ok()
@@ -54,6 +55,7 @@ mod tests {
         let header = "00-0af7651916cd43dd8448eb211c80319c-00ad6b7169203331-01";
         let (ids, sampled) = parse_traceparent(header.as_bytes()).unwrap();
         assert_eq!(format_traceparent(&ids, sampled), header);
+        assert_eq!(parse_traceparent(format!("{header:?}").as_bytes()), Some((ids, sampled)));
         for wrong in ["", &header[1..], &header.replace("00ad6b7169203331", "0000000000000000")] {
             assert_eq!(parse_traceparent(wrong.as_bytes()), None);
         }

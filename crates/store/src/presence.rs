@@ -182,12 +182,14 @@ impl PresenceInner {
 /// The settings on which all processes of a queue must agree for its guarantees to hold. They are
 /// published so that a mismatch can be reported.
 fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
+    let tenant = queue.tenant.as_ref().map(|tenancy| tenancy.field.to_string());
     let settings = [
         ("group", queue.group.clone()),
         ("topics", queue.topics.canonical()),
         ("order", queue.order.name().to_owned()),
         ("delivery", queue.delivery.name().to_owned()),
         ("priority.levels", queue.rules.levels.join(", ")),
+        ("tenant.field", tenant.unwrap_or_else(|| "none".to_owned())),
     ];
     settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }

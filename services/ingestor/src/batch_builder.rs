@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    BatchId, BatchIndex, IndexEntry, Partition, PayloadId, Priority, Timestamp, Token,
+    BatchId, BatchIndex, IndexEntry, Partition, PayloadId, Priority, TenantColumnBuilder,
+    Timestamp, Token,
 };
 use offramp_protocol::Record;
 use offramp_store::new_token;
@@ -19,6 +20,8 @@ pub(crate) struct BatchBuilder {
     batches: Vec<(BatchIndex, Vec<u8>)>,
     /// If the last batch can take more records, its account.
     open: Option<Priority>,
+    /// The tenants of the open batch.
+    tenants: TenantColumnBuilder,
     /// The entries and bytes of the last full batch, used to size the buffers of the next.
     last_size: (usize, usize),
 }
@@ -34,7 +37,8 @@ pub(crate) struct BatchSettings<'a> {
 
 impl BatchBuilder {
     pub fn new(partition: Partition, epoch: Token) -> Self {
-        Self { partition, epoch, batches: Vec::new(), open: None, last_size: (0, 0) }
+        let (batches, tenants) = Default::default();
+        Self { partition, epoch, batches, open: None, tenants, last_size: (0, 0) }
     }
 
     /// Adds a record, and returns how many stored bytes this adds. `joins_previous` says that no
@@ -44,7 +48,7 @@ impl BatchBuilder {
     #[inline]
     pub fn add(
         &mut self,
-        (record, labels): (&Record<'_>, Labels),
+        (record, labels): (&Record<'_>, Labels<'_>),
         (account, joins_previous): (Priority, bool),
         settings: BatchSettings<'_>,
     ) -> u64 {
@@ -62,7 +66,8 @@ impl BatchBuilder {
         let is_next =
             joins_previous || index.entries.last().is_some_and(|of| of.offset + 1 == offset);
         let (ordinal, bytes) = (index.next_ordinal(!is_next), record.write(payloads));
-        let Labels { priority, key, due, invalid } = labels;
+        let Labels { priority, key, due, tenant, invalid } = labels;
+        tenant.add_to(&mut self.tenants);
         if let Some(invalid) = invalid {
             index.invalid.insert(ordinal, invalid);
         }
@@ -72,20 +77,24 @@ impl BatchBuilder {
         index.entries.push(IndexEntry { offset, key, due, bytes, ordinal, priority });
         let is_full = payloads.len() as u64 + u64::from(bytes) > settings.bytes;
         if is_full || usize::from(index.next_ordinal(true)) >= BatchIndex::MAX_ENTRIES {
-            (self.last_size, self.open) = ((index.entries.len(), payloads.len()), None);
+            self.last_size = (index.entries.len(), payloads.len());
+            self.close();
         }
         added + u64::from(bytes)
     }
 
     /// Ends the open batch, so that the next record begins another.
     pub fn close(&mut self) {
-        self.open = None;
+        if let (Some(_), Some((index, _))) = (self.open.take(), self.batches.last_mut()) {
+            index.tenants = self.tenants.take();
+        }
     }
 
     pub fn take(&mut self) -> Vec<(BatchIndex, Vec<u8>)> {
-        if self.batches.len() == usize::from(self.open.take().is_some()) {
+        if self.batches.len() == usize::from(self.open.is_some()) {
             self.last_size = (0, 0);
         }
+        self.close();
         std::mem::take(&mut self.batches)
     }
 
@@ -103,5 +112,36 @@ impl BatchBuilder {
             traces: BTreeMap::new(),
         };
         self.batches.push((index, Vec::with_capacity(self.last_size.1.min(256 << 10))));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fields::Tenant;
+
+    /// The batches of these messages, of which three fill one.
+    fn batches<const N: usize>(tenants: [Tenant<'_>; N]) -> Vec<BatchIndex> {
+        let mut builder = BatchBuilder::new(Partition::new("t", 0), Token(1));
+        let (priority, now) = (Priority(0), Timestamp(0));
+        for (offset, tenant) in (0..).zip(tenants) {
+            let (trace, key, headers, value, origin) = Default::default();
+            let record = Record { offset, timestamp: 0, trace, key, headers, value, origin };
+            let bytes = 3 * u64::from(record.size());
+            let settings = BatchSettings { levels: &["normal".to_owned()], bytes, now };
+            let labels = Labels { priority, key: 0, due: now, tenant, invalid: None };
+            builder.add((&record, labels), (priority, true), settings);
+        }
+        builder.take().into_iter().map(|(index, _)| index).collect()
+    }
+
+    #[test]
+    fn each_batch_names_the_tenants_of_its_own_messages() {
+        let named = |name: &'static str| Tenant::Named(name.into());
+        let built = batches([named("a"), Tenant::OfItsKey, named("b"), named("b"), named("")]);
+        let columns = Vec::from_iter(built.into_iter().map(|index| index.tenants));
+        let expected = [vec![Some("a"), None, Some("b")], vec![Some("b"), Some("")]];
+        assert_eq!(columns, expected.map(FromIterator::from_iter));
+        assert_eq!(batches([Tenant::QueueHasNone])[0].tenants, Default::default());
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use offramp_config::parse_duration;
 use offramp_core::Timestamp;
+use offramp_fields::header_text;
 use offramp_protocol::Record;
 
 const DELAY: &str = "offramp-delay";
@@ -35,21 +36,18 @@ pub(crate) fn due(
     let written = written.map_or(now, |written| Timestamp(written).min(now));
     let mut due = if queue_delay.is_zero() { written } else { written + queue_delay };
     if let Some(value) = record.headers.get(DELAY) {
-        let delay = text(value).and_then(|text| parse_duration(text).ok());
+        let delay = header_text(value).ok().and_then(|text| parse_duration(text.trim()).ok());
         due = due.max(
             written + delay.ok_or_else(|| unreadable(DELAY, value, "a duration such as 90s"))?,
         );
     }
     if let Some(value) = record.headers.get(AT) {
         let wanted = "an RFC 3339 time such as 2030-01-31T09:00:00Z, or milliseconds since 1970";
-        let at = text(value).and_then(time).filter(|at| *at < LATEST);
+        let at =
+            header_text(value).ok().and_then(|text| time(text.trim())).filter(|at| *at < LATEST);
         due = due.max(at.ok_or_else(|| unreadable(AT, value, wanted))?);
     }
     Ok(if due > now { due } else { Timestamp(0) })
-}
-
-fn text(value: &[u8]) -> Option<&str> {
-    str::from_utf8(value).ok().map(str::trim)
 }
 
 fn time(text: &str) -> Option<Timestamp> {
@@ -61,6 +59,8 @@ fn time(text: &str) -> Option<Timestamp> {
 }
 
 fn unreadable(name: &str, value: &[u8], wanted: &str) -> String {
+    let text = header_text(value).ok();
+    let value = text.as_deref().map_or(value, str::as_bytes);
     let value = String::from_utf8_lossy(&value[..value.len().min(64)]);
     format!("header {name} is {value:?}; write {wanted}")
 }
@@ -104,6 +104,15 @@ mod tests {
     fn the_latest_time_wins() {
         assert_eq!(wait(0, 7000, &[(DELAY, "1s"), (AT, "1800000003000")]), Ok(7000));
         assert_eq!(wait(0, 0, &[(DELAY, "1s"), (AT, "2027-01-15T09:00:05.0001+01:00")]), Ok(5001));
+    }
+
+    #[test]
+    fn a_header_may_be_in_quotes_or_a_binary_number() {
+        assert_eq!(wait(0, 0, &[(DELAY, "\"90s\"")]), Ok(90_000));
+        assert_eq!(wait(0, 0, &[(DELAY, "90s\n")]), Ok(90_000));
+        let at = 0x0200_0000_0000_u64;
+        assert_eq!(wait(0, 0, &[(AT, str::from_utf8(&at.to_be_bytes()).unwrap())]), Ok(at - NOW));
+        assert!(wait(0, 0, &[(DELAY, "\0\0\0\x09")]).unwrap_err().contains("is \"9\"; write"));
     }
 
     #[test]

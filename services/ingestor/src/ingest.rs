@@ -6,7 +6,7 @@ use std::time::Instant;
 use offramp_config::Queue;
 use offramp_core::{
     Announcement, Budget, Cursor, Hints, IngestPosition, Intake, Offset, Order, Partition,
-    Placement, Priority, ReadEnd, SetAsideEntry, SizeClass, Timestamp, Token,
+    Placement, Priority, ReadEnd, SetAsideEntry, SizeClass, TenantColumnBuilder, Timestamp, Token,
 };
 use offramp_kafka::{ReadItem, Reader, Visit};
 use offramp_protocol::{ParkedCopy, Record, RecordWriter};
@@ -14,6 +14,7 @@ use offramp_runtime::Tracer;
 use offramp_store::{StageRequest, new_token};
 
 use crate::batch_builder::{BatchBuilder, BatchSettings};
+use crate::fields::Tenant;
 use crate::labels::{Labeller, Labels, sample};
 use crate::readers::ReaderPosition;
 use crate::sweeps::PartitionSweeps;
@@ -54,11 +55,12 @@ pub(crate) struct PartitionIngest {
 struct Taken {
     staged: BatchBuilder,
     set_aside: Vec<SetAsideEntry>,
+    set_aside_tenants: TenantColumnBuilder,
     unknown_priorities: u64,
     /// The record before the next one, if it was taken, and what became of it.
     previous: Option<(Offset, Placement)>,
-    /// The priority, key and due time of the next record, if it had to wait.
-    waiting: Option<(Priority, u64, Timestamp)>,
+    /// The priority, key, due time and tenant of the next record, if it had to wait.
+    waiting: Option<(Priority, u64, Timestamp, Option<String>)>,
 }
 
 /// The settings and budget that the passes over all partitions share.
@@ -116,10 +118,11 @@ impl PartitionIngest {
         let taken = Taken {
             staged: BatchBuilder::new(partition.clone(), cursor.epoch),
             set_aside: Vec::new(),
+            set_aside_tenants: TenantColumnBuilder::default(),
             unknown_priorities: 0,
             previous: None,
             // The reader starts only once there is room for an ordinary record.
-            waiting: Some((queue.rules.of_topic(&partition.topic), 0, Timestamp(0))),
+            waiting: Some((queue.rules.of_topic(&partition.topic), 0, Timestamp(0), None)),
         };
         Self {
             sweeps: PartitionSweeps::new(partition.clone(), cursor.epoch),
@@ -147,9 +150,9 @@ impl PartitionIngest {
         after_stop: bool,
         now: Timestamp,
     ) -> bool {
-        self.taken.waiting.is_none_or(|(account, key, due)| {
-            self.intake((budget, hints), after_stop, now).place(account, key, due)
-                != Placement::Wait
+        self.taken.waiting.as_ref().is_none_or(|(account, key, due, tenant)| {
+            let intake = self.intake((budget, hints), after_stop, now);
+            intake.place(*account, *key, *due, tenant.as_deref()) != Placement::Wait
         })
     }
 
@@ -194,13 +197,12 @@ impl PartitionIngest {
             }
             let record = fetched.to_record(writer);
             if cursor.wants(offset, |rules| labeller.priority_under(rules, &record)) {
-                let (written, (record, labels, is_unknown)) =
-                    (record.timestamp, labeller.read(record));
+                let (written, (record, labels, faults)) = (record.timestamp, labeller.read(record));
                 if !pass.take(taken, cursor, (record, written), labels) {
                     *position = offset;
                     return Visit::Keep;
                 }
-                taken.unknown_priorities += u64::from(is_unknown);
+                taken.unknown_priorities += u64::from(faults.unknown_priority);
             } else {
                 taken.previous = None;
             }
@@ -237,7 +239,8 @@ impl PartitionIngest {
             if cursor.wants(message.offset, |rules| rules.level(&message.level)) {
                 let record = Record::read(payload).expect("a decoded copy has a sound payload");
                 let (key, due, invalid) = (message.key, message.due, message.invalid.clone());
-                let known = Labels { priority: rules.level(&message.level), key, due, invalid };
+                let (priority, tenant) = (rules.level(&message.level), Tenant::default());
+                let known = Labels { priority, key, due, tenant, invalid };
                 let (record, labels) = labeller.read_again(record, known);
                 if !pass.take(taken, cursor, (record, record.timestamp), labels) {
                     break;
@@ -276,8 +279,8 @@ impl PartitionIngest {
         self.taken.previous = None;
         let entries = std::mem::take(&mut self.taken.set_aside);
         let levels = if entries.is_empty() { Vec::new() } else { levels.to_vec() };
-        let announcement =
-            Announcement { levels, entries, tenants: Default::default(), fetched, gone };
+        let tenants = self.taken.set_aside_tenants.take();
+        let announcement = Announcement { levels, entries, tenants, fetched, gone };
         StageRequest { partition, token, next: self.token, moved, batches, announcement }
     }
 
@@ -320,18 +323,18 @@ impl<'a, 'b> Pass<'a, 'b> {
         taken: &mut Taken,
         cursor: &Cursor,
         (record, written): (Record<'_>, i64),
-        labels: Labels,
+        labels: Labels<'_>,
     ) -> bool {
         let ReadContext { queue, tracer, batch_bytes, now, .. } = *self.context;
-        let (offset, Labels { priority, key, due, .. }) = (record.position(), &labels);
+        let (offset, Labels { priority, key, due, tenant, .. }) = (record.position(), &labels);
         let account = self.context.budget.account(*priority, self.of_topic);
-        let placement = self.intake.place(account, *key, *due);
+        let placement = self.intake.place(account, *key, *due, tenant.name());
         let joins_previous = taken.previous.is_some_and(|(previous, became)| {
             became == placement && !cursor.skips_between(previous, offset)
         });
         match placement {
             Placement::Wait => {
-                taken.waiting = Some((account, *key, *due));
+                taken.waiting = Some((account, *key, *due, tenant.name().map(str::to_owned)));
                 return false;
             }
             Placement::SetAside => {
@@ -345,6 +348,7 @@ impl<'a, 'b> Pass<'a, 'b> {
                     priority,
                     joins_previous,
                 });
+                tenant.add_to(&mut taken.set_aside_tenants);
                 self.set_aside += 1;
             }
             Placement::Stage => {

@@ -4,21 +4,23 @@ use std::time::SystemTime;
 
 use offramp_config::Queue;
 use offramp_core::{
-    Invalid, Label, Order, Partition, Priority, PriorityRules, Timestamp, TraceContext, key_hash,
+    Invalid, Order, Partition, Priority, PriorityRules, Timestamp, TraceContext, key_hash,
 };
 use offramp_protocol::letter::DeadLetterHeaders;
 use offramp_protocol::{Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 
 use crate::due::{due, has_own_delay};
+use crate::fields::{self, Faults, Tenant};
 use crate::oversized;
 
 /// See [`offramp_core::IndexEntry`].
 #[derive(Debug)]
-pub(crate) struct Labels {
+pub(crate) struct Labels<'r> {
     pub priority: Priority,
     pub key: u64,
     pub due: Timestamp,
+    pub tenant: Tenant<'r>,
     /// Why it must not run at all.
     pub invalid: Option<Invalid>,
 }
@@ -42,19 +44,25 @@ impl<'a> Labeller<'a> {
         Self { queue, partition, is_redrive, of_topic, now, origin, stub_headers }
     }
 
-    /// The record's priority under rules that need not be the queue's.
+    /// The record's priority under the rules of a cursor that version 0.1.0 has left.
     pub fn priority_under(&self, rules: &PriorityRules, record: &Record<'_>) -> Priority {
-        label(rules, record, self.letter(record).as_ref(), rules.of_topic(&self.partition.topic))
-            .priority
+        let topic = &*self.partition.topic;
+        match self.letter(record) {
+            Some(letter) => rules.level(letter.priority),
+            None => fields::priority_in_format_1(rules, record, (topic, rules.of_topic(topic))),
+        }
     }
 
-    /// Returns the record as it is to be staged, its labels, and whether it asked for a priority that
-    /// does not exist.
+    /// Returns the record as it is to be staged, its labels, and what is wrong with its fields.
     #[inline]
-    pub fn read<'r>(&'r mut self, record: Record<'r>) -> (Record<'r>, Labels, bool) {
-        let letter = self.letter(&record);
-        let Label { priority, unknown } =
-            label(&self.queue.rules, &record, letter.as_ref(), self.of_topic);
+    pub fn read<'r>(&'r mut self, record: Record<'r>) -> (Record<'r>, Labels<'r>, Faults) {
+        let (letter, mut faults) = (self.letter(&record), Faults::default());
+        let topic = (&*self.partition.topic, self.of_topic);
+        let priority = match &letter {
+            Some(letter) => self.queue.rules.level(letter.priority),
+            None => fields::priority(self.queue, &record, topic, &mut faults),
+        };
+        let tenant = self.tenant(&record, letter.as_ref(), &mut faults);
         // Under `order = "auto"` a message with its own delay leaves its key's order. A redriven
         // message is not delayed again, so it keeps its place.
         let is_unordered =
@@ -62,16 +70,43 @@ impl<'a> Labeller<'a> {
         let key = key_hash(record.key.filter(|_| !is_unordered));
         let (record, due) = self.convert(record, letter);
         let (due, invalid) = due.map_or_else(|why| (Timestamp(0), Some(why)), |due| (due, None));
-        (record, Labels { priority, key, due, invalid }, unknown)
+        (record, Labels { priority, key, due, tenant, invalid }, faults)
     }
 
     /// Returns a record that was read before as it is to be staged. It keeps the labels that it got
-    /// then, since its due time may have been counted from that moment.
+    /// then, since its due time may have been counted from that moment. Only its tenant is read
+    /// again, which the request for it does not name.
     #[inline]
-    pub fn read_again<'r>(&'r mut self, record: Record<'r>, known: Labels) -> (Record<'r>, Labels) {
+    pub fn read_again<'r>(
+        &'r mut self,
+        record: Record<'r>,
+        known: Labels<'_>,
+    ) -> (Record<'r>, Labels<'r>) {
         let letter = self.letter(&record);
-        let (record, due) = self.convert(record, letter);
-        (record, Labels { invalid: known.invalid.or(due.err()), ..known })
+        let tenant = self.tenant(&record, letter.as_ref(), &mut Faults::default());
+        let (record, converted) = self.convert(record, letter);
+        let Labels { priority, key, due, invalid, .. } = known;
+        (record, Labels { priority, key, due, tenant, invalid: invalid.or(converted.err()) })
+    }
+
+    /// A redriven message has the tenant of its original record.
+    #[inline]
+    fn tenant<'r>(
+        &self,
+        record: &Record<'r>,
+        letter: Option<&DeadLetterHeaders<'r>>,
+        faults: &mut Faults,
+    ) -> Tenant<'r>
+    where
+        'a: 'r,
+    {
+        let Some(tenancy) = &self.queue.tenant else { return Tenant::QueueHasNone };
+        let (headers, topic) = match (letter, record.origin) {
+            (Some(letter), _) => (letter.own, letter.topic),
+            (None, Some(origin)) => (record.headers, origin.topic()),
+            (None, None) => (record.headers, &*self.partition.topic),
+        };
+        fields::tenant(&tenancy.field, &Record { headers, ..*record }, topic, faults)
     }
 
     /// A record that has an origin was taken out of its letter before it was copied.
@@ -99,23 +134,6 @@ impl<'a> Labeller<'a> {
     }
 }
 
-#[inline]
-fn label(
-    rules: &PriorityRules,
-    record: &Record<'_>,
-    letter: Option<&DeadLetterHeaders<'_>>,
-    of_topic: Priority,
-) -> Label {
-    if let Some(letter) = letter {
-        return Label { priority: rules.level(letter.priority), unknown: false };
-    }
-    rules.label(
-        rules.header.as_deref().and_then(|name| record.headers.get(name)),
-        record.value,
-        of_topic,
-    )
-}
-
 /// Records the `stage` span if the record is to be traced. Its `traceparent` header decides that;
 /// without one, the configured fraction of records is sampled. `written` is its timestamp in the
 /// partition that it was read from.
@@ -136,4 +154,106 @@ pub(crate) fn sample(
     let written = u64::try_from(written).map_or(now, |written| now.min(Timestamp(written).into()));
     let attributes = message_attributes("stage", &queue.group, partition, record.position());
     Some(tracer.record("stage", parent, written, now, attributes, None))
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_config::Config;
+
+    use super::*;
+    use crate::fields::FieldSetting;
+
+    fn queue(settings: &str) -> Queue {
+        let text = format!("[queues.q]\ntopics = ['t']\nhandler.type = 'noop'\n{settings}");
+        Queue::clone(&Config::parse(&text).unwrap().queues["q"])
+    }
+
+    fn record<'a>(
+        writer: &'a mut RecordWriter,
+        headers: &[(&str, &str)],
+        value: Option<&'a str>,
+    ) -> Record<'a> {
+        let headers = headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
+        let (key, headers, value) =
+            (Some(&b"k"[..]), writer.headers(headers), value.map(str::as_bytes));
+        Record { offset: 0, timestamp: 0, trace: None, key, headers, value, origin: None }
+    }
+
+    fn known() -> Labels<'static> {
+        let (priority, due, tenant) = (Priority(0), Timestamp(0), Tenant::default());
+        Labels { priority, key: 0, due, tenant, invalid: None }
+    }
+
+    fn named(name: &str) -> Tenant<'_> {
+        Tenant::Named(name.into())
+    }
+
+    #[test]
+    fn a_record_without_a_readable_tenant_has_the_one_with_the_empty_name() {
+        let (queue, partition) = (queue("tenant.field = '/org'"), Partition::new("t", 0));
+        let mut labeller = Labeller::new(&queue, &partition, Timestamp(0));
+        let (longest, writer) = ("a".repeat(256), &mut RecordWriter::default());
+        let [fits, too_long] = ["", "a"].map(|more| format!(r#"{{"org": "{longest}{more}"}}"#));
+        for (value, tenant, is_unreadable) in [
+            (Some(r#"{"org": "Acme"}"#), named("Acme"), false),
+            (Some(&fits), named(&longest), false),
+            (Some("{}"), named(""), false),
+            (Some("plain"), named(""), true),
+            (Some(&too_long), named(""), true),
+            (None, Tenant::OfItsKey, false),
+        ] {
+            let record = record(writer, &[], value);
+            let (_, labels, faults) = labeller.read(record);
+            assert_eq!((&labels.tenant, faults.unreadable.is_some()), (&tenant, is_unreadable));
+            assert_eq!(labeller.read_again(record, known()).1.tenant, tenant);
+        }
+        let keyless = Record { key: None, ..record(writer, &[], None) };
+        assert_eq!(labeller.read(keyless).1.tenant, named(""));
+    }
+
+    #[test]
+    fn a_redriven_message_and_its_parked_copy_have_the_tenant_of_the_original() {
+        let headers = [
+            ("offramp-queue", "earlier"),
+            ("offramp-id", "id"),
+            ("offramp-queue", "q"),
+            ("offramp-topic", "t"),
+            ("offramp-partition", "0"),
+            ("offramp-offset", "5"),
+            ("offramp-timestamp", "0"),
+            ("offramp-failed-at", "2030-01-01T00:00:00Z"),
+            ("offramp-attempts", "1"),
+            ("offramp-topic-id", "0"),
+        ];
+        let (partition, writer) = (Partition::new("q.redrive", 0), &mut RecordWriter::default());
+        for (field, tenant) in [("topic", "t"), ("header:offramp-queue", "earlier")] {
+            let queue = queue(&format!("tenant.field = '{field}'"));
+            let [mut first, mut again] =
+                [(); 2].map(|()| Labeller::new(&queue, &partition, Timestamp(0)));
+            let (staged, labels, _) = first.read(record(writer, &headers, None));
+            assert_eq!(labels.tenant, named(tenant));
+            assert_eq!(again.read_again(staged, known()).1.tenant, named(tenant));
+        }
+    }
+
+    #[test]
+    fn the_cursors_of_the_first_release_keep_the_priorities_that_it_found() {
+        let (queue, partition) = (queue("priority.field = '/tier'"), Partition::new("t", 0));
+        let mut labeller = Labeller::new(&queue, &partition, Timestamp(0));
+        let writer = &mut RecordWriter::default();
+        for (headers, value, then) in [
+            (&[("Priority", "high")][..], "", "high"),
+            (&[], r#"{"tier": "high"}"#, "high"),
+            (&[("priority", "\"high\"")], "", "normal"),
+            (&[], "\0\0\0\0\x01{\"tier\": \"high\"}", "normal"),
+        ] {
+            let record = record(writer, headers, Some(value));
+            assert_eq!(queue.rules.name(labeller.priority_under(&queue.rules, &record)), then);
+            let (_, labels, faults) = labeller.read(record);
+            assert_eq!(queue.rules.name(labels.priority), "high");
+            assert!(faults.unreadable.is_none() && labels.tenant == Tenant::QueueHasNone);
+        }
+        let (_, _, faults) = labeller.read(record(writer, &[], Some("plain")));
+        assert_eq!(faults.unreadable.unwrap().0, FieldSetting::PriorityField);
+    }
 }

@@ -9,6 +9,7 @@ mod assignment;
 mod batch_builder;
 mod copies;
 mod due;
+mod fields;
 mod ingest;
 mod ingestor;
 mod labels;

@@ -13,6 +13,7 @@ use offramp_kafka::{ReadItem, Reader, Visit};
 use offramp_protocol::{ParkedCopy, Record, RecordWriter};
 
 use crate::batch_builder::{BatchBuilder, BatchSettings};
+use crate::fields::Tenant;
 use crate::ingest::{PASS_RECORDS, PassResult, ReadContext, ReadError};
 use crate::labels::{Labeller, Labels, sample};
 use crate::readers::ReaderPosition;
@@ -188,7 +189,7 @@ impl Answers {
     fn add(
         &mut self,
         sweep: &OpenSweep,
-        message: (&Record<'_>, Labels),
+        message: (&Record<'_>, Labels<'_>),
         joins_previous: bool,
         context: &ReadContext<'_>,
     ) -> u64 {
@@ -202,8 +203,9 @@ impl Answers {
     }
 }
 
-fn labels(entry: &SetAsideEntry, invalid: Option<Invalid>) -> Labels {
-    Labels { priority: entry.priority, key: entry.key, due: entry.due, invalid }
+fn labels(entry: &SetAsideEntry, invalid: Option<Invalid>) -> Labels<'static> {
+    let SetAsideEntry { priority, key, due, .. } = *entry;
+    Labels { priority, key, due, tenant: Tenant::default(), invalid }
 }
 
 /// How many offsets before this entry lie within [`READ_ON_BYTES`], if their records are like its own.

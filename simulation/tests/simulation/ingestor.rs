@@ -115,7 +115,7 @@ impl Ingestor {
         for (count, (&offset, record)) in present.enumerate() {
             let label = record.label(rules, of_topic);
             let account = budget.account(label.priority, of_topic);
-            let placement = intake.place(account, record.key, record.due);
+            let placement = intake.place(account, record.key, record.due, None);
             let is_wanted = staging.cursor.wants(offset, |_| label.priority);
             let is_full = count == most || batch.payload.len() as u64 >= 4 * budget.batch_bytes();
             if is_full

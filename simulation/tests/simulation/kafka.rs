@@ -65,7 +65,7 @@ impl Log {
 
 impl Record {
     pub fn label(&self, rules: &PriorityRules, topic: Priority) -> Label {
-        rules.label(rules.header.as_ref().and(self.header).map(str::as_bytes), None, topic)
+        rules.label(rules.header.as_ref().and(self.header), || None::<&str>, topic)
     }
 
     /// Starts and ends with the offset, so that a wrong byte range shows.

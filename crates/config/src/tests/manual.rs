@@ -17,6 +17,8 @@ fn rows(schema: &Value, prefix: &str, all: &mut Vec<String>) {
             rows(setting, &format!("{prefix}{name}."), all);
         } else if name == "queues" {
             rows(&setting["additionalProperties"], "", all);
+        } else if setting["additionalProperties"]["properties"].is_object() {
+            rows(&setting["additionalProperties"], &format!("{prefix}{name}.NAME."), all);
         } else if name != "type" {
             let required = schema["required"].as_array().unwrap().contains(&name.as_str().into());
             let default = match &setting["default"] {

@@ -34,6 +34,14 @@ fn a_wrong_line_is_named_with_its_remedy() {
         ("priority.levels = ['a', 'A']", "priority.levels", "twice"),
         ("priority.field = 'a.b'", "priority.field", "\"/a/b\""),
         ("priority.weights = [1]", "priority.weights", "for each of: high, normal, low"),
+        ("tenant.concurrency = 2", "tenant.field", "as in field = \"/tenant\""),
+        ("tenant.field = 'org'", "tenant.field", "header:NAME"),
+        ("tenant = { field = 'key', weight = 2 }", "tenant.weight", "overrides.NAME.weight"),
+        (
+            "tenant = { field = 'key', overrides.A.weight = 1001 }",
+            "tenant.overrides.A.weight",
+            "from 1 to 1000",
+        ),
         ("group = '${NOT_SET_HERE}'", "group", "NOT_SET_HERE is not set"),
     ] {
         let setting = format!("queues.q.{setting}: ");
@@ -90,6 +98,8 @@ fn wrong_queues_are_refused() {
     check(&QUEUE.replace("'t'", "'t*'"), &["^ to start a pattern"]);
     check(&QUEUE.replace("'t'", "'^t('"), &["not a regular expression"]);
     check(&QUEUE.replace("'t'", "'q.redrive'"), &["is a redrive topic"]);
+    let long = format!("{QUEUE}tenant.field = 'key'\ntenant.overrides.{} = {{}}", "a".repeat(257));
+    check(&long, &["more than 256 bytes", "line 5"]);
     check(&format!("{QUEUE}Topics = ['u']"), &["set twice"]);
     let second = QUEUE.replace(".q]", ".r]");
     check(&format!("{QUEUE}{second}group = 'q'"), &["queues.r.group", "queues.q.group", "line 7"]);

@@ -1,6 +1,8 @@
 use std::time::Duration;
 
-use offramp_core::{Delivery, OnFailure, Order, Priority, PriorityRules, Start};
+use offramp_core::{
+    Delivery, OnFailure, Order, Priority, PriorityRules, SchedulerSettings, Start, TenantLimits,
+};
 
 use super::*;
 use crate::{Bounds, Handler, Param};
@@ -59,6 +61,35 @@ fn priority_rules_are_resolved_to_levels() {
 }
 
 #[test]
+fn an_override_keeps_its_name_and_takes_what_it_leaves_out_from_the_table() {
+    assert_eq!(SchedulerSettings::from(&queue("")).tenants, None);
+    let text = format!(
+        "{QUEUE}[queues.q.tenant]\nfield = 'header:X-Org'\nconcurrency = 8\nrate_limit = '50/s'\n\
+         [queues.q.tenant.overrides]\nAcme = {{ Weight = 4 }}\nacme.concurrency = 2\n\
+         'a.example'.rate_limit = '5/s'\n''.weight = 2"
+    );
+    let variables = [
+        ("OFFRAMP_QUEUES__Q__TENANT__OVERRIDES__Acme__CONCURRENCY", "3"),
+        ("OFFRAMP_QUEUES__Q__TENANT__OVERRIDES__A_EXAMPLE__WEIGHT", "9"),
+        ("OFFRAMP_QUEUES__Q__TENANT__OVERRIDES__Globex__WEIGHT", "7"),
+    ];
+    let q = &config(&text, &variables).queues["q"];
+    assert_eq!(q.tenant.as_ref().unwrap().field.to_string(), "header:X-Org");
+    let rules = SchedulerSettings::from(&**q).tenants.unwrap();
+    for (name, weight, most, rate) in [
+        ("Acme", 4, 3, 50.0),
+        ("acme", 1, 2, 50.0),
+        ("ACME", 1, 8, 50.0),
+        ("a.example", 9, 8, 5.0),
+        ("", 2, 8, 50.0),
+        ("Globex", 7, 8, 50.0),
+    ] {
+        let limits = TenantLimits { weight, concurrency: Some(most), rate_limit: Some(rate) };
+        assert_eq!(rules.limits_of(name), limits, "{name}");
+    }
+}
+
+#[test]
 fn patterns_skip_every_queues_own_topics() {
     let text =
         "[queues.all]\ntopics = ['^.*', 'q.dead']\nhandler.type = 'noop'\npartitions.a = [1]";
@@ -82,7 +113,7 @@ fn a_postgres_handler_may_be_exactly_once() {
         &[],
     );
     let Handler::Postgres(postgres) = &all.queues["q"].handler else { panic!() };
-    assert_eq!(postgres.params, [Param::Key, Param::Pointer("/Amount".to_owned())]);
+    assert_eq!(postgres.params, ["key", "/Amount"].map(|of| Param::Field(of.parse().unwrap())));
     assert_eq!(postgres.receipts_table, "offramp_receipts");
     assert_eq!(postgres.ca_file, Some("conf/ca.pem".into()));
 }

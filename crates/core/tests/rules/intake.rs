@@ -43,7 +43,7 @@ impl Situation {
         );
         [(NORMAL, 0, 0), (NORMAL, 7, 0), (NORMAL, 0, 86_400_000), (HIGH, 7, 0)].map(
             |(priority, key, due)| {
-                intake.place(budget.account(priority, NORMAL), key, Timestamp(due))
+                intake.place(budget.account(priority, NORMAL), key, Timestamp(due), None)
             },
         )
     }
