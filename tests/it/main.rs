@@ -1,6 +1,7 @@
 //! Scenarios with real processes against real servers, a module for each theme.
 
 mod at_most_once;
+mod backing_off;
 mod brokers;
 mod budgets;
 mod change_feed;
@@ -69,6 +70,7 @@ mod settling;
 mod shutdown;
 mod snapshots;
 mod sources;
+mod tenants;
 mod traces;
 mod truncation;
 mod upgrades;
