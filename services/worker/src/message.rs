@@ -95,6 +95,13 @@ impl Message {
         &self.fetched.claim.run.header.levels[self.entry().priority.index()]
     }
 
+    /// The message's tenant, or `None` if the queue has no `tenant` setting. Messages that lack the
+    /// field belong to the tenant `""`.
+    #[inline]
+    pub fn tenant(&self) -> Option<&str> {
+        self.fetched.claim.run.tenant(self.entry())
+    }
+
     /// The W3C `traceparent` that the handler's own span should continue: that of this attempt if
     /// it is traced, or else the producer's.
     pub fn traceparent(&self) -> Option<String> {

@@ -71,7 +71,11 @@ impl ExecHandler {
             .key
             .and_then(|key| str::from_utf8(key).ok())
             .filter(|key| !key.contains(char::is_control));
+        // No variable can hold a NUL.
+        let (tenant, has_nul) = (message.tenant(), |name: &&str| name.contains('\0'));
         let optional = [
+            ("MESSAGE_TENANT", tenant.filter(|name| !has_nul(name)).map(str::to_owned)),
+            ("MESSAGE_TENANT_BASE64", tenant.filter(has_nul).map(|of| BASE64_STANDARD.encode(of))),
             ("MESSAGE_KEY", text.map(str::to_owned)),
             (
                 "MESSAGE_KEY_BASE64",

@@ -57,6 +57,9 @@ impl Serialize for MessageObject<'_> {
         map.serialize_entry("timestamp", &record.timestamp)?;
         map.serialize_entry("attempt", &message.attempt())?;
         map.serialize_entry("priority", message.priority())?;
+        if let Some(tenant) = message.tenant() {
+            map.serialize_entry("tenant", tenant)?;
+        }
         bytes_entry(&mut map, ["key", "key_base64"], record.key)?;
         bytes_entry(&mut map, ["value", "value_base64"], record.value)?;
         map.serialize_entry("headers", &Vec::from_iter(message.headers().map(HeaderObject)))?;

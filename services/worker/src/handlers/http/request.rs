@@ -25,7 +25,7 @@ pub(super) fn for_message(
     let record = message.record();
     let mut request = endpoint.post(Bytes::copy_from_slice(record.value.unwrap_or_default()));
     let headers = request.headers_mut();
-    headers.reserve(11);
+    headers.reserve(12);
     buffer.reserve(HEADER_BYTES);
     let mut set = |name: HeaderName, value: &dyn Display| {
         write!(buffer, "{value}").expect("the buffer grows");
@@ -47,6 +47,9 @@ pub(super) fn for_message(
     set(name!("offramp-timestamp"), &record.timestamp);
     set(name!("offramp-attempt"), &message.attempt());
     set(name!("offramp-priority"), &message.priority());
+    if let Some(tenant) = message.tenant() {
+        set(name!("offramp-tenant"), &percent_encode(tenant.as_bytes(), ESCAPED));
+    }
     if let Some(key) = record.key {
         set(name!("offramp-key"), &percent_encode(key, ESCAPED));
     }
