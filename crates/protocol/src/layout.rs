@@ -5,7 +5,7 @@
 //! bytes. So each has a *layout* here, which lists what is stored and in which order. A field or
 //! variant that is added to a working type fails to compile until its layout says what to do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -151,6 +151,18 @@ impl<T: HasLayout, E: HasLayout> HasLayout for Result<T, E> {
 }
 
 impl<T: HasLayout> HasLayout for Vec<T> {
+    type Layout = Vec<T::Layout>;
+
+    fn to_layout(&self) -> Self::Layout {
+        self.iter().map(T::to_layout).collect()
+    }
+
+    fn from_layout(layout: Self::Layout) -> Self {
+        layout.into_iter().map(T::from_layout).collect()
+    }
+}
+
+impl<T: HasLayout + Ord> HasLayout for BTreeSet<T> {
     type Layout = Vec<T::Layout>;
 
     fn to_layout(&self) -> Self::Layout {

@@ -34,7 +34,9 @@ pub use checkpoint::{StateKey, decode_checkpoint, encode_state_records};
 pub use confirmed::Confirmed;
 pub use id::IdPrefix;
 pub use inbox::{InboxEvent, JournalMissed, decode_event};
-pub use metadata::{METADATA_LIMIT, decode_metadata, encode_metadata, fit_metadata};
+pub use metadata::{
+    METADATA_LIMIT, decode_metadata, encode_metadata, fit_metadata, pauses_for_commits,
+};
 pub use origin::Origin;
 pub use owner::Owner;
 pub use parked::ParkedCopy;

@@ -40,6 +40,14 @@ pub fn decode_metadata(metadata: &[u8]) -> Result<Option<CommitMetadata>, Error>
     CommitMetadata::decode(&bytes).map(Some)
 }
 
+/// The changes that commits are to hold. Those of tenants go into every partition's commit, so they
+/// are left to the checkpoint if they would take more than half of its `limit`.
+pub fn pauses_for_commits(pauses: &PauseHistory, limit: usize) -> PauseHistory {
+    let (tenants, others) = pauses.split_off_tenants();
+    let characters = base64::encoded_len(tenants.encode().len(), false);
+    if characters.is_some_and(|count| count <= limit / 2) { pauses.clone() } else { others }
+}
+
 /// Shortens metadata to `limit` characters, whichever checkpoint it comes to name. It forgets
 /// finished work from some offset upwards, and as a last resort the pauses.
 pub fn fit_metadata(metadata: &mut CommitMetadata, limit: usize) {

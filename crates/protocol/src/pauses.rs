@@ -1,6 +1,6 @@
 //! The stored form of a queue's pauses, which Redis has in the field `history` of the hash `pauses`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{DrainBoundary, PauseChange, PauseHistory, Scope, Timestamp};
 
@@ -14,6 +14,9 @@ enum_layout!(PauseChange as PauseChangeV1 {
     Pause(scope: Scope),
     Resume(scope: Scope),
     Drain { boundary: DrainBoundary, paused: bool },
+    PauseTenant(name: String),
+    ResumeTenant(name: String),
+    ResumeTenantsExcept(names: BTreeSet<String>),
 });
 
 /// Reads the hash `pauses`, given whether the claiming script takes the whole queue to be paused.

@@ -37,7 +37,7 @@ pub struct Overview {
     pub now: Timestamp,
     pub cursors: BTreeMap<Partition, Cursor>,
     pub live: LiveSummary,
-    /// The topics and partitions that are paused. `live` says whether the whole queue is.
+    /// The topics, partitions and tenants that are paused. `live` says whether the whole queue is.
     pub pauses: Pauses,
     pub progress: Vec<Progress>,
     pub usage: Vec<Usage>,

@@ -33,6 +33,12 @@ impl Store {
         self.record_pause(change(scope.clone())).await
     }
 
+    /// Like [`Self::pause`], for a tenant.
+    pub async fn pause_tenant(&self, name: &str, paused: bool) -> Result<PauseHistory, Error> {
+        let change = if paused { PauseChange::PauseTenant } else { PauseChange::ResumeTenant };
+        self.record_pause(change(name.to_owned())).await
+    }
+
     /// Lets only messages below the boundary run, or none at all with `paused`. Once the inbox has
     /// been empty after this call, the stored progress covers every outcome reported before it.
     pub async fn stop_at(&self, boundary: &DrainBoundary, paused: bool) -> Result<(), Error> {
@@ -61,7 +67,7 @@ impl Store {
 
     /// Adds the changes that Redis lacks, and returns the whole history.
     pub async fn merge_pauses(&self, other: &PauseHistory) -> Result<PauseHistory, Error> {
-        self.change_pauses(false, |history| history.merge(other)).await
+        self.change_pauses(false, |history, _| history.merge(other)).await
     }
 
     pub async fn pauses(&self) -> Result<Pauses, Error> {
@@ -71,21 +77,26 @@ impl Store {
     async fn record_pause(&self, change: PauseChange) -> Result<PauseHistory, Error> {
         self.upgrade_if_stopped().await?;
         let is_drain = matches!(change, PauseChange::Drain { .. });
-        let history =
-            self.change_pauses(is_drain, |of| of.record(change.clone(), self.now())).await?;
+        let record = |history: &mut PauseHistory, saved| {
+            // The committer merges Kafka's changes into Redis before it saves Redis's.
+            history.combine_resumes(saved);
+            history.record(change.clone(), self.now());
+        };
+        let history = self.change_pauses(is_drain, record).await?;
         self.request_commit().await?;
         Ok(history)
     }
 
+    /// `change` also gets the time of the newest change that Kafka is known to have.
     async fn change_pauses(
         &self,
         is_drain: bool,
-        change: impl Fn(&mut PauseHistory),
+        change: impl Fn(&mut PauseHistory, Timestamp),
     ) -> Result<PauseHistory, Error> {
         loop {
             let stored = self.read_pauses().await?;
             let mut history = stored.history.clone();
-            change(&mut history);
+            change(&mut history, stored.saved);
             let (is_paused, parts) = history.current();
             if history == stored.history && is_paused == stored.is_paused {
                 return Ok(history);

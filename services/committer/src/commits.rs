@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{CommitMetadata, CommitStep, Offset, Partition, PauseHistory};
 use offramp_kafka::{Error, GroupOffset};
-use offramp_protocol::{encode_metadata, fit_metadata};
+use offramp_protocol::{encode_metadata, fit_metadata, pauses_for_commits};
 
 use crate::CommitterService;
 use crate::plan::Steps;
@@ -28,8 +28,10 @@ pub(crate) struct CommitSettings<'a> {
 
 impl Commits {
     pub fn new(steps: &Steps, views: &OffsetViews, settings: &CommitSettings<'_>) -> Self {
+        let all_pauses = pauses_for_commits(settings.pauses, settings.limit);
+        let hold_all_pauses = all_pauses == *settings.pauses;
         let mut commits =
-            Self { metadata: BTreeMap::new(), hold_all_messages: true, hold_all_pauses: true };
+            Self { metadata: BTreeMap::new(), hold_all_messages: true, hold_all_pauses };
         for (partition, step) in steps {
             let (unfinished, needs_checkpoint) = match (step, views.progress.get(partition)) {
                 (CommitStep::Open(state, _), _) => (&state.unfinished, !state.histories.is_empty()),
@@ -38,7 +40,7 @@ impl Commits {
                 }
                 _ => continue,
             };
-            let pauses = settings.pauses.of_partition(partition);
+            let pauses = all_pauses.of_partition(partition);
             let mut metadata = CommitMetadata {
                 awaits_offsets: settings.awaits_offsets,
                 pauses: pauses.clone(),

@@ -171,8 +171,8 @@ impl<'a> Rounds<'a> {
             let topics = catalog.topics().into_iter();
             store.record_owner(topics.filter(|of| *of != queue.redrive_topic).collect()).await?;
         }
-        let mut pauses = views.pauses();
-        self.checkpoints.saved().iter().for_each(|saved| pauses.merge(&saved.pauses));
+        let mut pauses = self.checkpoints.saved().map(|of| of.pauses.clone()).unwrap_or_default();
+        pauses.merge(&views.pauses());
         let pauses = store.merge_pauses(&pauses).await?;
         let settings = CommitSettings {
             queue: &queue.name,
