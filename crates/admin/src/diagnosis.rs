@@ -14,7 +14,7 @@ use offramp_store::Overview;
 
 use crate::retention::backlogs_near_retention;
 use crate::transactions::open_transactions;
-use crate::{KafkaView, count, describe, roughly};
+use crate::{Describer, KafkaView, count, roughly};
 
 /// How many partitions are named for one kind of problem.
 const MAX_PARTITIONS_SHOWN: usize = 10;
@@ -35,7 +35,9 @@ pub(crate) fn diagnose(
         Ok(kafka) => {
             found.problems.extend(kafka.catalog.missing_topics(queue, redis.now));
             found.problems.extend(open_transactions(kafka, redis.now).take(MAX_PARTITIONS_SHOWN));
-            found.problems.extend(backlogs_near_retention(kafka, redis).take(MAX_PARTITIONS_SHOWN));
+            found
+                .problems
+                .extend(backlogs_near_retention(kafka, redis, status).take(MAX_PARTITIONS_SHOWN));
         }
         Err(error) => found.problems.push(error.problem(Code::KafkaDown, redis.now)),
     }
@@ -45,7 +47,8 @@ pub(crate) fn diagnose(
     found.budgets();
     found.throughput();
     found.problems.extend(crate::order_problems::find(queue, redis, status));
-    found.problems.extend(crate::pause::problems(&queue.name, redis));
+    found.problems.extend(crate::tenant_problems::find(queue, redis));
+    found.problems.extend(crate::pause::problems(queue, redis));
     found.problems.extend(crate::upgrade::problem(redis));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {
@@ -155,6 +158,7 @@ impl Diagnosis<'_> {
         let mut progress: Vec<&Progress> = self.redis.progress.iter().collect();
         progress.sort_by_key(|progress| &progress.partition);
         let (queue, now) = (self.queue, self.redis.now);
+        let describer = Describer { queue, pauses: &self.redis.pauses, now };
         let problem = |code, progress: &Progress, message: &MessageDetails, preface: String| {
             let address = format!("{} {}/{}", queue.name, progress.partition, message.offset);
             let remedy = match message.waiting_for {
@@ -172,7 +176,8 @@ impl Diagnosis<'_> {
             } else {
                 message.history.failed_at
             };
-            let words = preface + &describe(message, message.is_in(|of| claimed.contains(of)), now);
+            let is_claimed = message.is_in(|of| claimed.contains(of));
+            let words = preface + &describer.describe(&progress.partition, message, is_claimed);
             Problem::new(code, since, words, remedy).at(&progress.partition, message.offset)
         };
         let held = progress.iter().filter_map(|progress| {
@@ -196,6 +201,7 @@ impl Diagnosis<'_> {
                     let neighbours = if self.status.ready > 0 { self.status.running } else { 0 };
                     progress.newest_finished > holder.offset.saturating_add_unsigned(neighbours)
                         && self.is_overdue(holder, holder.is_in(|of| claimed.contains(of)))
+                        && !self.is_overtaken_in_turn(holder)
                 }
                 WaitingFor::Time(_) => is_overtaken || !holder.history.error.is_empty(),
                 WaitingFor::Operator(_) => true,
@@ -214,6 +220,18 @@ impl Diagnosis<'_> {
         let since = holder.staged_at.max(holder.history.due);
         self.redis.now.since(since) >= self.queue.lease
             && (is_claimed || self.status.priorities.len() > 1)
+    }
+
+    /// Whether a runnable message is old only because its tenant has a backlog, which the other
+    /// tenants are meant to overtake.
+    fn is_overtaken_in_turn(&self, holder: &MessageDetails) -> bool {
+        let mut entries =
+            self.redis.claims.iter().flat_map(|run| run.entries.iter().map(move |of| (run, of)));
+        match entries.find(|(run, entry)| holder.is_in(|of| *of == run.message(entry))) {
+            Some((run, entry)) => (self.status.tenants.iter())
+                .any(|tenant| tenant.waiting > 0 && run.tenant(entry) == Some(&tenant.name)),
+            None => self.status.tenant_count > 0,
+        }
     }
 
     fn budgets(&mut self) {
@@ -264,11 +282,15 @@ impl Diagnosis<'_> {
                 size(status.staged_bytes),
                 count(waiting)
             );
-            self.add(
-                Code::StagingFull,
-                message,
-                "they are staged as room is made; more workers make it sooner",
-            );
+            let remedy = match status.tenants.iter().find(|tenant| tenant.is_limited()) {
+                Some(tenant) => format!(
+                    "they are staged as room is made; tenant {:?} is held back, so more workers \
+                     make it sooner only for the others",
+                    tenant.name
+                ),
+                None => "they are staged as room is made; more workers make it sooner".to_owned(),
+            };
+            self.add(Code::StagingFull, message, remedy);
         }
     }
 
@@ -281,16 +303,18 @@ impl Diagnosis<'_> {
                 format!("offramp resume {}", queue.name),
             );
         }
+        // These wait neither for the queue's rate limit nor for a worker.
+        let limited = status.limited_by_tenants();
+        let ready = status.ready.saturating_sub(limited);
         if let Some(rate) = queue.rate_limit
             // Less than a second's worth of ready messages is not reported as a backlog.
-            && status.ready as f64 > rate
+            && ready as f64 > rate
             && live.next_start + Duration::from_millis(100) >= self.redis.now
         {
-            let wait =
-                Duration::try_from_secs_f64(status.ready as f64 / rate).unwrap_or(Duration::MAX);
+            let wait = Duration::try_from_secs_f64(ready as f64 / rate).unwrap_or(Duration::MAX);
             let message = format!(
                 "with {} ready, the rate limit makes for a wait of {}",
-                count(status.ready),
+                count(ready),
                 roughly(wait)
             );
             let remedy =
@@ -314,7 +338,8 @@ impl Diagnosis<'_> {
                 .summary
                 .unread_priority
                 .filter(|unread_priority| unread_priority.index() < number);
-            if waited >= STARVED_AFTER.min(queue.lease) && (ahead > 0 || unread_priority.is_some())
+            if waited >= STARVED_AFTER.min(queue.lease)
+                && (ahead > limited || unread_priority.is_some())
             {
                 let more =
                     if unread_priority.is_some() { ", and more that are still unread" } else { "" };

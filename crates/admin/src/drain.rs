@@ -12,7 +12,7 @@ use offramp_protocol::Code;
 use offramp_store::Overview;
 use tokio::time::{Instant, sleep};
 
-use crate::{Admin, Error, MessageAddress, OnProgress, Task, TaskProgress, describe};
+use crate::{Admin, Describer, Error, MessageAddress, OnProgress, Task, TaskProgress};
 
 const POLL: Duration = Duration::from_millis(50);
 /// How long no message must finish before the drain checks whether parked messages block it. The
@@ -154,10 +154,12 @@ impl Admin {
 
     async fn blocking_messages(&self) -> Result<Option<Drained>, Error> {
         let (snapshot, now) = (self.snapshot().await?, self.store.now());
+        let (queue, pauses) = (self.queue.clone(), snapshot.pauses.clone());
         let list = move |view: MessageView<'_>| {
+            let describer = Describer { queue: &queue, pauses: &pauses, now };
             let with_description = |(partition, message): (Partition, MessageDetails)| {
-                let address = MessageAddress { partition, offset: message.offset };
-                (address, describe(&message, false, now))
+                let words = describer.describe(&partition, &message, false);
+                (MessageAddress { partition, offset: message.offset }, words)
             };
             let mut parked = view.delayed_or_held();
             let first: Vec<_> = parked.by_ref().take(MAX_LISTED).map(with_description).collect();

@@ -13,10 +13,13 @@ mod partitions;
 mod pause;
 mod redrive;
 mod retention;
+mod shell;
 mod staged;
 mod status;
 mod status_report;
 mod superseded;
+mod tenant_problems;
+mod tenants;
 mod transactions;
 mod upgrade;
 mod words;
@@ -35,13 +38,15 @@ pub use crate::dead::{DeadLetter, LetterCursor, LetterFilter, LetterPage};
 pub use crate::drain::Drained;
 pub use crate::message::{MessageAddress, MessageLocation};
 pub use crate::partitions::PartitionDetail;
-pub use crate::pause::PauseResult;
+pub use crate::pause::{PauseResult, PauseTarget};
 pub use crate::redrive::Redrive;
 use crate::retention::RetentionCache;
 pub use crate::status::{KafkaView, Survey};
 pub use crate::status_report::StatusReport;
 pub use crate::superseded::Superseded;
-pub use crate::words::{describe, roughly};
+pub use crate::tenants::reported_tenants;
+use crate::words::Describer;
+pub use crate::words::roughly;
 
 /// An operator's handle on one queue. Each module of this crate adds its operations as methods.
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use offramp_kafka::{Bound, PayloadScan};
 use offramp_store::new_token;
 use tokio::time::timeout;
 
-use crate::{Admin, Error, describe};
+use crate::{Admin, Describer, Error};
 
 /// How long a running prioritizer gets to answer a command, and Kafka to give one record.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -66,7 +66,7 @@ impl Admin {
         let mut restored = snapshot.restored.iter().filter(|(of, _)| *of == partition);
         let is_unread = staged.unread.contains(offset)
             && restored.all(|(_, state)| state.unfinished.contains(offset));
-        let claimed = snapshot.claimed.clone();
+        let (claimed, pauses) = (snapshot.claimed.clone(), snapshot.pauses.clone());
         let found =
             self.ask_scheduler((snapshot, page), move |view| view.details(&partition, offset));
         let Some(message) = found.await else {
@@ -84,8 +84,10 @@ impl Admin {
             Some(staged) => self.payloads(&[staged]).await?.pop().flatten(),
             None => self.payload_in_kafka(address).await,
         };
+        let describer = Describer { queue: &self.queue, pauses: &pauses, now: self.store.now() };
+        let is_claimed = message.is_in(|of| claimed.contains(of));
         Ok(MessageLocation {
-            words: describe(&message, message.is_in(|of| claimed.contains(of)), self.store.now()),
+            words: describer.describe(&address.partition, &message, is_claimed),
             details: Some(message),
             payload,
         })

@@ -46,6 +46,10 @@ fn few_keys(queue: &Queue, redis: &Overview, status: &QueueStatus) -> Option<Pro
     if keys == 0 || keys >= slots || status.blocked < slots || status.paused || is_rate_limited {
         return None;
     }
+    // The free slots may then be due to the tenants' limits.
+    if status.tenants.iter().any(|tenant| tenant.waiting > 0 && tenant.held_back.is_some()) {
+        return None;
+    }
     let (what, finer) = match queue.order {
         Order::Partition => ("partitions", "order = \"key\""),
         _ => ("keys", "more distinct keys"),

@@ -7,7 +7,7 @@ use offramp_protocol::status::PartitionStatus;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::{Admin, Survey, describe};
+use crate::{Admin, Describer, Survey};
 
 /// A partition, and the message that holds its commit.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -28,6 +28,7 @@ impl Admin {
         let holders = redis.progress.iter();
         let holders: HashMap<_, _> =
             holders.filter_map(|of| Some((&of.partition, of.holder.as_ref()?))).collect();
+        let describer = Describer { queue: &self.queue, pauses: &redis.pauses, now: redis.now };
         let detail = |status: &PartitionStatus| {
             let partition = Partition::new(status.topic.as_str(), status.partition);
             let holder = holders.get(&partition);
@@ -36,7 +37,7 @@ impl Admin {
                 unread: kafka.as_ref().ok().and_then(|kafka| self.unread(&partition, redis, kafka)),
                 holder: holder.map(|holder| holder.offset),
                 holder_state: holder.map(|holder| {
-                    describe(holder, holder.is_in(|of| claimed.contains(of)), redis.now)
+                    describer.describe(&partition, holder, holder.is_in(|of| claimed.contains(of)))
                 }),
             }
         };

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use offramp_core::{Cursor, Partition};
 use offramp_kafka::{Cluster, Retention};
+use offramp_protocol::status::QueueStatus;
 use offramp_protocol::{Code, Problem};
 use offramp_store::Overview;
 
@@ -36,8 +37,13 @@ impl RetentionCache {
 pub(crate) fn backlogs_near_retention(
     kafka: &KafkaView,
     redis: &Overview,
+    status: &QueueStatus,
 ) -> impl Iterator<Item = Problem> {
-    kafka.retention.iter().filter_map(|(partition, retention)| {
+    let faster = match status.limited_by_tenants() {
+        0 => "add workers and lift any pause",
+        _ => "add workers and see to the tenants that are held back",
+    };
+    kafka.retention.iter().filter_map(move |(partition, retention)| {
         let cursor = redis.cursors.get(partition).map(Cursor::next);
         let progress = redis.progress.iter().find(|of| of.partition == *partition);
         let cursor = progress.and_then(|of| of.backlog_start).or(cursor);
@@ -49,8 +55,10 @@ pub(crate) fn backlogs_near_retention(
              Kafka keeps them",
             count(end.abs_diff(first))
         );
-        let remedy = "raise the topic's retention, or add workers and lift any pause, so that they \
-                      are read before Kafka deletes them";
+        let remedy = format!(
+            "raise the topic's retention, or {faster}, so that they are read before Kafka deletes \
+             them"
+        );
         Some(Problem::new(Code::RetentionNear, redis.now, message, remedy).at(partition, first))
     })
 }

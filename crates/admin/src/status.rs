@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use offramp_core::{Cursor, Lane, Offset, Partition, Priority, PriorityCounts, Start, UsageKind};
+use offramp_core::{
+    Cursor, Lane, Offset, Partition, Priority, PriorityCounts, Start, TenantsSummary, UsageKind,
+};
 use offramp_kafka::{Bound, Catalog, Retention};
 use offramp_protocol::instant;
 use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
 use offramp_store::Overview;
 
 use crate::diagnosis::diagnose;
-use crate::{Admin, Error};
+use crate::{Admin, Error, reported_tenants};
 
 /// Producers open short transactions all the time, so only one that is this old is reported.
 const LONG_TRANSACTION: Duration = Duration::from_secs(3);
@@ -158,6 +160,7 @@ impl Admin {
             name: process.name.clone(),
             active: process.active,
         });
+        let tenants = redis.live.summary.tenants.as_ref();
         QueueStatus {
             name: self.queue.name.clone(),
             time: instant(redis.now),
@@ -185,6 +188,9 @@ impl Admin {
             staged_bytes: UsageKind::Staged.total(&redis.usage),
             parked_bytes: UsageKind::Parked.total(&redis.usage),
             index_bytes: UsageKind::Index.total(&redis.usage),
+            tenant_count: tenants.map_or(0, |tenants| tenants.count),
+            tenants_backed_off: tenants.map_or(0, |tenants| tenants.backed_off),
+            tenants: reported_tenants(redis).into_iter().take(TenantsSummary::LISTED).collect(),
             problems: Vec::new(),
             partitions: partitions.iter().map(partition).collect(),
             services: services.collect(),

@@ -31,6 +31,10 @@ pub struct Problem {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Offset")]
     pub until: Option<Offset>,
+    /// The tenant that it is about; of several, the one with the most work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "String")]
+    pub tenant: Option<String>,
     pub message: String,
     pub remedy: String,
 }
@@ -86,6 +90,8 @@ pub enum Code {
     TopicRecreated,
     CheckpointLost,
     StateLost,
+    TenantFailing,
+    TenantBusy,
     CommitHeld,
     Paused,
     RateLimited,
@@ -136,6 +142,7 @@ impl Problem {
             partition: None,
             offset: None,
             until: None,
+            tenant: None,
             message: message.into(),
             remedy: remedy.into(),
         }
@@ -154,6 +161,11 @@ impl Problem {
     #[must_use]
     pub fn at(self, partition: &Partition, offset: Offset) -> Self {
         Self { offset: Some(offset), ..self.in_partition(partition) }
+    }
+
+    #[must_use]
+    pub fn of_tenant(self, name: &str) -> Self {
+        Self { tenant: Some(name.to_owned()), ..self }
     }
 
     /// What the problem is about. Two problems with the same subject are the same problem, even if

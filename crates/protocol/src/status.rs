@@ -1,5 +1,7 @@
 //! The JSON of `offramp status`. A figure that could not be measured is null, never zero.
 
+use std::fmt;
+
 use offramp_core::Offset;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -51,6 +53,15 @@ pub struct QueueStatus {
     #[serde(default)]
     pub index_bytes: u64,
     pub priorities: Vec<PriorityStatus>,
+    /// How many tenants have unfinished messages; 0 if the queue has no `tenant`.
+    #[serde(default)]
+    pub tenant_count: u64,
+    /// How many of those get fewer calls, because their calls fail or are answered "busy".
+    #[serde(default)]
+    pub tenants_backed_off: u64,
+    /// The 20 with the most unfinished messages, in that order.
+    #[serde(default)]
+    pub tenants: Vec<TenantStatus>,
     /// The worst first.
     pub problems: Vec<Problem>,
     pub partitions: Vec<PartitionStatus>,
@@ -61,6 +72,11 @@ impl QueueStatus {
     /// The messages that are set aside, and that wait only for room or their key's turn.
     pub fn set_aside_runnable(&self) -> u64 {
         self.set_aside.saturating_sub(self.set_aside_parked)
+    }
+
+    /// How many messages of the listed tenants would wait just as long with more workers.
+    pub fn limited_by_tenants(&self) -> u64 {
+        self.tenants.iter().filter(|tenant| tenant.is_limited()).map(|of| of.waiting).sum()
     }
 
     /// The unread records that the ingestors may read.
@@ -78,6 +94,47 @@ pub struct PriorityStatus {
     pub blocked: u64,
     pub parked: u64,
     pub oldest_ready_age_seconds: Option<f64>,
+}
+
+/// A tenant's unfinished messages, whether they are staged or set aside.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TenantStatus {
+    pub name: String,
+    /// Neither running nor parked.
+    pub waiting: u64,
+    /// Claimed by a worker.
+    pub running: u64,
+    pub parked: u64,
+    /// How long the oldest of the waiting has been staged; null if none is.
+    pub oldest_wait_seconds: Option<f64>,
+    /// Why its messages do not run even when a worker is free.
+    pub held_back: Option<HeldBackBy>,
+    /// The last error of a tenant that is `failing` or `busy`.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HeldBackBy {
+    Paused,
+    Failing,
+    Busy,
+    SlowCalls,
+    Concurrency,
+    RateLimit,
+}
+
+impl TenantStatus {
+    /// Whether its waiting messages would wait just as long with more workers.
+    pub fn is_limited(&self) -> bool {
+        self.held_back.is_some_and(|reason| reason != HeldBackBy::SlowCalls)
+    }
+}
+
+impl fmt::Display for HeldBackBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

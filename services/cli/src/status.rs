@@ -3,6 +3,7 @@
 
 mod problems;
 mod table;
+mod tenants;
 mod view;
 
 use std::collections::HashMap;

@@ -29,9 +29,9 @@ fn operations() -> Vec<ApiOperation> {
         ApiOperation::get("partitions", &format!("{queue}/partitions"), status::partitions)
             .summary("The partitions, and the message that holds each commit"),
         ApiOperation::post("pause", &format!("{queue}/pause"), pausing::pause)
-            .summary("Pause a queue, or a part of it"),
+            .summary("Pause a queue, a part of it, or a tenant"),
         ApiOperation::post("resume", &format!("{queue}/resume"), pausing::resume)
-            .summary("Resume a queue, or a part of it"),
+            .summary("Resume a queue, a part of it, or a tenant"),
         ApiOperation::get("parked", &format!("{queue}/parked"), messages::parked)
             .summary("Parked messages, those that need an operator first"),
         ApiOperation::get("message", message, messages::show)

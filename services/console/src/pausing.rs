@@ -1,16 +1,17 @@
-//! The API's handlers for pausing and resuming a queue, a topic or a partition.
+//! The API's handlers for pausing and resuming a queue, a topic, a partition or a tenant.
 
 use axum::extract::{Path, State};
-use offramp_admin::PauseResult;
+use offramp_admin::{PauseResult, PauseTarget};
 use offramp_core::Scope;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::api::{ApiResult, QueuesState};
+use crate::failure::ApiError;
 use crate::input::{Body, QueuePath};
 use crate::queues::ActionResult;
 
-/// Without either field, the whole queue.
+/// Without any field, the whole queue.
 #[derive(Default, Deserialize, JsonSchema)]
 // Ignoring a misspelt field would pause or resume the whole queue.
 #[serde(deny_unknown_fields)]
@@ -18,11 +19,14 @@ use crate::queues::ActionResult;
 pub(crate) struct ScopeRequest {
     topic: Option<String>,
     partition: Option<u16>,
+    /// Not together with `topic` or `partition`.
+    tenant: Option<String>,
 }
 
-impl From<ScopeRequest> for Scope {
-    fn from(ScopeRequest { topic, partition }: ScopeRequest) -> Self {
-        Self { topic, partition: partition.map(i32::from) }
+impl ScopeRequest {
+    fn target(self) -> Result<PauseTarget, ApiError> {
+        let scope = Scope { topic: self.topic, partition: self.partition.map(i32::from) };
+        PauseTarget::new(scope, self.tenant).map_err(ApiError::bad_request)
     }
 }
 
@@ -32,7 +36,7 @@ pub(crate) async fn pause(
     Body(request): Body<ScopeRequest>,
 ) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let result = queue.admin.pause(&request.into()).await?;
+    let result = queue.admin.pause(&request.target()?).await?;
     Ok(queue.action_response(describe(&result, "is paused")))
 }
 
@@ -42,11 +46,12 @@ pub(crate) async fn resume(
     Body(request): Body<ScopeRequest>,
 ) -> ApiResult<ActionResult> {
     let queue = queues.get(&queue)?;
-    let result = queue.admin.resume(&request.into()).await?;
-    Ok(queue.action_response(describe(&result, "runs again")))
+    let result = queue.admin.resume(&request.target()?).await?;
+    let state = if result.was_not_paused { "was not paused" } else { "runs again" };
+    Ok(queue.action_response(describe(&result, state)))
 }
 
 fn describe(result: &PauseResult, state: &str) -> String {
     let warning = result.warning().map(|warning| format!("; {warning}"));
-    format!("{} {state}{}", result.scope, warning.unwrap_or_default())
+    format!("{} {state}{}", result.target, warning.unwrap_or_default())
 }

@@ -2,7 +2,7 @@
 
 import { ask, outdate, why } from "./api.js";
 import { h, icon } from "./dom.js";
-import { plural, sentence } from "./format.js";
+import { plural, sentence, tenantName } from "./format.js";
 
 /** @import { RedriveResult, Result } from "./types" */
 
@@ -12,20 +12,21 @@ let toastTimer = 0;
 /**
  * @param {string} queue
  * @param {boolean} isPaused
- * @param {{ topic?: string | undefined, partition?: number | undefined }} part of the queue
+ * @param {{ topic?: string | undefined, partition?: number | undefined, tenant?: string | undefined }} part of the queue
  */
-export function pauseButton(queue, isPaused, { topic, partition } = {}) {
+export function pauseButton(queue, isPaused, { topic, partition, tenant } = {}) {
   const [verb, effect] = isPaused
     ? ["Resume", "Workers start taking its messages again."]
     : ["Pause", "Running calls finish, and no new ones start on any worker until you resume."];
+  const place = [topic, partition].filter((part) => part !== undefined).join("/");
   const onclick = () =>
     confirm({
       verb,
-      title: `${verb} ${queue}?`,
-      subject: [topic, partition].filter((part) => part !== undefined).join("/"),
+      title: tenant === undefined ? `${verb} ${queue}?` : `${verb} this tenant of ${queue}?`,
+      subject: tenant === undefined ? place : tenantName(tenant),
       effect,
       path: `queues/${queue}/${verb.toLowerCase()}`,
-      body: { topic, partition },
+      body: { topic, partition, tenant },
     });
   return h("button", { type: "button", onclick }, icon(isPaused ? "play" : "pause"), verb);
 }

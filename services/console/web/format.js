@@ -72,6 +72,14 @@ export function sentence(text) {
 }
 
 /**
+ * A name that is empty, or has space around it, would not show without quotes.
+ * @param {string} name
+ */
+export function tenantName(name) {
+  return visible(name && name === name.trim() ? name : JSON.stringify(name));
+}
+
+/**
  * Spells out the characters that would hide or reorder the text around them.
  * @param {string} text
  */

@@ -10,7 +10,16 @@ import { link } from "./route.js";
 /** @import { Figure } from "./format.js" */
 /** @import { Queue } from "./types" */
 
-const FIGURES = ["#Unread", "#Set aside", "#Ready", "#Running", "#Parked", "#Dead", "#Waiting", "#Workers"];
+const FIGURES = [
+  "#Unread",
+  "#Set aside",
+  "#Ready",
+  "#Running",
+  "#Parked",
+  "#Dead",
+  "#Waiting",
+  "#Workers",
+];
 
 /** @param {Queue[]} queues */
 export function overview(queues) {
@@ -57,7 +66,14 @@ function row(queue) {
       sparkline(samples, { name: "done", colour: "good", values: done }),
       h("span", {}, rate(done.at(-1))),
     ),
-    ...[queue.unread, queue.set_aside, queue.ready, queue.running, queue.parked, queue.dead_total].map(figure),
+    ...[
+      queue.unread,
+      queue.set_aside,
+      queue.ready,
+      queue.running,
+      queue.parked,
+      queue.dead_total,
+    ].map(figure),
     h(wait ? "span" : "span.faint", {}, duration(wait)),
     figure(queue.workers),
   ];

@@ -39,6 +39,8 @@ const TITLES = {
   settings_differ: "The processes' settings differ",
   topic_recreated: "A topic was created anew",
   state_lost: "Redis lost the queue's state",
+  tenant_failing: "A tenant's calls fail",
+  tenant_busy: "A tenant's calls are refused",
   commit_held: "A message holds back the commit",
   paused: "Paused",
   rate_limited: "At the rate limit",
@@ -46,9 +48,9 @@ const TITLES = {
   staging_full: "The backlog waits in Kafka",
 };
 
-/** A command in a remedy, or the name of a setting. */
+/** A command in a remedy, which may end in a tenant's quoted name, or the name of a setting. */
 const CODE =
-  /(`[^`]+`|offramp [a-z](?:(?! to )[^,;])*|\b(?:queues|redis|kafka)\.[\w.-]*\w|\bmax_\w+|maxmemory[\w-]*)/;
+  /(`[^`]+`|offramp \w+ \S+ --tenant.*|offramp [a-z](?:(?! to )[^,;])*|\b(?:queues|redis|kafka)\.[\w.-]*\w|\bmax_\w+|maxmemory[\w-]*)/;
 
 let showsAll = false;
 
@@ -132,7 +134,7 @@ function card({ problem, queue, others }, namesQueues) {
   const remedy = sentence(problem.remedy).split(CODE);
   return h(
     `article.problem.${severity}`,
-    { "data-key": `${queue.name} ${code} ${place}`, "data-code": code },
+    { "data-key": `${queue.name} ${code} ${place} ${problem.tenant}`, "data-code": code },
     icon(severity),
     h(
       "div.words",
@@ -155,7 +157,9 @@ function card({ problem, queue, others }, namesQueues) {
         h(
           "span",
           {},
-          remedy.map((part, index) => (index % 2 ? h("code", {}, part.replaceAll("`", "")) : part)),
+          remedy.map((part, index) =>
+            index % 2 ? h("code", {}, part.replace(/^`(.*)`$/, "$1")) : part,
+          ),
         ),
       ),
     ),

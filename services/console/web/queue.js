@@ -10,6 +10,7 @@ import { lookedUp, parked } from "./messages.js";
 import { partitions } from "./partitions.js";
 import { badge, findings, problemList } from "./problems.js";
 import { go, link } from "./route.js";
+import { tenants } from "./tenants.js";
 
 /** @import { Figure } from "./format.js" */
 /** @import { QueueDetails, Queue } from "./types" */
@@ -17,6 +18,7 @@ import { go, link } from "./route.js";
 
 const VIEWS = new Map([
   ["partitions", partitions],
+  ["tenants", tenants],
   ["parked", parked],
   ["dead", dead],
   ["message", lookedUp],
@@ -56,6 +58,7 @@ export function queuePage(queue, { tab, query }) {
         { "aria-label": "Views" },
         tabLink("", "Activity"),
         tabLink("partitions", "Partitions"),
+        details?.has_tenants && tabLink("tenants", "Tenants", queue.tenant_count),
         tabLink("parked", "Parked", queue.parked),
         tabLink("dead", "Dead letters"),
       ),

@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod set_aside;
+mod tenants;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -42,6 +43,7 @@ pub fn all() -> Vec<FormatSample> {
         partitions(),
         checkpoint::all(),
         set_aside::all(),
+        tenants::all(),
         events(),
         operations(),
         payloads(),
@@ -104,7 +106,7 @@ fn unfinished() -> UnfinishedOffsets {
     }
 }
 
-fn batches() -> Vec<FormatSample> {
+fn index() -> BatchIndex {
     let entry = |offset, ordinal, key, due, priority| IndexEntry {
         offset,
         // The key hash must never change, or messages staged before an upgrade would lose their
@@ -115,7 +117,7 @@ fn batches() -> Vec<FormatSample> {
         ordinal,
         priority: Priority(priority),
     };
-    let index = BatchIndex {
+    BatchIndex {
         id: PAYLOAD,
         partition: partition(),
         epoch: Token(5),
@@ -130,7 +132,11 @@ fn batches() -> Vec<FormatSample> {
         tenants: TenantColumn::default(),
         invalid: [(2, Invalid::TooLarge { detail: String::new() })].into(),
         traces: [(1023, TRACE)].into(),
-    };
+    }
+}
+
+fn batches() -> Vec<FormatSample> {
+    let index = index();
     // A batch without a stored state is refunded this charge when it is freed, so the formula is
     // part of the format.
     let charge = BudgetCharge::fresh(&index);

@@ -23,7 +23,7 @@ const COLUMNS: [&str; 11] = [
 /// the chart of the rate.
 const OPTIONAL_COLUMNS: [&str; 6] = ["", "BLOCKED", "DONE", "WORKERS", "WAITING", "RUNNING"];
 
-type Cell = (String, Style);
+pub type Cell = (String, Style);
 
 /// How many messages a queue finished in each of the last seconds.
 #[derive(Default)]
@@ -126,12 +126,12 @@ fn level_cells(level: &PriorityStatus) -> Vec<Cell> {
 }
 
 /// What could not be measured is a question mark, never a zero.
-fn figure(number: Option<u64>) -> Cell {
+pub fn figure(number: Option<u64>) -> Cell {
     let style = if number.is_some_and(|number| number > 0) { PLAIN } else { DIM };
     (number.map_or_else(|| "?".to_owned(), count), style)
 }
 
-fn waiting(seconds: Option<f64>) -> Cell {
+pub fn waiting(seconds: Option<f64>) -> Cell {
     seconds.map_or(("-".to_owned(), DIM), |s| (roughly(Duration::from_secs_f64(s)), PLAIN))
 }
 

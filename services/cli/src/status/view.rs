@@ -1,4 +1,4 @@
-//! Lays out the text of `offramp status`: the problems and then the table, fitted to the terminal.
+//! Lays out the text of `offramp status`: the problems and then the tables, fitted to the terminal.
 
 use std::collections::HashMap;
 use std::io::{IsTerminal, stdout};
@@ -19,7 +19,7 @@ pub const GREEN: Style = AnsiColor::Green.on_default();
 pub struct StatusRenderer {
     /// Columns and rows, if it is a terminal.
     pub size: Option<(usize, usize)>,
-    has_colour: bool,
+    pub has_colour: bool,
 }
 
 impl StatusRenderer {
@@ -39,6 +39,7 @@ impl StatusRenderer {
     ) -> Vec<String> {
         let mut lines = self.problems(queues);
         lines.extend(self.table(queues, throughputs));
+        lines.extend(self.tenants(queues));
         lines
     }
 
@@ -57,6 +58,7 @@ impl StatusRenderer {
         let (mut problems, mut table) = (self.problems(queues), self.table(queues, throughputs));
         let room = height.saturating_sub(3).max(4);
         self.shorten(&mut problems, room.saturating_sub(table.len()).max(room / 2));
+        table.extend(self.tenants(queues));
         self.shorten(&mut table, room - problems.len());
         let note = self.paint(DIM, &format!("{clock}  Ctrl-C ends it"));
         let title = [format!("{}  {note}", self.paint(BOLD, "offramp status")), String::new()];
