@@ -73,6 +73,7 @@ fn names_in(text: &str) -> BTreeSet<&str> {
 fn prometheus_counts_what_happened_and_answers_every_query_of_the_dashboard() {
     let s = Scenario::with_partitions(2);
     use_priorities(&s);
+    s.set("tenant", json!({ "field": "header:tenant", "overrides": { "acme": { "weight": 2 } } }));
     let is_busy = AtomicBool::new(true);
     s.handler.reply(move |call| match (call.number(), call.attempt()) {
         (0..3, 1) => Reply::status(500),

@@ -67,7 +67,7 @@ pub use progress::{
 pub use report::{Outcome, Report};
 pub use retry_state::{Disposition, Reason, RetryState};
 pub use run::{DeadLetterInfo, Lane, LaneFronts, Run, RunEntry, RunHeader, RunOrder};
-pub use scaling::{Autoscaler, DesiredCounts, DesiredReplicas, QueueLoad, ScalePolicy};
+pub use scaling::{Autoscaler, DesiredCounts, DesiredReplicas, QueueLoad, ScalePolicy, TenantLoad};
 pub use scheduler::{
     BatchCopy, ClaimLimits, Decisions, MessageView, Recall, Scheduler, SchedulerSettings, Snapshot,
     WaitSpan,

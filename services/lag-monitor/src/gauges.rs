@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use offramp_admin::Survey;
+use offramp_admin::{Survey, reported_tenants};
 use offramp_config::Queue;
 use offramp_protocol::Scale;
+use offramp_protocol::status::TenantStatus;
 use offramp_runtime::Metrics;
 
 /// A metric's name and its help text.
@@ -28,6 +29,13 @@ const INDEX_BYTES: Metric = ("index_bytes", "Bytes in Redis that count against m
 const MAX_STAGED: Metric = ("max_staged_bytes", "The setting max_staged");
 const MAX_PARKED: Metric = ("max_parked_bytes", "The setting max_parked");
 const MAX_INDEX: Metric = ("max_index_bytes", "The setting max_index; 0 under at-most-once");
+const TENANTS: Metric = ("tenants", "Tenants that have unfinished messages");
+const BACKED_OFF: Metric = ("tenants_backed_off", "Those of them whose calls fail or are refused");
+const TENANT_WAITING: Metric = ("tenant_waiting", "A tenant's messages that wait for their turn");
+const TENANT_RUNNING: Metric = ("tenant_running", "A tenant's messages that a worker has claimed");
+const TENANT_PARKED: Metric = ("tenant_parked", "A tenant's messages that are parked");
+const TENANT_AGE: Metric =
+    ("tenant_oldest_wait_seconds", "How long a tenant's oldest waiting message has been staged");
 const COMMIT_LAG: Metric = ("commit_lag", "End offsets minus commits, as Kafka's lag tools see it");
 const WORKERS: Metric = ("workers", "Workers that Redis has heard from");
 const DESIRED: Metric = ("desired_replicas", "Replicas that the lag monitor asks for");
@@ -79,6 +87,20 @@ impl Gauges {
         add(INDEX_BYTES, &[], status.index_bytes as f64);
         add(MAX_INDEX, &[], self.queue.limits().index as f64);
         add(WORKERS, &[], status.workers as f64);
+        if let Some(tenancy) = &self.queue.tenant {
+            add(TENANTS, &[], status.tenant_count as f64);
+            add(BACKED_OFF, &[], status.tenants_backed_off as f64);
+            let (reported, without_work) = (reported_tenants(redis), TenantStatus::default());
+            // Names from records would make the number of series unbounded.
+            for name in tenancy.rules.overrides.keys() {
+                let tenant = reported.iter().find(|of| of.name == *name).unwrap_or(&without_work);
+                let labels = [("tenant", name.as_str())];
+                add(TENANT_WAITING, &labels, tenant.waiting as f64);
+                add(TENANT_RUNNING, &labels, tenant.running as f64);
+                add(TENANT_PARKED, &labels, tenant.parked as f64);
+                add(TENANT_AGE, &labels, tenant.oldest_wait_seconds.unwrap_or(0.0));
+            }
+        }
         for scale in scales {
             add(DESIRED, &[("service", &scale.service)], scale.desired.into());
         }

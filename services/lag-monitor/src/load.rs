@@ -1,11 +1,12 @@
 //! Converts a queue's settings and the lag monitor's measurements into the inputs of the scaling
 //! rule in `offramp_core`.
 
-use offramp_admin::Survey;
+use offramp_admin::{Survey, reported_tenants};
 use offramp_config::Queue;
-use offramp_core::{Budget, QueueLoad, ScalePolicy};
+use offramp_core::{Budget, QueueLoad, ScalePolicy, TenantLoad};
 use offramp_kafka::Error;
 use offramp_protocol::Code;
+use offramp_protocol::status::HeldBackBy;
 use offramp_runtime::Service;
 
 pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
@@ -21,7 +22,8 @@ pub(crate) fn policy(queue: &Queue) -> ScalePolicy {
     }
 }
 
-pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Survey) -> QueueLoad {
+pub(crate) fn from_survey(queue: &Queue, survey: &Survey) -> QueueLoad {
+    let Survey { redis, kafka, status } = survey;
     let replicas = |service: Service| {
         saturating_u32(
             redis.processes.iter().filter(|process| process.service == service.name()).count(),
@@ -57,7 +59,29 @@ pub(crate) fn from_survey(queue: &Queue, Survey { redis, kafka, status }: &Surve
         staging_full,
         parked_full: has_problem(Code::ParkedFull)
             || (has_problem(Code::IndexFull) && status.set_aside_runnable() == 0),
+        tenants: tenant_load(queue, survey),
     }
+}
+
+fn tenant_load(queue: &Queue, Survey { redis, .. }: &Survey) -> Option<TenantLoad> {
+    let (summary, rules) = (redis.live.summary.tenants.as_ref()?, &queue.tenant.as_ref()?.rules);
+    let mut load = TenantLoad {
+        usable_slots: summary.usable_slots,
+        all_backed_off: summary.count > 0 && summary.backed_off >= summary.count,
+        ..TenantLoad::default()
+    };
+    for tenant in reported_tenants(redis) {
+        let limits = rules.limits_of(&tenant.name);
+        match (tenant.held_back, limits.concurrency, limits.rate_limit) {
+            (None, ..) => {}
+            (Some(HeldBackBy::SlowCalls), ..) => load.keeps_slots_free = true,
+            (Some(HeldBackBy::Concurrency), Some(cap), _) => load.limited_slots += u64::from(cap),
+            (Some(HeldBackBy::RateLimit), _, Some(rate)) => load.limited_rate += rate,
+            (Some(_), ..) => load.limited_slots += tenant.running,
+        }
+        load.limited += if tenant.is_limited() { tenant.waiting } else { 0 };
+    }
+    Some(load)
 }
 
 fn saturating_u32(number: usize) -> u32 {

@@ -34,10 +34,11 @@ pub(super) struct LoadSample {
 
 impl LoadSample {
     /// A running total of the attempts that have become due. Retries and delayed messages count as
-    /// arriving when their wait ends.
+    /// arriving when their wait ends, and those of a tenant that is held back when they run.
     pub fn arrived(&self) -> u64 {
         let QueueLoad { totals, ready, running, blocked, set_aside, .. } = self.load;
-        totals.handled + self.unread + set_aside + ready + running + blocked
+        let waiting = (set_aside + ready + blocked).saturating_sub(self.load.limited());
+        totals.handled + self.unread + waiting + running
     }
 }
 
@@ -77,7 +78,8 @@ impl LoadHistory {
             None => {}
         }
         let slots = u64::from(load.workers) * u64::from(concurrency);
-        let is_stalled = !has_moved && slots > 0 && load.running >= slots;
+        let is_full = load.running >= slots || load.tenants.is_some_and(|of| of.keeps_slots_free);
+        let is_stalled = !has_moved && slots > 0 && is_full;
         self.stalled = is_stalled.then(|| self.stalled.unwrap_or(now));
 
         self.samples.push_back(LoadSample { load: *load, unread });

@@ -58,6 +58,30 @@ pub struct QueueLoad {
     pub staging_full: bool,
     /// Parked messages have used up the budgets, so more workers would not help with the unread records.
     pub parked_full: bool,
+    /// `None` if the queue has no tenants.
+    pub tenants: Option<TenantLoad>,
+}
+
+/// What the tenants' limits leave of a queue's load.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TenantLoad {
+    /// How many calls the messages that have been read could have open at once.
+    pub usable_slots: u64,
+    /// The waiting messages of the tenants that a cap, a rate limit or backing off holds back.
+    pub limited: u64,
+    /// What those tenants may use: so many slots, and so many attempts a second besides.
+    pub limited_slots: u64,
+    pub limited_rate: f64,
+    /// Every tenant with work is backed off.
+    pub all_backed_off: bool,
+    /// Slow calls have all the slots that they may have, and the rest are kept for other tenants.
+    pub keeps_slots_free: bool,
+}
+
+impl QueueLoad {
+    fn limited(&self) -> u64 {
+        self.tenants.map_or(0, |tenants| tenants.limited)
+    }
 }
 
 /// The replicas that one service should have.

@@ -44,9 +44,14 @@ impl WorkerRule {
         };
 
         let (arriving, limit) = (history.rate(LoadSample::arrived), policy.rate_limit);
+        let (limited, tenants) = (load.limited().min(waiting), load.tenants.unwrap_or_default());
+        let allowed = tenants.limited_slots as f64 / seconds.max(1e-9) + tenants.limited_rate;
+        // What limited tenants get to run is part of the arrival rate, so it is not added to that.
+        let rate_to_drain_in = |time: f64| {
+            arriving.max(allowed.min(limited as f64 / time)) + (waiting - limited) as f64 / time
+        };
         let to_drain_in = |time: f64| {
-            let rate = arriving + waiting as f64 / time;
-            for_slots(seconds * rate.min(limit.unwrap_or(f64::INFINITY)))
+            for_slots(seconds * rate_to_drain_in(time).min(limit.unwrap_or(f64::INFINITY)))
         };
         let drain_within = policy.drain_within.as_secs_f64();
         let (mut replicas, mut kept) = (to_drain_in(drain_within), 0);
@@ -61,11 +66,15 @@ impl WorkerRule {
         if arriving >= 0.05 {
             reason += &format!(", {} arriving", per_second(arriving));
         }
-        if let Some(limit) = limit.filter(|&limit| arriving + waiting as f64 / drain_within > limit)
-        {
+        if let Some(limit) = limit.filter(|&limit| rate_to_drain_in(drain_within) > limit) {
             reason += &format!("; the rate limit is {}", per_second(limit));
         }
-        let max_parallel_calls = max_parallel_calls(policy.order, load, unread);
+        if limited > 0 {
+            reason += &format!("; {} are of tenants that are held back", count(limited));
+        }
+        // Unread records add nothing: they are read within moments, unless there is no room.
+        let usable = load.tenants.map_or(u64::MAX, |tenants| tenants.usable_slots);
+        let max_parallel_calls = max_parallel_calls(policy.order, load, unread).min(usable);
         let most = for_slots(max_parallel_calls as f64);
         if most < replicas {
             replicas = most;
@@ -76,9 +85,10 @@ impl WorkerRule {
         let long_calls = if seconds >= 1.0 { load.running } else { 0 };
         let in_use = (seconds * flow * HEADROOM).max(long_calls as f64);
         replicas = replicas.max(for_slots(in_use).min(last));
-        if (load.handler_down || history.refused_share() > MAX_BUSY_SHARE)
-            && replicas > load.workers
-        {
+        // One tenant's refusals say nothing of what the handler would take of the others.
+        let is_busy = history.refused_share() > MAX_BUSY_SHARE
+            && load.tenants.is_none_or(|tenants| tenants.all_backed_off);
+        if (load.handler_down || is_busy) && replicas > load.workers {
             (replicas, kept) = (load.workers.min(last), 0);
             reason += "; the handler is busy, so more workers would not help";
         }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Autoscaler, DesiredCounts, DesiredReplicas, Order, QueueLoad, ScalePolicy, Timestamp,
+    Autoscaler, DesiredCounts, DesiredReplicas, Order, QueueLoad, ScalePolicy, TenantLoad,
+    Timestamp,
 };
 
 /// A queue whose handler has taken 200 ms for each of a million messages, with one worker.
@@ -136,6 +137,76 @@ fn a_handler_that_turns_half_its_calls_away_gets_no_more() {
     queue.load.totals.handled += 80;
     let decision = queue.workers();
     assert!(decision.desired == 1 && decision.reason.contains("busy"), "{decision:?}");
+}
+
+/// The load of a tenant that is held back with a million messages, beside so many of others.
+fn beside_limited(others: u64, limited_slots: u64, limited_rate: f64) -> impl Fn(&mut QueueLoad) {
+    move |load| {
+        let (limited, slots) = (1_000_000, limited_slots + (limited_rate * 0.2) as u64);
+        (load.ready, load.set_aside) = (others, limited);
+        load.tenants = Some(TenantLoad {
+            usable_slots: slots + others,
+            limited,
+            limited_slots,
+            limited_rate,
+            ..TenantLoad::default()
+        });
+    }
+}
+
+#[test]
+fn a_tenant_that_is_held_back_gets_the_workers_that_it_can_use() {
+    let desired =
+        |others, slots, rate| first_decision(policy(), beside_limited(others, slots, rate)).desired;
+    assert_eq!([desired(0, 2, 0.0), desired(0, 100, 0.0), desired(0, 0, 300.0)], [1, 4, 2]);
+    // Others could fill 150 workers for a moment, but need only half of one.
+    assert_eq!(desired(4800, 2, 0.0), 1);
+    assert_eq!(desired(96_000, 100, 0.0), 14);
+    let reason = first_decision(policy(), beside_limited(0, 2, 0.0)).reason;
+    assert!(reason.contains("1,000,000 are of tenants that are held back"), "{reason}");
+}
+
+#[test]
+fn a_flood_that_arrives_for_a_capped_tenant_asks_for_no_workers() {
+    let mut queue = MeasuredQueue::new(policy());
+    beside_limited(4000, 2, 0.0)(&mut queue.load);
+    for _ in 0..100 {
+        queue.load.set_aside += 50_000;
+        queue.load.tenants.as_mut().unwrap().limited += 50_000;
+        queue.finish(10);
+        assert_eq!(queue.workers().desired, 1);
+    }
+}
+
+#[test]
+fn the_limits_of_tenants_that_are_not_listed_bound_the_workers_too() {
+    let decision = first_decision(policy(), |load| {
+        (load.unread, load.ready) = (Some(1_000_000), 1_000_000);
+        load.tenants = Some(TenantLoad { usable_slots: 100, ..TenantLoad::default() });
+    });
+    assert!(decision.desired == 4 && decision.reason.contains("only 100 can run"), "{decision:?}");
+}
+
+#[test]
+fn refusals_stop_the_scaling_only_if_every_tenant_is_backed_off() {
+    for (all_backed_off, desired) in [(false, 6), (true, 1)] {
+        let mut queue = MeasuredQueue::new(policy());
+        queue.tick();
+        beside_limited(96_000, 1, 0.0)(&mut queue.load);
+        queue.load.tenants.as_mut().unwrap().all_backed_off = all_backed_off;
+        queue.finish(8000);
+        queue.load.totals.handled += 8000;
+        assert_eq!(queue.workers().desired, desired);
+    }
+}
+
+#[test]
+fn long_jobs_of_a_tenant_get_workers_although_a_slot_is_kept_free() {
+    let mut queue = MeasuredQueue::new(policy());
+    (queue.load.totals, queue.load.running, queue.load.ready) = (Default::default(), 30, 290);
+    queue.load.tenants =
+        Some(TenantLoad { usable_slots: 320, keeps_slots_free: true, ..TenantLoad::default() });
+    assert_eq!(queue.workers_after(120), 10);
 }
 
 #[test]
