@@ -45,6 +45,7 @@ fn the_demo_shows_its_story_and_cleans_up_on_ctrl_c() {
         "now holds 1 dead letter",
         "the reminder arrives after",
         "older newsletters",
+        "bakery's arrives after",
         "NATS     workers 0 → 1",
         "stopped worker process",
         "→ 0: nothing is waiting",
@@ -56,6 +57,7 @@ fn the_demo_shows_its_story_and_cleans_up_on_ctrl_c() {
         |text: &str| shown.split_once(text).unwrap().1.split(' ').next().unwrap().replace(',', "");
     assert!(after("the reminder arrives after ").parse::<f64>().unwrap() >= 3.0, "{shown}");
     assert!(after("ahead of ").parse::<u64>().unwrap() > 0, "{shown}");
+    assert!(after(", before ").parse::<u64>().unwrap() > 1000, "{shown}");
     assert!(shown.contains("●●"), "no second worker came:\n{shown}");
     demo.process.interrupt();
     demo.process.wait().assert_code(0);

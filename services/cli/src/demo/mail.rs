@@ -4,6 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+/// The tenant that floods the queue, and those that send a little.
+pub const NOISY_SHOP: &str = "megastore";
+pub const QUIET_SHOPS: [&str; 3] = ["bakery", "florist", "bookshop"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum MailKind {

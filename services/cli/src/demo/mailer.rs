@@ -15,7 +15,7 @@ use offramp_admin::count;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use super::mail::{Mail, MailKind};
+use super::mail::{Mail, MailKind, NOISY_SHOP};
 use super::printer::{DemoPrinter, EventTag, time};
 use crate::output::printable;
 
@@ -26,7 +26,7 @@ const FAILURES: u32 = 2;
 pub struct Mailer {
     printer: DemoPrinter,
     sent: watch::Sender<u64>,
-    /// Newsletters that Kafka has confirmed, and those that have reached the handler.
+    /// The noisy shop's newsletters that Kafka has confirmed, and those that have reached the handler.
     pub newsletters_produced: AtomicU64,
     newsletters_seen: AtomicU64,
 }
@@ -52,8 +52,12 @@ impl Mailer {
     }
 
     /// Prints what is notable about a mail, and returns an error response if the mail is to fail.
-    fn refuse(&self, mail: &Mail, attempt: u32, place: &str) -> Option<Response> {
+    fn refuse(&self, mail: &Mail, shop: &str, attempt: u32, place: &str) -> Option<Response> {
         let (printer, age, to) = (&self.printer, time(mail.age()), printable(&mail.to));
+        let passed = || {
+            let produced = self.newsletters_produced.load(Relaxed);
+            count(produced.saturating_sub(self.newsletters_seen.load(Relaxed)))
+        };
         match mail.kind {
             _ if !to.contains('@') => {
                 printer.event(
@@ -78,11 +82,16 @@ impl Mailer {
                     .event(EventTag::Delay, format!("{place}: the reminder arrives after {age}"));
             }
             MailKind::PasswordReset => {
-                let produced = self.newsletters_produced.load(Relaxed);
-                let passed = count(produced.saturating_sub(self.newsletters_seen.load(Relaxed)));
+                let passed = passed();
                 let text =
                     format!("{place}: arrives after {age}, ahead of {passed} older newsletters");
                 printer.event(EventTag::Urgent, text);
+            }
+            MailKind::Newsletter if shop != NOISY_SHOP => {
+                let passed = passed();
+                let text =
+                    format!("{shop}'s arrives after {age}, before {passed} of {NOISY_SHOP}'s");
+                printer.event(EventTag::Tenant, text);
             }
             MailKind::Newsletter if attempt == 1 => _ = self.newsletters_seen.fetch_add(1, Relaxed),
             MailKind::Newsletter | MailKind::Receipt | MailKind::Welcome => {}
@@ -97,7 +106,7 @@ async fn send(State(mailer): State<Arc<Mailer>>, headers: HeaderMap, body: Bytes
     match serde_json::from_slice::<Mail>(&body) {
         Ok(mail) => {
             let attempt = header("offramp-attempt").parse().unwrap_or(1);
-            if let Some(refusal) = mailer.refuse(&mail, attempt, &place) {
+            if let Some(refusal) = mailer.refuse(&mail, header("offramp-tenant"), attempt, &place) {
                 return refusal;
             }
         }

@@ -24,6 +24,7 @@ const CYAN: &str = "36";
 pub enum EventTag {
     Produce,
     Urgent,
+    Tenant,
     Failed,
     Retry,
     Dead,
@@ -66,6 +67,7 @@ impl DemoPrinter {
         let (name, colour) = match tag {
             EventTag::Produce => ("produce", BOLD),
             EventTag::Urgent => ("urgent", "1;35"),
+            EventTag::Tenant => ("tenant", "1;35"),
             EventTag::Failed => ("failure", "1;33"),
             EventTag::Retry => ("retry", "1;32"),
             EventTag::Dead => ("dead", "1;31"),

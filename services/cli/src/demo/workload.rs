@@ -11,7 +11,7 @@ use offramp_protocol::status::QueueStatus;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::mail::{Mail, MailKind};
+use super::mail::{Mail, MailKind, NOISY_SHOP, QUIET_SHOPS};
 use super::mailer::Mailer;
 use super::printer::{DemoPrinter, EventTag};
 use super::{PARTITIONS, QUEUE};
@@ -64,7 +64,8 @@ impl Workload<'_> {
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         for number in 0_u64.. {
             tick.tick().await;
-            self.produce(MailKind::Receipt, &address(number), number, &[]).await?.await?;
+            let headers = [("shop", QUIET_SHOPS[number as usize % QUIET_SHOPS.len()])];
+            self.produce(MailKind::Receipt, &address(number), number, &headers).await?.await?;
         }
         Ok(())
     }
@@ -87,11 +88,11 @@ impl Workload<'_> {
         size: u64,
         status: &mut watch::Receiver<QueueStatus>,
     ) -> anyhow::Result<()> {
-        self.printer.heading("\nA burst brings more workers, and urgent mail overtakes it");
+        self.printer.heading("\nOne shop's burst brings more workers, and holds up no one else");
         let sent = self.mailer.sent();
         let mut confirmations = Vec::new();
         for number in 0..size {
-            let headers = [("priority", "low")];
+            let headers = [("priority", "low"), ("shop", NOISY_SHOP)];
             confirmations.push(
                 self.produce(MailKind::Newsletter, &address(number), number, &headers).await?,
             );
@@ -100,7 +101,8 @@ impl Workload<'_> {
             confirmation.await?;
         }
         self.mailer.newsletters_produced.fetch_add(size, Relaxed);
-        self.printer.event(EventTag::Produce, format!("{} newsletters, priority low", count(size)));
+        let text = format!("{} newsletters of the tenant {NOISY_SHOP}, priority low", count(size));
+        self.printer.event(EventTag::Produce, text);
 
         for (number, after) in [(0, size / 30), (1, size / 3)] {
             self.mailer.await_sent(sent + after).await;
@@ -112,6 +114,13 @@ impl Workload<'_> {
             self.produce(MailKind::PasswordReset, &address(number), number, &headers)
                 .await?
                 .await?;
+
+            self.mailer.await_sent(sent + after + size / 10).await;
+            let shop = QUIET_SHOPS[number as usize];
+            let text = format!("a newsletter of the tenant {shop}, also priority low");
+            self.printer.event(EventTag::Produce, text);
+            let headers = [("priority", "low"), ("shop", shop)];
+            self.produce(MailKind::Newsletter, &address(number), number, &headers).await?.await?;
         }
         self.mailer.await_sent(sent + size).await;
         let few = u64::from(RECEIPTS_PER_SECOND);
