@@ -15,7 +15,7 @@ fn scatter(s: &Scenario, count: u64) {
 
 /// Runs `pause` or `resume`, which must say nothing of a change that Kafka lacks.
 #[track_caller]
-fn decide(s: &Scenario, verb: &str, scope: &[&str]) {
+pub fn decide(s: &Scenario, verb: &str, scope: &[&str]) {
     s.until(&format!("a {verb} that Kafka has"), || {
         let output = s.offramp(&[&[verb, QUEUE], scope].concat());
         !output.assert_code(0).text().contains("Kafka does not have")

@@ -7,6 +7,7 @@ use offramp_tests::{Browser, Handler, Kafka, Record, Reply, Scenario, web};
 use crate::common::park_failures;
 use crate::console::{await_console, console_port};
 use crate::set_aside::{due_tomorrow, small_budgets};
+use crate::tenant_visibility::{produce_for, with_tenants};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>bold</b>";
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -193,4 +194,38 @@ fn it_shows_what_is_set_aside_and_names_a_full_index() {
     browser.await_text(".problem", "Too much is set aside");
     browser.click(".queues a", "jobs");
     browser.await_text("[data-stage='Set aside']", "set aside in Kafka");
+}
+
+#[test]
+fn it_lists_tenants_as_text_and_pauses_one() {
+    let s = with_tenants();
+    let (port, name) = (console_port(&s), format!("{MARKUP}, `a`"));
+    s.set("retry.max_attempts", 1000);
+    s.handler.reply(|_| Reply::status(500).body(MARKUP));
+    produce_for(&s, &name, 0..50);
+    s.run();
+    await_console(&s, port);
+    let browser = Browser::new();
+    browser.open(&format!("http://127.0.0.1:{port}/#/jobs"));
+    browser.await_text(".problem", "A tenant's calls fail");
+    browser.click(".tabs a", "Tenants");
+    let row = browser.await_text(".tenants tbody tr", "Failing");
+    assert!(row.matches(MARKUP).count() == 2 && browser.texts("main img").is_empty(), "{row}");
+
+    browser.click(".tenants button", "Pause");
+    browser.await_text("dialog .subject", &name);
+    browser.click("dialog button", "Pause");
+    browser.await_text(".tenants tbody tr", "Paused");
+    browser.await_text(".remedy code", &format!("offramp resume jobs --tenant '{name}'"));
+    assert!(!s.status().paused);
+
+    browser.become_dark_phone();
+    assert_eq!(browser.script("return document.documentElement.scrollWidth"), 360);
+    s.handler.reply(|_| Reply::ok());
+    browser.click(".problem button", "Resume");
+    browser.await_text("dialog .subject", &name);
+    browser.click("dialog button", "Resume");
+    browser.await_text(".blank", "No tenant has work");
+    s.handler.assert_each_succeeded_once(0..50);
+    browser.assert_no_script_errors();
 }

@@ -69,6 +69,7 @@ mod settling;
 mod shutdown;
 mod snapshots;
 mod sources;
+mod tenant_visibility;
 mod traces;
 mod truncation;
 mod upgrades;

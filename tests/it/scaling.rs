@@ -10,7 +10,7 @@ use crate::common::{park_failures, seconds};
 use crate::set_aside::{due_tomorrow, others, small_budgets};
 
 /// A queue that may go down to no workers, and soon.
-fn elastic(s: &Scenario) -> Nats {
+pub fn elastic(s: &Scenario) -> Nats {
     let nats = Nats::new(&[]);
     s.config.set("nats.url", nats.url());
     s.set("scale", json!({ "min": 0, "max": 3, "drain_within": "2s", "cooldown": "2s" }));
@@ -18,7 +18,7 @@ fn elastic(s: &Scenario) -> Nats {
 }
 
 /// The value of the one series that starts like this, if there is one.
-fn gauge(port: u16, series: &str) -> Option<f64> {
+pub fn gauge(port: u16, series: &str) -> Option<f64> {
     let mut page = String::new();
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();

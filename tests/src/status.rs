@@ -32,6 +32,8 @@ pub struct QueueStatus {
     pub parked_bytes: u64,
     pub unknown_priority_total: u64,
     pub priorities: Vec<PriorityStatus>,
+    #[serde(default)]
+    pub tenants: Vec<TenantStatus>,
     pub problems: Vec<Problem>,
     pub partitions: Vec<PartitionStatus>,
     /// The fields that have no name here.
@@ -47,6 +49,17 @@ pub struct PriorityStatus {
     pub blocked: u64,
     pub parked: u64,
     pub oldest_ready_age_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub waiting: u64,
+    pub running: u64,
+    pub parked: u64,
+    pub oldest_wait_seconds: Option<f64>,
+    pub held_back: Option<String>,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -91,6 +104,10 @@ impl QueueStatus {
     pub fn priority(&self, name: &str) -> &PriorityStatus {
         let priority = self.priorities.iter().find(|priority| priority.name == name);
         priority.unwrap_or_else(|| panic!("the status has no priority {name}"))
+    }
+
+    pub fn tenant(&self, name: &str) -> Option<&TenantStatus> {
+        self.tenants.iter().find(|tenant| tenant.name == name)
     }
 
     /// Whether nothing is unread or unfinished.
