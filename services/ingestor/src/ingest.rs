@@ -99,7 +99,7 @@ impl PassResult {
 struct Pass<'a, 'b> {
     context: &'a mut ReadContext<'b>,
     partition: &'a Partition,
-    intake: Intake,
+    intake: Intake<'b>,
     of_topic: Priority,
     /// The least urgent account of what it has staged.
     account: Priority,
@@ -289,7 +289,7 @@ impl PartitionIngest {
         (budget, hints): (&Budget, &Hints),
         after_stop: bool,
         now: Timestamp,
-    ) -> Intake {
+    ) -> Intake<'static> {
         let hints = hints.of(&self.partition, self.cursor.epoch);
         Intake::new(
             budget,
@@ -301,7 +301,7 @@ impl PartitionIngest {
 }
 
 impl<'a, 'b> Pass<'a, 'b> {
-    fn new(context: &'a mut ReadContext<'b>, partition: &'a Partition, intake: Intake) -> Self {
+    fn new(context: &'a mut ReadContext<'b>, partition: &'a Partition, intake: Intake<'b>) -> Self {
         let of_topic = context.queue.rules.of_topic(&partition.topic);
         Self {
             context,
