@@ -70,6 +70,7 @@ mod settling;
 mod shutdown;
 mod snapshots;
 mod sources;
+mod tenant_visibility;
 mod tenants;
 mod traces;
 mod truncation;
