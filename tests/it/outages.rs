@@ -52,10 +52,12 @@ fn a_kafka_that_is_down_at_the_start_is_named() {
 fn staged_work_goes_on_while_kafka_is_down() {
     let s = Scenario::builder().kafka(Kafka::private(&[])).build();
     let gate = s.handler.hold(|call| call.number() >= 50);
-    s.produce(0..200);
+    s.produce(0..50);
     s.run();
+    // Calls that are held could otherwise take the slots before the last of these has started.
     s.await_committed(0, 50);
-    s.await_status("nothing unread", |queue| queue.unread == Some(0));
+    s.produce(50..200);
+    s.await_status("the rest staged", |queue| queue.ready + queue.running == 150);
     s.kafka.stop();
 
     gate.open();
