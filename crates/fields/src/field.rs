@@ -183,6 +183,7 @@ mod tests {
         for (value, reason) in [
             (&b"hunter2"[..], "the value is not JSON: expected value"),
             (b"", "the value is not JSON"),
+            (br#""{\"a\": \"hunter2\"}""#, "but one string"),
             (br#"{"a": "hunter2", "b"#, "the value is not JSON: EOF"),
             (br#"{"a": 1} hunter2"#, "the value is not JSON: trailing"),
             (b"{\"a\": \"hunter2\xe9\"}", "not valid UTF-8"),

@@ -44,20 +44,26 @@ impl Pointer {
         // A schema registry's serializers write a zero and the schema's id first.
         let bytes = if let [0, _, _, _, _, json @ ..] = bytes { json } else { bytes };
         let found = match offramp_core::text::decode(bytes) {
-            Ok(Cow::Borrowed(json)) => self.find_in(json).map(|found| found.map(Cow::from)),
-            Ok(Cow::Owned(json)) => self.find_in(&json).map(|of| of.map(|of| of.to_owned().into())),
+            Ok(Cow::Borrowed(json)) => self.find_in(part, json)?.map(Cow::from),
+            Ok(Cow::Owned(json)) => self.find_in(part, &json)?.map(|of| of.to_owned().into()),
             Err(error) => return Err(Unreadable::JsonNotText(part, error)),
         };
-        Ok(found.map_err(|error| Unreadable::NotJson(part, error))?.map(Value::Json))
+        Ok(found.map(Value::Json))
     }
 
     /// It reads to the end, so that it agrees with a handler's parser: JSON that is cut short is
     /// refused, and of two equal names the last counts.
-    fn find_in<'a>(&self, json: &'a str) -> serde_json::Result<Option<&'a str>> {
+    fn find_in<'a>(&self, part: Part, json: &'a str) -> Result<Option<&'a str>, Unreadable> {
         let mut reader = serde_json::Deserializer::from_str(json);
-        let found = Path(&self.steps).deserialize(&mut reader)?;
-        reader.end()?;
-        Ok(found)
+        let found = Path(&self.steps).deserialize(&mut reader);
+        match found.and_then(|found| reader.end().map(|()| found)) {
+            Err(error) => Err(Unreadable::NotJson(part, error)),
+            // JSON that was encoded twice is one string, and would otherwise just lack every field.
+            Ok(None) if !json.trim_ascii_start().starts_with(['{', '[', 'n']) => {
+                Err(Unreadable::WithoutFields(part))
+            }
+            Ok(found) => Ok(found),
+        }
     }
 }
 
@@ -194,8 +200,10 @@ mod tests {
         fn it_finds_what_a_full_parser_finds(json in json(), steps in prop::collection::vec(NAME, 1..3)) {
             let escaped = |step: &String| format!("/{}", step.replace('~', "~0").replace('/', "~1"));
             let (pointer, text) = (String::from_iter(steps.iter().map(escaped)), format!("{json:#}"));
-            let found = Pointer::parse(&pointer).unwrap().find_in(&text).unwrap();
-            let found = found.map(|found| found.parse::<Json>().unwrap());
+            let found = Pointer::parse(&pointer).unwrap().find_in(Part::Value, &text);
+            let is_single = json.is_string() || json.is_number() || json.is_boolean();
+            prop_assert_eq!(found.is_err(), is_single);
+            let found = found.unwrap_or_default().map(|found| found.parse::<Json>().unwrap());
             prop_assert_eq!(found.as_ref(), json.pointer(&pointer));
         }
     }

@@ -10,6 +10,8 @@ pub enum Unreadable {
     NotJson(Part, serde_json::Error),
     #[error("the {0} is not JSON: {1}")]
     JsonNotText(Part, InvalidText),
+    #[error("the {0} is not JSON with fields, but one string, number or boolean")]
+    WithoutFields(Part),
     #[error("it is not valid UTF-8")]
     NotText,
     #[error("it has an escape that stands for no character")]
