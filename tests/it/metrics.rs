@@ -105,12 +105,14 @@ fn prometheus_counts_what_happened_and_answers_every_query_of_the_dashboard() {
 
     s.produce_with(0..90, |record| record.priority("low"));
     s.produce_with(90..100, |record| record.priority("high"));
-    s.produce_with(100..102, |record| record.priority("no such level"));
+    s.produce_with(100..101, |record| record.priority("no such level"));
+    s.produce_with(101..102, |record| record.header("priority", b"\xff\xfe\xfd"));
     s.await_drained();
     for (query, value) in [
         (r#"sum(offramp_ingested_total{queue="jobs",priority="low"})"#, 90),
         (r#"sum(offramp_ingested_total{priority="normal"})"#, 2),
-        ("sum(offramp_unknown_priorities_total)", 2),
+        ("sum(offramp_unknown_priorities_total)", 1),
+        ("sum(offramp_unreadable_fields_total)", 1),
         ("sum(offramp_unread_seconds_count)", 102),
         ("sum(offramp_ingestor_partitions)", 2),
         (r#"sum(offramp_attempts_total{outcome="done",priority="high"})"#, 10),

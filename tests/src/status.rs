@@ -31,6 +31,8 @@ pub struct QueueStatus {
     pub staged_bytes: u64,
     pub parked_bytes: u64,
     pub unknown_priority_total: u64,
+    #[serde(default)]
+    pub unreadable_field_total: u64,
     pub priorities: Vec<PriorityStatus>,
     pub problems: Vec<Problem>,
     pub partitions: Vec<PartitionStatus>,

@@ -47,6 +47,8 @@ pub(crate) fn diagnose(
     found.problems.extend(crate::order_problems::find(queue, redis, status));
     found.problems.extend(crate::pause::problems(&queue.name, redis));
     found.problems.extend(crate::upgrade::problem(redis));
+    let unreadable = &redis.live.summary.unreadable;
+    found.problems.extend(crate::unreadable_fields::problem(&queue.name, unreadable, redis.now));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {
         (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))

@@ -18,6 +18,7 @@ mod status;
 mod status_report;
 mod superseded;
 mod transactions;
+mod unreadable_fields;
 mod upgrade;
 mod words;
 

@@ -180,6 +180,7 @@ impl Admin {
             dead_total: totals.dead,
             failed_total: totals.failed,
             unknown_priority_total: totals.unknown_priorities,
+            unreadable_field_total: redis.live.summary.unreadable.count,
             workers: redis.processes.iter().filter(|process| process.service == "worker").count()
                 as u64,
             staged_bytes: UsageKind::Staged.total(&redis.usage),

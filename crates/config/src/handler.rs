@@ -13,6 +13,7 @@ use crate::command::check_command;
 use crate::secret::Show;
 use crate::setting::Setting;
 use crate::shape::Keys;
+use crate::statuses::{Status, check_statuses, statuses};
 use crate::urls::{check_http_url, check_scheme, require_tls};
 use crate::values::{Integer, TimeSpan, file_path, parse};
 use crate::variables::is_variable_name;
@@ -50,6 +51,18 @@ pub struct Http {
     #[serde(with = "Integer::<usize, 1, 10_000>")]
     #[schemars(extend("default" = 1))]
     pub batch: usize,
+    /// Statuses that mean busy; under at-most-once the default lacks 503.
+    #[serde(deserialize_with = "statuses")]
+    #[schemars(with = "Vec<Status>", extend("default" = [429, 503]))]
+    pub busy_statuses: Vec<u16>,
+    /// Statuses that mean reject.
+    #[serde(deserialize_with = "statuses")]
+    #[schemars(with = "Vec<Status>", extend("default" = []))]
+    pub reject_statuses: Vec<u16>,
+    /// Statuses that mean done, besides 2xx.
+    #[serde(deserialize_with = "statuses")]
+    #[schemars(with = "Vec<Status>", extend("default" = []))]
+    pub done_statuses: Vec<u16>,
     /// A PEM file with the server's own certificate, or the private CA that signed it.
     #[serde(default, deserialize_with = "file_path")]
     pub ca_file: Option<PathBuf>,
@@ -129,7 +142,7 @@ impl Handler {
 
     pub(crate) fn check(mut self, table: &Setting, delivery: Delivery) -> Result<Self, Error> {
         match &mut self {
-            Self::Http(http) => check_http(http, table)?,
+            Self::Http(http) => check_http(http, table, delivery)?,
             Self::Exec(program) | Self::Pipe(program) => check_program(program, table)?,
             Self::Postgres(postgres) => check_postgres(postgres, table, delivery)?,
             Self::Noop(_) | Self::Rust => {}
@@ -150,7 +163,8 @@ fn check_program(program: &mut Program, table: &Setting) -> Result<(), Error> {
     check_command(&mut program.command, &table.at("command"))
 }
 
-fn check_http(http: &mut Http, table: &Setting) -> Result<(), Error> {
+fn check_http(http: &mut Http, table: &Setting, delivery: Delivery) -> Result<(), Error> {
+    check_statuses(http, table, delivery)?;
     http.url.restrict(Show::Address, check_http_url)?;
     for (name, value) in &mut http.headers {
         check_header_name(name).map_err(|problem| value.error(problem))?;

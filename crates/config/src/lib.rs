@@ -31,6 +31,7 @@ mod setting;
 mod shape;
 mod sources;
 mod spelling;
+mod statuses;
 mod tenant;
 mod topics;
 mod units;

@@ -9,7 +9,8 @@
 
 use crate::{
     Announcement, BatchIndex, Command, Cursor, LaneFronts, MessageRef, ParkedQuery, Partition,
-    Pauses, Report, Run, SchedulerSettings, SettledCall, Token, UnfinishedOffsets, UnsettledCall,
+    Pauses, Report, Run, SchedulerSettings, SettledCall, Token, UnfinishedOffsets,
+    UnreadableFields, UnsettledCall,
 };
 
 /// An input to the scheduler. All but the last three variants arrive through the inbox, a Redis
@@ -58,13 +59,21 @@ pub struct IngestPosition {
     pub more_coming: bool,
     /// How many of the newly read records asked for a priority that does not exist.
     pub unknown_priorities: u64,
+    /// Likewise of the newly read records.
+    pub unreadable: UnreadableFields,
 }
 
 impl IngestPosition {
     /// The position of a partition that has just been opened.
     pub fn opened(partition: Partition, cursor: &Cursor) -> Self {
         let (epoch, unread) = (cursor.epoch, cursor.unread_offsets());
-        Self { partition, epoch, unread, more_coming: true, unknown_priorities: 0 }
+        let (unknown_priorities, unreadable) = Default::default();
+        Self { partition, epoch, unread, more_coming: true, unknown_priorities, unreadable }
+    }
+
+    /// For a stored position, whose records were counted when the inbox first told of it.
+    pub fn without_counts(self) -> Self {
+        Self { unknown_priorities: 0, unreadable: UnreadableFields::default(), ..self }
     }
 }
 

@@ -36,6 +36,7 @@ mod tenants;
 pub mod text;
 mod time;
 mod unfinished;
+mod unreadable;
 mod words;
 
 pub use batch::{BatchIndex, BatchState, BudgetCharge, IndexEntry, Invalid};
@@ -84,4 +85,5 @@ pub use tenants::{
 };
 pub use time::Timestamp;
 pub use unfinished::{ReadEnd, UnfinishedOffsets};
+pub use unreadable::{UnreadableField, UnreadableFields};
 pub use words::count;

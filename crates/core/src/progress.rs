@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     MessageRef, Offset, Partition, PartitionCheckpoint, PayloadId, Priority, Reason, RetryState,
-    TenantsSummary, Timestamp, Token, TraceContext, UnfinishedOffsets,
+    TenantsSummary, Timestamp, Token, TraceContext, UnfinishedOffsets, UnreadableFields,
 };
 
 /// A partition's unfinished work, from which the committer makes its commit. It may be a little
@@ -123,6 +123,8 @@ pub struct Summary {
     pub set_aside_parked: u64,
     /// `None` if the queue has no tenants.
     pub tenants: Option<TenantsSummary>,
+    /// Counted like the totals.
+    pub unreadable: UnreadableFields,
 }
 
 impl Summary {

@@ -28,7 +28,7 @@ use offramp_core::{
     Action, Announcement, BatchId, BatchIndex, CalledMessage, Command, CommandReply, Event,
     IngestPosition, MessageRef, Offset, Outcome, ParkedQuery, Partition, PauseHistory, Refusal,
     Release, Report, Run, Selector, SettledCall, Timestamp, Token, UnfinishedOffsets,
-    UnsettledCall,
+    UnreadableFields, UnsettledCall,
 };
 
 use crate::layout::{enum_layout, struct_layout};
@@ -110,6 +110,7 @@ struct_layout!(IngestPosition as IngestPositionV2 {
     unread: UnfinishedOffsets,
     more_coming: bool,
     unknown_priorities: u64,
+    unreadable: UnreadableFields,
 });
 
 stored_as_postcard!(Report, "report", version 2, from 1 format_1::report);

@@ -81,6 +81,7 @@ pub enum Code {
     RedisEvicting,
     DeadLettersUnsafe,
     SettingsDiffer,
+    UnreadableField,
     OpenTransaction,
     TopicDeleted,
     TopicRecreated,

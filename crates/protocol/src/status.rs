@@ -45,6 +45,9 @@ pub struct QueueStatus {
     /// Attempts that were spent without success.
     pub failed_total: u64,
     pub unknown_priority_total: u64,
+    /// Records whose priority or tenant could not be read.
+    #[serde(default)]
+    pub unreadable_field_total: u64,
     pub workers: u64,
     pub staged_bytes: u64,
     pub parked_bytes: u64,

@@ -81,10 +81,7 @@ impl Store {
             Snapshot { summary: self.live_summary().await?.summary, ..Snapshot::default() };
         for (field, event) in self.scan(self.keys().cursors()).await? {
             if field.starts_with('e') {
-                snapshot.partitions.push(IngestPosition {
-                    unknown_priorities: 0,
-                    ..IngestPosition::decode(&event)?
-                });
+                snapshot.partitions.push(IngestPosition::decode(&event)?.without_counts());
             }
         }
         for (name, state) in self.scan(self.keys().restored()).await? {

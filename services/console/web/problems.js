@@ -37,6 +37,7 @@ const TITLES = {
   redis_full: "Redis is full",
   redis_evicting: "Redis may evict work",
   settings_differ: "The processes' settings differ",
+  unreadable_field: "A field cannot be read",
   topic_recreated: "A topic was created anew",
   state_lost: "Redis lost the queue's state",
   commit_held: "A message holds back the commit",

@@ -3,7 +3,10 @@
 use std::borrow::Cow;
 
 use offramp_config::Queue;
-use offramp_core::{Label, MAX_TENANT_BYTES, Priority, PriorityRules, TenantColumnBuilder};
+use offramp_core::{
+    Label, MAX_TENANT_BYTES, Offset, Partition, Priority, PriorityRules, TenantColumnBuilder,
+    Timestamp, UnreadableField, UnreadableFields,
+};
 use offramp_fields::{Field, Unreadable, header_text};
 use offramp_protocol::Record;
 
@@ -56,6 +59,32 @@ impl Faults {
             None
         })
     }
+}
+
+/// Counts a record with an unreadable field. Only the first of each request is put into words, since
+/// every record of a topic may have one.
+#[cold]
+pub(crate) fn count_unreadable(
+    found: &mut UnreadableFields,
+    (setting, why): (FieldSetting, Unreadable),
+    (partition, offset): (&Partition, Offset),
+    (queue, read_at): (&Queue, Timestamp),
+) {
+    found.count += 1;
+    found.example.get_or_insert_with(|| {
+        let (setting, field) = match setting {
+            FieldSetting::PriorityHeader => {
+                ("priority.header", queue.rules.header.clone().map(Field::Header))
+            }
+            FieldSetting::PriorityField => ("priority.field", queue.priority_field.clone()),
+            FieldSetting::TenantField => {
+                ("tenant.field", queue.tenant.as_ref().map(|tenancy| tenancy.field.clone()))
+            }
+        };
+        let field = field.map(|field| field.to_string()).unwrap_or_default();
+        let (setting, partition, reason) = (setting.to_owned(), partition.clone(), why.to_string());
+        UnreadableField { setting, field, partition, offset, reason, read_at }
+    });
 }
 
 /// `topic` is where the record was produced to, and `of_topic` that topic's priority.

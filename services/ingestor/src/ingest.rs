@@ -7,6 +7,7 @@ use offramp_config::Queue;
 use offramp_core::{
     Announcement, Budget, Cursor, Hints, IngestPosition, Intake, Offset, Order, Partition,
     Placement, Priority, ReadEnd, SetAsideEntry, SizeClass, TenantColumnBuilder, Timestamp, Token,
+    UnreadableFields,
 };
 use offramp_kafka::{ReadItem, Reader, Visit};
 use offramp_protocol::{ParkedCopy, Record, RecordWriter};
@@ -14,7 +15,7 @@ use offramp_runtime::Tracer;
 use offramp_store::{StageRequest, new_token};
 
 use crate::batch_builder::{BatchBuilder, BatchSettings};
-use crate::fields::Tenant;
+use crate::fields::{Tenant, count_unreadable};
 use crate::labels::{Labeller, Labels, sample};
 use crate::readers::ReaderPosition;
 use crate::sweeps::PartitionSweeps;
@@ -57,6 +58,7 @@ struct Taken {
     set_aside: Vec<SetAsideEntry>,
     set_aside_tenants: TenantColumnBuilder,
     unknown_priorities: u64,
+    unreadable: UnreadableFields,
     /// The record before the next one, if it was taken, and what became of it.
     previous: Option<(Offset, Placement)>,
     /// The priority, key, due time and tenant of the next record, if it had to wait.
@@ -120,6 +122,7 @@ impl PartitionIngest {
             set_aside: Vec::new(),
             set_aside_tenants: TenantColumnBuilder::default(),
             unknown_priorities: 0,
+            unreadable: UnreadableFields::default(),
             previous: None,
             // The reader starts only once there is room for an ordinary record.
             waiting: Some((queue.rules.of_topic(&partition.topic), 0, Timestamp(0), None)),
@@ -203,6 +206,10 @@ impl PartitionIngest {
                     return Visit::Keep;
                 }
                 taken.unknown_priorities += u64::from(faults.unknown_priority);
+                if let Some(fault) = faults.unreadable {
+                    let context = (pass.context.queue, pass.context.now);
+                    count_unreadable(&mut taken.unreadable, *fault, (partition, offset), context);
+                }
             } else {
                 taken.previous = None;
             }
@@ -270,6 +277,7 @@ impl PartitionIngest {
                 unread: self.cursor.unread_offsets(),
                 more_coming: self.more_coming,
                 unknown_priorities: std::mem::take(&mut self.taken.unknown_priorities),
+                unreadable: std::mem::take(&mut self.taken.unreadable),
             };
             (self.cursor.clone(), position)
         });

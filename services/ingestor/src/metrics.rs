@@ -13,6 +13,7 @@ pub(crate) struct Metrics<'a> {
     levels: Vec<PriorityMetrics>,
     bytes: Counter,
     fetched: Counter,
+    unreadable: Counter,
     partitions: Gauge,
 }
 
@@ -37,11 +38,19 @@ impl<'a> Metrics<'a> {
             levels: queue.rules.levels.iter().map(level).collect(),
             bytes: metrics.counter("ingested_bytes", "Bytes of the messages staged", &[name]),
             fetched: metrics.counter("fetched", "Messages staged after being set aside", &[name]),
+            unreadable: metrics.counter(
+                "unreadable_fields",
+                "Messages whose priority or tenant could not be read",
+                &[name],
+            ),
             partitions: metrics.gauge("ingestor_partitions", "Partitions being read", &[name]),
         }
     }
 
-    pub fn stored(&self, StageRequest { batches, announcement, .. }: &StageRequest) {
+    pub fn stored(&self, StageRequest { batches, announcement, moved, .. }: &StageRequest) {
+        if let Some((_, position)) = moved {
+            self.unreadable.inc_by(position.unreadable.count);
+        }
         for (index, payloads) in batches {
             self.bytes.inc_by(payloads.len() as u64);
             match announcement.fetched.contains(&index.id.batch) {

@@ -61,6 +61,13 @@ fn a_wrong_handler_is_refused() {
         ("{ type = 'http', url = 'http://a', ca_file = 'x' }", "no effect without TLS"),
         ("{ type = 'http', url = 'http://a', headers.Offramp-Key = 'x' }", "Offramp sets"),
         ("{ type = 'http', url = 'http://a', headers.a = \"hunter2\\nb: c\" }", "line break"),
+        ("{ type = 'http', url = 'http://a', busy_statuses = [600] }", "from 200 to 599"),
+        ("{ type = 'http', url = 'http://a', done_statuses = [101] }", "from 200 to 599"),
+        ("{ type = 'http', url = 'http://a', reject_statuses = ['4xx'] }", "from 200 to 599"),
+        (
+            "{ type = 'http', url = 'http://a', busy_statuses = [409], done_statuses = [409] }",
+            "handler.done_statuses: 409 is also in busy_statuses",
+        ),
         ("{ type = 'exec', command = 'run --token hunter2' }", "no shell splits it"),
         ("{ type = 'exec', command = [] }", "name a program"),
         ("{ type = 'exec', command = ['sh', '${A:-b}'] }", "write $${"),

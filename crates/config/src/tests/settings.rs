@@ -117,3 +117,21 @@ fn a_postgres_handler_may_be_exactly_once() {
     assert_eq!(postgres.receipts_table, "offramp_receipts");
     assert_eq!(postgres.ca_file, Some("conf/ca.pem".into()));
 }
+
+#[test]
+fn the_default_busy_statuses_yield_to_the_delivery_and_to_the_other_lists() {
+    for (settings, busy) in [
+        ("", &[429, 503][..]),
+        ("delivery = 'at-most-once'", &[429]),
+        ("delivery = 'at-most-once'\nhandler.busy_statuses = [503]", &[503]),
+        ("handler.reject_statuses = [429]", &[503]),
+        ("handler.done_statuses = 503", &[429]),
+        ("handler.busy_statuses = '502, 504'", &[502, 504]),
+        ("handler.busy_statuses = []", &[]),
+    ] {
+        let http = "[queues.q]\ntopics = 't'\nhandler.type = 'http'\nhandler.url = 'http://a'";
+        let all = config(&format!("{http}\n{settings}"), &[]);
+        let Handler::Http(http) = &all.queues["q"].handler else { panic!() };
+        assert_eq!(http.busy_statuses, busy, "{settings}");
+    }
+}

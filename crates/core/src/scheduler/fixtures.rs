@@ -70,6 +70,7 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
         unread: UnfinishedOffsets::at(end, 0, TopicId::default()),
         more_coming: false,
         unknown_priorities: 0,
+        unreadable: Default::default(),
     };
     let (owner, rules) =
         (table.partitions.update(position, Order::Key, NOW).unwrap(), settings().rules);

@@ -83,6 +83,7 @@ pub struct Scheduler {
     progress: ProgressSchedule,
     journal: Journal,
     totals: Totals,
+    unreadable: crate::UnreadableFields,
     /// See [`crate::Summary::version`].
     version: u64,
     /// The time of the last [`Self::advance`].
@@ -126,13 +127,13 @@ impl Scheduler {
             progress: ProgressSchedule::default(),
             journal: Journal::default(),
             totals: snapshot.summary.totals,
+            unreadable: snapshot.summary.unreadable,
             version: snapshot.summary.version,
             decisions: Decisions::default(),
             settings,
         };
         for position in snapshot.partitions {
-            // Unknown priorities were counted when the inbox first told of this position.
-            let position = IngestPosition { unknown_priorities: 0, ..position };
+            let position = position.without_counts();
             scheduler.on_staged(position, (Vec::new(), Announcement::default()), now);
         }
         for (partition, state) in snapshot.restored {
@@ -231,6 +232,7 @@ impl Scheduler {
         }
         decisions.unsettled = self.unsettled.take_changes();
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
+        decisions.summary.unreadable = self.unreadable.clone();
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         (decisions.summary.set_aside, decisions.summary.set_aside_parked) = self.view().set_aside();
@@ -302,6 +304,7 @@ impl Scheduler {
         now: Timestamp,
     ) {
         let unknown_priorities = position.unknown_priorities;
+        let unreadable = position.unreadable.clone();
         if !announcement.entries.is_empty() {
             let bytes = -(announcement.charge() as i64);
             self.decisions.usage.push(Usage::of_index(
@@ -312,6 +315,7 @@ impl Scheduler {
         }
         if let Some(partition) = self.table.partitions.update(position, self.settings.order, now) {
             self.totals.unknown_priorities += unknown_priorities;
+            self.unreadable.add(unreadable);
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
             self.on_announcement(partition, &announcement, now);

@@ -65,6 +65,7 @@ pub fn staged(next: Offset) -> IngestPosition {
         unread: UnfinishedOffsets::at(next, 0, TopicId::default()),
         more_coming: false,
         unknown_priorities: 0,
+        unreadable: Default::default(),
     }
 }
 

@@ -155,13 +155,14 @@ fn unread_records_of_an_urgent_topic_close_the_lower_lanes_for_a_lease() {
 
 #[test]
 fn a_takeover_counts_nothing_twice() {
-    let staged = IngestPosition { unknown_priorities: 5, ..staged(0) };
+    let unreadable = offramp_core::UnreadableFields { count: 3, example: None };
+    let staged = IngestPosition { unknown_priorities: 5, unreadable, ..staged(0) };
     let inbox = vec![Event::Staged(staged.clone(), Vec::new(), Default::default())];
     let snapshot = Snapshot { partitions: vec![staged], inbox, ..Snapshot::default() };
     let now = Default::default();
     let summary =
         Scheduler::load(settings(Order::None), (snapshot, []), 1, now).take_decisions(now).summary;
-    assert_eq!(summary.totals.unknown_priorities, 5);
+    assert_eq!((summary.totals.unknown_priorities, summary.unreadable.count), (5, 3));
 }
 
 #[test]

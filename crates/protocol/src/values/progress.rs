@@ -6,7 +6,7 @@ use offramp_core::{
     HeldBack, MessageDetails, MessageRef, Offset, Offsets, Partition, PayloadId, Priority,
     PriorityCounts, Progress, ReadEnd, Reason, RetryState, StagedPayload, Summary, TenantSummary,
     TenantsSummary, Timestamp, Token, TopicId, Totals, TraceContext, TracePoint, UnfinishedOffsets,
-    WaitingFor,
+    UnreadableField, UnreadableFields, WaitingFor,
 };
 
 use crate::layout::{enum_layout, struct_layout};
@@ -71,6 +71,20 @@ struct_layout!(Summary as SummaryV2 {
     set_aside: u64,
     set_aside_parked: u64,
     tenants: Option<TenantsSummary>,
+    unreadable: UnreadableFields,
+});
+
+struct_layout!(UnreadableFields as UnreadableFieldsV1 {
+    count: u64,
+    example: Option<UnreadableField>,
+});
+struct_layout!(UnreadableField as UnreadableFieldV1 {
+    setting: String,
+    field: String,
+    partition: Partition,
+    offset: Offset,
+    reason: String,
+    read_at: Timestamp,
 });
 
 struct_layout!(TenantsSummary as TenantsSummaryV1 {

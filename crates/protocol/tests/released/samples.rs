@@ -277,8 +277,19 @@ fn partitions() -> Vec<FormatSample> {
         priorities: vec![counts],
         ..Summary::default()
     };
+    let [setting, field, reason] = ["tenant.field", "/org", "why"].map(String::from);
+    let example = Some(UnreadableField {
+        setting,
+        field,
+        partition: partition(),
+        offset: 7,
+        reason,
+        read_at: time(1),
+    });
+    let unreadable = UnreadableFields { count: 2, example };
     vec![
         stored("cursors", cursor()),
+        stored("summary.unreadable", Summary { unreadable, ..Summary::default() }),
         stored("progress.out", progress(WaitingFor::Worker)),
         stored("progress.behind", progress(WaitingFor::EarlierMessage { offset: 9, parked: true })),
         stored("progress.due", progress(WaitingFor::Time(time(5)))),
@@ -324,6 +335,7 @@ fn events() -> Vec<FormatSample> {
         unread: unfinished(),
         more_coming: true,
         unknown_priorities: 6,
+        unreadable: UnreadableFields::default(),
     };
     let mut unreached = Report::default();
     unreached.push(message(1), Outcome::Unreached { error: "unreached".into() });
@@ -372,7 +384,7 @@ fn codes() -> [FormatSample; 4] {
         ("codes", codes.to_vec()),
         ("codes.later", later.to_vec()),
         ("codes.checkpoint", of_checkpoints.to_vec()),
-        ("codes.index", vec![IndexFull]),
+        ("codes.index", vec![IndexFull, Code::UnreadableField]),
     ]
     .map(|(name, codes)| {
         sample(name, serde_json::to_vec(&codes).unwrap(), move |bytes| {

@@ -25,6 +25,7 @@ use reqwest::{Client, Method, Request, Response, StatusCode, Url};
 
 use self::batch::SizeLimit;
 pub use self::client::reach_http;
+use self::response::{Meaning, Statuses};
 use crate::engine::{LateResponse, SlotHandler};
 use crate::message::Message;
 
@@ -37,6 +38,7 @@ pub(super) struct Endpoint {
     headers: HeaderMap,
     batch: usize,
     size_limit: SizeLimit,
+    statuses: Statuses,
     /// Whether a message that may have been handled may be sent again. False under at-most-once.
     may_repeat: bool,
     /// Whether the last probe found the server closing every connection unasked.
@@ -79,6 +81,7 @@ impl Endpoint {
             headers,
             batch: settings.batch,
             size_limit: SizeLimit::default(),
+            statuses: Statuses::new(settings),
             may_repeat: queue.delivery != Delivery::AtMostOnce,
             was_closing_connections: AtomicBool::new(false),
             stop: stop.clone(),
@@ -138,11 +141,11 @@ impl Endpoint {
     }
 
     async fn handle_response(&self, response: Response, messages: &[Message]) -> RequestResult {
-        let status = response.status();
+        let (status, meaning) = (response.status(), self.statuses.meaning(&response));
         if self.was_closing_connections.load(Ordering::Relaxed) {
             self.was_closing_connections.store(false, Ordering::Relaxed);
         }
-        let outcome = if self.batch > 1 && status.is_success() && !response::rejects(&response) {
+        let outcome = if self.batch > 1 && status.is_success() && meaning == Meaning::Done {
             let after = response::requested_delay(&response);
             let ids = Vec::from_iter(messages.iter().map(Message::id));
             match batch::read_body(response).await {
@@ -165,7 +168,7 @@ impl Endpoint {
             self.size_limit.lower_below(messages);
             Outcome::Returned
         } else {
-            response::to_outcome(response, self.may_repeat).await
+            response::to_outcome(response, meaning).await
         };
         RequestResult::for_all(outcome, messages.len(), status != StatusCode::GATEWAY_TIMEOUT)
     }

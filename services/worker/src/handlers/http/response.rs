@@ -3,19 +3,50 @@
 use std::time::Duration;
 
 use offramp_core::Outcome;
+use reqwest::Response;
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Response, StatusCode};
 
 use crate::handlers::output_excerpt::OutputExcerpt;
 
 /// At most this much of a response's body is read.
 const BODY_LIMIT: usize = 1 << 20;
 
+/// What a response says of its messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Meaning {
+    Done,
+    Busy,
+    Reject,
+    Retry,
+}
+
+/// The statuses that the configuration gives a meaning.
+pub(super) struct Statuses(Vec<(u16, Meaning)>);
+
+impl Statuses {
+    pub fn new(settings: &offramp_config::Http) -> Self {
+        let busy = settings.busy_statuses.iter().map(|&status| (status, Meaning::Busy));
+        let reject = settings.reject_statuses.iter().map(|&status| (status, Meaning::Reject));
+        let done = settings.done_statuses.iter().map(|&status| (status, Meaning::Done));
+        Self(busy.chain(reject).chain(done).collect())
+    }
+
+    pub fn meaning(&self, response: &Response) -> Meaning {
+        let status = response.status();
+        match self.0.iter().find(|(listed, _)| status == *listed) {
+            _ if rejects(response) => Meaning::Reject,
+            Some(&(_, meaning)) => meaning,
+            None if status.is_success() => Meaning::Done,
+            None => Meaning::Retry,
+        }
+    }
+}
+
 fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::trim)
 }
 
-pub(super) fn rejects(response: &Response) -> bool {
+fn rejects(response: &Response) -> bool {
     header(response, "offramp-outcome")
         .is_some_and(|outcome| outcome.eq_ignore_ascii_case("reject"))
 }
@@ -24,28 +55,24 @@ pub(super) fn requested_delay(response: &Response) -> Option<Duration> {
     header(response, RETRY_AFTER.as_str()).and_then(retry_after)
 }
 
-pub(super) async fn to_outcome(mut response: Response, may_repeat: bool) -> Outcome {
-    let (status, rejects, after) =
-        (response.status(), rejects(&response), requested_delay(&response));
+pub(super) async fn to_outcome(mut response: Response, meaning: Meaning) -> Outcome {
+    let (status, after) = (response.status(), requested_delay(&response));
     // Reading the body to its end lets the connection be used again.
     let (mut excerpt, mut read) = (OutputExcerpt::default(), 0);
     while read < BODY_LIMIT
         && let Ok(Some(chunk)) = response.chunk().await
     {
         read += chunk.len();
-        if rejects || !status.is_success() {
+        if meaning != Meaning::Done {
             excerpt.push(&chunk);
         }
     }
     let error = || excerpt.append_to(format_args!("HTTP {}", status.as_u16()));
-    match status {
-        _ if rejects => Outcome::Reject { error: error() },
-        _ if status.is_success() => Outcome::Done,
-        StatusCode::TOO_MANY_REQUESTS => Outcome::Busy { after, error: error() },
-        // A proxy also sends 503 when it has lost the handler's response, so this counts as busy
-        // only if the message may be delivered twice.
-        StatusCode::SERVICE_UNAVAILABLE if may_repeat => Outcome::Busy { after, error: error() },
-        _ => Outcome::Retry { after, error: error() },
+    match meaning {
+        Meaning::Done => Outcome::Done,
+        Meaning::Busy => Outcome::Busy { after, error: error() },
+        Meaning::Reject => Outcome::Reject { error: error() },
+        Meaning::Retry => Outcome::Retry { after, error: error() },
     }
 }
 
