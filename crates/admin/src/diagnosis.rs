@@ -50,6 +50,8 @@ pub(crate) fn diagnose(
     found.problems.extend(crate::tenant_problems::find(queue, redis));
     found.problems.extend(crate::pause::problems(queue, redis));
     found.problems.extend(crate::upgrade::problem(redis));
+    let unreadable = &redis.live.summary.unreadable;
+    found.problems.extend(crate::unreadable_fields::problem(&queue.name, unreadable, redis.now));
     let mut problems = found.problems;
     problems.sort_by(|a, b| {
         (a.severity, a.subject(), a.since).cmp(&(b.severity, b.subject(), b.since))

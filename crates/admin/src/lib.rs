@@ -21,6 +21,7 @@ mod superseded;
 mod tenant_problems;
 mod tenants;
 mod transactions;
+mod unreadable_fields;
 mod upgrade;
 mod words;
 

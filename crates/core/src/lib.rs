@@ -37,6 +37,7 @@ pub mod text;
 mod throttle;
 mod time;
 mod unfinished;
+mod unreadable;
 mod words;
 
 pub use batch::{BatchIndex, BatchState, BudgetCharge, IndexEntry, Invalid};
@@ -86,4 +87,5 @@ pub use tenants::{
 pub use throttle::{Pace, Throttle};
 pub use time::Timestamp;
 pub use unfinished::{ReadEnd, UnfinishedOffsets};
+pub use unreadable::{UnreadableField, UnreadableFields};
 pub use words::count;

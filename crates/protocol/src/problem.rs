@@ -85,6 +85,7 @@ pub enum Code {
     RedisEvicting,
     DeadLettersUnsafe,
     SettingsDiffer,
+    UnreadableField,
     OpenTransaction,
     TopicDeleted,
     TopicRecreated,

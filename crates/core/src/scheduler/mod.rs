@@ -95,6 +95,7 @@ pub struct Scheduler {
     progress: ProgressSchedule,
     journal: Journal,
     totals: Totals,
+    unreadable: crate::UnreadableFields,
     /// See [`crate::Summary::version`].
     version: u64,
     /// The time of the last [`Self::advance`].
@@ -142,6 +143,7 @@ impl Scheduler {
             progress: ProgressSchedule::default(),
             journal: Journal::default(),
             totals: snapshot.summary.totals,
+            unreadable: snapshot.summary.unreadable,
             version: snapshot.summary.version,
             decisions: Decisions::default(),
             settings,
@@ -151,8 +153,7 @@ impl Scheduler {
             .tenants
             .reset(scheduler.settings.tenants.as_ref(), scheduler.holds.pauses());
         for position in snapshot.partitions {
-            // Unknown priorities were counted when the inbox first told of this position.
-            let position = IngestPosition { unknown_priorities: 0, ..position };
+            let position = position.without_counts();
             scheduler.on_staged(position, (Vec::new(), Announcement::default()), now);
         }
         for (partition, state) in snapshot.restored {
@@ -275,6 +276,7 @@ impl Scheduler {
         }
         decisions.unsettled = self.unsettled.take_changes();
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
+        decisions.summary.unreadable = self.unreadable.clone();
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         let (set_aside, parked) = self.view().set_aside();
@@ -356,6 +358,7 @@ impl Scheduler {
         now: Timestamp,
     ) {
         let unknown_priorities = position.unknown_priorities;
+        let unreadable = position.unreadable.clone();
         if !announcement.entries.is_empty() {
             let bytes = -(announcement.charge() as i64);
             self.decisions.usage.push(Usage::of_index(
@@ -367,6 +370,7 @@ impl Scheduler {
         let layout = (self.settings.order, self.table.tenants.is_used());
         if let Some(partition) = self.table.partitions.update(position, layout, now) {
             self.totals.unknown_priorities += unknown_priorities;
+            self.unreadable.add(unreadable);
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
             self.on_announcement(partition, &announcement, now);
