@@ -218,7 +218,15 @@ impl LocalQueue {
                 (self.priority_index(&fetched), 0..fetched.claim.run.entries.len());
             let range = EntryRange { fetched: Arc::new(fetched), entries };
             state.load.add(&range);
-            state.waiting[priority_index].push_back(range);
+            // A tenant whose turn is earlier, such as one at its cap, goes before what was claimed ahead.
+            let (waiting, header) =
+                (&mut state.waiting[priority_index], &range.fetched.claim.run.header);
+            let is_later = |other: &&EntryRange| {
+                !header.tenants.is_empty()
+                    && other.fetched.claim.run.header.position > header.position
+            };
+            let place = waiting.len() - waiting.iter().rev().take_while(is_later).count();
+            waiting.insert(place, range);
         }
         if state.load.chains > 0 {
             self.wake_slot.notify_one();
