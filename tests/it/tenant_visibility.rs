@@ -100,9 +100,10 @@ fn hundreds_of_paused_tenants_stay_paused_through_a_loss_of_redis() {
     let name = |number: u64| format!("a-customer-with-a-long-name-{number}");
     let post_all = |verb: &str, numbers: Range<u64>| {
         let request = &format!("POST /api/queues/{QUEUE}/{verb}");
+        // Each request waits for the committer's next round.
         std::thread::scope(|scope| {
-            for lane in 0..10 {
-                let numbers = numbers.clone().skip(lane).step_by(10);
+            for lane in 0..60 {
+                let numbers = numbers.clone().skip(lane).step_by(60);
                 scope.spawn(move || {
                     for body in numbers.map(|number| json!({ "tenant": name(number) })) {
                         assert_eq!(web(port, request, &[], &body.to_string()).unwrap().status, 200);
@@ -148,6 +149,34 @@ fn hundreds_of_paused_tenants_stay_paused_through_a_loss_of_redis() {
     s.await_drained();
     s.handler.assert_each_once(0..250);
     s.await_no_problem("paused");
+}
+
+#[test]
+fn a_paused_tenants_flood_is_set_aside_as_parked_and_wants_no_workers() {
+    let s = with_tenants();
+    let nats = elastic(&s);
+    s.set("max_staged", "128KiB").set("max_parked", "128KiB");
+    s.produce_with(0..1_000, |record| record.padded(1_000).header("tenant", "acme"));
+    produce_for(&s, "quiet", 1_000..1_010);
+    s.offramp(&["pause", QUEUE, "--tenant", "acme"]).assert_code(0);
+    let events = ScaleEvents::subscribe(&nats);
+    s.run();
+    s.await_successes(10);
+    let status = s.await_status("all of the flood parked", |queue| {
+        queue.parked + queue.set_aside_parked == 1_000
+            && queue.tenant("acme").is_some_and(|of| (of.waiting, of.parked) == (0, 1_000))
+    });
+    assert!(status.set_aside > 0 && status.problems.len() == 1, "{status:?}");
+    s.offramp(&["message", "show", QUEUE, &format!("{}/0/999", s.topic)])
+        .assert_says(&["set aside, and paused, until its tenant is resumed"]);
+    s.until("no worker to be wanted", || {
+        events.of("worker").last().is_some_and(|scale| (scale.backlog, scale.desired) == (0, 0))
+    });
+    s.handler.assert_each_once(1_000..1_010);
+
+    s.offramp(&["resume", QUEUE, "--tenant", "acme"]).assert_code(0);
+    s.await_drained();
+    s.handler.assert_each_once(0..1_010);
 }
 
 #[test]
