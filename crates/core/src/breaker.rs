@@ -93,7 +93,12 @@ impl Breaker {
     pub fn admission(&self, now: Timestamp) -> Admission {
         match &self.outage {
             None => Admission::Everything,
-            Some(outage) if now < outage.next_probe => Admission::NothingUntil(outage.next_probe),
+            // The clock may have been set back.
+            Some(outage) if now < outage.next_probe && outage.next_probe <= now + LONGEST_PAUSE => {
+                Admission::NothingUntil(outage.next_probe)
+            }
+            // The first in line is of the tenant whose turn it is, and so the likeliest to be well.
+            Some(_) if !self.failed_tenants.is_empty() => Admission::Probe(Probe::Oldest),
             // A failed probe spends an attempt, so the oldest message is seldom taken.
             Some(outage) if matches!(outage.probes % 32, 3 | 5) => Admission::Probe(Probe::Oldest),
             Some(outage) if outage.probes % 2 == 0 => Admission::Probe(Probe::Newest),

@@ -44,8 +44,11 @@ pub enum Event {
     SettingsChanged(Box<SchedulerSettings>),
     /// The first run of each lane, as Redis reported it when it stored the last decisions.
     LanesObserved(Box<LaneFronts>),
-    /// How many calls the living workers can have open at once.
-    SlotsCounted(u64),
+    /// How many calls the living workers can have open at once, and how many messages those can hold.
+    SlotsCounted {
+        calls: u64,
+        messages: u64,
+    },
 }
 
 /// How far a partition's ingestor has come.

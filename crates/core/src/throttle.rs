@@ -149,6 +149,11 @@ impl Pace {
         if self.last == 0.0 { now } else { Timestamp((self.last + 1e3 / rate).ceil() as u64) }
     }
 
+    /// Undoes a start that did not take place.
+    pub fn give_back(&mut self, rate: f64) {
+        self.last = (self.last - 1e3 / rate).max(0.0);
+    }
+
     pub fn start(&mut self, rate: f64, now: Timestamp) {
         let (due, now) = (self.last + 1e3 / rate, now.0 as f64);
         self.last = if self.last == 0.0 || due < now - CATCH_UP_MILLIS { now } else { due };

@@ -23,6 +23,9 @@ pub struct ProcessRecord {
     /// For a worker, its `concurrency`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u64>,
+    /// For a worker whose handler takes batches, the most messages of one call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_size: Option<u64>,
     /// The problems that the process has now. They disappear when it ends.
     pub problems: Vec<Problem>,
 }

@@ -65,7 +65,7 @@ impl Presence {
         let slots = (service == "worker").then_some(queue.concurrency as u64);
         let active = role == Role::Shared;
         let process =
-            ProcessRecord { service, name, active, settings, slots, problems: Vec::new() };
+            ProcessRecord { service, name, active, settings, slots, ..ProcessRecord::default() };
         let shared = Arc::new(PresenceInner {
             store: store.clone(),
             id: new_token().to_string(),
@@ -76,6 +76,15 @@ impl Presence {
         let stop = CancellationToken::new();
         let beating = AbortOnDropHandle::new(tokio::spawn(shared.clone().beat(stop.clone())));
         Self { shared, stop, beating }
+    }
+
+    /// For a worker: says how many messages one call of its handler may take.
+    pub fn with_call_size(self, messages: usize) -> Self {
+        let call_size = (messages > 1).then_some(messages as u64);
+        self.shared
+            .process
+            .send_if_modified(|of| std::mem::replace(&mut of.call_size, call_size) != call_size);
+        self
     }
 
     /// Whether this process holds the service's lease, and so is the active copy.

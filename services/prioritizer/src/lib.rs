@@ -197,8 +197,13 @@ impl PrioritizerService {
                     store.post_events(&Vec::from_iter(settled)).await?;
                 }
                 if !is_empty {
-                    let slots = store.processes().await?.iter().filter_map(|of| of.slots).sum();
-                    term.scheduler.handle(Event::SlotsCounted(slots), store.now());
+                    let processes = store.processes().await?;
+                    let workers = processes
+                        .iter()
+                        .filter_map(|of| Some((of.slots?, of.call_size.unwrap_or(1))));
+                    let calls = workers.clone().map(|(slots, _)| slots).sum();
+                    let messages = workers.map(|(slots, call_size)| slots * call_size).sum();
+                    term.scheduler.handle(Event::SlotsCounted { calls, messages }, store.now());
                 }
                 (checked_at, idle_end) =
                     (Some(Instant::now()), Instant::now() + store.idle_interval());

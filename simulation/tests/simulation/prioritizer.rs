@@ -89,7 +89,8 @@ impl Prioritizer {
             awake = true;
         }
         if env.rng.u8(..100) == 0 {
-            scheduler.handle(Event::SlotsCounted(env.rng.u64(..12)), env.now);
+            let calls = env.rng.u64(..12);
+            scheduler.handle(Event::SlotsCounted { calls, messages: calls }, env.now);
         }
         awake |= scheduler.next_deadline().is_some_and(|deadline| deadline <= env.now);
         let decisions =

@@ -169,7 +169,8 @@ impl CommitGate {
         let mut requests = BTreeMap::<_, Messages>::new();
         for priority in (0..Priority::LIMIT as u8).map(Priority) {
             let lane = priority.index();
-            if !is_lane_empty[lane] && table.count(priority, &[Ready, Published]) >= step / 2 {
+            let released = table.count(priority, &[Ready, Published]);
+            if !is_lane_empty[lane] && released >= step / 2 + table.tenants.held_back[lane] {
                 continue;
             }
             let has_waiting = |gate: &&PartitionGate| !gate.waiting[lane].by_tenant.is_empty();

@@ -189,7 +189,10 @@ impl Scheduler {
     }
 
     pub fn handle(&mut self, event: Event, now: Timestamp) {
-        if !matches!(event, Event::LanesObserved(_) | Event::SlotsCounted(_) | Event::WorkersIdle) {
+        if !matches!(
+            event,
+            Event::LanesObserved(_) | Event::SlotsCounted { .. } | Event::WorkersIdle
+        ) {
             self.tenant_review.note_changes();
         }
         if !self.claimed_before_seek.is_empty() {
@@ -230,9 +233,9 @@ impl Scheduler {
                 self.dispatcher.observe(&fronts, now);
                 self.gate.iter_mut().for_each(|gate| gate.observe(&fronts));
             }
-            Event::SlotsCounted(slots) => {
-                self.eviction.set_slots(slots);
-                self.dispatcher.set_slots(slots);
+            Event::SlotsCounted { calls, messages } => {
+                self.eviction.set_slots(calls);
+                self.dispatcher.set_slots(messages);
             }
         }
     }
@@ -470,7 +473,8 @@ impl Scheduler {
             if outlives_worker && self.table.find_in_run(claim.message(entry)).is_none() {
                 continue;
             }
-            let Some(message) = self.take_from_run(claim.message(entry), None, now) else {
+            let may_have_run = (!entry.follows).then_some((&Outcome::Cancelled, 0));
+            let Some(message) = self.take_from_run(claim.message(entry), may_have_run, now) else {
                 continue;
             };
             if let Some(chain) = self.table.get(message).chain.filter(|_| claim.header.ordered) {

@@ -206,6 +206,13 @@ impl Sweeps {
         for (_, partition, limit, is_silent) in waiting {
             let (state, tenants) = (&mut cx.table.partitions[partition], &mut cx.table.tenants);
             let name = state.position.partition.clone();
+            // Each sweep may cost a seek, so it waits for enough room to be worth one. It leaves
+            // some for the records that the ingestors read meanwhile.
+            if budget.is_full(priority) || !budget.has_ample_room(&name, priority) {
+                lacks_room = true;
+                self.note_backlog(partition, &state.index, priority);
+                continue;
+            }
             let then = self.partitions[&partition].swept_for_empty_at;
             let for_empty = !(then..then + EMPTY_TENANTS_INTERVAL).contains(&cx.now);
             let allowed =
@@ -217,13 +224,6 @@ impl Sweeps {
                 }
                 allowances => allowances.flatten(),
             };
-            // Each sweep may cost a seek, so it waits for enough room to be worth one. It leaves
-            // some for the records that the ingestors read meanwhile.
-            if budget.is_full(priority) || !budget.has_ample_room(&name, priority) {
-                lacks_room = true;
-                self.note_backlog(partition, &state.index, priority);
-                continue;
-            }
             let bytes = (share / 8).min(budget.free(priority) - share / 16) * u64::from(!is_silent);
             state.index.key_limit = state.index.key_limit.min(largest_key_limit);
             let staged = |key| cx.keys.bytes_of((partition, key));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::dispatcher::Turns;
 use super::message_table::MessageTable;
 use super::tenants::{Tenant, TenantHandle, UNNAMED};
-use crate::{HeldBack, TenantSummary, TenantsSummary, Timestamp};
+use crate::{HeldBack, Priority, TenantSummary, TenantsSummary, Timestamp};
 
 /// The interval after a change, and what it grows by for each thousand tenants.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
@@ -28,6 +28,8 @@ pub(super) struct TenantReview {
     pub paused_set_aside: u64,
     reviewed_at: Timestamp,
     has_changes: bool,
+    /// How many figures the partitions' indexes had for their tenants, which a review must all read.
+    index_counts: usize,
     /// By handle, when the tenant was first seen to have no work.
     idle_since: Vec<Option<Timestamp>>,
 }
@@ -46,7 +48,8 @@ impl TenantReview {
     }
 
     pub fn next_deadline(&self, table: &MessageTable) -> Option<Timestamp> {
-        let extra = INTERVAL_PER_THOUSAND * (table.tenants.len() / 1_000) as u32;
+        let extra =
+            INTERVAL_PER_THOUSAND * (table.tenants.len().max(self.index_counts / 4) / 1_000) as u32;
         let has_any = table.tenants.len() > 1 || self.summary.count > 0;
         match self.has_changes {
             true => Some(self.reviewed_at + (SHORTEST_INTERVAL + extra)),
@@ -69,7 +72,9 @@ impl TenantReview {
         (self.reviewed_at, self.has_changes, self.paused_set_aside) = (now, false, 0);
         let mut set_aside = vec![SetAside::default(); table.tenants.handle_limit()];
         let indexes = table.partitions.indexed().map(|of| &table.partitions[of].index);
+        self.index_counts = 0;
         for (handle, _, entries) in indexes.flat_map(|index| index.by_tenant()) {
+            self.index_counts += 1;
             let sum = &mut set_aside[handle as usize];
             sum.count += u64::from(entries.count);
             sum.parked += u64::from(entries.parked);
@@ -79,6 +84,7 @@ impl TenantReview {
 
         let (mut by_work, mut extra, mut forgotten) = (Vec::new(), Vec::new(), Vec::new());
         let (mut weight, mut slots, mut backed_off, mut failing) = (0, 0.0, 0, 0);
+        let mut held_back = [0; Priority::LIMIT];
         for (handle, tenant) in table.tenants.iter() {
             let (aside, idle_since) =
                 (set_aside[handle as usize], &mut self.idle_since[handle as usize]);
@@ -104,9 +110,17 @@ impl TenantReview {
             weight += u64::from(tenant.limits.weight) * u64::from(runnable > 0);
             slots += turns.usable_slots((handle, tenant), runnable, now);
             turns.check_for_hanging((handle, tenant), now);
+            if turns.is_waiting(handle) {
+                held_back
+                    .iter_mut()
+                    .zip(tenant.levels)
+                    .for_each(|(sum, of)| *sum += u64::from(of.ready));
+            }
             let trouble = turns.trouble(handle, now);
             backed_off += u64::from(trouble.is_some());
-            failing += u64::from(matches!(trouble, Some(HeldBack::Failing { .. })));
+            failing += u64::from(
+                turns.is_probing(handle) && matches!(trouble, Some(HeldBack::Failing { .. })),
+            );
             if (trouble.is_some() && backed_off <= LISTED_IN_TROUBLE as u64)
                 || table.tenants.has_override(tenant)
             {
@@ -114,6 +128,7 @@ impl TenantReview {
             }
         }
         turns.set_active_weight(weight);
+        table.tenants.held_back = held_back;
 
         let count = by_work.len();
         if count > TenantsSummary::LISTED {

@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::eviction::EvictionContext;
 use super::index::{Allowances, PartitionIndex};
 use super::message_table::MessageTable;
-use super::tenants::{Tenant, Tenants};
+use super::tenants::{Tenant, TenantHandle, Tenants};
 use crate::{Budget, Levels, Priority, Timestamp};
 
 /// The hints name no more tenants than this.
@@ -66,7 +66,7 @@ impl TenantRoom {
             }
         }
 
-        let hint = |(handle, tenant): (u32, &Tenant)| {
+        let hint = |(handle, tenant): (TenantHandle, &Tenant)| {
             let is_full = |priority: Priority| {
                 let limit = self.limits[priority.index()];
                 tenant.is_paused
@@ -100,20 +100,20 @@ impl TenantRoom {
         priority: Priority,
         for_empty: bool,
     ) -> Option<Allowances> {
-        let of_priority = index
-            .by_tenant()
-            .filter(|(_, of, entries)| *of == priority && entries.awaiting_room > 0);
-        let mut waiting =
-            Vec::from_iter(of_priority.map(|(handle, ..)| (handle, &tenants[handle])));
-        waiting.retain(|(_, tenant)| self.room(tenant, priority) > 0);
-        let is_empty = |(_, tenant): &(_, &Tenant)| used(tenant, priority) == 0;
-        if for_empty && waiting.iter().any(is_empty) {
-            waiting.retain(is_empty);
+        // One without an entry that waits for room may have the next entry of another's key.
+        let of_priority = index.by_tenant().filter(|(_, of, _)| *of == priority);
+        let mut all =
+            Vec::from_iter(of_priority.map(|(handle, _, of)| (handle, of.awaiting_room > 0)));
+        all.retain(|&(handle, _)| self.room(&tenants[handle], priority) > 0);
+        let is_empty = |&(handle, _): &(TenantHandle, bool)| used(&tenants[handle], priority) == 0;
+        if for_empty && all.iter().any(|of| of.1 && is_empty(of)) {
+            all.retain(is_empty);
         }
         let allowance =
-            |&(handle, tenant): &(_, &Tenant)| (handle, self.room(tenant, priority) as i64);
-        let is_due = waiting.iter().any(|(_, tenant)| self.runs_low(tenant, priority));
-        is_due.then(|| waiting.iter().map(allowance).collect())
+            |&(handle, _): &(_, _)| (handle, self.room(&tenants[handle], priority) as i64);
+        let is_due =
+            all.iter().any(|&(handle, waits)| waits && self.runs_low(&tenants[handle], priority));
+        is_due.then(|| all.iter().map(allowance).collect())
     }
 
     /// A tenant whose messages all wait for a few keys gets a little more, for its other keys.

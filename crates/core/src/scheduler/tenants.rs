@@ -47,6 +47,8 @@ pub(super) struct Tenants {
     by_name: HashMap<Arc<str>, TenantHandle>,
     /// The sum of all tenants' `published`.
     pub published: u64,
+    /// By priority, how many ready messages waited for their tenants' limits at the last review.
+    pub held_back: [u64; Priority::LIMIT],
 }
 
 impl Tenants {

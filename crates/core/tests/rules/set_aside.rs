@@ -34,7 +34,7 @@ fn offsets(sweep: &Sweep) -> Vec<Offset> {
 fn a_plain_backlog_stays_staged_and_a_hot_key_makes_room() {
     for (keys, is_set_aside) in [(100, false), (1, true)] {
         let mut queue = small_queue(Order::Key);
-        queue.handle(Event::SlotsCounted(32));
+        queue.handle(Event::SlotsCounted { calls: 32, messages: 32 });
         stage_all(
             &mut queue,
             (0..380).map(|at| IndexEntry { key: 1 + at as u64 % keys, ..message(at) }),

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use offramp_core::{
-    Event, HeldBack, IndexEntry, Order, Outcome, Pauses, SchedulerSettings, TenantLimits,
-    TenantRules,
+    Announcement, Event, HeldBack, IndexEntry, Order, Outcome, Pauses, SchedulerSettings,
+    SetAsideEntry, TenantLimits, TenantRules,
 };
 
-use crate::queue::{TestQueue, message, settings, staged};
+use crate::queue::{NORMAL, TestQueue, message, rules, settings, staged};
 use crate::workers::Workers;
 
 fn takes(millis: u64) -> (u64, Outcome) {
@@ -249,4 +249,67 @@ fn a_tombstone_takes_the_tenant_of_its_key_and_order_goes_across_tenants() {
     assert_eq!(published(&mut queue), ["0 acme", "1 acme", "3 "]);
     [0, 1].into_iter().for_each(|offset| queue.report(offset, Outcome::Done));
     assert_eq!(published(&mut queue), ["2 other"]);
+}
+
+#[test]
+fn a_tenant_with_few_messages_is_named_when_they_keep_failing() {
+    let mut workers = Workers::new(4, TenantRules::default());
+    workers.send("down", 2);
+    workers.run(2_010, |_, _| fails());
+    workers.send("down", 1);
+    workers.run(500, |_, _| fails());
+    assert!(matches!(held_back(&workers, "down"), Some(HeldBack::Failing { .. })));
+}
+
+#[test]
+fn many_tenants_whose_calls_time_out_leave_slots_to_others() {
+    let mut workers = Workers::new(24, TenantRules::default());
+    (0..30).for_each(|tenant| workers.send(&tenant.to_string(), 10));
+    let times_out = |_: &str, _| (2_000, fails().1);
+    workers.run(6_500, times_out);
+    assert!(wait_of_newcomer(&mut workers, times_out) <= 1);
+}
+
+#[test]
+fn a_rate_limit_goes_on_when_the_clock_is_set_back() {
+    let rules =
+        with_override("paced", TenantLimits { rate_limit: Some(10.0), ..Default::default() });
+    let mut workers = Workers::new(4, rules);
+    workers.run(10_000, |_, _| takes(1));
+    workers.send("paced", 100);
+    workers.run(50, |_, _| takes(1));
+    workers.queue.now.0 -= 9_000;
+    workers.send("paced", 1);
+    workers.queue.decide();
+    workers.run(1_000, |_, _| takes(1));
+    assert!((10..=11).contains(&workers.calls.len()), "{}", workers.calls.len());
+}
+
+#[test]
+fn one_sweep_follows_a_key_through_its_tenants_also_after_the_first_is_forgotten() {
+    let tenants = Some(TenantRules::default());
+    let mut queue = TestQueue::new(SchedulerSettings { tenants, ..settings(Order::Partition) });
+    let entry = |offset| SetAsideEntry { offset, key: 1, priority: NORMAL, ..Default::default() };
+    let announce = |queue: &mut TestQueue, offsets: std::ops::Range<i64>| {
+        let tenant =
+            |offset| Some(if offset == 0 { "first" } else { ["a", "b", "c"][offset as usize % 3] });
+        let (entries, tenants) =
+            (offsets.clone().map(entry).collect(), offsets.map(tenant).collect());
+        let announcement =
+            Announcement { levels: rules().levels, entries, tenants, ..Default::default() };
+        queue.handle(Event::Staged(staged(100), Vec::new(), announcement));
+    };
+    announce(&mut queue, 0..100);
+    let mut sweep = queue.decide().sweeps.remove(0).1.unwrap();
+    assert_eq!(sweep.entries.len(), 100);
+
+    sweep.entries.truncate(2);
+    queue.answer(100, &sweep);
+    queue.decide();
+    queue.report(0, Outcome::Done);
+    (0..10).for_each(|_| drop(queue.wait(300)));
+    queue.report(1, fails().1);
+    queue.decide();
+    let summary = queue.wait(300).summary.tenants.unwrap();
+    assert_eq!(summary.tenants.iter().map(|of| of.parked + of.runnable).sum::<u64>(), 99);
 }

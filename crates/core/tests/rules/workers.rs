@@ -35,7 +35,7 @@ impl Workers {
     pub fn new(slots: usize, tenants: TenantRules) -> Self {
         let mut queue =
             TestQueue::new(SchedulerSettings { tenants: Some(tenants), ..settings(Order::None) });
-        queue.handle(Event::SlotsCounted(slots as u64));
+        queue.handle(Event::SlotsCounted { calls: slots as u64, messages: slots as u64 });
         let (calls, last, lane, running) = Default::default();
         Self { start: queue.now, queue, calls, last, slots, lane, running, next_offset: 0 }
     }

@@ -402,6 +402,7 @@ fn codes() -> [FormatSample; 4] {
 fn operations() -> Vec<FormatSample> {
     let process = ProcessRecord {
         slots: None,
+        call_size: None,
         service: "worker".into(),
         name: "host:1".into(),
         active: true,

@@ -77,7 +77,8 @@ impl ClaimLoop {
         let now = Instant::now();
         Self {
             group: queue.group.as_str().into(),
-            presence: Presence::shared(&store, &queue, Service::Worker.name(), instance_name()),
+            presence: Presence::shared(&store, &queue, Service::Worker.name(), instance_name())
+                .with_call_size(local.max_call_size),
             redis: cx.health.watch(store.name()),
             session: Session::for_work(),
             prefetch: Prefetch::new(queue.concurrency, queue.lease, cx.queue_count),

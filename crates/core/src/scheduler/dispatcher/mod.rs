@@ -84,7 +84,7 @@ pub(super) struct Dispatcher {
     fetching: Option<Priority>,
     lease: Duration,
     min_window: usize,
-    /// How many calls the workers can have open at once.
+    /// How many messages the workers can run at once. A slot that takes batches counts as several.
     slots: u64,
     /// When Redis last named the fronts of the lanes, and when that last showed a run to be claimed.
     observed_at: Timestamp,

@@ -18,6 +18,9 @@ const HANGS_AFTER: Duration = Duration::from_millis(250);
 /// A tenant with a rate has at most this many seconds of it published and unclaimed. More would
 /// start all at once when workers become free.
 const UNCLAIMED_SECONDS: f64 = 0.1;
+/// A tenant with few keys has too few first attempts to open its breaker, and needs none, since each
+/// key waits for its own retry. It is still called failing after this many failures in a row.
+const NAMED_AFTER: u32 = 5;
 /// A second probe may run beside one that hangs.
 const MAX_PROBES: u32 = 2;
 
@@ -30,11 +33,20 @@ pub(super) struct TenantCalls {
     breaker: Breaker,
     /// The last call that the breaker counted was answered "busy".
     was_busy: bool,
+    /// Its calls since the last that did not fail. Unlike the breaker, this counts retries too.
+    failures: Option<Box<Failures>>,
     throttle: Throttle,
     pace: Pace,
     /// How many of its messages are in runs that are not known to be claimed, if it has a rate.
     pub unclaimed: u32,
     pub recent: RecentCalls,
+}
+
+#[derive(Debug)]
+struct Failures {
+    count: u32,
+    since: Timestamp,
+    error: String,
 }
 
 /// The workers' slots, as all tenants share them.
@@ -91,7 +103,10 @@ impl TenantCalls {
                 return Err(Wait::Claim);
             }
         }
-        if slots.is_shared && tenant.published > 0 && published >= slots.for_slow {
+        // A tenant may always have one call, unless its last one was slow and failed, as at a timeout.
+        let has_timed_out = self.failures.is_some() && self.is_slow(tenant, now);
+        if slots.is_shared && (tenant.published > 0 || has_timed_out) && published >= slots.for_slow
+        {
             // How long its calls will take is unknown, so its clock cannot keep it to its share.
             let is_beyond_share = (self.cost.is_none() || self.hangs(tenant, now))
                 && f64::from(tenant.published) >= slots.share * f64::from(tenant.limits.weight);
@@ -115,6 +130,11 @@ impl TenantCalls {
         }
     }
 
+    /// Notes that a published message has come back without a call.
+    pub fn note_unstarted(&mut self, tenant: &Tenant, now: Timestamp) {
+        self.rate(tenant, now).into_iter().for_each(|rate| self.pace.give_back(rate));
+    }
+
     /// Notes a call that has ended. Returns whether the tenant is now backed off and was not before.
     #[inline]
     pub fn record(
@@ -123,7 +143,7 @@ impl TenantCalls {
         now: Timestamp,
     ) -> bool {
         // A handler that cannot be reached is down for every tenant, and the workers back off.
-        if matches!(outcome, Outcome::Unreached { .. }) {
+        if matches!(outcome, Outcome::Unreached { .. } | Outcome::Cancelled) {
             return false;
         }
         self.cost = Some(self.cost.map_or(cost, |old| (3.0 * old + cost) / 4.0));
@@ -132,6 +152,15 @@ impl TenantCalls {
         let before = state(self);
         self.breaker.record(outcome, attempt, now);
         self.throttle.record(outcome, now);
+        match outcome {
+            Outcome::Retry { error, .. } => {
+                let none = || Box::new(Failures { count: 0, since: now, error: String::new() });
+                let failures = self.failures.get_or_insert_with(none);
+                failures.count = failures.count.saturating_add(1);
+                error.clone_into(&mut failures.error);
+            }
+            _ => self.failures = None,
+        }
         self.was_busy = matches!(outcome, Outcome::Busy { .. });
         let after = state(self);
         (after.0 && !before.0) || (after.1 && !before.1)
@@ -186,7 +215,12 @@ impl TenantCalls {
         match self.breaker.outage() {
             Some(outage) if self.was_busy => Some(busy(outage)),
             Some((since, error)) => Some(HeldBack::Failing { since, error: error.to_owned() }),
-            None => self.throttle.cause(now).map(busy),
+            None => match self.failures.as_deref().filter(|of| of.count >= NAMED_AFTER) {
+                Some(Failures { since, error, .. }) => {
+                    Some(HeldBack::Failing { since: *since, error: error.clone() })
+                }
+                None => self.throttle.cause(now).map(busy),
+            },
         }
     }
 

@@ -94,6 +94,7 @@ pub(in super::super) struct Turns {
     last_active: Option<TenantHandle>,
     has_changed_tenant: bool,
     shared_until: Timestamp,
+    last_step: Timestamp,
     /// What is published should be taken back, since some of it may no longer run.
     needs_recall: bool,
     /// How many probes were chosen at random.
@@ -156,6 +157,8 @@ impl Turns {
             tenant.calls.recent.record(outcome, || table.entry(message).offset, now);
             tenant.was_recalled = false;
             self.usual_cost += (cost - self.usual_cost) / 16.0;
+        } else {
+            tenant.calls.note_unstarted(&table.tenants[handle], now);
         }
         // It may have been published at the priority of a later message of its key.
         let own = table.get(message).priority.index();
@@ -247,7 +250,9 @@ impl Turns {
         let slots = Slots { for_slow, of_slow, share, is_shared, has_unknown_calls };
 
         let mut woken = Vec::new();
-        if std::mem::replace(&mut self.slots, slots).has_unknown_calls && !has_unknown_calls {
+        let was_set_back = now < std::mem::replace(&mut self.last_step, now);
+        let had_unknown_calls = std::mem::replace(&mut self.slots, slots).has_unknown_calls;
+        if was_set_back || (had_unknown_calls && !has_unknown_calls) {
             woken.extend(0..self.tenants.len() as TenantHandle);
         }
         if of_slow < for_slow || !is_shared {
@@ -457,6 +462,14 @@ impl Turns {
             Some(turns) => turns.calls.usable_slots(tenant, messages, now),
             None => TenantCalls::default().usable_slots(tenant, messages, now),
         }
+    }
+
+    pub fn is_waiting(&self, handle: TenantHandle) -> bool {
+        self.tenants.get(handle as usize).is_some_and(|tenant| tenant.is_waiting)
+    }
+
+    pub fn is_probing(&self, handle: TenantHandle) -> bool {
+        self.tenants.get(handle as usize).is_some_and(|tenant| tenant.calls.is_probing())
     }
 
     /// Why a tenant is backed off, if it is.

@@ -60,12 +60,14 @@ struct Choice<'a> {
     /// Nothing is chosen from this offset on.
     limit: Offset,
     allowances: Option<&'a mut Allowances>,
+    /// The tenants with an allowance that may have more entries to choose.
+    unserved: Vec<TenantHandle>,
     entries: Vec<SetAsideEntry>,
 }
 
 impl Choice<'_> {
     fn new(kind: SweepKind, (bytes, limit): (u64, Offset)) -> Self {
-        Self { kind, bytes, limit, allowances: None, entries: Vec::new() }
+        Self { kind, bytes, limit, allowances: None, unserved: Vec::new(), entries: Vec::new() }
     }
 
     #[inline]
@@ -104,21 +106,26 @@ impl PartitionIndex {
     ) -> Vec<SetAsideEntry> {
         let mut choice =
             Choice { allowances, ..Choice::new(SweepKind::Due(priority), (bytes, limit)) };
-        let mut tenants =
-            Vec::from_iter(choice.allowances.iter().flat_map(|all| all.keys().copied()));
-        let first_pages =
-            tenants.iter().map(|&of| self.pages.by_tenant.get((of, priority)).first_page);
-        let (mut by_key, mut from) =
-            (HashMap::<u64, u64>::default(), first_pages.min().unwrap_or(0));
+        let mut from = if choice.allowances.is_some() { i64::MAX } else { 0 };
+        for &tenant in choice.allowances.iter().flat_map(|all| all.keys()) {
+            let entries = self.pages.by_tenant.get((tenant, priority));
+            if entries.awaiting_room > 0 {
+                choice.unserved.push(tenant);
+                from = from.min(entries.first_page);
+            }
+        }
+        let (mut by_key, levels) =
+            (HashMap::<u64, u64>::default(), Levels::matching(|of| of == priority));
         while let Some(number) =
-            self.pages.next_awaiting_room(from, Levels::matching(|of| of == priority))
+            self.pages.next_awaiting_room(from, levels).filter(|&of| of <= number_of(limit))
         {
-            let is_served = |tenant: &mut TenantHandle| {
-                !choice.is_for(*tenant)
-                    || self.pages.by_tenant.get((*tenant, priority)).awaiting_room == 0
-            };
-            while tenants.pop_if(is_served).is_some() {}
-            if choice.allowances.is_some() && tenants.is_empty() {
+            while let Some(&tenant) = choice.unserved.last()
+                && (!choice.is_for(tenant)
+                    || self.pages.by_tenant.get((tenant, priority)).awaiting_room == 0)
+            {
+                choice.unserved.pop();
+            }
+            if choice.allowances.is_some() && choice.unserved.is_empty() {
                 break;
             }
             let is_wanted = |item: &Item| item.state.awaits_room() && item.urgency == priority;
@@ -235,6 +242,7 @@ impl PartitionIndex {
             {
                 let state = next_state(self, &item, &next).unwrap_or(EntryState::Waiting);
                 self.pages.update(next.entry.offset, |next| next.state = state);
+                choice.unserved.extend((next.tenant != item.tenant).then_some(next.tenant));
             }
         }
         false

@@ -37,7 +37,7 @@ struct KeyEntries {
     first: Offset,
     last: Offset,
     count: u32,
-    /// That of its oldest entry, for which all count while they are parked.
+    /// While they are parked, the tenant for which they all count.
     tenant: TenantHandle,
     /// No entry is less urgent than this.
     least_urgent: Priority,
@@ -348,6 +348,9 @@ impl PartitionIndex {
         let (offset, due) = (first.entry.offset, first.entry.due);
         let needs_operator = self.held.contains(&offset);
         let is_parked = needs_operator || due > now || staged.parked_until.is_some();
+        if !list.is_parked {
+            list.tenant = first.tenant;
+        }
         let change = i64::from(list.count) * (i64::from(is_parked) - i64::from(list.is_parked));
         (list.is_parked, list.is_changed) = (is_parked, false);
         let tenant = list.tenant;
