@@ -98,12 +98,12 @@ fn a_cap_holds_over_three_workers_through_crashes_and_losses_of_redis() {
     s.send(of("capped", 0..400));
     let mut services = s.run_without_workers();
     let mut workers = [(); 3].map(|()| s.run_only("worker"));
-    for round in 0..2 {
+    for (round, worker) in workers.iter_mut().take(2).enumerate() {
         await_done_of(&s, "capped", 40 + 150 * round);
         services.kill();
         services = s.run_without_workers();
-        workers[round].kill();
-        workers[round] = s.run_only("worker");
+        worker.kill();
+        *worker = s.run_only("worker");
         await_done_of(&s, "capped", 120 + 150 * round);
         s.redis.flush();
     }

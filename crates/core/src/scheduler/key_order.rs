@@ -231,6 +231,10 @@ impl KeyOrder {
         self.chains[index(*self.by_key.get(&key)?)].messages.front().copied()
     }
 
+    pub fn order(&self) -> Order {
+        self.order
+    }
+
     pub fn last_of_key(&self, key: ChainKey) -> Option<MessageHandle> {
         self.chains[index(*self.by_key.get(&key)?)].messages.back().copied()
     }

@@ -329,6 +329,15 @@ impl MessageTable {
         self.tenants.count((tenant, priority, bytes), MessageState::Finished, state);
     }
 
+    /// In a queue with tenants, notes that a sweep has brought this message.
+    #[inline]
+    pub fn note_fetched(&mut self, message: MessageHandle) {
+        let (tenant, TrackedMessage { priority, bytes, .. }) =
+            (self.tenant(message), *self.get(message));
+        let coming = &mut self.tenants[tenant].levels[priority.index()].coming_bytes;
+        *coming = coming.saturating_sub(SizeClass::of(bytes).stored_bytes() as u32);
+    }
+
     pub fn set_chain(&mut self, message: MessageHandle, chain: ChainId) {
         let batch = self.batch_mut(message.batch);
         let position = batch.position(message.ordinal).expect("the message is in its batch");

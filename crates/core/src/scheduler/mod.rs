@@ -34,6 +34,7 @@ mod sweeps;
 mod tenant_review;
 mod tenant_room;
 mod tenants;
+mod tombstones;
 mod unsettled;
 mod view;
 
@@ -60,15 +61,15 @@ use self::retry::{RecentCalls, RetryRules};
 use self::sweeps::Sweeps;
 use self::tenant_review::TenantReview;
 use self::tenant_room::TenantRoom;
-use self::tenants::{TenantHandle, UNNAMED};
+use self::tenants::UNNAMED;
 use self::unsettled::UnsettledCalls;
 use self::view::Found;
 pub use self::view::MessageView;
 use crate::{
     Action, Announcement, BatchIndex, BatchState, Command, CommandReply, Delivery, Disposition,
     Event, IndexPage, IngestPosition, Invalid, MessageRef, Offset, Outcome, Pauses, Reason,
-    Release, Report, RetryState, Run, SetAsideEntry, SettledCall, SizeClass, TenantColumn,
-    Timestamp, Token, Totals, UnfinishedOffsets, UnsettledCall, Usage, UsageKind, WaitingFor,
+    Release, Report, RetryState, Run, SetAsideEntry, SettledCall, TenantColumn, Timestamp, Token,
+    Totals, UnfinishedOffsets, UnsettledCall, Usage, UsageKind, WaitingFor,
 };
 
 /// Decides what may run next in one queue.
@@ -407,7 +408,7 @@ impl Scheduler {
                 .flatten();
             let tenant = match tenants.get(number) {
                 Some(_) if column.places.get(number) == Some(&TenantColumn::OF_ITS_KEY) => {
-                    self.tenant_of_key(partition, entry.key)
+                    tombstones::tenant_of_key(&self.table, &self.keys, (partition, entry.key))
                 }
                 tenant => tenant.copied().unwrap_or(UNNAMED),
             };
@@ -692,7 +693,10 @@ impl Scheduler {
         let may_have_past = arrival == Arrival::Read && self.may_have_past(partition);
         for message in Vec::from_iter(self.table.messages_of(batch)) {
             if self.table.tenants.is_used() {
-                self.note_tenant(message, arrival);
+                tombstones::give_tenant(&mut self.table, &self.keys, message);
+                if arrival == Arrival::Fetched {
+                    self.table.note_fetched(message);
+                }
             }
             let history = if arrival == Arrival::Fetched {
                 let offset = self.table.entry(message).offset;
@@ -720,30 +724,6 @@ impl Scheduler {
                 self.take_in(message, now);
             }
         }
-    }
-
-    /// Gives a tombstone that has arrived its tenant, and notes what a sweep has brought for whom.
-    #[inline]
-    fn note_tenant(&mut self, message: MessageHandle, arrival: Arrival) {
-        let (partition, entry) =
-            (self.table.batch(message.batch).partition, *self.table.entry(message));
-        if self.table.has_tenant_of_key(message) {
-            let known = self.table.partitions[partition].index.tenant(entry.offset);
-            let tenant = known.unwrap_or_else(|| self.tenant_of_key(partition, entry.key));
-            self.table.set_tenant(message, tenant);
-        }
-        if arrival == Arrival::Fetched {
-            let (tenant, priority) = (self.table.tenant(message), self.table.get(message).priority);
-            let coming = &mut self.table.tenants[tenant].levels[priority.index()].coming_bytes;
-            *coming = coming.saturating_sub(SizeClass::of(entry.bytes).stored_bytes() as u32);
-        }
-    }
-
-    /// The tenant of a key's last unfinished message.
-    fn tenant_of_key(&self, partition: PartitionHandle, key: u64) -> TenantHandle {
-        let Some(key) = self.settings.order.chain_key(key) else { return UNNAMED };
-        let staged = || self.keys.last_of_key((partition, key)).map(|of| self.table.tenant(of));
-        self.table.partitions[partition].index.tenant_of_key(key).or_else(staged).unwrap_or(UNNAMED)
     }
 
     /// Places a message that is in no chain yet, or sets it aside behind the earlier ones of its key.
