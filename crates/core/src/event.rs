@@ -19,6 +19,7 @@ use crate::{
 /// An unfinished message is in exactly one place: with the prioritizer, in a lane, in a claim, or
 /// named by an event in the inbox. Redis moves it from one to the next in a single step.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "the largest is also the most common")]
 pub enum Event {
     /// An ingestor has staged these batches and set other records aside, or the committer has
     /// opened the partition.
