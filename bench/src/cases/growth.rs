@@ -13,7 +13,7 @@ use crate::report::{Figures, Row, Target};
 use crate::topics::{MESSAGE_BYTES, Mix, Shape, Topic};
 
 /// One way through some messages, and the most memory that Offramp and Redis took for it.
-struct Sample {
+pub struct Sample {
     timing: Timing,
     memory_mib: f64,
 }
@@ -142,7 +142,7 @@ fn shaped(
     })
 }
 
-fn drain(s: &Scenario, messages: u64) -> Sample {
+pub fn drain(s: &Scenario, messages: u64) -> Sample {
     drain_beside(s, &[], &[], messages)
 }
 
@@ -167,7 +167,7 @@ fn drain_beside(s: &Scenario, flags: &[&str], others: &[Process], messages: u64)
 }
 
 /// `sample` is called with 1 for the usual size and with 10 for the larger, in turn.
-fn compare(bench: &Bench, case: &str, mut sample: impl FnMut(u64) -> Sample) -> Vec<Row> {
+pub fn compare(bench: &Bench, case: &str, mut sample: impl FnMut(u64) -> Sample) -> Vec<Row> {
     let rounds = bench.rounds(|| {
         let usual = sample(1);
         (sample(10), usual)

@@ -8,6 +8,8 @@ mod latency;
 mod pacing;
 pub mod peers;
 mod recovery;
+mod tenant_cost;
+mod tenant_shares;
 mod throughput;
 
 use clap::ValueEnum;
@@ -49,6 +51,16 @@ pub enum Case {
     BehindDelays,
     /// The same behind low priority in key order, with ten messages for each key
     BehindLowPriority,
+    /// 49 quiet tenants behind one tenant's backlog
+    TenantFlood,
+    /// The shares of two tenants whose calls take 10 ms and 1 s
+    TenantTimes,
+    /// Tenants' weights, a cap and a rate limit, over three workers
+    TenantLimits,
+    /// Growth: 10,000 and 100,000 tenants; and the memory left by those that are gone
+    TenantGrowth,
+    /// `noop` with 1,000 tenants, beside the same queue without
+    TenantNoop,
     /// From produce to the handler, at 1,000 a second
     Latency,
     /// One limit shared by three workers
@@ -106,6 +118,11 @@ impl Case {
             Self::BehindFlood => backlog::behind(bench, Ahead::OneKey),
             Self::BehindDelays => backlog::behind(bench, Ahead::FarDelays),
             Self::BehindLowPriority => backlog::behind(bench, Ahead::LowPriority),
+            Self::TenantFlood => tenant_shares::flood(bench),
+            Self::TenantTimes => tenant_shares::times(bench),
+            Self::TenantLimits => tenant_shares::limits(bench),
+            Self::TenantGrowth => tenant_cost::growth(bench),
+            Self::TenantNoop => tenant_cost::noop(bench),
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),

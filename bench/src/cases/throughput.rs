@@ -129,7 +129,7 @@ pub fn configure(s: Scenario, settings: Settings<'_>) -> Scenario {
 }
 
 /// A round is (Offramp, other).
-fn compare(case: &str, other: &'static str, rounds: &[(Timing, Timing)], least: f64) -> Row {
+pub fn compare(case: &str, other: &'static str, rounds: &[(Timing, Timing)], least: f64) -> Row {
     let rates: Vec<_> = rounds.iter().map(|(a, b)| (a.per_second(), b.per_second())).collect();
     Row::ratio(case, other, "/s", &rates, Target::AtLeast(least)).with_cpu(
         Figures::of(rounds, " µs", |round| round.0.cpu_micros_each()),
