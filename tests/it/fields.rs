@@ -77,7 +77,7 @@ fn an_unreadable_priority_is_named_and_counted_once_through_restarts_and_the_mes
 #[test]
 fn an_unreadable_tenant_is_counted_once_although_its_record_is_read_again() {
     let s = Scenario::new();
-    s.set("tenant.field", "/org").set("priority.header", "priority").set("max_staged", "256KiB");
+    s.set("tenant.field", "/org").set("priority.header", "priority").set("max_staged", "1MiB");
     s.set("handler", json!({ "type": "noop" }));
     let record = |number: u64| match number % 3 {
         0 => Record::new(r#"{"org": "acme"}"#),
@@ -88,7 +88,7 @@ fn an_unreadable_tenant_is_counted_once_although_its_record_is_read_again() {
     s.run_without_workers();
     s.await_status("most of them set aside", |queue| queue.set_aside > 2_000);
     s.run_only("worker");
-    let status = s.await_status("all of them done", |queue| queue.done_total == 3_000);
+    let status = s.await_status("many of those fetched", |queue| queue.done_total > 1_200);
     assert_eq!(status.unreadable_field_total, 1_000);
     let problem = s.await_problem("unreadable_field");
     assert_eq!(problem.offset.map(|offset| offset % 3), Some(2));

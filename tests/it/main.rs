@@ -28,6 +28,7 @@ mod http_batches;
 mod http_failures;
 mod http_statuses;
 mod idling;
+mod inner_worker;
 mod jaeger;
 mod last_values;
 mod layers;

@@ -128,6 +128,14 @@ impl Reply {
         Self::status(422).header("Offramp-Outcome", "reject")
     }
 
+    pub fn code(&self) -> u16 {
+        self.status
+    }
+
+    pub fn rejects(&self) -> bool {
+        self.headers.iter().any(|(name, value)| name == "Offramp-Outcome" && value == "reject")
+    }
+
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers.push((name.to_owned(), value.to_owned()));
         self

@@ -24,6 +24,10 @@ pub struct Handler {
     server: Mutex<Option<Runtime>>,
 }
 
+/// The same handler, for a caller inside the test.
+#[derive(Clone)]
+pub struct DirectHandler(Arc<Shared>);
+
 struct Shared {
     behaviour: Mutex<Behaviour>,
     calls: Mutex<Vec<Call>>,
@@ -43,6 +47,10 @@ impl Default for Handler {
 impl Handler {
     pub fn url(&self) -> String {
         format!("http://127.0.0.1:{}/", self.port)
+    }
+
+    pub fn direct(&self) -> DirectHandler {
+        DirectHandler(self.shared.clone())
     }
 
     /// Decides the answer to every later call. The closure must not block: see [`Reply::held_by`].
@@ -85,6 +93,11 @@ impl Handler {
     pub fn calls_of(&self, number: u64) -> Vec<Call> {
         let calls = self.shared.calls.lock().unwrap();
         calls.iter().filter(|call| call.number() == number).cloned().collect()
+    }
+
+    /// How many calls have started. Unlike [`count`](Self::count), it looks at none of them.
+    pub fn started(&self) -> usize {
+        self.shared.calls.lock().unwrap().len()
     }
 
     pub fn count(&self, chosen: impl Fn(&Call) -> bool) -> usize {
@@ -184,6 +197,23 @@ impl Handler {
     }
 }
 
+impl DirectHandler {
+    /// Records the call, and returns when its reply is due.
+    pub async fn call(&self, call: Call) -> Reply {
+        let behaviour = self.0.behaviour.lock().unwrap().clone();
+        let mut open = OpenCall::record(&self.0, call.clone());
+        let reply = behaviour(&call);
+        if let Some(gate) = &reply.gate {
+            gate.pass().await;
+        }
+        if !reply.delay.is_zero() {
+            tokio::time::sleep(reply.delay).await;
+        }
+        open.status = Some(reply.status);
+        reply
+    }
+}
+
 #[track_caller]
 fn assert_same(what: &str, actual: Vec<u64>, expected: impl IntoIterator<Item = u64>) {
     let mut balance = BTreeMap::<u64, i64>::new();
@@ -219,17 +249,7 @@ async fn answer(State(shared): State<Arc<Shared>>, request: Request) -> Response
         ended: None,
         status: None,
     };
-    let behaviour = shared.behaviour.lock().unwrap().clone();
-    let mut open = OpenCall::record(&shared, call.clone());
-    let reply = behaviour(&call);
-    if let Some(gate) = &reply.gate {
-        gate.pass().await;
-    }
-    if !reply.delay.is_zero() {
-        tokio::time::sleep(reply.delay).await;
-    }
-    open.status = Some(reply.status);
-
+    let reply = DirectHandler(shared).call(call).await;
     let mut response = Response::builder().status(reply.status);
     for (name, value) in reply.headers {
         response = response.header(name, value);

@@ -42,7 +42,7 @@ pub use collector::{Collector, Span};
 pub use config::{Config, QUEUE};
 pub use curl::{curl, curl_json};
 pub use fixture::{Fixture, PAYMENTS, Site};
-pub use handler::Handler;
+pub use handler::{DirectHandler, Handler};
 pub use kafka::{Commit, Group, Kafka, Member, Producer, Record};
 pub use kafka::{ReplicatedKafka, SecuredKafka};
 pub use ledger::Ledger;

@@ -264,7 +264,7 @@ impl Scenario {
     /// calls take depends on the machine, so the wait starts again after each thousand, up to a point.
     #[track_caller]
     pub fn await_some<T>(&self, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-        let thousands = || self.handler.count(|_| true) / 1_000;
+        let thousands = || self.handler.started() / 1_000;
         let mut restarts = 0;
         loop {
             let before = thousands();
@@ -292,7 +292,7 @@ impl Scenario {
     /// Waits until at least so many calls have started.
     #[track_caller]
     pub fn await_calls(&self, count: usize) -> Vec<Call> {
-        self.until(&format!("{count} calls"), || self.handler.count(|_| true) >= count);
+        self.until(&format!("{count} calls"), || self.handler.started() >= count);
         self.handler.calls()
     }
 
