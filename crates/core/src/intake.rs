@@ -32,6 +32,8 @@ pub struct Intake<'a> {
     /// Nor are records that are due after this.
     latest_due: Timestamp,
     order: Order,
+    /// No record is staged that the prioritizer may have to set aside at once.
+    is_cautious: bool,
     may_set_aside: bool,
     reads_past_full: bool,
     /// See [`crate::Hints::tenants`].
@@ -49,13 +51,15 @@ impl<'a> Intake<'a> {
     ) -> Self {
         let (runnable, ordered) = hints.map(|of| (of.runnable, of.ordered)).unwrap_or_default();
         let has_room = if after_stop { Budget::has_ample_room } else { Budget::has_room };
+        let is_cautious = is_catching_up || budget.is_index_full();
         Self {
+            is_cautious,
             room: Levels::matching(|of| has_room(budget, partition, of)),
             behind_backlog: runnable,
             // The hints do not name the keys that are set aside. A record that has just arrived is
             // staged, to run without delay, and the prioritizer drops its payload if it must wait.
             // For a backlog that would pass every payload through Redis for nothing.
-            behind_their_keys: match is_catching_up || budget.is_index_full() {
+            behind_their_keys: match is_cautious {
                 true => ordered,
                 false => Levels::default(),
             },
@@ -69,7 +73,10 @@ impl<'a> Intake<'a> {
 
     /// The same for a queue with tenants.
     pub fn with_tenants(self, hints: &'a Hints) -> Self {
-        Self { reads_past_full: true, tenants: hints.tenants.as_ref(), ..self }
+        // Where the hints name no tenants, new records are staged as they are behind keys.
+        let is_left_open = hints.tenants.is_none() && !self.is_cautious;
+        let behind_backlog = if is_left_open { Levels::default() } else { self.behind_backlog };
+        Self { reads_past_full: true, behind_backlog, tenants: hints.tenants.as_ref(), ..self }
     }
 
     /// `account` is [`Budget::account`] of the record. `tenant` is `None` if it is not known.

@@ -720,6 +720,10 @@ impl Scheduler {
             if is_in_run(message.ordinal) {
                 self.keys.add(&mut self.table, message);
                 self.adopt(message);
+            } else if arrival == Arrival::Read
+                && self.tenant_room.would_overtake(&self.table, message)
+            {
+                self.table.set_aside(message, now);
             } else {
                 self.take_in(message, now);
             }

@@ -9,9 +9,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use foldhash::HashMap;
+
 use super::eviction::EvictionContext;
 use super::holds::Holds;
-use super::index::{PartitionIndex, SweepKind};
+use super::index::{Allowances, PartitionIndex, SweepKind};
 use super::message_state::MessageState::{Published, Ready};
 use super::partitions::PartitionHandle;
 use super::tenant_room::TenantRoom;
@@ -28,6 +30,10 @@ const PREFETCH_SAMPLES: u64 = 16_384;
 /// A sweep takes the lowest offsets, and might never reach a tenant whose entries lie far behind
 /// those of many others. So this often a partition has one for the tenants with nothing staged.
 const EMPTY_TENANTS_INTERVAL: Duration = Duration::from_millis(250);
+/// In a crowded account there are always such tenants, and their entries lie far apart. So the next
+/// of those sweeps waits this much longer for each offset that the last one spanned, and for each
+/// partition, up to a lease. That is several times as long as they take to read.
+const EMPTY_TENANTS_OFFSET: Duration = Duration::from_micros(8);
 
 #[derive(Debug)]
 struct OpenSweep {
@@ -50,7 +56,8 @@ struct PartitionSweeps {
     backlog: Levels,
     /// The value of [`Sweeps::started`] after its last sweep, by which partitions take turns.
     turn: u64,
-    swept_for_empty_at: Timestamp,
+    /// When it was last searched for tenants with nothing staged, and how long until the next time.
+    looked_for_empty: (Timestamp, Duration),
 }
 
 #[derive(Debug)]
@@ -202,6 +209,7 @@ impl Sweeps {
         }
         waiting.sort_unstable();
         let mut lacks_room = false;
+        let partition_count = self.partitions.len() as u32;
         let largest_key_limit = cx.largest_key_limit(budget, priority);
         for (_, partition, limit, is_silent) in waiting {
             let (state, tenants) = (&mut cx.table.partitions[partition], &mut cx.table.tenants);
@@ -213,34 +221,47 @@ impl Sweeps {
                 self.note_backlog(partition, &state.index, priority);
                 continue;
             }
-            let then = self.partitions[&partition].swept_for_empty_at;
-            let for_empty = !(then..then + EMPTY_TENANTS_INTERVAL).contains(&cx.now);
-            let allowed =
-                |room: &TenantRoom| room.allowances((tenants, &state.index), priority, for_empty);
-            let mut allowances = match tenant_room.map(allowed) {
-                Some(None) => {
+            let sweeps = self.partitions.entry(partition).or_default();
+            let mut for_empty = false;
+            if let Some(room) = tenant_room {
+                let (then, interval) = sweeps.looked_for_empty;
+                if !(then..then + interval).contains(&cx.now) {
+                    sweeps.looked_for_empty = (cx.now, EMPTY_TENANTS_INTERVAL);
+                    for_empty = room.has_empty_tenant((tenants, &state.index), priority);
+                }
+                if !for_empty && room.is_crowded(priority) && budget.free(priority) < share / 2 {
+                    continue;
+                } else if !for_empty && !room.wants_sweep((tenants, &state.index), priority) {
                     state.index.set_wants_sweep(priority, false);
                     continue;
                 }
-                allowances => allowances.flatten(),
-            };
+            }
             let bytes = (share / 8).min(budget.free(priority) - share / 16) * u64::from(!is_silent);
             state.index.key_limit = state.index.key_limit.min(largest_key_limit);
             let staged = |key| cx.keys.bytes_of((partition, key));
-            let before = allowances.clone();
-            let entries = state.index.choose_due(
-                priority,
-                (bytes, limit),
-                (staged, allowances.as_mut()),
-                cx.now,
-            );
-            for (tenant, left) in allowances.into_iter().flatten() {
-                let chosen = before.as_ref().map_or(0, |before| before[&tenant] - left);
+            let room = |tenant| match tenant_room {
+                Some(room) if for_empty => room.room_if_empty(&tenants[tenant], priority),
+                Some(room) => room.room(&tenants[tenant], priority),
+                None => u64::MAX,
+            };
+            let mut chosen = HashMap::default();
+            let allowances = tenant_room.map(|_| Allowances { room: &room, chosen: &mut chosen });
+            let entries =
+                state.index.choose_due(priority, (bytes, limit), (staged, allowances), cx.now);
+            for (tenant, bytes) in chosen {
                 let coming = &mut tenants[tenant].levels[priority.index()].coming_bytes;
-                *coming = coming.saturating_add(chosen as u32);
+                *coming = coming.saturating_add(bytes as u32);
             }
             if for_empty {
-                self.partitions.entry(partition).or_default().swept_for_empty_at = cx.now;
+                let span = entries
+                    .first()
+                    .zip(entries.last())
+                    .map_or(0, |(first, last)| last.offset - first.offset);
+                let is_crowded = tenant_room.is_some_and(|room| room.is_crowded(priority));
+                let offsets = span.min(u32::MAX.into()) as u32 * u32::from(is_crowded);
+                sweeps.looked_for_empty.1 +=
+                    (EMPTY_TENANTS_OFFSET * offsets * partition_count).min(cx.settings.lease);
+                state.index.set_wants_sweep(priority, true);
             }
             let coming = state.index.in_sweep(kind).bytes;
             budget.spend(&name, priority, coming);

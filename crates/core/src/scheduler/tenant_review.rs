@@ -11,11 +11,13 @@ use crate::{HeldBack, Priority, TenantSummary, TenantsSummary, Timestamp};
 
 /// The interval after a change, and what it grows by for each thousand tenants.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
-const INTERVAL_PER_THOUSAND: Duration = Duration::from_millis(4);
+const INTERVAL_PER_THOUSAND: Duration = Duration::from_millis(2);
 /// The interval while nothing changes, but some calls may come to hang or tenants be forgotten.
 const QUIET_INTERVAL: Duration = Duration::from_millis(250);
 /// A tenant without work is kept for this long, so that one with a trickle of it keeps its clock.
+/// Beyond so many tenants it is forgotten at once.
 const KEPT_FOR: Duration = Duration::from_secs(1);
+const MOST_KEPT: usize = 10_000;
 /// How many tenants that are backed off are listed, however little work they have.
 const LISTED_IN_TROUBLE: usize = 10;
 /// Several failing tenants mean that the handler is down only if nothing has succeeded for this long.
@@ -91,8 +93,9 @@ impl TenantReview {
             let unfinished = u64::from(tenant.unfinished) + aside.count;
             if unfinished + aside.parked == 0 {
                 let since = *idle_since.get_or_insert(now);
-                if !(since..since + KEPT_FOR).contains(&now) && turns.forget((handle, tenant), now)
-                {
+                let is_kept =
+                    table.tenants.len() <= MOST_KEPT && (since..since + KEPT_FOR).contains(&now);
+                if !is_kept && turns.forget((handle, tenant), now) {
                     *idle_since = None;
                     forgotten.extend((handle != UNNAMED).then_some(handle));
                 }

@@ -5,6 +5,10 @@
 //! which are staged as they arrive. The ingestors set aside the records of a tenant at the limit, and
 //! sweeps fetch for each tenant only what it has room for.
 //!
+//! With hundreds of such tenants that limit is only a few messages each. Their next ones then lie so
+//! far apart that Kafka would be read many times over. So in such a *crowded* account, sweeps take all
+//! tenants' entries as they come, up to a larger limit and until half of the account is used.
+//!
 //! An account is one priority's share of `max_staged`.
 
 use std::cmp::Reverse;
@@ -12,20 +16,27 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::eviction::EvictionContext;
-use super::index::{Allowances, PartitionIndex};
-use super::message_table::MessageTable;
+use super::index::PartitionIndex;
+use super::message_table::{MessageHandle, MessageTable};
 use super::tenants::{Tenant, TenantHandle, Tenants};
 use crate::{Budget, Levels, Priority, Timestamp};
 
 /// The hints name no more tenants than this.
 const MAX_HINTED: usize = 256;
+/// In a crowded account, one tenant may have this part of it.
+const CROWDED_PARTS: u64 = 512;
+/// A crowded account has messages set aside only once it has been nearly full for this long.
+const CROWDED_FULL_FOR: Duration = Duration::from_secs(1);
 /// Choosing messages to set aside visits all that are staged, so it is not tried again at once.
 const EVICTION_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]
 pub(super) struct TenantRoom {
-    /// By priority. It is zero until the first review.
+    /// By priority: the limit that would share the account evenly, and the one that applies, which is
+    /// higher if the account is crowded. Both are zero until the first review.
+    even_limits: [u64; Priority::LIMIT],
     limits: [u64; Priority::LIMIT],
+    full_since: [Option<Timestamp>; Priority::LIMIT],
     /// See [`crate::Hints::tenants`].
     pub hinted: Option<BTreeMap<String, Levels>>,
     evicted_at: Timestamp,
@@ -51,18 +62,14 @@ impl TenantRoom {
                 tenants.iter().filter(|(_, tenant)| !tenant.is_paused).map(|(handle, of)| {
                     wanted[handle as usize] + of.levels[priority.index()].staged_bytes
                 });
-            self.limits[priority.index()] = even_limit(wanted.collect(), budget.share() / 5 * 2);
+            let even = even_limit(wanted.collect(), budget.share() / 5 * 2);
+            self.even_limits[priority.index()] = even;
+            self.limits[priority.index()] = even.max(budget.share() / CROWDED_PARTS);
         }
         for &partition in &indexed {
             let index = &mut partitions[partition].index;
-            let mut wanted = Levels::default();
-            for (handle, priority, entries) in index.by_tenant() {
-                if entries.awaiting_room > 0 && self.runs_low(&tenants[handle], priority) {
-                    wanted.set(priority, true);
-                }
-            }
             for priority in cx.settings.rules.priorities() {
-                index.set_wants_sweep(priority, wanted.contains(priority));
+                index.set_wants_sweep(priority, self.wants_sweep((tenants, index), priority));
             }
         }
 
@@ -80,11 +87,31 @@ impl TenantRoom {
             (hinted.len() <= MAX_HINTED && cx.settings.limits.index > 0).then_some(hinted);
 
         let is_recent = (self.evicted_at..self.evicted_at + EVICTION_INTERVAL).contains(&cx.now);
-        for priority in cx.settings.rules.priorities().filter(|_| may_evict && !is_recent) {
-            if budget.free(priority) < budget.share() / 3 {
+        for priority in cx.settings.rules.priorities() {
+            let (is_crowded, full_since) =
+                (self.is_crowded(priority), &mut self.full_since[priority.index()]);
+            let is_full = budget.free(priority) < budget.share() / 3;
+            *full_since = is_full.then(|| full_since.map_or(cx.now, |since| since.min(cx.now)));
+            let is_due = |since| !is_crowded || cx.now >= since + CROWDED_FULL_FOR;
+            if may_evict && !is_recent && full_since.is_some_and(is_due) {
                 self.evict(cx, priority);
             }
         }
+    }
+
+    /// Whether a message that has just been read must be set aside behind its tenant's backlog. The
+    /// ingestors leave that to the prioritizer when there are too many tenants to name in the hints.
+    #[inline]
+    pub fn would_overtake(&self, table: &MessageTable, message: MessageHandle) -> bool {
+        table.tenants.is_used() && self.hinted.is_none() && {
+            let index = &table.partitions[table.batch(message.batch).partition].index;
+            !index.is_empty()
+                && index.has_awaiting_room(table.tenant(message), table.get(message).priority)
+        }
+    }
+
+    pub fn is_crowded(&self, priority: Priority) -> bool {
+        self.limits[priority.index()] > self.even_limits[priority.index()]
     }
 
     /// What one key may have staged, so that it leaves room for its tenant's other keys.
@@ -92,45 +119,47 @@ impl TenantRoom {
         self.limits.map(|limit| limit / 8)
     }
 
-    /// What a sweep of this partition may fetch for each tenant. `None` if it is not worth one yet.
-    /// With `for_empty`, the tenants that have nothing staged get the sweep to themselves.
-    pub fn allowances(
+    /// Whether a partition has entries for a tenant that has little enough staged to be worth a sweep.
+    pub fn wants_sweep(
         &self,
         (tenants, index): (&Tenants, &PartitionIndex),
         priority: Priority,
-        for_empty: bool,
-    ) -> Option<Allowances> {
-        // One without an entry that waits for room may have the next entry of another's key.
-        let of_priority = index.by_tenant().filter(|(_, of, _)| *of == priority);
-        let mut all =
-            Vec::from_iter(of_priority.map(|(handle, _, of)| (handle, of.awaiting_room > 0)));
-        all.retain(|&(handle, _)| self.room(&tenants[handle], priority) > 0);
-        let is_empty = |&(handle, _): &(TenantHandle, bool)| used(&tenants[handle], priority) == 0;
-        if for_empty && all.iter().any(|of| of.1 && is_empty(of)) {
-            all.retain(is_empty);
-        }
-        let allowance =
-            |&(handle, _): &(_, _)| (handle, self.room(&tenants[handle], priority) as i64);
-        let is_due =
-            all.iter().any(|&(handle, waits)| waits && self.runs_low(&tenants[handle], priority));
-        is_due.then(|| all.iter().map(allowance).collect())
+    ) -> bool {
+        waiting(tenants, index, priority).any(|tenant| {
+            let room = self.room(tenant, priority);
+            room > 0
+                && (room >= used(tenant, priority) || tenant.levels[priority.index()].ready == 0)
+        })
     }
 
-    /// A tenant whose messages all wait for a few keys gets a little more, for its other keys.
-    fn room(&self, tenant: &Tenant, priority: Priority) -> u64 {
+    /// Whether it has entries for a tenant that has nothing staged.
+    pub fn has_empty_tenant(
+        &self,
+        (tenants, index): (&Tenants, &PartitionIndex),
+        priority: Priority,
+    ) -> bool {
+        waiting(tenants, index, priority).any(|tenant| self.room_if_empty(tenant, priority) > 0)
+    }
+
+    /// What a sweep may fetch for a tenant. One whose messages all wait for a few keys gets a little
+    /// more, for its other keys.
+    #[inline]
+    pub fn room(&self, tenant: &Tenant, priority: Priority) -> u64 {
         let limit = self.limits[priority.index()].max(1);
         let extra = if tenant.levels[priority.index()].ready == 0 { limit / 4 } else { 0 };
         (limit + extra).saturating_sub(used(tenant, priority)) * u64::from(!tenant.is_paused)
     }
 
-    fn runs_low(&self, tenant: &Tenant, priority: Priority) -> bool {
-        let room = self.room(tenant, priority);
-        room > 0 && (room >= used(tenant, priority) || tenant.levels[priority.index()].ready == 0)
+    /// The same for a sweep that is only for the tenants with nothing staged.
+    #[inline]
+    pub fn room_if_empty(&self, tenant: &Tenant, priority: Priority) -> u64 {
+        let is_empty = used(tenant, priority) == 0 && !tenant.is_paused;
+        self.even_limits[priority.index()].max(1) * u64::from(is_empty)
     }
 
     /// Sets aside the newest messages of the tenants that are far beyond the limit.
     fn evict(&mut self, cx: &mut EvictionContext<'_>, priority: Priority) {
-        let (limit, table) = (self.limits[priority.index()], &*cx.table);
+        let (limit, table) = (self.even_limits[priority.index()], &*cx.table);
         let staged = |tenant: &Tenant| tenant.levels[priority.index()].staged_bytes;
         let mut is_beyond = vec![false; table.tenants.handle_limit()];
         for (handle, tenant) in table.tenants.iter() {
@@ -163,6 +192,19 @@ impl TenantRoom {
     }
 }
 
+/// The tenants that have entries which wait only for room.
+fn waiting<'a>(
+    tenants: &'a Tenants,
+    index: &'a PartitionIndex,
+    priority: Priority,
+) -> impl Iterator<Item = &'a Tenant> {
+    let waiting = index
+        .by_tenant()
+        .filter(move |(_, of, entries)| *of == priority && entries.awaiting_room > 0);
+    waiting.map(|(handle, ..)| &tenants[handle])
+}
+
+#[inline]
 fn used(tenant: &Tenant, priority: Priority) -> u64 {
     let level = &tenant.levels[priority.index()];
     level.staged_bytes + u64::from(level.coming_bytes)

@@ -48,9 +48,12 @@ impl SweepSize {
     }
 }
 
-/// For a queue with tenants, the ones that a sweep is for, each with the bytes that it has room for.
-/// The last entry of each may go beyond that.
-pub(in super::super) type Allowances = HashMap<TenantHandle, i64>;
+/// For a queue with tenants, how many bytes a sweep may fetch for each. The last entry of each may go
+/// beyond that.
+pub(in super::super) struct Allowances<'a> {
+    pub room: &'a dyn Fn(TenantHandle) -> u64,
+    pub chosen: &'a mut HashMap<TenantHandle, u64>,
+}
 
 /// The sweep that is being chosen.
 struct Choice<'a> {
@@ -59,7 +62,7 @@ struct Choice<'a> {
     bytes: u64,
     /// Nothing is chosen from this offset on.
     limit: Offset,
-    allowances: Option<&'a mut Allowances>,
+    allowances: Option<Allowances<'a>>,
     /// The tenants with an allowance that may have more entries to choose.
     unserved: Vec<TenantHandle>,
     entries: Vec<SetAsideEntry>,
@@ -72,7 +75,9 @@ impl Choice<'_> {
 
     #[inline]
     fn is_for(&self, tenant: TenantHandle) -> bool {
-        self.allowances.as_ref().is_none_or(|all| all.get(&tenant).is_some_and(|left| *left > 0))
+        self.allowances
+            .as_ref()
+            .is_none_or(|of| of.chosen.get(&tenant).copied().unwrap_or(0) < (of.room)(tenant))
     }
 }
 
@@ -101,15 +106,14 @@ impl PartitionIndex {
         &mut self,
         priority: Priority,
         (bytes, limit): (u64, Offset),
-        (staged, allowances): (impl Fn(u64) -> u64, Option<&mut Allowances>),
+        (staged, allowances): (impl Fn(u64) -> u64, Option<Allowances<'_>>),
         now: Timestamp,
     ) -> Vec<SetAsideEntry> {
         let mut choice =
             Choice { allowances, ..Choice::new(SweepKind::Due(priority), (bytes, limit)) };
         let mut from = if choice.allowances.is_some() { i64::MAX } else { 0 };
-        for &tenant in choice.allowances.iter().flat_map(|all| all.keys()) {
-            let entries = self.pages.by_tenant.get((tenant, priority));
-            if entries.awaiting_room > 0 {
+        for (tenant, urgency, entries) in self.by_tenant() {
+            if urgency == priority && entries.awaiting_room > 0 && choice.is_for(tenant) {
                 choice.unserved.push(tenant);
                 from = from.min(entries.first_page);
             }
@@ -263,8 +267,8 @@ impl PartitionIndex {
         let size = &mut self.in_sweeps[choice.kind.index()];
         (size.entries, size.bytes) =
             (size.entries + 1, size.bytes + item.entry.size.stored_bytes());
-        if let Some(left) = choice.allowances.as_mut().and_then(|all| all.get_mut(&item.tenant)) {
-            *left -= item.entry.size.stored_bytes() as i64;
+        if let Some(allowances) = &mut choice.allowances {
+            *allowances.chosen.entry(item.tenant).or_default() += item.entry.size.stored_bytes();
             self.pages
                 .by_tenant
                 .pass_over((item.tenant, item.urgency), number_of(item.entry.offset));

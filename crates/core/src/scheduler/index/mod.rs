@@ -482,6 +482,10 @@ impl PartitionIndex {
         self.tenant(self.keys.get(&key)?.last)
     }
 
+    pub fn has_awaiting_room(&self, tenant: TenantHandle, priority: Priority) -> bool {
+        self.pages.by_tenant.get((tenant, priority)).awaiting_room > 0
+    }
+
     /// Nothing for a queue without tenants.
     pub fn by_tenant(&self) -> impl Iterator<Item = (TenantHandle, Priority, &TenantEntries)> {
         self.pages

@@ -54,6 +54,9 @@ struct Line {
     /// Those that have ready messages and wait for nothing, by the bits of their clocks.
     tenants: BTreeSet<(u64, TenantHandle)>,
     present: f64,
+    /// A tenant joins this far before the present, so that it goes before what the workers have
+    /// claimed in advance. One at its cap would otherwise wait for that after each of its calls.
+    head_start: f64,
     /// The clock that [`Turns::position`] counts from.
     origin: f64,
     /// The runs that are not known to be claimed: the clock of each, and a tenant for each of its
@@ -190,7 +193,8 @@ impl Turns {
             (&mut self.tenants[handle as usize].turns[level], &mut self.lines[level]);
         if !turn.is_in_line && !turn.ready.is_empty() {
             let first = line.tenants.first().map_or(f64::MAX, |&(clock, _)| f64::from_bits(clock));
-            (turn.clock, turn.is_in_line) = (turn.clock.max(line.present.min(first)), true);
+            (turn.clock, turn.is_in_line) =
+                (turn.clock.max((line.present - line.head_start).min(first)), true);
             line.tenants.insert((turn.clock.to_bits(), handle));
         }
     }

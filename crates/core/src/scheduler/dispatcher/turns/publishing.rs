@@ -16,10 +16,12 @@ use crate::{Priority, Probe, RunOrder, Timestamp};
 
 /// The slots stay shared for this long after two tenants have had work together.
 const SHARED_FOR: Duration = Duration::from_secs(30);
+/// In microseconds, about twice the work that a worker claims in advance.
+const HEAD_START: f64 = 50_000.0;
 /// Slow tenants leave one in this many slots to the others, and at least one.
 const SLOTS_PER_RESERVED: u64 = 12;
-/// While the slots are shared, a chain is published only for this many microseconds of work. A
-/// worker runs it to its end before it takes anything else.
+/// A chain is published only for this many microseconds of work. A
+/// worker runs it to its end before it takes anything else, such as a newcomer's message.
 const CHAIN_COST: f64 = 50_000.0;
 
 impl Turns {
@@ -52,6 +54,7 @@ impl Turns {
         let (share, is_shared) = (for_slow as f64 / self.weight, now < self.shared_until);
         let slots = Slots { for_slow, of_slow, share, is_shared, has_unknown_calls };
 
+        self.lines.iter_mut().for_each(|line| line.head_start = share * HEAD_START);
         let mut woken = Vec::new();
         let was_set_back = now < std::mem::replace(&mut self.last_step, now);
         let had_unknown_calls = std::mem::replace(&mut self.slots, slots).has_unknown_calls;
@@ -190,10 +193,10 @@ impl Turns {
         }
         let cost = calls.expected_cost(tenant, self.usual_cost, now);
         let is_at_a_rate = calls.rate(tenant, now).is_some();
-        let most = match self.slots.is_shared {
-            _ if is_at_a_rate || calls.is_probing() => 1,
-            true => (CHAIN_COST / cost).max(1.0) as u32,
-            false => u32::MAX,
+        let most = if is_at_a_rate || calls.is_probing() {
+            1
+        } else {
+            (CHAIN_COST / cost).max(1.0) as u32
         };
         let count = choose(cx, chosen, (rank, message), (priority, most));
         let Some(last) = chosen.last_mut().filter(|_| count > 0) else { return Ok(()) };
