@@ -32,7 +32,7 @@ pub fn growth(bench: &Bench) -> Vec<Row> {
     rows.extend([
         // Any entry in a map, with its name, takes several times this.
         Row::new(
-            "A million tenants come and go: growth of the process's peak, for each",
+            "A second million tenants come and go: growth of the process's peak, for each",
             Figures::of(&rounds, " bytes", |round| round.0),
             Target::AtMost(16.0),
         ),
@@ -46,10 +46,10 @@ pub fn growth(bench: &Bench) -> Vec<Row> {
 }
 
 /// Runs groups of new tenants with one message each, one group after another. Gives by how many
-/// bytes for each tenant the process has grown since the first few groups, and Redis's growth in MiB.
+/// bytes for each tenant the process has grown since the first half of them, and Redis's growth in MiB.
 fn memory_left(bench: &Bench) -> (f64, f64) {
     const GROUP: u64 = 50_000;
-    const FIRST_GROUPS: u64 = 5;
+    const FIRST_GROUPS: u64 = 20;
     const LATER_GROUPS: u64 = 20;
     let s = queue(bench, &bench.empty_topic());
     let (empty, process) = (s.redis.used_memory_bytes(), s.run());

@@ -129,6 +129,14 @@ impl KeyOrder {
         Self { order: settings.order, always_single, chains, vacant, by_key, changed }
     }
 
+    /// Forgets all chains. A key's entries in the index wait for what it has staged, so they are
+    /// looked at again, also if the key gets no new chain.
+    pub fn reset(&mut self, table: &mut MessageTable, settings: &SchedulerSettings) {
+        for (partition, key) in std::mem::replace(self, Self::new(settings)).by_key.into_keys() {
+            table.partitions[partition].index.note_change(key);
+        }
+    }
+
     /// Adds a message to its key's chain, if it is ordered. Returns the state that it has for as
     /// long as it waits there.
     #[inline]

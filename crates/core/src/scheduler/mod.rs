@@ -796,7 +796,7 @@ impl Scheduler {
         self.table.tenants.reset(self.settings.tenants.as_ref(), &pauses);
         self.tenant_review.paused_set_aside = 0;
         self.holds = Holds::new(pauses);
-        self.keys = KeyOrder::new(&self.settings);
+        self.keys.reset(&mut self.table, &self.settings);
         self.dispatcher.reset(&self.settings);
         self.gate.iter_mut().for_each(CommitGate::forget_waiting);
         self.table.reset_labels(&self.settings.rules);

@@ -443,10 +443,10 @@ impl PartitionIndex {
             && !matches!(item.state, EntryState::Runnable | EntryState::Fetching)
     }
 
+    /// Adds a key to [`Self::take_changed_keys`], if it has entries.
     #[inline]
-    fn note_change(&mut self, key: u64) {
-        let list = self.keys.get_mut(&key).expect("an ordered entry is listed under its key");
-        if !std::mem::replace(&mut list.is_changed, true) {
+    pub fn note_change(&mut self, key: u64) {
+        if self.keys.get_mut(&key).is_some_and(|of| !std::mem::replace(&mut of.is_changed, true)) {
             self.changed_keys.push(key);
         }
     }
