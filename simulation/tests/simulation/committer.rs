@@ -240,6 +240,11 @@ impl Committer {
         };
         for (partition, metadata) in &self.round.metadata {
             env.promises.committed(&metadata.unfinished, partition, &env.kafka);
+            if matches!(self.topic, Topic::Unknown) {
+                let saved = Term::load(&env.state_topic).and_then(|term| term.saved);
+                let saved = saved.as_ref().and_then(|all| all.partition(partition));
+                env.promises.decided.committed_alone(partition, &metadata.unfinished, saved);
+            }
             let metadata = CommitMetadata { checkpoint, ..metadata.clone() };
             let commit = Commit { offset: metadata.unfinished.commit(), metadata: Some(metadata) };
             env.kafka.get_mut(partition)?.commit = Some(commit);

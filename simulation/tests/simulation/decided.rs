@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::{Disposition, Offset, Partition, Pauses, RetryState, RunEntry, Timestamp};
+use offramp_core::{
+    Disposition, Offset, Partition, PartitionCheckpoint, Pauses, RetryState, RunEntry, Timestamp,
+    UnfinishedOffsets,
+};
 use offramp_simulation::RedisModel;
 
 #[derive(Default)]
@@ -31,6 +34,26 @@ impl Decided {
                 .extend(histories.map(|(&at, of)| ((page.partition.clone(), at), of.clone())));
         }
         self.pauses = Some((redis.paused, redis.pauses.clone()));
+    }
+
+    /// Notes a commit that was made while the checkpoint could not be written. If Redis has lost its
+    /// state since that checkpoint, a further loss repeats what the commit had no room to list.
+    pub fn committed_alone(
+        &mut self,
+        partition: &Partition,
+        committed: &UnfinishedOffsets,
+        saved: Option<&PartitionCheckpoint>,
+    ) {
+        let restarts = |of: &UnfinishedOffsets| of.version / UnfinishedOffsets::RESTART_STEP;
+        if let Some(saved) = saved.filter(|of| restarts(&of.unfinished) < restarts(committed)) {
+            let repeats = |(of, offset): &(Partition, Offset)| {
+                of == partition
+                    && committed.contains(*offset)
+                    && !saved.unfinished.contains(*offset)
+            };
+            self.finished.retain(|address| !repeats(address));
+            self.histories.retain(|address, _| !repeats(address));
+        }
     }
 
     /// Checks a message that is handed to a handler, and returns whether it had a history.

@@ -2,8 +2,8 @@
 
 use offramp_core::{
     Action, Announcement, Decisions, Event, IndexEntry, Lane, Limits, Offset, Offsets, Order,
-    Outcome, ParkedQuery, Partition, Scheduler, SchedulerSettings, Snapshot, Summary, Sweep,
-    Timestamp, Token, WaitingFor,
+    Outcome, ParkedQuery, Partition, Pauses, Scheduler, SchedulerSettings, Scope, Snapshot,
+    Summary, Sweep, Timestamp, Token, WaitingFor,
 };
 
 use crate::queue::{HIGH, NORMAL, TOPIC, TestQueue, message, settings, staged};
@@ -249,4 +249,20 @@ fn lower_priorities_wait_for_all_of_an_urgent_backlog_but_not_for_a_trickle() {
         queue.set_aside(offset + 1, &urgent(offset..offset + 1));
         assert_eq!(queue.decide().claim_limits.lowest_priority, None);
     }
+}
+
+#[test]
+fn a_key_goes_on_if_a_pause_comes_just_as_its_last_staged_message_finishes() {
+    // A key may have only one message staged.
+    let limits = Limits { staged: 2_000, ..small_settings(Order::Key).limits };
+    let mut queue = TestQueue::new(SchedulerSettings { limits, ..settings(Order::Key) });
+    queue.set_aside(2, &[0, 1].map(|at| IndexEntry { key: 1, ..message(at) }));
+    let sweep = started(&queue.decide()).remove(0);
+    queue.answer(2, &sweep);
+    assert_eq!((offsets(&sweep), started(&queue.decide()).len()), (vec![0], 0));
+
+    queue.report(0, Outcome::Done);
+    let other = Scope { topic: Some("other".into()), partition: None };
+    queue.handle(Event::PausesChanged(Pauses { scopes: vec![other], ..Pauses::default() }));
+    assert_eq!(Vec::from_iter(started(&queue.decide()).iter().map(offsets)), [[1]]);
 }
