@@ -442,9 +442,8 @@ impl Dispatcher {
     }
 }
 
-/// Marks a message, with as much of its chain as may follow it up to `most`, as published.
-/// Returns how many
-/// messages that is, which is zero if it is no longer ready at this priority.
+/// Marks a message, with as much of its chain as may follow it up to `most`, as published. Returns how
+/// many messages that is, which is zero if it is no longer ready at this priority.
 #[inline]
 fn choose(
     cx: &mut DispatchContext<'_>,

@@ -44,7 +44,8 @@ pub(super) struct RunPacker<'a> {
 
 impl RunPacker<'_> {
     /// Makes one run from the front of `chosen`, and advances `chosen` past it. The run ends at
-    /// `limit` messages, or with tenants chains, at another partition, and around a message that must run alone.
+    /// `limit` messages, or with tenants chains, at another partition, and around a message that
+    /// must run alone.
     pub fn pack(
         &mut self,
         chosen: &mut &[ChosenMessage],

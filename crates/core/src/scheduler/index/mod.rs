@@ -31,14 +31,12 @@ const FAR: u32 = u32::MAX;
 /// fall due does not hold up the others.
 const DUE_PAGES_PER_STEP: usize = 256;
 
-/// The entries of one key.
+/// The entries of one key. There may be millions of keys, so this has only 24 bytes.
 #[derive(Clone, Copy, Debug)]
 struct KeyEntries {
     first: Offset,
     last: Offset,
     count: u32,
-    /// While they are parked, the tenant for which they all count.
-    tenant: TenantHandle,
     /// No entry is less urgent than this.
     least_urgent: Priority,
     /// They all wait for a time or an operator.
@@ -59,6 +57,9 @@ pub(super) struct PartitionIndex {
     order: Order,
     pages: Pages,
     keys: HashMap<u64, KeyEntries>,
+    /// For each key whose entries are parked, the tenant for which they all count, unless that is
+    /// [`UNNAMED`].
+    parked_tenants: HashMap<u64, TenantHandle>,
     /// The keys whose first entry has changed since [`Self::take_changed_keys`].
     changed_keys: Vec<u64>,
     /// For each priority, how many entries are ordered.
@@ -104,8 +105,8 @@ impl PartitionIndex {
         }
     }
 
-    /// Brings these keys and their last entries into the processor's cache. With a million keys each look-up waits for
-    /// memory, and in a loop that does nothing else many of them wait at the same time.
+    /// Brings these keys and their last entries into the processor's cache. With a million keys each
+    /// look-up waits for memory, and in a loop that does nothing else many of them wait together.
     pub fn warm_keys(&self, keys: impl Iterator<Item = u64>) {
         let lists = keys.filter_map(|key| self.keys.get(&self.order.chain_key(key)?));
         let lasts = Vec::from_iter(lists.map(|list| list.last));
@@ -200,7 +201,6 @@ impl PartitionIndex {
             first: offset,
             last: offset,
             count: 0,
-            tenant,
             least_urgent: entry.priority,
             is_parked: false,
             is_changed: false,
@@ -215,7 +215,9 @@ impl PartitionIndex {
         } else {
             before.least_urgent.max(entry.priority)
         };
-        self.count_parked(before.tenant, before.is_parked.into());
+        if before.is_parked {
+            self.count_parked(self.parked_tenant(key), 1);
+        }
         self.ordered[entry.priority.index()] += 1;
         let (previous, next) = match before {
             KeyEntries { count: 0, .. } => (None, None),
@@ -259,7 +261,7 @@ impl PartitionIndex {
         }
         self.ordered[item.entry.priority.index()] -= 1;
         let list = self.keys.get_mut(&key).expect("an ordered entry is listed under its key");
-        let KeyEntries { tenant, is_parked, .. } = *list;
+        let is_parked = list.is_parked;
         list.count -= 1;
         if previous.is_none() && !std::mem::replace(&mut list.is_changed, true) {
             self.changed_keys.push(key);
@@ -270,7 +272,12 @@ impl PartitionIndex {
             (Some(previous), None) => list.last = previous,
             (Some(_), Some(_)) => {}
         }
-        self.count_parked(tenant, -i64::from(is_parked));
+        if is_parked {
+            self.count_parked(self.parked_tenant(key), -1);
+            if previous.or(next).is_none() {
+                self.forget_parked_tenant(key);
+            }
+        }
     }
 
     /// Gives an entry and the earlier ones of its key the priority of a more urgent later one. One
@@ -348,13 +355,15 @@ impl PartitionIndex {
         let (offset, due) = (first.entry.offset, first.entry.due);
         let needs_operator = self.held.contains(&offset);
         let is_parked = needs_operator || due > now || staged.parked_until.is_some();
-        if !list.is_parked {
-            list.tenant = first.tenant;
-        }
-        let change = i64::from(list.count) * (i64::from(is_parked) - i64::from(list.is_parked));
+        let (was_parked, count) = (list.is_parked, i64::from(list.count));
         (list.is_parked, list.is_changed) = (is_parked, false);
-        let tenant = list.tenant;
-        self.count_parked(tenant, change);
+        if is_parked && !was_parked {
+            self.parked_tenants.extend((first.tenant != UNNAMED).then_some((key, first.tenant)));
+            self.count_parked(first.tenant, count);
+        } else if was_parked && !is_parked {
+            self.count_parked(self.parked_tenant(key), -count);
+            self.forget_parked_tenant(key);
+        }
         let state = match staged.parked_until {
             _ if first.state.is_in_sweep() => return,
             _ if needs_operator || self.given_up.contains(&offset) => EntryState::Waiting,
@@ -434,6 +443,16 @@ impl PartitionIndex {
     fn count_parked(&mut self, tenant: TenantHandle, change: i64) {
         self.parked = self.parked.strict_add_signed(change);
         self.pages.by_tenant.count_parked(tenant, change);
+    }
+
+    #[inline]
+    fn parked_tenant(&self, key: u64) -> TenantHandle {
+        self.parked_tenants.get(&key).copied().unwrap_or(UNNAMED)
+    }
+
+    fn forget_parked_tenant(&mut self, key: u64) {
+        self.parked_tenants.remove(&key);
+        self.parked_tenants.shrink_to(4 * self.parked_tenants.len());
     }
 
     /// Whether it is parked without being in a key's order.

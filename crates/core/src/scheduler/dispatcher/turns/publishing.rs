@@ -20,8 +20,8 @@ const SHARED_FOR: Duration = Duration::from_secs(30);
 const HEAD_START: f64 = 50_000.0;
 /// Slow tenants leave one in this many slots to the others, and at least one.
 const SLOTS_PER_RESERVED: u64 = 12;
-/// A chain is published only for this many microseconds of work. A
-/// worker runs it to its end before it takes anything else, such as a newcomer's message.
+/// A chain is published only for this many microseconds of work. A worker runs it to its end before
+/// it takes anything else, such as a newcomer's message.
 const CHAIN_COST: f64 = 50_000.0;
 
 impl Turns {
