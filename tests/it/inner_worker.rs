@@ -50,6 +50,7 @@ fn as_call(message: &Message) -> Call {
         headers.insert("offramp-key", key.parse().unwrap());
     }
     Call {
+        query: None,
         method: Method::POST,
         path: "/".to_owned(),
         headers,

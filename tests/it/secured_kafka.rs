@@ -66,6 +66,93 @@ fn connect(s: &Scenario, brokers: &str, properties: Value) {
     s.config.set("kafka", json!({ "brokers": brokers, "properties": properties }));
 }
 
+/// Writes a Java client's file, with Windows' line ends.
+fn connect_by_file(s: &Scenario, brokers: &str, lines: &str) {
+    let text =
+        format!("bootstrap.servers={brokers}\nkey.deserializer=a.B\ngroup.id=theirs\n{lines}\n");
+    fs::write(s.dir.join("client.properties"), text.replace('\n', "\r\n")).unwrap();
+    s.config.set("kafka", json!({ "properties_file": "client.properties" }));
+}
+
+/// The lines for the client's key in a store that `command` makes.
+fn key_store(s: &Scenario, command: &str) -> String {
+    let Certificates { ca, client, .. } = &BROKER.certificates;
+    let export =
+        format!("openssl pkcs12 -export -in {} -passout pass:{PASSWORD} -out store", client.both);
+    s.shell(&format!("{export} {command}")).wait().assert_code(0);
+    format!(
+        "security.protocol=SSL\nssl.truststore.type=PEM\nssl.truststore.location={ca}\n\
+         ssl.keystore.location=store\nssl.keystore.password={PASSWORD}\nssl.key.password={PASSWORD}"
+    )
+}
+
+#[test]
+fn a_java_clients_file_logs_in_and_a_worker_does_without_it() {
+    let s = scenario();
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    let Certificates { ca, client, .. } = &BROKER.certificates;
+    let inline = |path: &String| fs::read_to_string(path).unwrap().trim().replace('\n', " \\\n  ");
+    let trust = format!("ssl.truststore.type=PEM\nssl.truststore.certificates={}", inline(ca));
+    let scram = format!(
+        "security.protocol=SASL_SSL\nsasl.mechanism=SCRAM-SHA-512\n{trust}\n\
+         sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required \\\n\
+         username=\"offramp\" password='{PASSWORD}';"
+    );
+    let pem = format!("security.protocol=SSL\n{trust}\nssl.keystore.type=PEM");
+    let (key, chain) = (inline(&client.key), inline(&client.certificate));
+    let logins = [
+        (&BROKER.sasl, scram),
+        (&BROKER.tls, format!("{pem}\nssl.keystore.location={}", client.both)),
+        (
+            &BROKER.tls,
+            format!("{pem}\nssl.keystore.key={key}\nssl.keystore.certificate.chain={chain}"),
+        ),
+        (&BROKER.tls, key_store(&s, "")),
+    ];
+    for (number, (brokers, lines)) in (0..).zip(logins) {
+        connect_by_file(&s, brokers, &lines);
+        s.offramp(&["check"]).assert_code(0).assert_says(&["key.deserializer (line 2), group.id"]);
+        s.produce(number..number + 1);
+        assert!(!s.run_until_drained().text().contains(PASSWORD));
+    }
+    s.produce(4..5);
+    crate::common::stage(&s, 1);
+    fs::remove_file(s.dir.join("client.properties")).unwrap();
+    s.run_only("worker");
+    s.await_drained();
+    s.handler.assert_each_once(0..5);
+    s.offramp(&["check", "--offline"]).assert_code(2).assert_says(&["cannot be read"]);
+}
+
+#[test]
+fn a_key_store_that_cannot_be_read_is_refused_with_a_command_that_converts_it() {
+    let s = scenario();
+    let refusal = |lines: &str, remedy| {
+        connect_by_file(&s, &BROKER.tls, lines);
+        let output = s.offramp(&["check", "--offline"]);
+        assert!(!output.assert_code(2).assert_says(&["line 7", remedy]).text().contains(PASSWORD));
+        output.text().split('`').nth(1).unwrap_or_default().replace("FILE", "store")
+    };
+    refusal(&key_store(&s, "").replace(PASSWORD, "wrong"), "does not open it");
+
+    let passwords = format!("-srcstorepass {PASSWORD} -deststorepass {PASSWORD}");
+    let to_jks = "keytool -importkeystore -srckeystore store -destkeystore jks -deststoretype JKS";
+    let lines = key_store(&s, &format!("&& {to_jks} {passwords} && mv jks store"));
+    let command = refusal(&lines, "Java's own format");
+    s.shell(&format!("{command} {passwords} && mv client.p12 store")).wait().assert_code(0);
+    s.offramp(&["check", "--offline"]).assert_code(0);
+
+    let command = refusal(&key_store(&s, "-legacy"), "no longer reads");
+    s.shell(&format!("{command} -passin pass:{PASSWORD}")).wait().assert_code(0);
+    let pem = s.dir.join("client.pem");
+    s.config.set(
+        "kafka.properties",
+        json!({ "ssl.key.location": pem, "ssl.certificate.location": pem }),
+    );
+    grant(&documented(&s.topic, s.group.name(), Table::Queue));
+    s.offramp(&["check"]).assert_code(0);
+}
+
 #[test]
 fn every_login_works_with_the_documented_permissions() {
     let s = scenario();

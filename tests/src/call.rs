@@ -12,6 +12,7 @@ use tokio::sync::watch;
 pub struct Call {
     pub method: Method,
     pub path: String,
+    pub query: Option<String>,
     pub headers: HeaderMap,
     pub body: Bytes,
     pub started: Instant,

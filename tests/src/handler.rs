@@ -242,6 +242,7 @@ async fn answer(State(shared): State<Arc<Shared>>, request: Request) -> Response
     let call = Call {
         method: head.method,
         path: head.uri.path().to_owned(),
+        query: head.uri.query().map(str::to_owned),
         headers: head.headers,
         body,
         started: Instant::now(),

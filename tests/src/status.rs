@@ -30,6 +30,8 @@ pub struct QueueStatus {
     pub workers: u64,
     pub staged_bytes: u64,
     pub parked_bytes: u64,
+    #[serde(default)]
+    pub skipped_total: Map<String, Value>,
     pub unknown_priority_total: u64,
     #[serde(default)]
     pub unreadable_field_total: u64,

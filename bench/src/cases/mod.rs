@@ -2,6 +2,7 @@
 
 mod backlog;
 pub mod exactly_once;
+mod filter;
 mod footprint;
 mod growth;
 mod latency;
@@ -61,6 +62,8 @@ pub enum Case {
     TenantGrowth,
     /// `noop` with 1,000 tenants, beside the same queue without
     TenantNoop,
+    /// A filter that drops 99%, by a header and by a JSON field
+    Filter,
     /// From produce to the handler, at 1,000 a second
     Latency,
     /// One limit shared by three workers
@@ -123,6 +126,7 @@ impl Case {
             Self::TenantLimits => tenant_shares::limits(bench),
             Self::TenantGrowth => tenant_cost::growth(bench),
             Self::TenantNoop => tenant_cost::noop(bench),
+            Self::Filter => filter::drops_most(bench),
             Self::Latency => latency::steady(bench),
             Self::RateLimit => pacing::rate_limit(bench),
             Self::Memory => footprint::memory(bench),

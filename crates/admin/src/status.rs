@@ -8,7 +8,9 @@ use offramp_core::{
 };
 use offramp_kafka::{Bound, Catalog, Retention};
 use offramp_protocol::instant;
-use offramp_protocol::status::{PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus};
+use offramp_protocol::status::{
+    PartitionStatus, PriorityStatus, QueueStatus, ServiceStatus, Skipped,
+};
 use offramp_store::Overview;
 
 use crate::diagnosis::diagnose;
@@ -182,6 +184,7 @@ impl Admin {
             done_total: totals.done,
             dead_total: totals.dead,
             failed_total: totals.failed,
+            skipped_total: Skipped { filtered: redis.live.summary.filtered },
             unknown_priority_total: totals.unknown_priorities,
             unreadable_field_total: redis.live.summary.unreadable.count,
             workers: redis.processes.iter().filter(|process| process.service == "worker").count()

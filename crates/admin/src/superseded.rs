@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use offramp_core::{Offset, Partition, TopicId};
 use offramp_kafka::{Error as KafkaError, FetchedRecord, OffsetRanges, Scan};
+use offramp_protocol::RecordWriter;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -12,7 +13,7 @@ use crate::{Admin, Error, OnProgress, Task, TaskProgress};
 
 const RECORDS_PER_READ: usize = 4096;
 
-/// A letter whose partition has a later record of its key that is not dead itself.
+/// A letter whose partition has a later record of its key that is neither dead nor filtered.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Superseded {
     pub topic: String,
@@ -35,7 +36,7 @@ pub(crate) struct OriginalRecord {
 
 impl Admin {
     /// For each of `records` that is superseded, the offset of the newest record of its key. A
-    /// record in `dead` supersedes nothing, because it has not taken effect either.
+    /// record that is in `dead` or is filtered supersedes nothing, because it has not taken effect.
     pub(crate) async fn superseding<'a>(
         &self,
         records: &[&'a OriginalRecord],
@@ -64,12 +65,17 @@ impl Admin {
         }
 
         let mut scan = Scan::new(&self.kafka, &self.queue.ingest_group, &extent)?;
-        let total = scan.left();
+        let (total, mut writer) = (scan.left(), RecordWriter::default());
         let mut visit = |partition: &Partition, record: &FetchedRecord| {
             let (key, offset) = (offramp_core::key_hash(record.key()), record.offset());
             let Some(newest) = newest.get_mut(partition).and_then(|keys| keys.get_mut(&key)) else {
                 return;
             };
+            if let Some(filter) = &self.queue.filter
+                && let Ok(true) = filter.drops(&record.to_record(&mut writer), &partition.topic)
+            {
+                return;
+            }
             let (partition, topic_id) = (partition.clone(), ids[partition]);
             if !dead.contains(&OriginalRecord { partition, topic_id, key, offset }) {
                 *newest = Some(offset);

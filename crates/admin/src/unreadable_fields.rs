@@ -1,4 +1,4 @@
-//! The part of the diagnosis that reports records whose priority or tenant cannot be read.
+//! The part of the diagnosis that reports records with a field that cannot be read.
 
 use std::time::Duration;
 
@@ -11,9 +11,10 @@ const SHOWN_FOR: Duration = Duration::from_secs(15 * 60);
 pub(crate) fn problem(queue: &str, found: &UnreadableFields, now: Timestamp) -> Option<Problem> {
     let UnreadableField { setting, field, partition, offset, reason, read_at } =
         found.example.as_ref().filter(|example| now.since(example.read_at) < SHOWN_FOR)?;
-    let effect = match setting.starts_with("tenant") {
-        true => "it belongs to the tenant \"\"",
-        false => "its priority is found without that field",
+    let effect = match setting.as_str() {
+        "tenant.field" => "it belongs to the tenant \"\"",
+        "filter" => "the filter lets it run",
+        _ => "its priority is found without that field",
     };
     let message = format!(
         "the field {field} cannot be read in offset {offset} of {partition}, so {effect}: {reason} \

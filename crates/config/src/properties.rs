@@ -22,6 +22,12 @@ pub(crate) fn check_all(properties: &mut BTreeMap<String, Secret>) -> Result<(),
     Ok(())
 }
 
+/// Checks a property from elsewhere by the same rules, and returns its value normalized.
+pub fn check_property(name: &str, value: &str) -> Result<String, String> {
+    let name = name.strip_prefix("topic.").unwrap_or(name);
+    refusal(name).map_or_else(|| check(name)(value), |reason| Err(reason.to_owned()))
+}
+
 fn refusal(name: &str) -> Option<&'static str> {
     Some(match name {
         "bootstrap.servers" | "metadata.broker.list" => "use kafka.brokers",
@@ -36,7 +42,9 @@ fn refusal(name: &str) -> Option<&'static str> {
         "enable.partition.eof" => "Offramp decides how it finds a partition's end; remove it",
         "transactional.id" => "Offramp uses no Kafka transactions; see queues.NAME.delivery",
         "delivery.report.only.error" => "every dead letter must be confirmed; remove it",
-        "sasl.jaas.config" => "it is the Java client's; use sasl.username and sasl.password",
+        "sasl.jaas.config" => {
+            "it is the Java client's; use sasl.username and sasl.password, or kafka.properties_file"
+        }
         "ssl.truststore.location" | "ssl.truststore.password" | "ssl.truststore.type" => {
             "it is the Java client's; use ssl.ca.location with a PEM file"
         }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_core::{Delivery, Order, PriorityRules, RetryPolicy, Settling, Start};
-use offramp_fields::Field;
+use offramp_fields::{Field, Filter};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::filter::FilterSettings;
 use crate::names::{QUEUE_NAME_LIMIT, is_queue_name, topic_name_for};
 use crate::priority::PrioritySettings;
 use crate::retry::RetrySettings;
@@ -57,6 +58,7 @@ pub struct Queue {
     /// One for each level; `None` is strict priority.
     pub weights: Option<Vec<u32>>,
     pub tenant: Option<Tenancy>,
+    pub filter: Option<Filter>,
     pub retry: RetryPolicy,
     pub dead_letter: String,
     pub scale: Scale,
@@ -149,6 +151,8 @@ pub(crate) struct QueueSettings {
     /// What is done with each message.
     #[schemars(extend("x-example" = r#"{ type = "http", url = "http://localhost:8000/" }"#))]
     handler: Handler,
+    /// Which messages run; without it all do.
+    filter: Option<FilterSettings>,
     /// How messages get a priority; without it all are normal.
     priority: Option<PrioritySettings>,
     /// Whose each message is, so that tenants take fair turns.
@@ -246,6 +250,7 @@ impl QueueSettings {
             priority_field,
             weights,
             tenant: self.tenant.map(|tenant| tenant.resolve(&table.at("tenant"))).transpose()?,
+            filter: self.filter.map(|filter| filter.resolve(&table.at("filter"))).transpose()?,
             scale: self.scale.check(&table.at("scale"))?,
         })
     }

@@ -44,7 +44,7 @@ pub(crate) fn read(root: &Setting, secret_variables: BTreeSet<String>) -> Result
     let settings =
         RootSettings::deserialize(root.clone()).map_err(|e| Error::new(e.to_string()))?;
     Ok(Config {
-        kafka: settings.kafka.check()?,
+        kafka: settings.kafka.check(&root.at("kafka"))?,
         redis: settings.redis.check(&root.at("redis"))?,
         nats: settings.nats.map(Nats::check).transpose()?,
         telemetry: settings.telemetry.check()?,

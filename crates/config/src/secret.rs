@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use crate::Error;
 use crate::error::Place;
 use crate::values::Template;
-use crate::variables::{check_references, expand, has_references};
+use crate::variables::{check_references, escape, expand, has_references};
 
 /// Checks a value and returns it normalized. The error must not quote the value.
 pub(crate) type Check = fn(&str) -> Result<String, String>;
@@ -38,11 +38,20 @@ impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let Template { text, place, .. } = Template::deserialize(from)?;
         check_references(&text).map_err(serde::de::Error::custom)?;
-        Ok(Self { template: text, place, show: Show::Nothing, check: |text| Ok(text.to_owned()) })
+        Ok(Self::new(text, place))
     }
 }
 
 impl Secret {
+    fn new(template: String, place: Place) -> Self {
+        Self { template, place, show: Show::Nothing, check: |text| Ok(text.to_owned()) }
+    }
+
+    /// A value in which `${NAME}` is not expanded.
+    pub(crate) fn from_text(text: &str, place: Place) -> Self {
+        Self::new(escape(text), place)
+    }
+
     /// Sets how the value is printed and checked. One that needs no variable is checked at once,
     /// so that most mistakes show in every process.
     pub(crate) fn restrict(&mut self, show: Show, check: Check) -> Result<(), Error> {

@@ -7,12 +7,13 @@ use std::sync::{Arc, PoisonError, RwLock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
+use crate::error::Place;
 use crate::secret::Show;
 use crate::setting::Setting;
 use crate::shape::Keys;
 use crate::urls::{check_http_url, check_scheme, require_tls};
 use crate::values::{file_path, fraction, parse};
-use crate::{Error, Secret, properties};
+use crate::{Error, PropertiesFile, Secret, properties};
 
 const NOT_BROKERS: &str =
     "must be host:port, or several with commas between them; credentials go in kafka.properties";
@@ -30,6 +31,9 @@ pub struct Kafka {
     #[schemars(extend("default" = {}, "x-keys" = Keys::Properties))]
     #[schemars(extend("additionalProperties" = properties::schema()))]
     pub properties: BTreeMap<String, Secret>,
+    /// A Java or librdkafka client's properties file; brokers and properties override it.
+    #[schemars(with = "Option<String>")]
+    pub properties_file: Option<PropertiesFile>,
     #[serde(skip)]
     pub cluster_id: ClusterId,
 }
@@ -106,7 +110,20 @@ impl Kafka {
         Self { brokers: self.brokers.emptied(), ..self.clone() }
     }
 
-    pub(crate) fn check(mut self) -> Result<Self, Error> {
+    pub(crate) fn check(mut self, table: &Setting) -> Result<Self, Error> {
+        if let Some(file) =
+            self.properties_file.as_ref().filter(|_| !table.at("brokers").is_written)
+            && let Ok(properties) = file.properties()
+        {
+            let names = ["bootstrap.servers", "metadata.broker.list"];
+            let brokers = names.iter().find_map(|&name| properties.get(name));
+            let brokers = brokers.ok_or_else(|| {
+                file.error("has no bootstrap.servers; add that, or set kafka.brokers")
+            })?;
+            let origin = Some(format!("{} line {}", file.path.display(), brokers.line));
+            let place = Place { setting: names[0].to_owned(), origin };
+            self.brokers = Secret::from_text(&brokers.value, place);
+        }
         self.brokers.restrict(Show::All, check_brokers)?;
         properties::check_all(&mut self.properties)?;
         Ok(self)

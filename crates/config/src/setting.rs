@@ -103,6 +103,9 @@ impl<'a> Setting<'a> {
         if let Some(Value::Array(_, items)) = parse_inline(text) {
             return Ok(items);
         }
+        if self.shape.has("x-unsplit") {
+            return Ok(vec![text.into()]);
+        }
         if self.shape.has("x-command") {
             return Err(self.error(
                 "must be a list, since no shell splits it: [\"python3\", \"handle.py\"], or \

@@ -7,6 +7,7 @@
 //! | `x-example` | The TOML value that is suggested when a required setting is missing |
 //! | `x-keys` | The [`Keys`] of a map |
 //! | `x-command` | The list is a command, so text with commas is refused in its place |
+//! | `x-unsplit` | Text in place of the list is one item, even if it has commas |
 //! | `x-for-handler` | The handler may see the variables that this secret refers to |
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,7 @@ pub(crate) enum Keys {
     Topics,
     Variables,
     Tenants,
+    Fields,
 }
 
 /// The schema of one setting. That of an unknown setting is null, and declares nothing.

@@ -28,7 +28,9 @@ pub(crate) fn normalize(
     let mut normalized = Dict::new();
     for (key, value) in table {
         let key = match keys {
-            Some(Keys::Queues | Keys::Topics | Keys::Variables) => key.trim().to_owned(),
+            Some(Keys::Queues | Keys::Topics | Keys::Variables | Keys::Fields) => {
+                key.trim().to_owned()
+            }
             Some(Keys::Tenants) => key,
             _ => shape.standard_key(&key).unwrap_or(key.trim()).to_lowercase(),
         };

@@ -65,19 +65,29 @@ pub struct IngestPosition {
     pub unknown_priorities: u64,
     /// Likewise of the newly read records.
     pub unreadable: UnreadableFields,
+    /// How many of them the queue's filter has left out.
+    pub filtered: u64,
 }
 
 impl IngestPosition {
     /// The position of a partition that has just been opened.
     pub fn opened(partition: Partition, cursor: &Cursor) -> Self {
         let (epoch, unread) = (cursor.epoch, cursor.unread_offsets());
-        let (unknown_priorities, unreadable) = Default::default();
-        Self { partition, epoch, unread, more_coming: true, unknown_priorities, unreadable }
+        let (unknown_priorities, unreadable, filtered) = Default::default();
+        Self {
+            partition,
+            epoch,
+            unread,
+            more_coming: true,
+            unknown_priorities,
+            unreadable,
+            filtered,
+        }
     }
 
     /// For a stored position, whose records were counted when the inbox first told of it.
     pub fn without_counts(self) -> Self {
-        Self { unknown_priorities: 0, unreadable: UnreadableFields::default(), ..self }
+        Self { unknown_priorities: 0, unreadable: UnreadableFields::default(), filtered: 0, ..self }
     }
 }
 

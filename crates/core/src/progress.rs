@@ -125,6 +125,8 @@ pub struct Summary {
     pub tenants: Option<TenantsSummary>,
     /// Counted like the totals.
     pub unreadable: UnreadableFields,
+    /// Likewise, the records that the queue's filter has left out.
+    pub filtered: u64,
 }
 
 impl Summary {

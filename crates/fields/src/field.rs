@@ -49,6 +49,15 @@ impl Field {
         self.find(record, topic)?.map_or(Ok(None), Value::into_text)
     }
 
+    /// Says that a record lacks the field.
+    pub fn describe_missing(&self, record: &Record<'_>) -> String {
+        match record.value {
+            _ if !self.lies_in_value() => format!("the record has no {self}"),
+            Some(_) => format!("the value has no {self}"),
+            None => format!("the value is null, so it has no {self}; set on_tombstone"),
+        }
+    }
+
     /// Whether a tombstone cannot have it.
     pub fn lies_in_value(&self) -> bool {
         matches!(self, Self::Json(Part::Value, _))

@@ -4,13 +4,17 @@
 //! no escapes, and nothing beside a field is built.
 
 mod field;
+mod filter;
 mod header;
 mod pointer;
 mod unreadable;
+mod url_template;
 mod value;
 
 pub use field::Field;
+pub use filter::{Condition, Filter};
 pub use header::header_text;
 pub use pointer::Pointer;
 pub use unreadable::{Part, Unreadable};
+pub use url_template::{URL_UNSAFE, UrlTemplate};
 pub use value::Value;

@@ -35,6 +35,11 @@ impl Pointer {
         Ok(Self { text: text.to_owned(), steps: text.split('/').skip(1).map(step).collect() })
     }
 
+    /// The names and positions that it passes through.
+    pub fn steps(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().map(|step| step.name.as_str())
+    }
+
     #[inline]
     pub(crate) fn find<'a>(
         &self,

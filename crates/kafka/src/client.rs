@@ -25,6 +25,7 @@ pub(crate) fn client_config(kafka: &Kafka) -> Result<ClientConfig, Error> {
     if !matches!(config.log_level, RDKafkaLogLevel::Debug) {
         config.set_log_level(RDKafkaLogLevel::Info);
     }
+    config.extend(crate::properties_file::translate(kafka)?.properties);
     for (name, secret) in &kafka.properties {
         let value = secret.expose()?;
         // Each property is checked alone, so that the error can name it and leave out its value,

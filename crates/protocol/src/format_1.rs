@@ -78,7 +78,15 @@ pub(crate) fn cursor(fields: (u32, Token, TopicId, Vec<Span>, u64, Offset, u64))
 pub(crate) fn position(fields: (Partition, Token, Unfinished, bool, u64)) -> IngestPosition {
     let (partition, epoch, unread, more_coming, unknown_priorities) = fields;
     let (unread, unreadable) = (unfinished(unread), Default::default());
-    IngestPosition { partition, epoch, unread, more_coming, unknown_priorities, unreadable }
+    IngestPosition {
+        partition,
+        epoch,
+        unread,
+        more_coming,
+        unknown_priorities,
+        unreadable,
+        filtered: 0,
+    }
 }
 
 type Message = Option<(Offset, String, Timestamp, WaitingFor, RetryState, StagedPayload)>;

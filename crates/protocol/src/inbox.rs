@@ -111,6 +111,7 @@ struct_layout!(IngestPosition as IngestPositionV2 {
     more_coming: bool,
     unknown_priorities: u64,
     unreadable: UnreadableFields,
+    filtered: u64,
 });
 
 stored_as_postcard!(Report, "report", version 2, from 1 format_1::report);

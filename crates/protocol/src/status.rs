@@ -46,8 +46,10 @@ pub struct QueueStatus {
     pub dead_total: u64,
     /// Attempts that were spent without success.
     pub failed_total: u64,
+    #[serde(default)]
+    pub skipped_total: Skipped,
     pub unknown_priority_total: u64,
-    /// Records whose priority or tenant could not be read.
+    /// Records whose priority, tenant or filtered field could not be read.
     #[serde(default)]
     pub unreadable_field_total: u64,
     pub workers: u64,
@@ -97,6 +99,12 @@ pub struct PriorityStatus {
     pub blocked: u64,
     pub parked: u64,
     pub oldest_ready_age_seconds: Option<f64>,
+}
+
+/// Records that were finished without running, by the reason.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Skipped {
+    pub filtered: u64,
 }
 
 /// A tenant's unfinished messages, whether they are staged or set aside.

@@ -1,4 +1,5 @@
-//! Reads the fields of a record that name its priority and its tenant.
+//! Reads the fields of a record that name its priority and its tenant, and notes any that is
+//! unreadable.
 
 use std::borrow::Cow;
 
@@ -43,11 +44,12 @@ pub(crate) struct Faults {
 }
 
 /// A setting that names a field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum FieldSetting {
     PriorityHeader,
     PriorityField,
     TenantField,
+    Filter(Field),
 }
 
 impl Faults {
@@ -77,6 +79,7 @@ pub(crate) fn count_unreadable(
                 ("priority.header", queue.rules.header.clone().map(Field::Header))
             }
             FieldSetting::PriorityField => ("priority.field", queue.priority_field.clone()),
+            FieldSetting::Filter(field) => ("filter", Some(field)),
             FieldSetting::TenantField => {
                 ("tenant.field", queue.tenant.as_ref().map(|tenancy| tenancy.field.clone()))
             }

@@ -60,6 +60,7 @@ struct Taken {
     set_aside_tenants: TenantColumnBuilder,
     unknown_priorities: u64,
     unreadable: UnreadableFields,
+    filtered: u64,
     /// The record before the next one, if it was taken, and what became of it.
     previous: Option<(Offset, Placement)>,
     /// The priority, key, due time and tenant of the next record, if it had to wait.
@@ -109,6 +110,7 @@ struct Pass<'a, 'b> {
     bytes: u64,
     staged: u64,
     set_aside: u64,
+    filtered: u64,
 }
 
 impl PartitionIngest {
@@ -124,6 +126,7 @@ impl PartitionIngest {
             set_aside_tenants: TenantColumnBuilder::default(),
             unknown_priorities: 0,
             unreadable: UnreadableFields::default(),
+            filtered: 0,
             previous: None,
             // The reader starts only once there is room for an ordinary record.
             waiting: Some((queue.rules.of_topic(&partition.topic), 0, Timestamp(0), None)),
@@ -201,19 +204,24 @@ impl PartitionIngest {
                 return Visit::Stop;
             }
             let record = fetched.to_record(writer);
-            if cursor.wants(offset, |rules| labeller.priority_under(rules, &record)) {
+            if !cursor.wants(offset, |rules| labeller.priority_under(rules, &record)) {
+                taken.previous = None;
+            } else if let Some(of_filter) = labeller.filter(&record) {
                 let (written, (record, labels, faults)) = (record.timestamp, labeller.read(record));
                 if !pass.take(taken, cursor, (record, written), labels) {
                     *position = offset;
                     return Visit::Keep;
                 }
                 taken.unknown_priorities += u64::from(faults.unknown_priority);
-                if let Some(fault) = faults.unreadable {
+                if let Some(fault) = of_filter.unreadable.or(faults.unreadable) {
                     let context = (pass.context.queue, pass.context.now);
                     count_unreadable(&mut taken.unreadable, *fault, (partition, offset), context);
                 }
             } else {
-                taken.previous = None;
+                // It must be stored as finished. Otherwise a changed filter could run it later, after
+                // newer messages of its key.
+                (taken.previous, taken.filtered) = (None, taken.filtered + 1);
+                pass.filtered += 1;
             }
             *position = offset + 1;
             passed.records += 1;
@@ -280,6 +288,7 @@ impl PartitionIngest {
                 more_coming: self.more_coming,
                 unknown_priorities: std::mem::take(&mut self.taken.unknown_priorities),
                 unreadable: std::mem::take(&mut self.taken.unreadable),
+                filtered: std::mem::take(&mut self.taken.filtered),
             };
             (self.cursor.clone(), position)
         });
@@ -322,6 +331,7 @@ impl<'a, 'b> Pass<'a, 'b> {
             bytes: 0,
             staged: 0,
             set_aside: 0,
+            filtered: 0,
         }
     }
 
@@ -381,7 +391,7 @@ impl<'a, 'b> Pass<'a, 'b> {
             self.context.budget.spend(self.partition, self.account, self.bytes);
         }
         self.context.budget.spend_on_index(self.set_aside);
-        cursor.advance(position, self.staged + self.set_aside);
+        cursor.advance(position, self.staged + self.set_aside + self.filtered);
         self.bytes
     }
 }

@@ -11,7 +11,7 @@ use offramp_protocol::{Record, RecordWriter};
 use offramp_runtime::{Tracer, message_attributes, parse_traceparent};
 
 use crate::due::{due, has_own_delay};
-use crate::fields::{self, Faults, Tenant};
+use crate::fields::{self, Faults, FieldSetting, Tenant};
 use crate::oversized;
 
 /// See [`offramp_core::IndexEntry`].
@@ -50,6 +50,20 @@ impl<'a> Labeller<'a> {
         match self.letter(record) {
             Some(letter) => rules.level(letter.priority),
             None => fields::priority_in_format_1(rules, record, (topic, rules.of_topic(topic))),
+        }
+    }
+
+    /// Returns `None` if the filter leaves the record out, and otherwise what is wrong with the
+    /// filter's fields. A record with such a fault runs, and so does one that is redriven.
+    #[inline]
+    pub fn filter(&self, record: &Record<'_>) -> Option<Faults> {
+        let filter = self.queue.filter.as_ref().filter(|_| !self.is_redrive);
+        match filter.map_or(Ok(false), |filter| filter.drops(record, &self.partition.topic)) {
+            Ok(drops) => (!drops).then(Faults::default),
+            Err((field, why)) => {
+                let unreadable = Some(Box::new((FieldSetting::Filter(field.clone()), why)));
+                Some(Faults { unreadable, ..Faults::default() })
+            }
         }
     }
 

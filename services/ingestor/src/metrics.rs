@@ -14,6 +14,7 @@ pub(crate) struct Metrics<'a> {
     bytes: Counter,
     fetched: Counter,
     unreadable: Counter,
+    filtered: Counter,
     partitions: Gauge,
 }
 
@@ -40,8 +41,13 @@ impl<'a> Metrics<'a> {
             fetched: metrics.counter("fetched", "Messages staged after being set aside", &[name]),
             unreadable: metrics.counter(
                 "unreadable_fields",
-                "Messages whose priority or tenant could not be read",
+                "Messages with a field that could not be read",
                 &[name],
+            ),
+            filtered: metrics.counter(
+                "skipped",
+                "Records finished without running",
+                &[name, ("reason", "filtered")],
             ),
             partitions: metrics.gauge("ingestor_partitions", "Partitions being read", &[name]),
         }
@@ -50,6 +56,7 @@ impl<'a> Metrics<'a> {
     pub fn stored(&self, StageRequest { batches, announcement, moved, .. }: &StageRequest) {
         if let Some((_, position)) = moved {
             self.unreadable.inc_by(position.unreadable.count);
+            self.filtered.inc_by(position.filtered);
         }
         for (index, payloads) in batches {
             self.bytes.inc_by(payloads.len() as u64);

@@ -42,9 +42,15 @@ pub(crate) fn from_survey(queue: &Queue, survey: &Survey) -> QueueLoad {
     let staging_full = has_problem(Code::RedisFull)
         || has_problem(Code::IndexFull)
         || queue.rules.priorities().any(|account| budget.is_full(account));
+    // What is unread will be filtered at about the rate of what has been read.
+    let (passed, filtered) = (redis.live.summary.totals.staged + 1, redis.live.summary.filtered);
+    let expected_to_pass = |unread: u64| match queue.filter {
+        Some(_) => (unread as f64 * passed as f64 / (passed + filtered) as f64).ceil() as u64,
+        None => unread,
+    };
     QueueLoad {
         now: redis.now,
-        unread: status.unread_runnable().filter(|_| is_backlog_known),
+        unread: status.unread_runnable().filter(|_| is_backlog_known).map(expected_to_pass),
         ready: status.ready,
         running: status.running,
         blocked: status.blocked,

@@ -71,6 +71,7 @@ pub fn stage(table: &mut MessageTable, entries: &[IndexEntry]) -> Vec<MessageHan
         more_coming: false,
         unknown_priorities: 0,
         unreadable: Default::default(),
+        filtered: 0,
     };
     let (owner, rules) =
         (table.partitions.update(position, (Order::Key, false), NOW).unwrap(), settings().rules);

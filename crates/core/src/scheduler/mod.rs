@@ -97,6 +97,7 @@ pub struct Scheduler {
     journal: Journal,
     totals: Totals,
     unreadable: crate::UnreadableFields,
+    filtered: u64,
     /// See [`crate::Summary::version`].
     version: u64,
     /// The time of the last [`Self::advance`].
@@ -145,6 +146,7 @@ impl Scheduler {
             journal: Journal::default(),
             totals: snapshot.summary.totals,
             unreadable: snapshot.summary.unreadable,
+            filtered: snapshot.summary.filtered,
             version: snapshot.summary.version,
             decisions: Decisions::default(),
             settings,
@@ -281,6 +283,7 @@ impl Scheduler {
         decisions.unsettled = self.unsettled.take_changes();
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
         decisions.summary.unreadable = self.unreadable.clone();
+        decisions.summary.filtered = self.filtered;
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         let (set_aside, parked) = self.view().set_aside();
@@ -361,7 +364,7 @@ impl Scheduler {
         (batches, announcement): (Vec<BatchIndex>, Announcement),
         now: Timestamp,
     ) {
-        let unknown_priorities = position.unknown_priorities;
+        let IngestPosition { unknown_priorities, filtered, .. } = position;
         let unreadable = position.unreadable.clone();
         if !announcement.entries.is_empty() {
             let bytes = -(announcement.charge() as i64);
@@ -375,6 +378,8 @@ impl Scheduler {
         if let Some(partition) = self.table.partitions.update(position, layout, now) {
             self.totals.unknown_priorities += unknown_priorities;
             self.unreadable.add(unreadable);
+            // A filtered record is finished, so the state is newer than one that still lists it.
+            (self.filtered, self.version) = (self.filtered + filtered, self.version + filtered);
             self.progress.note_changes([partition]);
             self.note_unread(partition, now);
             self.on_announcement(partition, &announcement, now);

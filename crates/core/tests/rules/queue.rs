@@ -66,6 +66,7 @@ pub fn staged(next: Offset) -> IngestPosition {
         more_coming: false,
         unknown_priorities: 0,
         unreadable: Default::default(),
+        filtered: 0,
     }
 }
 

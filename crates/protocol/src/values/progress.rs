@@ -72,6 +72,7 @@ struct_layout!(Summary as SummaryV2 {
     set_aside_parked: u64,
     tenants: Option<TenantsSummary>,
     unreadable: UnreadableFields,
+    filtered: u64,
 });
 
 struct_layout!(UnreadableFields as UnreadableFieldsV1 {

@@ -295,7 +295,7 @@ fn partitions() -> Vec<FormatSample> {
     let unreadable = UnreadableFields { count: 2, example };
     vec![
         stored("cursors", cursor()),
-        stored("summary.unreadable", Summary { unreadable, ..Summary::default() }),
+        stored("summary.unreadable", Summary { unreadable, filtered: 3, ..Summary::default() }),
         stored("progress.out", progress(WaitingFor::Worker)),
         stored("progress.behind", progress(WaitingFor::EarlierMessage { offset: 9, parked: true })),
         stored("progress.due", progress(WaitingFor::Time(time(5)))),
@@ -342,6 +342,7 @@ fn events() -> Vec<FormatSample> {
         more_coming: true,
         unknown_priorities: 6,
         unreadable: UnreadableFields::default(),
+        filtered: 0,
     };
     let mut unreached = Report::default();
     unreached.push(message(1), Outcome::Unreached { error: "unreached".into() });

@@ -27,6 +27,13 @@ pub fn check(config: &Config, queues: &[Arc<Queue>]) -> anyhow::Result<Findings>
         Some(path) => findings.ok(format_args!("{} is valid", path.display())),
         None => findings.ok("the settings are valid"),
     }
+    let unused = offramp_kafka::unused_properties(&config.kafka)?.join(", ");
+    if !unused.is_empty() {
+        findings.note(format_args!(
+            "kafka.properties_file: these are not used, since they are for other clients or Offramp \
+             decides them itself: {unused}"
+        ));
+    }
     for queue in queues.iter().filter(|queue| queue.delivery == Delivery::AtMostOnce) {
         let priority = match queue.rules.differ_within_topic() {
             true => {

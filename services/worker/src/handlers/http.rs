@@ -1,31 +1,34 @@
-//! The `http` handler, which sends a POST for each message, or for several if `batch` is set.
+//! The `http` handler, which sends a request for each message, or for several if `batch` is set.
 //!
 //! Most of this file is about requests that get no clear response. Such a call is unsettled: the
 //! server may still be working on it, so the engine holds back later messages of the same key.
 
 mod batch;
 mod client;
+mod cloudevents;
 mod replies;
 mod request;
 mod response;
+mod target;
 mod unanswered;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, pending};
-use offramp_config::{Error, Queue};
+use offramp_config::{Error, OnTombstone, Queue};
 use offramp_core::{Delivery, Outcome};
 use offramp_runtime::CancellationToken;
-use reqwest::header::{CONTENT_LENGTH, HeaderMap};
-use reqwest::{Client, Method, Request, Response, StatusCode, Url};
+use reqwest::{Client, Request, Response, StatusCode};
 
 use self::batch::SizeLimit;
 pub use self::client::reach_http;
-use self::response::{Meaning, Statuses};
+use self::response::Meaning;
+use self::target::Target;
+use super::record_headers::RecordHeaders;
 use crate::engine::{LateResponse, SlotHandler};
 use crate::message::Message;
 
@@ -34,11 +37,14 @@ pub(super) struct Endpoint {
     client: Client,
     /// A client that opens a new connection for each request.
     unpooled: Client,
-    url: Url,
-    headers: HeaderMap,
+    target: Target,
+    /// Set if tombstones are sent in another way than other messages.
+    tombstone_target: Option<Target>,
+    skips_tombstones: bool,
+    record_headers: RecordHeaders,
+    cloudevents: bool,
     batch: usize,
     size_limit: SizeLimit,
-    statuses: Statuses,
     /// Whether a message that may have been handled may be sent again. False under at-most-once.
     may_repeat: bool,
     /// Whether the last probe found the server closing every connection unasked.
@@ -70,39 +76,42 @@ impl Endpoint {
         settings: &offramp_config::Http,
         stop: &CancellationToken,
     ) -> Result<Self, Error> {
-        let (url, headers) = client::url_and_headers(settings)?;
+        let target = Target::new(settings)?;
+        let tombstone_target = match &settings.on_tombstone {
+            Some(OnTombstone::Instead(instead)) => Some(target.for_tombstones(instead, settings)?),
+            _ => None,
+        };
         // Connecting must time out before the call does, since that would spend an attempt.
         let builder =
             || Client::builder().connect_timeout(client::CONNECT_TIMEOUT.min(queue.timeout / 2));
         Ok(Self {
-            client: client::build(settings, &url, builder())?,
-            unpooled: client::build(settings, &url, builder().pool_max_idle_per_host(0))?,
-            url,
-            headers,
+            client: client::build(settings, &target.url, builder())?,
+            unpooled: client::build(settings, &target.url, builder().pool_max_idle_per_host(0))?,
+            target,
+            tombstone_target,
+            skips_tombstones: matches!(settings.on_tombstone, Some(OnTombstone::Skip(_))),
+            record_headers: RecordHeaders(settings.record_headers.clone()),
+            cloudevents: settings.cloudevents,
             batch: settings.batch,
             size_limit: SizeLimit::default(),
-            statuses: Statuses::new(settings),
             may_repeat: queue.delivery != Delivery::AtMostOnce,
             was_closing_connections: AtomicBool::new(false),
             stop: stop.clone(),
         })
     }
 
-    fn post(&self, body: Bytes) -> Request {
-        let mut request = Request::new(Method::POST, self.url.clone());
-        request.headers_mut().clone_from(&self.headers);
-        // An empty body is sent without this header by default, and some servers answer 411.
-        if body.is_empty() {
-            request.headers_mut().insert(CONTENT_LENGTH, 0.into());
-        }
-        *request.body_mut() = Some(body.into());
-        request
+    fn target_of(&self, message: &Message) -> &Target {
+        self.tombstone_target.as_ref().filter(|_| message.value().is_none()).unwrap_or(&self.target)
     }
 
-    fn request(&self, messages: &[Message], buffer: &mut BytesMut) -> Request {
+    fn skips(&self, message: &Message) -> bool {
+        self.skips_tombstones && message.value().is_none()
+    }
+
+    fn request(&self, messages: &[Message], buffer: &mut BytesMut) -> Result<Request, String> {
         match messages {
             [message] if self.batch == 1 => request::for_message(self, message, buffer),
-            _ => self.post(batch::body(messages)),
+            _ => self.target.request(&messages[0], batch::body(messages, &self.record_headers)),
         }
     }
 
@@ -125,8 +134,8 @@ impl Endpoint {
         }
         // The server may have closed the idle connection just as the request went out. Trying a new
         // connection tells that apart from a real failure.
-        let resent = self.unpooled.execute(self.request(&messages, &mut BytesMut::new())).await;
-        let mut result = match resent {
+        let request = self.request(&messages, &mut BytesMut::new()).expect("it was built before");
+        let mut result = match self.unpooled.execute(request).await {
             Ok(response) => self.handle_response(response, &messages).await,
             Err(error) => self.handle_no_response(error, messages.len()).await,
         };
@@ -141,7 +150,8 @@ impl Endpoint {
     }
 
     async fn handle_response(&self, response: Response, messages: &[Message]) -> RequestResult {
-        let (status, meaning) = (response.status(), self.statuses.meaning(&response));
+        let (status, meaning) =
+            (response.status(), self.target_of(&messages[0]).statuses.meaning(&response));
         if self.was_closing_connections.load(Ordering::Relaxed) {
             self.was_closing_connections.store(false, Ordering::Relaxed);
         }
@@ -177,7 +187,7 @@ impl Endpoint {
         let was_not_sent = unanswered::was_not_sent(&error);
         let (mut is_unreached, mut is_settled) = (was_not_sent, was_not_sent);
         if !was_not_sent && self.may_repeat {
-            is_settled = unanswered::closes_every_connection(&self.url).await;
+            is_settled = unanswered::closes_every_connection(&self.target.url).await;
             // The previous probe counts too, because the server may have recovered between this
             // request and this probe.
             is_unreached =
@@ -222,11 +232,21 @@ impl SlotHandler for HttpHandler {
     }
 
     fn select_for_call(&self, messages: &[Message]) -> Option<Range<usize>> {
-        self.endpoint.size_limit.count_that_fits(messages).map(|count| 0..count)
+        // A call has only messages that are skipped, or none.
+        let is_skipped = self.endpoint.skips(&messages[0]);
+        let alike = messages.iter().position(|of| self.endpoint.skips(of) != is_skipped);
+        let fitting = self.endpoint.size_limit.count_that_fits(messages);
+        alike.into_iter().chain(fitting).min().map(|count| 0..count)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
-        let request = self.endpoint.request(messages, &mut self.buffer);
+        if self.endpoint.skips(&messages[0]) {
+            return outcomes.extend(messages.iter().map(|_| Outcome::Done));
+        }
+        let request = match self.endpoint.request(messages, &mut self.buffer) {
+            Ok(request) => request,
+            Err(error) => return outcomes.extend(vec![Outcome::Reject { error }; messages.len()]),
+        };
         let call = self.endpoint.clone().call(request, messages.to_vec(), self.is_dropped.clone());
         let result = self.in_flight.insert(call.boxed()).await;
         (self.in_flight, self.is_unsettled) = (None, !result.is_settled);

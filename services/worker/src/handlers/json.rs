@@ -13,13 +13,14 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::ser::Formatter;
 
+use super::record_headers::RecordHeaders;
 use crate::api::failure::MAX_ERROR_BYTES;
 use crate::message::Message;
 
 /// Appends the message as a JSON object without any line break.
-pub(super) fn write_message(message: &Message, json: &mut Vec<u8>) {
+pub(super) fn write_message(message: &Message, headers: &RecordHeaders, json: &mut Vec<u8>) {
     let mut serializer = serde_json::Serializer::with_formatter(json, SingleLineFormatter);
-    MessageObject(message).serialize(&mut serializer).expect("a Vec takes any write");
+    MessageObject(message, headers).serialize(&mut serializer).expect("a Vec takes any write");
 }
 
 /// A formatter that also escapes Unicode's line breaks. JSON allows them in strings, but some line
@@ -45,7 +46,7 @@ impl Formatter for SingleLineFormatter {
     }
 }
 
-struct MessageObject<'a>(&'a Message);
+struct MessageObject<'a>(&'a Message, &'a RecordHeaders);
 
 impl Serialize for MessageObject<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -62,7 +63,7 @@ impl Serialize for MessageObject<'_> {
         }
         bytes_entry(&mut map, ["key", "key_base64"], record.key)?;
         bytes_entry(&mut map, ["value", "value_base64"], record.value)?;
-        map.serialize_entry("headers", &Vec::from_iter(message.headers().map(HeaderObject)))?;
+        map.serialize_entry("headers", &Vec::from_iter(self.1.of(message).map(HeaderObject)))?;
         if let Some(traceparent) = message.traceparent() {
             map.serialize_entry("traceparent", &traceparent)?;
         }

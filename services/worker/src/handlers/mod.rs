@@ -10,6 +10,7 @@ mod output_excerpt;
 mod pipe;
 mod process_group;
 mod program;
+mod record_headers;
 
 use std::sync::Arc;
 

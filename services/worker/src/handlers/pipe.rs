@@ -20,6 +20,7 @@ use super::json::{self, HandlerReply};
 use super::output_excerpt::OutputExcerpt;
 use super::process_group::ProcessGroup;
 use super::program::{HandlerCommand, forward_stderr};
+use super::record_headers::RecordHeaders;
 use crate::engine::SlotHandler;
 use crate::message::Message;
 
@@ -72,7 +73,7 @@ impl PipeHandler {
     async fn run(&mut self, message: &Message) -> Outcome {
         self.line.clear();
         self.line.shrink_to(LINE_LIMIT);
-        json::write_message(message, &mut self.line);
+        json::write_message(message, &RecordHeaders::default(), &mut self.line);
         self.line.push(b'\n');
         let unreached = |error| Outcome::Unreached { error };
         loop {

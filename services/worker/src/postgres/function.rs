@@ -154,7 +154,7 @@ impl<F: TransactionHandler<T>, T: FromMessage + 'static> Effect for FunctionEffe
     async fn apply(
         &mut self,
         transaction: &Transaction<'_>,
-        _: Option<&Statement>,
+        _: &[Statement],
         messages: &[&Message],
         applied: &mut usize,
     ) -> Result<(), TransactionError> {

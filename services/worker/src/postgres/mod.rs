@@ -6,6 +6,8 @@
 //! `floors` deletes those rows once Kafka's commit has passed them.
 
 mod address;
+mod column_text;
+mod connect_schema;
 mod error;
 mod floors;
 mod function;
@@ -44,7 +46,7 @@ pub(crate) trait Effect: Clone + Send + 'static {
     fn apply(
         &mut self,
         transaction: &Transaction<'_>,
-        prepared: Option<&Statement>,
+        prepared: &[Statement],
         messages: &[&Message],
         applied: &mut usize,
     ) -> impl Future<Output = Result<(), TransactionError>> + Send;

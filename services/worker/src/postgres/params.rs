@@ -5,86 +5,101 @@ use std::borrow::Cow;
 use std::error::Error;
 
 use bytes::BytesMut;
-use offramp_config::Param;
-use offramp_fields::Field;
+use offramp_config::{Missing, Param};
+use offramp_fields::{Field, Value};
 use offramp_protocol::Record;
-use tokio_postgres::types::{Format, IsNull, Kind, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 
+use super::column_text::{self, base_type, into_bytes, is_json};
+use super::connect_schema::Schemas;
 use crate::Message;
 
 /// A parameter in text form. `None` is NULL.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct TextParam<'a>(Option<Cow<'a, [u8]>>);
 
-/// Takes one parameter from the message. An error is permanent, so the message is rejected.
-pub(super) fn fill<'a>(
-    param: &Param,
-    kind: &Type,
+/// The source of one message's parameters.
+pub(super) struct Params<'a> {
     message: &'a Message,
-) -> Result<TextParam<'a>, String> {
-    let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
-    let kind = base_type(kind);
-    Ok(TextParam(match param {
-        Param::Id => owned(message.id()),
-        Param::Partition => owned(message.partition().to_string()),
-        Param::Offset => owned(message.offset().to_string()),
-        Param::Value if is_json(kind) => message.value().map(decode).transpose()?.map(into_bytes),
-        Param::Value => message.value().map(Cow::from),
-        Param::Field(name) => field(name, kind, &message.record(), message.topic())?,
-    }))
+    fields: Fields<'a>,
 }
 
-fn is_json(kind: &Type) -> bool {
-    matches!(*kind, Type::JSON | Type::JSONB)
-}
-
-/// The type that underlies a domain, which may be built on another domain.
-fn base_type(kind: &Type) -> &Type {
-    match kind.kind() {
-        Kind::Domain(inner) => base_type(inner),
-        _ => kind,
-    }
-}
-
-fn field<'a>(
-    field: &Field,
-    kind: &Type,
-    record: &Record<'a>,
+struct Fields<'a> {
+    record: Record<'a>,
     topic: &'a str,
-) -> Result<Option<Cow<'a, [u8]>>, String> {
-    let as_it_is = match field {
-        Field::Key => return Ok(record.key.map(Cow::from)),
-        Field::Topic => Some(topic.as_bytes()),
-        Field::Header(name) if *kind == Type::BYTEA => record.headers.get(name),
-        _ => None,
-    };
-    if let Some(bytes) = as_it_is {
-        return Ok(Some(bytes.into()));
+    missing: Missing,
+    schemas: Schemas,
+}
+
+impl<'a> Params<'a> {
+    pub fn new(message: &'a Message, missing: Missing) -> Self {
+        let (record, topic, schemas) = (message.record(), message.topic(), Schemas::default());
+        Self { message, fields: Fields { record, topic, missing, schemas } }
     }
-    let unreadable = |why| format!("{field} cannot be read: {why}");
-    // A missing field is an error, because a NULL would silently turn a sum into NULL.
-    let value =
-        field.find(record, topic).map_err(unreadable)?.ok_or_else(|| match record.value {
-            _ if !field.lies_in_value() => format!("the record has no {field}"),
-            Some(_) => format!("the value has no {field}"),
-            None => format!("the value is null, so it has no {field}"),
-        })?;
-    let text = match is_json(kind) {
-        true => value.into_json(),
-        false => value.into_text_or_json().map_err(unreadable)?,
-    };
-    Ok(text.map(into_bytes))
+
+    /// An error is permanent, so the message is rejected.
+    pub fn fill(&self, params: &[Param], kinds: &[Type]) -> Result<Vec<TextParam<'a>>, String> {
+        let (message, owned) = (self.message, |text: String| Some(Cow::Owned(text.into_bytes())));
+        let fill = |((param, kind), number)| {
+            let (param, kind): (&Param, _) = (param, base_type(kind));
+            Ok(TextParam(match param {
+                Param::Id => owned(message.id()),
+                Param::Partition => owned(message.partition().to_string()),
+                Param::Offset => owned(message.offset().to_string()),
+                Param::Value if is_json(kind) => {
+                    message.value().map(decode).transpose()?.map(into_bytes)
+                }
+                Param::Value => message.value().map(Cow::from),
+                Param::Field(field) => self.fields.read(field, (number, kind))?,
+            }))
+        };
+        params.iter().zip(kinds).zip(1..).map(fill).collect()
+    }
+}
+
+impl<'a> Fields<'a> {
+    /// The field as the parameter with this number and type.
+    fn read(
+        &self,
+        field: &Field,
+        (number, kind): (usize, &Type),
+    ) -> Result<Option<Cow<'a, [u8]>>, String> {
+        let record = &self.record;
+        let as_it_is = match field {
+            Field::Key => return Ok(record.key.map(Cow::from)),
+            Field::Topic => Some(self.topic.as_bytes()),
+            Field::Header(name) if *kind == Type::BYTEA => record.headers.get(name),
+            _ => None,
+        };
+        if let Some(bytes) = as_it_is {
+            return Ok(Some(bytes.into()));
+        }
+        let value = field.find(record, self.topic);
+        match value.map_err(|why| format!("{field} cannot be read: {why}"))? {
+            Some(Value::Json(json)) => {
+                let schema = || self.schemas.of(field, record);
+                column_text::convert(json, kind, &schema).map_err(|problem| {
+                    format!("{field} {}", problem.replace("$N", &format!("${number}")))
+                })
+            }
+            Some(text) if is_json(kind) => Ok(text.into_json().map(into_bytes)),
+            Some(Value::Text(text)) => Ok(Some(into_bytes(text))),
+            // A tombstone lacks every field, and would set a whole row to NULL.
+            None if field.lies_in_value() && record.value.is_none() => {
+                Err(field.describe_missing(record))
+            }
+            None if self.missing == Missing::Null => Ok(None),
+            // This is the default, because a NULL would silently turn a sum into NULL.
+            None => Err(format!(
+                "{}; set missing = \"null\" if it is optional",
+                field.describe_missing(record)
+            )),
+        }
+    }
 }
 
 fn decode(value: &[u8]) -> Result<Cow<'_, str>, String> {
     offramp_core::text::decode(value).map_err(|error| format!("the value is not JSON: {error}"))
-}
-
-fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
-    match text {
-        Cow::Borrowed(text) => text.as_bytes().into(),
-        Cow::Owned(text) => text.into_bytes().into(),
-    }
 }
 
 impl ToSql for TextParam<'_> {
@@ -119,7 +134,9 @@ mod tests {
         let value = Some(value);
         let record =
             Record { offset: 0, timestamp: 0, trace: None, key, headers, value, origin: None };
-        let text = field(&name.parse().unwrap(), kind, &record, "t")?;
+        let fields =
+            Fields { record, topic: "t", missing: Missing::Reject, schemas: Schemas::default() };
+        let text = fields.read(&name.parse().unwrap(), (1, kind))?;
         Ok(text.map(|text| String::from_utf8(text.into_owned()).unwrap()))
     }
 
@@ -134,7 +151,7 @@ mod tests {
         assert_eq!(text("/s"), Ok(Some("x\"é".into())));
         assert_eq!(json("/s"), Ok(Some("\"x\\\"é\"".into())));
         assert_eq!((text("/z"), json("/z")), (Ok(None), Ok(None)));
-        assert_eq!(text("/s/t"), Err("the value has no /s/t".into()));
+        assert!(text("/s/t").unwrap_err().starts_with("the value has no /s/t; set missing"));
         let refusal = |value| read("/s", &Type::TEXT, value).unwrap_err();
         assert!(refusal(b"{").contains("not JSON"));
         assert!(refusal(b"{\"s\": \"\xe9\"}").contains("not valid UTF-8"));
@@ -152,6 +169,7 @@ mod tests {
         ] {
             assert_eq!(read(name, &kind, b""), Ok(Some(text.into())), "{name} as {kind}");
         }
-        assert_eq!(read("header:x", &Type::BYTEA, b""), Err("the record has no header:x".into()));
+        let refusal = read("header:x", &Type::BYTEA, b"").unwrap_err();
+        assert!(refusal.starts_with("the record has no header:x"));
     }
 }

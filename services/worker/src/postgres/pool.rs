@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use offramp_config::{Queue, format_duration};
 use offramp_core::Delivery;
 use offramp_runtime::{Context, Dependency};
@@ -33,8 +34,14 @@ pub(super) struct ConnectionSetup {
     pub address: DatabaseAddress,
     /// Present only under exactly-once.
     pub tables: Option<ReceiptTables>,
-    /// The configured statement, and how many `params` it is given.
-    pub statement: Option<(String, usize)>,
+    pub statements: Vec<ConfiguredStatement>,
+}
+
+pub(super) struct ConfiguredStatement {
+    /// What errors call it.
+    pub name: &'static str,
+    pub sql: String,
+    pub param_count: usize,
 }
 
 pub(super) struct Pool {
@@ -137,20 +144,20 @@ impl ConnectionSetup {
     pub fn new(queue: &Queue, address: DatabaseAddress, receipts_table: &str) -> Self {
         let tables =
             (queue.delivery == Delivery::ExactlyOnce).then(|| ReceiptTables::new(receipts_table));
-        Self { address, tables, statement: None }
+        Self { address, tables, statements: Vec::new() }
     }
 
-    /// Checks that the statement can be prepared, and creates the receipt tables if they are
+    /// Checks that the statements can be prepared, and creates the receipt tables if they are
     /// missing.
     pub async fn verify(&self, transaction: &Transaction<'_>) -> Result<(), String> {
-        if let Some((_, params)) = self.statement {
-            let wanted = self.parameter_count(transaction).await.map_err(|error| {
-                format!("the handler's statement is refused: {}", explain(&error))
-            })?;
-            if wanted != params {
+        for ConfiguredStatement { name, sql, param_count } in &self.statements {
+            let wanted = parameter_count(transaction, sql).await;
+            let wanted =
+                wanted.map_err(|error| format!("{name} is refused: {}", explain(&error)))?;
+            if wanted != *param_count {
                 return Err(format!(
-                    "the handler's statement takes {wanted} parameters and params has {params}; \
-                     give one for each $N"
+                    "{name} takes {wanted} parameters and params has {param_count}; give one for \
+                     each $N"
                 ));
             }
         }
@@ -164,33 +171,39 @@ impl ConnectionSetup {
         })
     }
 
-    /// Prepares the configured statement for this transaction only. Drop it before the commit.
+    /// Prepares the configured statements for this transaction only. Drop them before the commit.
     ///
     /// Behind a connection pooler the next transaction may get another server connection, where the
     /// same name is another program's statement. Preparing each time also keeps the parameters'
     /// types up to date when a column's type changes.
-    pub async fn prepare_statement(
+    pub async fn prepare_statements(
         &self,
         transaction: &Transaction<'_>,
-    ) -> Result<Option<Statement>, tokio_postgres::Error> {
-        let Some((sql, _)) = &self.statement else { return Ok(None) };
-        // A random comment makes the text unique. A pooler that caches statements would otherwise
-        // answer with the types that it saw before.
-        transaction.prepare(&format!("{sql}\n-- {}", new_token())).await.map(Some)
+    ) -> Result<Vec<Statement>, tokio_postgres::Error> {
+        try_join_all(self.statements.iter().map(|of| prepare(transaction, &of.sql))).await
     }
+}
 
-    async fn parameter_count(
-        &self,
-        transaction: &Transaction<'_>,
-    ) -> Result<usize, tokio_postgres::Error> {
-        transaction.batch_execute("SAVEPOINT preparing").await?;
-        loop {
-            match self.prepare_statement(transaction).await {
-                Err(error) if is_name_taken(&error) => {
-                    transaction.batch_execute("ROLLBACK TO preparing").await?;
-                }
-                prepared => return Ok(prepared?.map_or(0, |statement| statement.params().len())),
+async fn prepare(
+    transaction: &Transaction<'_>,
+    sql: &str,
+) -> Result<Statement, tokio_postgres::Error> {
+    // A random comment makes the text unique. A pooler that caches statements would otherwise
+    // answer with the types that it saw before.
+    transaction.prepare(&format!("{sql}\n-- {}", new_token())).await
+}
+
+async fn parameter_count(
+    transaction: &Transaction<'_>,
+    sql: &str,
+) -> Result<usize, tokio_postgres::Error> {
+    transaction.batch_execute("SAVEPOINT preparing").await?;
+    loop {
+        match prepare(transaction, sql).await {
+            Err(error) if is_name_taken(&error) => {
+                transaction.batch_execute("ROLLBACK TO preparing").await?;
             }
+            prepared => return Ok(prepared?.params().len()),
         }
     }
 }

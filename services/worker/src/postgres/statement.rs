@@ -6,16 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::{Either, ready};
 use futures_util::stream::FuturesOrdered;
-use offramp_config::{Error, Param, Postgres, Queue};
+use offramp_config::{Error, Missing, OnTombstone, Param, Postgres, Queue};
 use offramp_runtime::Context;
 use offramp_store::Stores;
 use tokio::time::timeout;
 use tokio_postgres::{Statement, Transaction};
 
 use super::error::explain;
-use super::pool::begin;
-use super::{ConnectionSetup, DatabaseAddress, Effect, TransactionError, params, start};
+use super::params::Params;
+use super::pool::{ConfiguredStatement, begin};
+use super::{ConnectionSetup, DatabaseAddress, Effect, TransactionError, start};
 use crate::{Message, engine};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,6 +31,10 @@ pub(crate) struct StatementHandler {
 #[derive(Clone)]
 struct StatementEffect {
     params: Arc<[Param]>,
+    /// The parameters of the second statement, which runs for tombstones.
+    tombstone_params: Option<Arc<[Param]>>,
+    skips_tombstones: bool,
+    missing: Missing,
     min_rows: u64,
 }
 
@@ -36,14 +42,28 @@ impl StatementHandler {
     pub fn new(queue: &Queue, settings: &Postgres) -> Result<Self, Error> {
         let address = DatabaseAddress::new(&settings.url.expose()?, settings.ca_file.as_deref())
             .map_err(|problem| settings.url.error(problem))?;
-        let statement = Some((settings.statement.clone(), settings.params.len()));
+        let configured = |name, sql: &str, params: &[Param]| ConfiguredStatement {
+            name,
+            sql: sql.to_owned(),
+            param_count: params.len(),
+        };
+        let mut statements =
+            vec![configured("the handler's statement", &settings.statement, &settings.params)];
+        let mut tombstone_params = None;
+        if let Some(OnTombstone::Instead(of)) = &settings.on_tombstone {
+            statements.push(configured("on_tombstone's statement", &of.statement, &of.params));
+            tombstone_params = Some(of.params.as_slice().into());
+        }
         Ok(Self {
             setup: Box::new(ConnectionSetup {
-                statement,
+                statements,
                 ..ConnectionSetup::new(queue, address, &settings.receipts_table)
             }),
             effect: StatementEffect {
                 params: settings.params.as_slice().into(),
+                tombstone_params,
+                skips_tombstones: matches!(settings.on_tombstone, Some(OnTombstone::Skip(_))),
+                missing: settings.missing,
                 min_rows: settings.min_rows,
             },
         })
@@ -81,18 +101,26 @@ impl Effect for StatementEffect {
     async fn apply(
         &mut self,
         transaction: &Transaction<'_>,
-        prepared: Option<&Statement>,
+        prepared: &[Statement],
         messages: &[&Message],
         applied: &mut usize,
     ) -> Result<(), TransactionError> {
-        let statement = prepared.expect("each transaction prepares the statement");
         // Send every statement before reading the first result, so that the round trips overlap.
         let (mut executions, mut rejection) = (FuturesOrdered::new(), Ok(()));
         for message in messages {
-            let params = self.params.iter().zip(statement.params());
-            let filled = params.map(|(param, kind)| params::fill(param, kind, message));
-            match filled.collect::<Result<Vec<_>, _>>() {
-                Ok(values) => executions.push_back(transaction.execute_raw(statement, values)),
+            // A row that is to be deleted may be gone already, so `min_rows` does not apply to that.
+            let (statement, params, min_rows) = match (message.value(), &self.tombstone_params) {
+                (None, _) if self.skips_tombstones => {
+                    executions.push_back(Either::Left(ready(Ok(()))));
+                    continue;
+                }
+                (None, Some(params)) => (&prepared[1], params, 0),
+                _ => (&prepared[0], &self.params, self.min_rows),
+            };
+            match Params::new(message, self.missing).fill(params, statement.params()) {
+                Ok(values) => executions.push_back(Either::Right(async move {
+                    check_rows(transaction.execute_raw(statement, values).await?, min_rows)
+                })),
                 Err(error) => {
                     // Only the first failure is reported, and that may be an earlier statement's.
                     rejection = Err(TransactionError::reject(error));
@@ -100,17 +128,20 @@ impl Effect for StatementEffect {
                 }
             }
         }
-        while let Some(rows) = executions.next().await {
-            let (rows, min_rows) = (rows?, self.min_rows);
-            // The row may yet be written by someone else, so this is retried and not rejected.
-            if rows < min_rows {
-                return Err(TransactionError::retry(format!(
-                    "the statement affected {rows} rows, and min_rows is {min_rows}"
-                )));
-            }
+        while let Some(result) = executions.next().await {
+            result?;
             // After an error, this count tells the caller which message is to blame.
             *applied += 1;
         }
         rejection
     }
+}
+
+/// The row may yet be written by someone else, so too few rows are retried and not rejected.
+fn check_rows(rows: u64, min_rows: u64) -> Result<(), TransactionError> {
+    if rows < min_rows {
+        let error = format!("the statement affected {rows} rows, and min_rows is {min_rows}");
+        return Err(TransactionError::retry(error));
+    }
+    Ok(())
 }

@@ -310,13 +310,13 @@ async fn transact<E: Effect>(
         };
         let settings = transaction.batch_execute(&context.pool.settings);
         let messages: Vec<_> = group.messages.iter().map(|(message, _)| *message).collect();
-        let statement = async {
+        let statements = async {
             match messages[0].is_receipt_check() {
-                true => Ok(None),
-                false => context.pool.setup.prepare_statement(&transaction).await,
+                true => Ok(Vec::new()),
+                false => context.pool.setup.prepare_statements(&transaction).await,
             }
         };
-        let (_, statuses, _, statement) = try_join4(settings, receipts, lock_setup, statement)
+        let (_, statuses, _, statements) = try_join4(settings, receipts, lock_setup, statements)
             .await
             .map_err(TransactionResult::before_effects)?;
         if statuses.iter().any(|status| *status != ReceiptStatus::Acquired) {
@@ -326,7 +326,7 @@ async fn transact<E: Effect>(
             return Ok(());
         }
         is_applying = true;
-        let result = effect.apply(&transaction, statement.as_ref(), &messages, &mut applied).await;
+        let result = effect.apply(&transaction, &statements, &messages, &mut applied).await;
         result.map_err(|error| {
             TransactionResult::Failed((applied < messages.len()).then_some(applied), error)
         })

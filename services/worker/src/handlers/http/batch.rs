@@ -9,6 +9,7 @@ use reqwest::Response;
 
 use super::client::describe;
 use crate::handlers::json;
+use crate::handlers::record_headers::RecordHeaders;
 use crate::message::Message;
 
 /// The largest response that is read. It has room for an error for every message of a request.
@@ -59,11 +60,11 @@ fn size(message: &Message) -> usize {
     message.fetched.claim.run.entries[message.position].bytes as usize + JSON_OVERHEAD_BYTES
 }
 
-pub(super) fn body(messages: &[Message]) -> Bytes {
+pub(super) fn body(messages: &[Message], headers: &RecordHeaders) -> Bytes {
     let mut body = vec![b'['];
     for (n, message) in messages.iter().enumerate() {
         body.extend((n > 0).then_some(b','));
-        json::write_message(message, &mut body);
+        json::write_message(message, headers, &mut body);
     }
     body.push(b']');
     body.into()

@@ -9,6 +9,8 @@ use offramp_config::Error;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, ClientBuilder, Request, Response, Url, redirect};
 
+use super::target::Target;
+
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an idle connection is kept. This is shorter than the keep-alive of common servers, so
 /// that few requests go out on a connection that the server is closing.
@@ -19,9 +21,11 @@ tokio::task_local! {
     static HAS_CONNECTED: Cell<bool>;
 }
 
-/// The URL to post to, and the headers that every request carries.
-pub(super) fn url_and_headers(settings: &offramp_config::Http) -> Result<(Url, HeaderMap), Error> {
-    let url = Url::parse(&settings.url.expose()?).map_err(|error| settings.url.error(error))?;
+/// The URL without its login, and the headers that every request carries.
+pub(super) fn url_and_headers(
+    url: Url,
+    settings: &offramp_config::Http,
+) -> Result<(Url, HeaderMap), Error> {
     let mut headers = HeaderMap::new();
     let content_type = HeaderValue::try_from(&settings.content_type);
     headers.insert(
@@ -83,7 +87,7 @@ pub async fn reach_http(settings: &offramp_config::Http) -> Result<Result<(), St
     let hang_up = tower::util::MapResultLayer::new(|connection: Result<_, tower::BoxError>| {
         connection.and(Err::<_, tower::BoxError>(CONNECTED.into()))
     });
-    let (url, _) = url_and_headers(settings)?;
+    let url = Target::new(settings)?.url;
     let builder = Client::builder().connect_timeout(CONNECT_TIMEOUT).connector_layer(hang_up);
     let ending = build(settings, &url, builder)?.head(url).send().await.err().map(describe);
     Ok(ending.filter(|reason| !reason.ends_with(CONNECTED)).map_or(Ok(()), Err))

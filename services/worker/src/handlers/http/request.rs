@@ -4,26 +4,28 @@
 use std::fmt::{Display, Write};
 
 use bytes::{Bytes, BytesMut};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use offramp_fields::URL_UNSAFE;
+use offramp_protocol::Header;
+use percent_encoding::percent_encode;
 use reqwest::Request;
 use reqwest::header::{HeaderName, HeaderValue};
 
-use super::Endpoint;
+use super::{Endpoint, cloudevents};
 use crate::message::Message;
 
-/// The characters to percent-encode: all but those that are safe anywhere in a URL.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// Roughly the total length of the header values that are added for one message.
 const HEADER_BYTES: usize = 512;
 
-/// Builds the request. Its header values are slices of `buffer`, so they rarely allocate.
+/// Builds the request. Its header values are slices of `buffer`, so they rarely allocate. An error is
+/// permanent.
 pub(super) fn for_message(
     endpoint: &Endpoint,
     message: &Message,
     buffer: &mut BytesMut,
-) -> Request {
+) -> Result<Request, String> {
     let record = message.record();
-    let mut request = endpoint.post(Bytes::copy_from_slice(record.value.unwrap_or_default()));
+    let body = Bytes::copy_from_slice(record.value.unwrap_or_default());
+    let mut request = endpoint.target_of(message).request(message, body)?;
     let headers = request.headers_mut();
     headers.reserve(12);
     buffer.reserve(HEADER_BYTES);
@@ -48,25 +50,30 @@ pub(super) fn for_message(
     set(name!("offramp-attempt"), &message.attempt());
     set(name!("offramp-priority"), &message.priority());
     if let Some(tenant) = message.tenant() {
-        set(name!("offramp-tenant"), &percent_encode(tenant.as_bytes(), ESCAPED));
+        set(name!("offramp-tenant"), &percent_encode(tenant.as_bytes(), URL_UNSAFE));
     }
     if let Some(key) = record.key {
-        set(name!("offramp-key"), &percent_encode(key, ESCAPED));
+        set(name!("offramp-key"), &percent_encode(key, URL_UNSAFE));
     }
     if record.value.is_none() {
         set(name!("offramp-tombstone"), &true);
     }
-    if let Some(form) = Some(form_encode(record.headers)).filter(|form| !form.is_empty()) {
+    if let Some(form) =
+        Some(form_encode(endpoint.record_headers.of(message))).filter(|form| !form.is_empty())
+    {
         set(name!("offramp-headers"), &form);
     }
     if let Some(traceparent) = message.traceparent() {
         set(name!("traceparent"), &traceparent);
     }
-    request
+    if endpoint.cloudevents {
+        cloudevents::map_headers(record.headers, headers)?;
+    }
+    Ok(request)
 }
 
 /// Form-encodes a record's headers. A header with a null value gets no `=`.
-fn form_encode(headers: offramp_protocol::Headers<'_>) -> String {
+fn form_encode<'a>(headers: impl Iterator<Item = Header<'a>>) -> String {
     let mut form = String::new();
     for (n, (name, value)) in headers.enumerate() {
         form.extend((n > 0).then_some('&'));

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use offramp_core::Outcome;
-use reqwest::Response;
 use reqwest::header::RETRY_AFTER;
+use reqwest::{Response, StatusCode};
 
 use crate::handlers::output_excerpt::OutputExcerpt;
 
@@ -29,6 +29,11 @@ impl Statuses {
         let reject = settings.reject_statuses.iter().map(|&status| (status, Meaning::Reject));
         let done = settings.done_statuses.iter().map(|&status| (status, Meaning::Done));
         Self(busy.chain(reject).chain(done).collect())
+    }
+
+    /// These go before the other lists.
+    pub fn add_done(&mut self, statuses: &[u16]) {
+        self.0.splice(..0, statuses.iter().map(|&status| (status, Meaning::Done)));
     }
 
     pub fn meaning(&self, response: &Response) -> Meaning {
@@ -67,7 +72,13 @@ pub(super) async fn to_outcome(mut response: Response, meaning: Meaning) -> Outc
             excerpt.push(&chunk);
         }
     }
-    let error = || excerpt.append_to(format_args!("HTTP {}", status.as_u16()));
+    let remedy = match status {
+        StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE => {
+            " (the headers are too large; list only those that you need in record_headers)"
+        }
+        _ => "",
+    };
+    let error = || excerpt.append_to(format_args!("HTTP {}{remedy}", status.as_u16()));
     match meaning {
         Meaning::Done => Outcome::Done,
         Meaning::Busy => Outcome::Busy { after, error: error() },
