@@ -132,7 +132,8 @@ pub fn is_committed(s: &Scenario) -> bool {
 
 pub fn assert_finished(s: &Scenario, messages: u64) {
     let status = s.status();
-    assert_eq!((status.done_total, status.dead_total), (messages, 0), "handled, and dead");
+    let skipped: u64 = status.skipped_total.values().filter_map(|count| count.as_u64()).sum();
+    assert_eq!((status.done_total + skipped, status.dead_total), (messages, 0), "finished, dead");
     assert!(is_committed(s), "not every message was committed");
 }
 

@@ -89,3 +89,13 @@ fn a_filtered_record_supersedes_no_dead_letter_and_a_redriven_one_is_not_filtere
     s.run_until_drained();
     s.handler.assert_each_succeeded_once([0]);
 }
+
+#[test]
+fn ingestors_with_different_filters_are_named() {
+    let s = Scenario::new();
+    s.run();
+    s.await_status("a worker", |queue| queue.workers == 1);
+    only_paid(&s);
+    s.run_only("ingestor");
+    assert!(s.await_problem("settings_differ").message.contains("filter"));
+}

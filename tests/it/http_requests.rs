@@ -94,6 +94,7 @@ fn skipped_tombstones_and_unlisted_headers_are_left_out_of_batches() {
     stage(&s, 30);
     s.run_only("worker");
     s.await_drained();
+    assert!(s.handler.calls().len() < 8, "a tombstone ends a batch");
     let parse = |call: Call| serde_json::from_slice::<Vec<Value>>(&call.body).unwrap();
     let sent = Vec::from_iter(s.handler.calls().into_iter().flat_map(parse));
     let mut offsets = Vec::from_iter(sent.iter().map(|of| of["offset"].as_u64().unwrap()));
@@ -174,4 +175,27 @@ fn the_sdk_reads_cloudevents_in_both_modes() {
         (Some("application/json"), None)
     );
     assert_letters(&s, &[("bad", "rejected", "HTTP cannot carry")]);
+}
+
+#[test]
+fn messages_that_need_no_request_do_not_hide_that_the_server_is_down() {
+    for (tenant, problem) in
+        [(Value::Null, "handler_down"), (json!({ "field": "topic" }), "tenant_failing")]
+    {
+        let s = Scenario::new();
+        s.set("handler.on_tombstone", "skip").set("handler.url", at(&s, "/{key}"));
+        s.set("tenant", tenant).set("retry.max_attempts", 1).set("concurrency", 2);
+        s.handler.reply(|_| Reply::status(500).after_ms(5));
+        s.send((0..3_000).map(|number| match number % 6 {
+            0 => Record::default(),
+            3 => Record::numbered(number),
+            _ => Record::numbered(number).key("k"),
+        }));
+        s.run();
+        s.await_problem(problem);
+        s.handler.reply(|_| Reply::ok());
+        s.await_drained();
+        let failed = s.handler.count(|call| !call.succeeded());
+        assert!(failed < 500, "{failed} of 2,000 messages have spent their attempt");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use figment::value::{Num, Value};
 use offramp_fields::{Condition, Filter};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
@@ -45,6 +46,14 @@ impl FilterSettings {
             for (name, Values(values)) in fields {
                 let setting = table.at(list).at(&name);
                 let field = name.parse().map_err(|problem| setting.error(problem))?;
+                if setting
+                    .items()?
+                    .iter()
+                    .any(|of| matches!(of.value, Some(Value::Num(_, Num::F64(_)))))
+                {
+                    return Err(setting
+                        .error("is compared as text, so put a number with a point in quotes"));
+                }
                 if values.is_empty() {
                     return Err(
                         setting.error("is an empty list, which matches nothing; add a value")

@@ -65,6 +65,7 @@ impl<'a> Setting<'a> {
         let items = match &self.value {
             Some(Value::Array(_, items)) => items.clone(),
             Some(Value::Dict(..)) => return Err(self.error("must be a list, not a table")),
+            Some(value @ Value::Num(..)) if self.shape.has("x-unsplit") => vec![value.clone()],
             _ => self.split(&self.unexpanded()?)?,
         };
         let shape = Shape(&self.shape.0["items"]);

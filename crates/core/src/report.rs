@@ -80,6 +80,10 @@ pub struct Report {
 }
 
 impl Report {
+    /// In place of the microseconds of a message that got its outcome without a call, and so says
+    /// nothing of the handler.
+    pub const NO_CALL: u32 = u32::MAX;
+
     pub fn push(&mut self, message: MessageRef, outcome: Outcome) {
         if outcome != Outcome::Done {
             return self.others.push((message, outcome));

@@ -61,7 +61,7 @@ impl Presence {
     }
 
     fn start(store: &Store, queue: &Queue, service: &str, name: String, role: Role) -> Self {
-        let (service, settings) = (service.to_owned(), shared_settings(queue));
+        let (service, settings) = (service.to_owned(), shared_settings(queue, service));
         let slots = (service == "worker").then_some(queue.concurrency as u64);
         let active = role == Role::Shared;
         let process =
@@ -190,7 +190,7 @@ impl PresenceInner {
 
 /// The settings on which all processes of a queue must agree for its guarantees to hold. They are
 /// published so that a mismatch can be reported.
-fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
+fn shared_settings(queue: &Queue, service: &str) -> BTreeMap<String, String> {
     let tenant = queue.tenant.as_ref().map(|tenancy| tenancy.field.to_string());
     let settings = [
         ("group", queue.group.clone()),
@@ -200,5 +200,10 @@ fn shared_settings(queue: &Queue) -> BTreeMap<String, String> {
         ("priority.levels", queue.rules.levels.join(", ")),
         ("tenant.field", tenant.unwrap_or_else(|| "none".to_owned())),
     ];
-    settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    // A filter may be long, and its values private.
+    let filter = queue.filter.as_ref().map_or("none".to_owned(), |filter| {
+        format!("{:08x}", offramp_core::key_hash(Some(format!("{filter:?}").as_bytes())) as u32)
+    });
+    let of_ingestor = (service == "ingestor").then_some(("filter", filter));
+    settings.into_iter().chain(of_ingestor).map(|(name, value)| (name.to_owned(), value)).collect()
 }

@@ -142,7 +142,7 @@ impl Session {
             open.left -= 1;
             open.changed = true;
             let message = claim.run.message(&claim.run.entries[entry]);
-            match claim.run.header.tenants.is_empty() {
+            match claim.run.header.tenants.is_empty() && micros != Report::NO_CALL {
                 true => self.report.push(message, outcome),
                 false => self.report.push_timed(message, outcome, micros),
             }

@@ -3,7 +3,7 @@
 
 use offramp_admin::{Survey, reported_tenants};
 use offramp_config::Queue;
-use offramp_core::{Budget, QueueLoad, ScalePolicy, TenantLoad};
+use offramp_core::{Budget, QueueLoad, ScalePolicy, Summary, TenantLoad, Totals};
 use offramp_kafka::Error;
 use offramp_protocol::Code;
 use offramp_protocol::status::HeldBackBy;
@@ -42,21 +42,17 @@ pub(crate) fn from_survey(queue: &Queue, survey: &Survey) -> QueueLoad {
     let staging_full = has_problem(Code::RedisFull)
         || has_problem(Code::IndexFull)
         || queue.rules.priorities().any(|account| budget.is_full(account));
-    // What is unread will be filtered at about the rate of what has been read.
-    let (passed, filtered) = (redis.live.summary.totals.staged + 1, redis.live.summary.filtered);
-    let expected_to_pass = |unread: u64| match queue.filter {
-        Some(_) => (unread as f64 * passed as f64 / (passed + filtered) as f64).ceil() as u64,
-        None => unread,
-    };
+    let Summary { totals, filtered, .. } = redis.live.summary;
     QueueLoad {
         now: redis.now,
-        unread: status.unread_runnable().filter(|_| is_backlog_known).map(expected_to_pass),
+        unread: status.unread_runnable().filter(|_| is_backlog_known),
         ready: status.ready,
         running: status.running,
         blocked: status.blocked,
         set_aside: status.set_aside_runnable(),
         needs_ingestor: status.set_aside > 0,
-        totals: redis.live.summary.totals,
+        totals: Totals { staged: totals.staged + filtered, ..totals },
+        filtered,
         workers: replicas(Service::Worker),
         ingestors: replicas(Service::Ingestor),
         partitions: saturating_u32(status.partitions.len()),

@@ -23,7 +23,8 @@ pub struct Message {
     pub(crate) position: usize,
     /// The span of this attempt, if it is sampled.
     pub(crate) span: Option<Box<TraceContext>>,
-    /// With tenants, its part of the microseconds that its call took.
+    /// With tenants, its part of the microseconds that its call took. With or without them, it is
+    /// [`offramp_core::Report::NO_CALL`] if it has had none.
     pub(crate) micros: u32,
 }
 

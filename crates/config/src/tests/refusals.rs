@@ -36,6 +36,8 @@ fn a_wrong_line_is_named_with_its_remedy() {
         ("priority.weights = [1]", "priority.weights", "for each of: high, normal, low"),
         ("filter = {}", "filter", "add only or except"),
         ("filter.only.type = 'a'", "filter.only.type", "\"/type\""),
+        ("filter.only.key = 1.0", "filter.only.key", "in quotes"),
+        ("filter.only.key = [1, 1.10]", "filter.only.key", "in quotes"),
         ("filter.except.key = []", "filter.except.key", "add a value"),
         ("tenant.concurrency = 2", "tenant.field", "as in field = \"/tenant\""),
         ("tenant.field = 'org'", "tenant.field", "header:NAME"),

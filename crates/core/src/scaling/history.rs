@@ -106,6 +106,16 @@ impl LoadHistory {
         if self.calls > 0.0 { self.refusals / self.calls } else { 0.0 }
     }
 
+    /// The share of recently read records that have passed the filter, or of all if none was read.
+    pub fn passing_share(&self) -> f64 {
+        let counts = |sample: &LoadSample| (sample.load.totals.staged, sample.load.filtered);
+        let (first, last) = (self.samples.front().map(counts), self.samples.back().map(counts));
+        let ((read, filtered), before) =
+            (last.unwrap_or_default(), first.filter(|_| first != last));
+        let (read_before, filtered_before) = before.unwrap_or_default();
+        1.0 - filtered.saturating_sub(filtered_before) as f64 / (read - read_before).max(1) as f64
+    }
+
     /// The median growth of a figure per second, or zero if it is shrinking.
     pub fn rate(&self, figure: impl Fn(&LoadSample) -> u64) -> f64 {
         let mut rates = [0.0; INTERVALS as usize];

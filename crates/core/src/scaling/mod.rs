@@ -47,7 +47,9 @@ pub struct QueueLoad {
     pub set_aside: u64,
     /// Any are set aside, parked ones included. Only an ingestor can fetch them when they fall due.
     pub needs_ingestor: bool,
+    /// Here `staged` counts all records that were read, and so includes `filtered`.
     pub totals: Totals,
+    pub filtered: u64,
     pub workers: u32,
     pub ingestors: u32,
     pub partitions: u32,

@@ -26,6 +26,7 @@ impl WorkerRule {
         history: &LoadHistory,
         last: u32,
     ) -> ReplicaNeed {
+        let unread = (unread as f64 * history.passing_share()).ceil() as u64;
         let unread = load.set_aside + if load.parked_full { 0 } else { unread };
         let waiting = unread + load.ready + load.blocked;
         // A light load is often finished between two measurements, so recent calls count too.

@@ -890,6 +890,7 @@ impl Scheduler {
         };
         if matches!(self.table.state(message), MessageState::Published | MessageState::Following) {
             self.keys.came_back(&self.table, message, call.is_some());
+            let call = call.filter(|&(_, micros)| micros != Report::NO_CALL);
             if let Some((outcome, _)) = call {
                 self.recent_calls.record(outcome, || self.table.entry(message).offset, now);
             }

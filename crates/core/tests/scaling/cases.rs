@@ -325,3 +325,19 @@ fn whatever_is_measured_the_count_is_in_bounds_and_work_has_a_worker() {
         }
     }
 }
+
+#[test]
+fn unread_records_count_by_the_share_that_has_lately_passed_the_filter() {
+    let mut queue = MeasuredQueue::new(policy());
+    queue.load.unread = Some(480_000);
+    let mut workers_while_filtering = |filtered| {
+        let mut second = |_| {
+            queue.load.totals.staged += 1_000;
+            queue.load.filtered += filtered;
+            queue.workers().reason
+        };
+        (0..100).map(&mut second).reduce(|_, last| last).unwrap()
+    };
+    assert!(workers_while_filtering(750).starts_with("120,000 waiting"));
+    assert!(workers_while_filtering(0).starts_with("480,000 waiting"));
+}

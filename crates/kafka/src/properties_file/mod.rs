@@ -24,6 +24,15 @@ const ALIASES: [[&str; 2]; 5] = [
     ["retries", "message.send.max.retries"],
     ["max.partition.fetch.bytes", "fetch.message.max.bytes"],
 ];
+/// What another client has been given for these would undo `lease`, or keep a producer from starting.
+const OFFRAMPS_OWN: [&str; 6] = [
+    "session.timeout.ms",
+    "heartbeat.interval.ms",
+    "partition.assignment.strategy",
+    "retries",
+    "max.in.flight",
+    "max.in.flight.requests.per.connection",
+];
 /// A property concerns security if its name has one of these parts.
 const SECURITY_WORDS: [&str; 6] = ["security", "ssl", "sasl", "https", "interceptor", "providers"];
 /// The beginnings of names that have such a part, and do not change how Kafka is reached.
@@ -104,7 +113,8 @@ impl Translation<'_> {
     /// Without this property a login and certificates would be left unused.
     fn require_protocol(&mut self) {
         let has_protocol =
-            self.left.contains_key("security.protocol") || self.overrides(&["security.protocol"]);
+            self.left.get("security.protocol").is_some_and(|of| !of.value.is_empty())
+                || self.overrides(&["security.protocol"]);
         let first = self
             .left
             .iter()
@@ -140,10 +150,7 @@ impl Translation<'_> {
                     "has Java's names; write OpenSSL's, such as ECDHE-RSA-AES256-GCM-SHA384";
                 return self.refuse(name, property, problem);
             }
-            // Java names classes here.
-            "partition.assignment.strategy" if text.contains('.') => {
-                return self.leave_unused(name, property);
-            }
+            _ if OFFRAMPS_OWN.contains(&name) => return self.leave_unused(name, property),
             _ if name.starts_with("ssl.") && name.ends_with(".location") && text != "probe" => {
                 self.path(property)
             }
@@ -190,8 +197,12 @@ impl Translation<'_> {
     }
 
     fn leave_unused(&mut self, name: &str, property: &FileProperty) {
-        // A line that lacks its name, such as a pasted password, is read as a name without a value.
-        let name = if property.value.is_empty() { "one without a value" } else { name };
+        // A stray line, such as a pasted password, is read as a name too.
+        let is_word = |part: &str| part.len() < 20 && part.chars().all(|c| c.is_ascii_alphabetic());
+        let is_name =
+            (name.contains('.') && name.split('.').all(is_word) && !property.value.is_empty())
+                || ["acks", "retries", "partitioner"].contains(&name);
+        let name = if is_name { name } else { "a line that is no setting" };
         self.done.unused.push((property.line, name.to_owned()));
     }
 

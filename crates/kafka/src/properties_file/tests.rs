@@ -26,14 +26,16 @@ sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule require
 sasl.mechanism=plain
 ssl.endpoint.identification.algorithm=HTTPS
 ssl.enabled.protocols=TLSv1.2
-session.timeout.ms=45000
+request.timeout.ms=45000
 ! The rest is for other clients
 group.id=theirs
 acks=1
 key.serializer=org.apache.kafka.common.serialization.StringSerializer
 schema.registry.ssl.truststore.location=x.jks
 basic.auth.user.info=me:hunter2
-hunter2
+hunter2==
+session.timeout.ms=45000
+retries=0
 "#;
 
 #[test]
@@ -46,11 +48,11 @@ fn a_file_is_read_however_it_was_saved() {
         assert_eq!(
             translated(&kafka),
             [
+                "request.timeout.ms=45000",
                 "sasl.mechanism=PLAIN",
                 "sasl.password=a;b=${c}\"éé",
                 "sasl.username=$ConnectionString",
                 "security.protocol=SASL_SSL",
-                "session.timeout.ms=45000",
                 "ssl.endpoint.identification.algorithm=HTTPS",
             ]
         );
@@ -63,7 +65,9 @@ fn a_file_is_read_however_it_was_saved() {
                 "key.serializer (line 14)",
                 "schema.registry.ssl.truststore.location (line 15)",
                 "basic.auth.user.info (line 16)",
-                "one without a value (line 17)",
+                "a line that is no setting (line 17)",
+                "session.timeout.ms (line 18)",
+                "retries (line 19)",
             ]
         );
         assert!(!format!("{kafka:?}").contains("hunter2"));
@@ -114,6 +118,7 @@ fn a_login_that_is_broken_or_would_go_unused_is_refused() {
         (format!("{jaas} username=\"me\" password=\"hunter2;"), "one login module"),
         (format!("{jaas} username=a password=hunter2 tokenauth=true;"), "delegation token"),
         ("securty.protocol=SSL\nsasl.password=hunter2".to_owned(), "without security.protocol"),
+        ("security.protocol=\nsasl.password=hunter2".to_owned(), "without security.protocol"),
         ("ssl.key.password=hunter2\\users".to_owned(), "backslash twice"),
     ] {
         let error = translate(&kafka(file, "brokers = 'a:1'")).err().unwrap().to_string();

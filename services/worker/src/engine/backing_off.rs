@@ -4,7 +4,7 @@
 //! With tenants the prioritizer does both for each tenant, and the worker stops only for trouble
 //! that is common to many.
 
-use offramp_core::{Breaker, Outcome, Pace, Throttle, Timestamp};
+use offramp_core::{Breaker, Outcome, Pace, Report, Throttle, Timestamp};
 
 use crate::message::Message;
 
@@ -20,7 +20,8 @@ impl BackingOff {
     /// or refuses as one request.
     #[inline]
     pub fn record(&mut self, outcomes: &[(Message, Outcome)], is_one_call: bool, now: Timestamp) {
-        for (number, (message, outcome)) in outcomes.iter().enumerate() {
+        let called = outcomes.iter().filter(|(message, _)| message.micros != Report::NO_CALL);
+        for (number, (message, outcome)) in called.enumerate() {
             match message.fetched.tenant(message.position) {
                 Some(of) => self.breaker.record_of_tenant(of, (outcome, message.attempt()), now),
                 None => {

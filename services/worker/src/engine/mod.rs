@@ -60,6 +60,11 @@ pub(crate) trait SlotHandler: Send + 'static {
         None
     }
 
+    /// The outcome of a message that is not to be given to the handler at all.
+    fn outcome_without_call(&self, _: &Message) -> Option<Outcome> {
+        None
+    }
+
     /// Picks the messages for the next call, or `None` for all. The rest go to other slots.
     fn select_for_call(&self, _: &[Message]) -> Option<Range<usize>> {
         None

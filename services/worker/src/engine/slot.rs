@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use offramp_config::{Queue, format_duration};
-use offramp_core::{Outcome, Timestamp};
+use offramp_core::{Outcome, Report, Timestamp};
 use offramp_runtime::{KeyValue, Tracer, message_attributes};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, Span};
@@ -47,9 +47,9 @@ impl<H: SlotHandler> Slot<H> {
             let level = local.metrics.for_run(&self.buffer.unstarted[0].fetched.claim.run.header);
             let (mut began, mut waited, mut calls) = (Instant::now(), false, 0);
             while !self.buffer.unstarted.is_empty() {
-                for _ in 0..self.local.max_call_size {
-                    let Some(message) = self.buffer.unstarted.pop_front() else { break };
-                    self.in_flight.push(message);
+                self.fill_call();
+                if self.in_flight.is_empty() {
+                    break;
                 }
                 if let Some(chosen) = self.handler.select_for_call(&self.in_flight) {
                     let chosen = Vec::from_iter(self.in_flight.drain(chosen));
@@ -78,7 +78,7 @@ impl<H: SlotHandler> Slot<H> {
                 );
                 if let Some(from) = timed_from {
                     let each = from.elapsed().as_micros() / self.in_flight.len() as u128;
-                    let each = u32::try_from(each).unwrap_or(u32::MAX);
+                    let each = each.min((Report::NO_CALL - 1).into()) as u32;
                     self.in_flight.iter_mut().for_each(|message| message.micros = each);
                 }
                 if let Some(response) = self.handler.take_unsettled() {
@@ -104,6 +104,23 @@ impl<H: SlotHandler> Slot<H> {
             }
         }
         self.handler.close().await;
+    }
+
+    /// Takes the messages of the next call, and finishes those on the way that need none.
+    #[inline]
+    fn fill_call(&mut self) {
+        while self.in_flight.len() < self.local.max_call_size
+            && let Some(mut message) = self.buffer.unstarted.pop_front()
+        {
+            match self.handler.outcome_without_call(&message) {
+                Some(outcome) => {
+                    message.micros = Report::NO_CALL;
+                    self.buffer.results.handled += 1;
+                    self.buffer.results.outcomes.push((message, outcome));
+                }
+                None => self.in_flight.push(message),
+            }
+        }
     }
 
     #[inline]

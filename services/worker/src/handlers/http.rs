@@ -104,14 +104,10 @@ impl Endpoint {
         self.tombstone_target.as_ref().filter(|_| message.value().is_none()).unwrap_or(&self.target)
     }
 
-    fn skips(&self, message: &Message) -> bool {
-        self.skips_tombstones && message.value().is_none()
-    }
-
     fn request(&self, messages: &[Message], buffer: &mut BytesMut) -> Result<Request, String> {
         match messages {
             [message] if self.batch == 1 => request::for_message(self, message, buffer),
-            _ => self.target.request(&messages[0], batch::body(messages, &self.record_headers)),
+            _ => Ok(self.target.request(&messages[0], batch::body(messages, &self.record_headers))),
         }
     }
 
@@ -231,18 +227,18 @@ impl SlotHandler for HttpHandler {
         self.endpoint.batch
     }
 
+    fn outcome_without_call(&self, message: &Message) -> Option<Outcome> {
+        if self.endpoint.skips_tombstones && message.value().is_none() {
+            return Some(Outcome::Done);
+        }
+        self.endpoint.target_of(message).refusal(message).map(|error| Outcome::Reject { error })
+    }
+
     fn select_for_call(&self, messages: &[Message]) -> Option<Range<usize>> {
-        // A call has only messages that are skipped, or none.
-        let is_skipped = self.endpoint.skips(&messages[0]);
-        let alike = messages.iter().position(|of| self.endpoint.skips(of) != is_skipped);
-        let fitting = self.endpoint.size_limit.count_that_fits(messages);
-        alike.into_iter().chain(fitting).min().map(|count| 0..count)
+        self.endpoint.size_limit.count_that_fits(messages).map(|count| 0..count)
     }
 
     async fn call(&mut self, messages: &[Message], outcomes: &mut Vec<Outcome>) {
-        if self.endpoint.skips(&messages[0]) {
-            return outcomes.extend(messages.iter().map(|_| Outcome::Done));
-        }
         let request = match self.endpoint.request(messages, &mut self.buffer) {
             Ok(request) => request,
             Err(error) => return outcomes.extend(vec![Outcome::Reject { error }; messages.len()]),

@@ -40,6 +40,11 @@ pub(super) fn convert<'a, 's>(
         write_array(&json, (base_type(element), schema()), 1, &mut literal)?;
         return Ok(Some(literal.into()));
     }
+    // A decimal is a number for every type but `bytea`, whose user wants the bytes.
+    let is_wrapped = (is_string || first == b'{') && *kind != Type::BYTEA;
+    if is_wrapped && let Some(number) = decimal(&json, meaning())? {
+        return convert(number.into(), kind, &|| None);
+    }
     if is_json(kind) && is_string {
         let text = Value::Json(json.as_ref().into()).into_text().ok().flatten().unwrap_or_default();
         return match meaning() {
@@ -67,12 +72,12 @@ pub(super) fn convert<'a, 's>(
             }
         },
         Type::INT2 | Type::INT4 | Type::INT8 if is_number => integer(text)?,
-        Type::INT2 | Type::INT4 | Type::INT8 => match decimal(&text, meaning())? {
-            Some(number) => integer(number.into())?,
-            None => text,
-        },
-        Type::NUMERIC | Type::FLOAT4 | Type::FLOAT8 if !is_number => {
-            decimal(&text, meaning())?.map_or(text, Cow::from)
+        Type::INT2 | Type::INT4 | Type::INT8 | Type::NUMERIC | Type::FLOAT4 | Type::FLOAT8
+            if text.ends_with('=') || text.starts_with('{') =>
+        {
+            return Err("is no number; if it is one of Debezium's decimals, set the connector's \
+                        decimal.handling.mode to string, or its schemas.enable to true"
+                .to_owned());
         }
         Type::DATE
         | Type::TIMESTAMP
@@ -130,30 +135,26 @@ fn integer(number: Cow<'_, str>) -> Result<Cow<'_, str>, String> {
 }
 
 /// The number in one of Kafka Connect's decimals, or `None` if this is none.
-fn decimal(text: &str, meaning: Option<Meaning>) -> Result<Option<String>, String> {
+fn decimal(json: &str, meaning: Option<Meaning>) -> Result<Option<String>, String> {
     #[derive(Deserialize)]
     struct WithScale {
         value: String,
-        scale: i32,
+        scale: i16,
     }
-    let (bytes, scale) = match meaning {
-        Some(Meaning::Decimal(scale)) => (from_base64(text)?, scale),
-        Some(Meaning::DecimalWithScale) => {
-            let WithScale { value, scale } = serde_json::from_str(text)
-                .map_err(|_| "is a decimal by its schema, but lacks a value or a scale")?;
-            (from_base64(&value)?, scale)
+    let read = match meaning {
+        Some(Meaning::Decimal(scale)) => {
+            serde_json::from_str(json).map(|value| WithScale { value, scale })
         }
-        None if text.ends_with('=') || text.starts_with('{') => {
-            return Err("is no number; if it is one of Debezium's decimals, set the connector's \
-                        decimal.handling.mode to string, or its schemas.enable to true"
-                .to_owned());
-        }
+        Some(Meaning::DecimalWithScale) => serde_json::from_str(json),
         _ => return Ok(None),
     };
+    let WithScale { value, scale } =
+        read.map_err(|_| "is a decimal by its schema, but not written as one")?;
+    let bytes = from_base64(&value)?;
     if bytes.len() > MAX_DECIMAL_BYTES {
         return Err(format!("is a decimal of over {} KiB", MAX_DECIMAL_BYTES >> 10));
     }
-    Ok(Some(format!("{}e{}", BigInt::from_signed_bytes_be(&bytes), -i64::from(scale))))
+    Ok(Some(BigDecimal::new(BigInt::from_signed_bytes_be(&bytes), scale.into()).to_plain_string()))
 }
 
 /// A date, a time or an interval that is written as a number.
@@ -175,12 +176,16 @@ fn time(number: Cow<'_, str>, kind: &Type, meaning: Option<Meaning>) -> Result<S
         let (sign, seconds) = (if nanos < 0 { "-" } else { "" }, nanos.abs() / 1_000_000_000);
         let (hours, minutes, fraction) =
             (seconds / 3600, seconds / 60 % 60, nanos.abs() % 1_000_000_000);
-        return Ok(format!("{sign}{hours:02}:{minutes:02}:{:02}.{fraction:09}", seconds % 60));
+        let zone = if *kind == Type::TIMETZ { "+00" } else { "" };
+        return Ok(format!(
+            "{sign}{hours:02}:{minutes:02}:{:02}.{fraction:09}{zone}",
+            seconds % 60
+        ));
     }
     let seconds = i64::try_from(nanos / 1_000_000_000).map_err(|_| too_large())?;
     let instant =
         jiff::Timestamp::new(seconds, (nanos % 1_000_000_000) as i32).map_err(|_| too_large())?;
-    Ok(if unit == DAY { instant.strftime("%F").to_string() } else { instant.to_string() })
+    Ok(instant.to_string())
 }
 
 fn casts(kind: &Type) -> String {

@@ -25,7 +25,7 @@ pub(super) enum Meaning {
     /// A string that holds bytes in Base64.
     Bytes,
     /// The same, where the bytes are an integer that is to be divided by ten to this power.
-    Decimal(i32),
+    Decimal(i16),
     /// An object with those two as its `value` and its `scale`.
     DecimalWithScale,
     /// A number of days since 1970.

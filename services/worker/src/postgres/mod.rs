@@ -41,6 +41,11 @@ pub(crate) trait Effect: Clone + Send + 'static {
     /// Whether a rollback undoes everything that the effect does. A user's function may do more.
     const IS_FULLY_TRANSACTIONAL: bool;
 
+    /// Whether the message is done without any transaction.
+    fn skips(&self, _: &Message) -> bool {
+        false
+    }
+
     /// Applies the messages in order, and counts the successful ones in `applied`. An error belongs
     /// to the first message that is not counted.
     fn apply(

@@ -84,10 +84,8 @@ impl<'a> Fields<'a> {
             }
             Some(text) if is_json(kind) => Ok(text.into_json().map(into_bytes)),
             Some(Value::Text(text)) => Ok(Some(into_bytes(text))),
-            // A tombstone lacks every field, and would set a whole row to NULL.
-            None if field.lies_in_value() && record.value.is_none() => {
-                Err(field.describe_missing(record))
-            }
+            // A NULL would empty a whole row, or have a delete find none.
+            None if record.value.is_none() => Err(field.describe_missing(record)),
             None if self.missing == Missing::Null => Ok(None),
             // This is the default, because a NULL would silently turn a sum into NULL.
             None => Err(format!(

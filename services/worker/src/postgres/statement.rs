@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::{Either, ready};
 use futures_util::stream::FuturesOrdered;
 use offramp_config::{Error, Missing, OnTombstone, Param, Postgres, Queue};
 use offramp_runtime::Context;
@@ -98,6 +97,10 @@ impl Effect for StatementEffect {
     // and it is safe to run a message again when another one of its transaction has failed.
     const IS_FULLY_TRANSACTIONAL: bool = true;
 
+    fn skips(&self, message: &Message) -> bool {
+        self.skips_tombstones && message.value().is_none()
+    }
+
     async fn apply(
         &mut self,
         transaction: &Transaction<'_>,
@@ -110,17 +113,13 @@ impl Effect for StatementEffect {
         for message in messages {
             // A row that is to be deleted may be gone already, so `min_rows` does not apply to that.
             let (statement, params, min_rows) = match (message.value(), &self.tombstone_params) {
-                (None, _) if self.skips_tombstones => {
-                    executions.push_back(Either::Left(ready(Ok(()))));
-                    continue;
-                }
                 (None, Some(params)) => (&prepared[1], params, 0),
                 _ => (&prepared[0], &self.params, self.min_rows),
             };
             match Params::new(message, self.missing).fill(params, statement.params()) {
-                Ok(values) => executions.push_back(Either::Right(async move {
+                Ok(values) => executions.push_back(async move {
                     check_rows(transaction.execute_raw(statement, values).await?, min_rows)
-                })),
+                }),
                 Err(error) => {
                     // Only the first failure is reported, and that may be an earlier statement's.
                     rejection = Err(TransactionError::reject(error));

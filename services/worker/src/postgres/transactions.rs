@@ -145,6 +145,10 @@ impl TransactionContext {
 }
 
 impl<E: Effect> engine::SlotHandler for TransactionRunner<E> {
+    fn outcome_without_call(&self, message: &Message) -> Option<Outcome> {
+        (self.effect.skips(message) && !message.is_receipt_check()).then_some(Outcome::Done)
+    }
+
     fn max_call_size(&self) -> usize {
         // If one message fails, the others run again. Under at-most-once that is allowed only if
         // the rollback undoes all that they did.

@@ -25,7 +25,7 @@ pub(super) fn for_message(
 ) -> Result<Request, String> {
     let record = message.record();
     let body = Bytes::copy_from_slice(record.value.unwrap_or_default());
-    let mut request = endpoint.target_of(message).request(message, body)?;
+    let mut request = endpoint.target_of(message).request(message, body);
     let headers = request.headers_mut();
     headers.reserve(12);
     buffer.reserve(HEADER_BYTES);

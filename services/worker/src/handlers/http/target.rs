@@ -59,12 +59,16 @@ impl Target {
         Ok(Self { method, url, template, headers, statuses })
     }
 
-    /// A request with the configured headers. It fails if `message` cannot fill the URL's fields.
-    pub fn request(&self, message: &Message, body: Bytes) -> Result<Request, String> {
+    /// Why the message cannot fill the URL's fields, if it cannot.
+    pub fn refusal(&self, message: &Message) -> Option<String> {
+        let why = self.template.has_fields().then(|| self.url_for(message))?.err()?;
+        Some(format!("the url cannot be filled: {why}"))
+    }
+
+    /// A request with the configured headers, for a message that has no [`Self::refusal`].
+    pub fn request(&self, message: &Message, body: Bytes) -> Request {
         let url = match self.template.has_fields() {
-            true => {
-                self.url_for(message).map_err(|why| format!("the url cannot be filled: {why}"))?
-            }
+            true => self.url_for(message).expect("it has no refusal"),
             false => self.url.clone(),
         };
         let mut request = Request::new(self.method.clone(), url);
@@ -74,7 +78,7 @@ impl Target {
             request.headers_mut().insert(CONTENT_LENGTH, 0.into());
         }
         *request.body_mut() = Some(body.into());
-        Ok(request)
+        request
     }
 
     fn url_for(&self, message: &Message) -> Result<Url, String> {
