@@ -7,6 +7,7 @@ mod budgets;
 mod change_feed;
 mod change_feed_recipes;
 mod checkpoint;
+mod coalescing;
 mod commands;
 mod common;
 mod compose;

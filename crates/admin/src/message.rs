@@ -76,8 +76,8 @@ impl Admin {
             let words = match is_unread {
                 _ if is_past_end => "not in Kafka: the partition ends before that offset",
                 true => "not read from Kafka yet",
-                false if self.queue.filter.is_some() => {
-                    "finished, filtered, or before the queue's start"
+                false if self.queue.filter.is_some() || self.queue.coalesces => {
+                    "finished, skipped, or before the queue's start"
                 }
                 false => "finished, or before the queue's start",
             };

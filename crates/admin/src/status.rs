@@ -184,7 +184,10 @@ impl Admin {
             done_total: totals.done,
             dead_total: totals.dead,
             failed_total: totals.failed,
-            skipped_total: Skipped { filtered: redis.live.summary.filtered },
+            skipped_total: Skipped {
+                filtered: redis.live.summary.filtered,
+                superseded: redis.live.summary.superseded,
+            },
             unknown_priority_total: totals.unknown_priorities,
             unreadable_field_total: redis.live.summary.unreadable.count,
             workers: redis.processes.iter().filter(|process| process.service == "worker").count()

@@ -36,6 +36,7 @@ pub struct Queue {
     pub start: Start,
     pub delivery: Delivery,
     pub order: Order,
+    pub coalesces: bool,
     pub concurrency: usize,
     pub timeout: Duration,
     pub shutdown_timeout: Duration,
@@ -82,6 +83,7 @@ impl From<&Queue> for offramp_core::SchedulerSettings {
         Self {
             rules: queue.rules.clone(),
             order: queue.order,
+            coalesces: queue.coalesces,
             retry: queue.retry,
             lease: queue.lease,
             weights: queue.weights.clone(),
@@ -118,6 +120,8 @@ pub(crate) struct QueueSettings {
     #[serde(with = "OrderChoice")]
     #[schemars(extend("default" = "auto"))]
     order: Order,
+    /// With "key", a waiting message is superseded by a later one of its key.
+    coalesce: Option<Coalesce>,
     /// Calls at once per worker process; by default 32, or for exec and pipe the number of CPUs.
     concurrency: Option<Integer<usize, 1, 100_000>>,
     /// The longest that one call may take.
@@ -191,6 +195,12 @@ enum OrderChoice {
     Partition,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+enum Coalesce {
+    Key,
+}
+
 impl QueueSettings {
     fn resolve(self, name: String, table: &Setting) -> Result<Queue, Error> {
         let Self { start, delivery, order, .. } = self;
@@ -198,6 +208,11 @@ impl QueueSettings {
         let group = self.group.unwrap_or_else(|| name.clone());
         if self.settle.is_some() && order == Order::None {
             return Err(table.at("settle").error("has no effect with order = \"none\"; remove it"));
+        }
+        if self.coalesce.is_some() && !matches!(order, Order::Auto | Order::Key) {
+            return Err(table
+                .at("coalesce")
+                .error("needs key order; set order = \"key\", or remove order"));
         }
         let handler = self.handler.check(&table.at("handler"), delivery)?;
         if delivery == Delivery::ExactlyOnce
@@ -234,6 +249,7 @@ impl QueueSettings {
             start,
             delivery,
             order,
+            coalesces: self.coalesce.is_some(),
             concurrency,
             timeout: self.timeout.0,
             shutdown_timeout: self.shutdown_timeout.0,

@@ -1,8 +1,9 @@
 //! Decides whether the ingestor stages a record that it has read, sets it aside, or waits with it.
 //!
 //! Waiting is the cheapest, since a record that is set aside is read from Kafka twice. So the
-//! ingestor reads past a full budget only if what follows may be more urgent, or of another
-//! tenant. If the staged messages cannot keep the workers busy, the prioritizer makes room by setting some of them aside.
+//! ingestor reads past a full budget only if what follows may be more urgent, be of another tenant,
+//! or supersede what is staged. If the staged messages cannot keep the workers busy, the prioritizer
+//! makes room by setting some of them aside.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -69,6 +70,11 @@ impl<'a> Intake<'a> {
             reads_past_full: budget.has_mixed_priorities(),
             tenants: None,
         }
+    }
+
+    /// The same for a queue in which later messages may supersede earlier ones.
+    pub fn coalescing(self, coalesces: bool) -> Self {
+        Self { reads_past_full: self.reads_past_full || coalesces, ..self }
     }
 
     /// The same for a queue with tenants.

@@ -127,6 +127,8 @@ pub struct Summary {
     pub unreadable: UnreadableFields,
     /// Likewise, the records that the queue's filter has left out.
     pub filtered: u64,
+    /// And the messages that a later one of their key has superseded.
+    pub superseded: u64,
 }
 
 impl Summary {

@@ -103,8 +103,10 @@ pub struct PriorityStatus {
 
 /// Records that were finished without running, by the reason.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(inline)]
 pub struct Skipped {
     pub filtered: u64,
+    pub superseded: u64,
 }
 
 /// A tenant's unfinished messages, whether they are staged or set aside.

@@ -32,6 +32,7 @@ pub(crate) struct PartitionIngest {
     token: Token,
     order: Order,
     has_tenants: bool,
+    coalesces: bool,
     taken: Taken,
     pub sweeps: PartitionSweeps,
     /// The partition has changed since it was last sent to Redis.
@@ -138,6 +139,7 @@ impl PartitionIngest {
             token,
             order: queue.order,
             has_tenants: queue.tenant.is_some(),
+            coalesces: queue.coalesces,
             taken,
             moved: false,
             more_coming: true,
@@ -314,7 +316,8 @@ impl PartitionIngest {
             (&self.partition, hints.of(&self.partition, self.cursor.epoch)),
             (self.is_catching_up, after_stop),
             (self.order, now),
-        );
+        )
+        .coalescing(self.coalesces);
         if self.has_tenants { intake.with_tenants(hints) } else { intake }
     }
 }

@@ -83,6 +83,7 @@ struct Term {
     stored: Option<(Summary, ClaimLimits)>,
     /// The totals that the metrics have counted up to.
     totals: Totals,
+    superseded: u64,
     /// A batch is missing from Redis, so the next term must restart the queue from what Kafka has.
     lost: bool,
 }
@@ -138,9 +139,17 @@ impl PrioritizerService {
         let pages = store.pages().await?.unpack();
         info!(batches = snapshot.batches.len(), "leading");
         let settings = SchedulerSettings::from(&**queue);
-        let totals = snapshot.summary.totals;
+        let (totals, superseded) = (snapshot.summary.totals, snapshot.summary.superseded);
         let scheduler = Scheduler::load(settings, (snapshot, pages), new_token().0, store.now());
-        Ok(Some(Term { scheduler, token: taken.token, handled, stored: None, totals, lost: false }))
+        Ok(Some(Term {
+            scheduler,
+            token: taken.token,
+            handled,
+            stored: None,
+            totals,
+            superseded,
+            lost: false,
+        }))
     }
 
     async fn serve(
@@ -250,7 +259,10 @@ impl PrioritizerService {
         let Some(fronts) = self.store.decide(&packed).await? else { return Ok(false) };
         term.scheduler.handle(Event::LanesObserved(Box::new(fronts)), self.store.now());
         self.metrics.stepped(&term.totals, &decisions.summary.totals, began.elapsed());
-        term.totals = decisions.summary.totals;
+        self.metrics
+            .superseded
+            .inc_by(decisions.summary.superseded.saturating_sub(term.superseded));
+        (term.totals, term.superseded) = (decisions.summary.totals, decisions.summary.superseded);
         term.token = packed.next;
         term.stored = Some((decisions.summary, decisions.claim_limits));
         decisions.waits.iter().for_each(|wait| self.trace(wait));

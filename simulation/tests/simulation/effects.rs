@@ -43,7 +43,7 @@ impl Effects {
         for (partition, log) in kafka {
             for (&offset, record) in &log.records {
                 let address = (partition.clone(), offset);
-                if self.dead_letters.contains(&address) || record.is_compacted {
+                if self.dead_letters.contains(&address) || record.is_optional() {
                     continue;
                 }
                 assert!(self.applied.contains(&address), "{address:?} has never run");

@@ -114,7 +114,8 @@ impl Ingestor {
             (&partition, hints),
             (env.rng.bool(), false),
             (self.settings.order, env.now),
-        );
+        )
+        .coalescing(self.settings.coalesces);
         let has_tenants = self.settings.tenants.is_some();
         let intake = if has_tenants { intake.with_tenants(&self.hints) } else { intake };
         let (mut batch, of_topic) =

@@ -19,6 +19,8 @@ pub struct Record {
     pub nature: Nature,
     /// The log no longer has it, though Redis may. It is kept here for the checks.
     pub is_compacted: bool,
+    /// The queue may coalesce, and a later record has its key.
+    pub may_be_superseded: bool,
 }
 
 /// What a record does to its handler.
@@ -56,6 +58,7 @@ impl Log {
             bytes: if rng.bool() { rng.u32(16..100) } else { rng.u32(400..1_200) },
             invalid: rng.u8(..40) == 0,
             is_compacted: false,
+            may_be_superseded: false,
             nature: match rng.u8(..60) {
                 0 => Nature::Killer,
                 1..4 => Nature::Bad,
@@ -74,6 +77,11 @@ impl Log {
 }
 
 impl Record {
+    /// Whether the queue may finish it without a call or a dead letter.
+    pub fn is_optional(&self) -> bool {
+        self.is_compacted || self.may_be_superseded
+    }
+
     pub fn label(&self, rules: &PriorityRules, topic: Priority) -> Label {
         rules.label(rules.header.as_ref().and(self.header), || None::<&str>, topic)
     }

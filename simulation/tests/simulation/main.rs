@@ -26,7 +26,8 @@ use world::World;
 const RUNS: u64 = 120;
 
 /// What the default seeds must reach between them, or passing would prove little.
-const RARE: [&str; 28] = [
+const RARE: [&str; 29] = [
+    "a message was superseded",
     "a tenant was at its cap",
     "a tenant overtook a flood",
     "most messages were set aside",

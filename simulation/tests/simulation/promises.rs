@@ -193,12 +193,12 @@ impl Promises {
                 };
                 let of_key = records
                     .range(..offset)
-                    .filter(|(_, earlier)| !earlier.is_compacted)
+                    .filter(|(_, earlier)| !earlier.is_optional())
                     .filter(|(_, earlier)| order == Order::Partition || earlier.key == record.key);
                 let open: Vec<_> = of_key.map(|(earlier, _)| *earlier).filter(is_open).collect();
                 assert_eq!(open, chain, "{partition}@{offset} overtakes a message of its key");
             }
-            chain.extend((!record.is_compacted).then_some(offset));
+            chain.extend((!record.is_optional()).then_some(offset));
         }
     }
 
@@ -253,7 +253,9 @@ impl Promises {
             }
             if unfinished.contains(offset) {
                 first_left.entry(record.key).or_insert(offset);
-            } else if let Some(earlier) = first_left.get(&record.key) {
+            } else if let Some(earlier) = first_left.get(&record.key)
+                && !record.may_be_superseded
+            {
                 panic!("{partition}@{earlier} would run again, but not {offset} of the same key");
             }
         }
@@ -290,6 +292,7 @@ impl Promises {
             stored,
             "the summary is wrong"
         );
+        self.seen.extend((summary.superseded > 0).then_some("a message was superseded"));
         self.seen.extend(decisions.copies.first().map(|_| "a batch was copied"));
         let has_history = decisions.pages.iter().any(|page| !page.histories.is_empty());
         self.seen.extend(has_history.then_some("a message that has failed was set aside"));

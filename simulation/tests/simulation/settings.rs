@@ -50,6 +50,7 @@ pub fn random(rng: &mut Rng, delivery: Delivery, limits: Limits) -> SchedulerSet
                 OnFailure::DeadLetter
             },
         },
+        coalesces: false,
         lease: Duration::from_secs(1),
         settling: Settling {
             settle: Duration::from_millis(rng.u64(..3_000)),

@@ -67,6 +67,7 @@ impl Flood {
                 invalid: false,
                 nature: Nature::Good,
                 is_compacted: false,
+                may_be_superseded: false,
             };
             log.records.insert(offset, record);
             env.promises.unfinished.get_mut(&partition)?.insert(offset);

@@ -50,6 +50,8 @@ pub struct Env {
     pub leader: (u64, u64),
     /// The same for the committers.
     pub committer_lease: (u64, u64),
+    /// The queue coalesces whenever its order allows that.
+    pub coalesces: bool,
     /// Nothing goes wrong any more.
     pub calm: bool,
 }
@@ -100,7 +102,8 @@ impl Env {
         self.rng.choice(self.kafka.keys()).expect("there are partitions").clone()
     }
 
-    fn configure(&mut self, settings: SchedulerSettings) {
+    fn configure(&mut self, mut settings: SchedulerSettings) {
+        settings.coalesces = self.coalesces && matches!(settings.order, Order::Auto | Order::Key);
         if !self.promises.rules.contains(&settings.rules) {
             self.promises.rules.push(settings.rules.clone());
         }
@@ -203,16 +206,17 @@ impl World {
             leader: (0, 0),
             committer_lease: (0, 0),
             state_topic: StateTopic { is_allowed: rng.u8(..4) > 0, ..StateTopic::default() },
+            coalesces: seed % 5 == 2,
             calm: false,
             rng,
         };
         env.promises.always_ordered = true;
-        env.promises.tenants.clone_from(&env.settings.tenants);
         env.promises.at_most_once = delivery == Delivery::AtMostOnce;
         // Without the state topic, a frozen committer can lower the commit that at-most-once needs.
         let needs_one = env.promises.at_most_once && !env.state_topic.is_allowed;
         let committers = if needs_one { 1 } else { env.rng.usize(1..=2) };
         env.configure(env.settings.clone());
+        env.promises.tenants.clone_from(&env.settings.tenants);
         env.promises.unfinished.extend(partitions.iter().map(|of| (of.clone(), [].into())));
         let roles = [
             (Role::Ingestor, env.rng.usize(1..=3)),
@@ -346,8 +350,15 @@ impl World {
     fn produce(&mut self) {
         let (partition, env) = (self.env.any_partition(), &mut self.env);
         let log = env.kafka.get_mut(&partition).expect("it was just chosen");
-        env.promises.unfinished.entry(partition).or_default().insert(log.end);
+        let (offset, unfinished) = (log.end, env.promises.unfinished.entry(partition).or_default());
+        unfinished.insert(offset);
         log.produce(&mut env.rng, self.keys, env.now);
+        let key = log.records[&offset].key;
+        let earlier = log.records.range_mut(..offset).rfind(|(_, of)| of.key == key);
+        if let Some((offset, record)) = earlier.filter(|_| env.coalesces && key != 0) {
+            record.may_be_superseded = true;
+            unfinished.remove(offset);
+        }
     }
 
     fn disturb_processes(&mut self) {

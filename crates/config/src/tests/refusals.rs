@@ -34,6 +34,7 @@ fn a_wrong_line_is_named_with_its_remedy() {
         ("priority.levels = ['a', 'A']", "priority.levels", "twice"),
         ("priority.field = 'a.b'", "priority.field", "\"/a/b\""),
         ("priority.weights = [1]", "priority.weights", "for each of: high, normal, low"),
+        ("coalesce = 'key'\norder = 'partition'", "coalesce", "needs key order"),
         ("filter = {}", "filter", "add only or except"),
         ("filter.only.type = 'a'", "filter.only.type", "\"/type\""),
         ("filter.only.key = 1.0", "filter.only.key", "in quotes"),

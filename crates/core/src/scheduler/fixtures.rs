@@ -36,6 +36,7 @@ pub fn settings() -> SchedulerSettings {
         weights: None,
         tenants: None,
         rate_limited: false,
+        coalesces: false,
         min_window: 4096,
         limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
         delivery: Delivery::AtLeastOnce,

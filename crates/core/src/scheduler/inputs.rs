@@ -15,6 +15,8 @@ use crate::{
 pub struct SchedulerSettings {
     pub rules: PriorityRules,
     pub order: Order,
+    /// A waiting message is superseded by a later one of its key. The order is then by key.
+    pub coalesces: bool,
     pub retry: RetryPolicy,
     /// How long a worker or an ingestor may be silent before it is taken to be gone.
     pub lease: Duration,

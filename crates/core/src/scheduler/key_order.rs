@@ -239,6 +239,15 @@ impl KeyOrder {
         self.chains[index(*self.by_key.get(&key)?)].messages.front().copied()
     }
 
+    pub fn messages_of(&self, key: ChainKey) -> impl Iterator<Item = MessageHandle> {
+        self.by_key.get(&key).into_iter().flat_map(|&id| &self.chains[index(id)].messages).copied()
+    }
+
+    /// The keys whose chains [`Self::advance`] will look at.
+    pub fn changed_keys(&self) -> impl Iterator<Item = ChainKey> {
+        self.changed.iter().map(|&id| self.chains[index(id)].key)
+    }
+
     pub fn order(&self) -> Order {
         self.order
     }

@@ -6,11 +6,12 @@
 //!
 //! A run is a list of messages that is published for workers to claim. A chain is the staged
 //! messages of one key, which must run in order. The index holds the messages that are set aside,
-//! and a sweep fetches their payloads from Kafka again. A receipt is the row that an exactly-once handler
-//! commits together with a message's effect.
+//! and a sweep fetches their payloads from Kafka again. A receipt is the row that an exactly-once
+//! handler commits together with a message's effect.
 
 mod batch;
 mod batch_storage;
+mod coalescing;
 mod commit_gate;
 mod decisions;
 mod dispatcher;
@@ -98,6 +99,7 @@ pub struct Scheduler {
     totals: Totals,
     unreadable: crate::UnreadableFields,
     filtered: u64,
+    superseded: u64,
     /// See [`crate::Summary::version`].
     version: u64,
     /// The time of the last [`Self::advance`].
@@ -147,6 +149,7 @@ impl Scheduler {
             totals: snapshot.summary.totals,
             unreadable: snapshot.summary.unreadable,
             filtered: snapshot.summary.filtered,
+            superseded: snapshot.summary.superseded,
             version: snapshot.summary.version,
             decisions: Decisions::default(),
             settings,
@@ -283,7 +286,8 @@ impl Scheduler {
         decisions.unsettled = self.unsettled.take_changes();
         (decisions.summary.totals, decisions.summary.version) = (self.totals, self.version);
         decisions.summary.unreadable = self.unreadable.clone();
-        decisions.summary.filtered = self.filtered;
+        (decisions.summary.filtered, decisions.summary.superseded) =
+            (self.filtered, self.superseded);
         decisions.summary.batches = self.table.batch_count();
         decisions.summary.priorities = self.table.priority_counts(&self.settings.rules);
         let (set_aside, parked) = self.view().set_aside();
@@ -327,6 +331,15 @@ impl Scheduler {
         }
         while let Some((_, id)) = self.unsettled.next_deadline().filter(|(due, _)| *due <= now) {
             self.settle(id, false, now);
+        }
+        if self.settings.coalesces {
+            for found in coalescing::superseded(&self.table, &self.keys) {
+                self.superseded += 1;
+                match found {
+                    Found::Staged(message) => self.drop_staged(message, now),
+                    Found::SetAside(partition, offset) => self.drop_set_aside(partition, offset),
+                }
+            }
         }
         let changes = self.keys.advance(&mut self.table, &self.unsettled, now);
         for (message, priority) in changes.ready {
@@ -422,14 +435,10 @@ impl Scheduler {
             }
             let entry = SetAsideEntry { priority: priorities[entry.priority.index()], ..entry };
             self.table.partitions.index_mut(partition).insert((entry, tenant), history, now);
+            self.note_new_message(partition, entry.key);
         }
         // As for any consumer, a record that was compacted or has expired counts as finished.
-        for &offset in gone {
-            if let Some(history) = self.table.partitions.index_mut(partition).remove(offset) {
-                self.version += 1;
-                history.into_iter().for_each(|_| self.note_history(partition, offset, None));
-            }
-        }
+        gone.iter().for_each(|&offset| self.drop_set_aside(partition, offset));
         if !fetched.is_empty() || !gone.is_empty() {
             self.sweeps.note_answer(partition, now);
         }
@@ -582,8 +591,8 @@ impl Scheduler {
         let gate = self.gate.take().unwrap_or_default();
         self.gate = (settings.delivery == Delivery::AtMostOnce).then_some(gate);
         let layout = |of: &SchedulerSettings| (of.order, of.tenants.is_some());
-        if (&settings.rules.levels, layout(&settings))
-            != (&self.settings.rules.levels, layout(&self.settings))
+        if (&settings.rules.levels, layout(&settings), settings.coalesces)
+            != (&self.settings.rules.levels, layout(&self.settings), self.settings.coalesces)
         {
             let priorities = settings.rules.translate(&self.settings.rules.levels);
             for partition in self.table.partitions.handles() {
@@ -732,6 +741,15 @@ impl Scheduler {
             } else {
                 self.take_in(message, now);
             }
+            self.note_new_message(partition, self.table.entry(message).key);
+        }
+    }
+
+    /// The index tells only of changes to a key's first entry, but a later one may supersede that.
+    #[inline]
+    fn note_new_message(&mut self, partition: PartitionHandle, key: u64) {
+        if self.settings.coalesces {
+            self.table.partitions[partition].index.note_change(key);
         }
     }
 
@@ -904,6 +922,20 @@ impl Scheduler {
     #[inline]
     fn finish(&mut self, message: MessageHandle, as_dead_letter: bool, now: Timestamp) {
         *if as_dead_letter { &mut self.totals.dead } else { &mut self.totals.done } += 1;
+        self.drop_staged(message, now);
+    }
+
+    /// Finishes a message that is set aside, unless it has left the index.
+    fn drop_set_aside(&mut self, partition: PartitionHandle, offset: Offset) {
+        if let Some(history) = self.table.partitions.index_mut(partition).remove(offset) {
+            self.version += 1;
+            history.into_iter().for_each(|_| self.note_history(partition, offset, None));
+        }
+    }
+
+    /// Finishes a staged message, and leaves it to the caller to count it.
+    #[inline]
+    fn drop_staged(&mut self, message: MessageHandle, now: Timestamp) {
         self.version += 1;
         if let Some(gate) = &mut self.gate {
             gate.withdraw(&self.table, message);

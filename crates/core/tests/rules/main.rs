@@ -5,6 +5,7 @@ mod at_most_once;
 mod batch_storage;
 mod budget;
 mod checkpoint;
+mod coalescing;
 mod cursor;
 mod intake;
 mod offsets;

@@ -46,6 +46,7 @@ pub fn settings(order: Order) -> SchedulerSettings {
         settling: Settling { settle: lease, outlives_worker: false },
         weights: None,
         limits: Limits { staged: 1 << 30, parked: 1 << 30, index: 1 << 30 },
+        coalesces: false,
         min_window: SchedulerSettings::DEFAULT_MIN_WINDOW,
         tenants: None,
         rate_limited: false,

@@ -73,6 +73,7 @@ struct_layout!(Summary as SummaryV2 {
     tenants: Option<TenantsSummary>,
     unreadable: UnreadableFields,
     filtered: u64,
+    superseded: u64,
 });
 
 struct_layout!(UnreadableFields as UnreadableFieldsV1 {

@@ -295,7 +295,10 @@ fn partitions() -> Vec<FormatSample> {
     let unreadable = UnreadableFields { count: 2, example };
     vec![
         stored("cursors", cursor()),
-        stored("summary.unreadable", Summary { unreadable, filtered: 3, ..Summary::default() }),
+        stored(
+            "summary.unreadable",
+            Summary { unreadable, filtered: 3, superseded: 4, ..Summary::default() },
+        ),
         stored("progress.out", progress(WaitingFor::Worker)),
         stored("progress.behind", progress(WaitingFor::EarlierMessage { offset: 9, parked: true })),
         stored("progress.due", progress(WaitingFor::Time(time(5)))),

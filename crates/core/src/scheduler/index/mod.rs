@@ -348,6 +348,10 @@ impl PartitionIndex {
         std::mem::take(&mut self.changed_keys)
     }
 
+    pub fn changed_keys(&self) -> &[u64] {
+        &self.changed_keys
+    }
+
     /// Works out what the first entry of a key waits for.
     pub fn review(&mut self, key: u64, staged: StagedAhead, now: Timestamp) {
         let Some(list) = self.keys.get_mut(&key) else { return };
@@ -539,6 +543,13 @@ impl PartitionIndex {
     pub fn first_of_key(&self, key: u64) -> Option<(Offset, Priority)> {
         let first = self.pages.get(self.keys.get(&key)?.first)?;
         Some((first.entry.offset, first.urgency))
+    }
+
+    /// A key's entries, in the order of their offsets.
+    pub fn entries_of(&self, key: u64) -> impl Iterator<Item = SetAsideEntry> {
+        let first = self.keys.get(&key).and_then(|list| self.pages.get(list.first));
+        let next = |item: &Item| self.pages.get(self.neighbour(item, ON)?);
+        std::iter::successors(first, next).map(|item| item.entry)
     }
 
     pub fn is_key_parked(&self, key: u64) -> bool {

@@ -1,0 +1,70 @@
+//! Under `coalesce`, finds the messages that need not run, because a later one of their key will.
+//!
+//! A chain is the staged messages of one key, and the index holds those that are set aside. A key is
+//! looked at whenever either has changed, so it never has many messages.
+
+use std::cmp::Reverse;
+
+use super::key_order::KeyOrder;
+use super::message_table::MessageTable;
+use super::partitions::PartitionHandle;
+use super::view::Found;
+use crate::{Disposition, Offset, Priority};
+
+struct Candidate {
+    offset: Offset,
+    found: Found,
+    priority: Priority,
+    is_given_up: bool,
+    /// A worker may have it.
+    is_in_run: bool,
+}
+
+/// The superseded messages of the keys that have changed since [`KeyOrder::advance`].
+pub(super) fn superseded(table: &MessageTable, keys: &KeyOrder) -> Vec<Found> {
+    let of_index = |partition: PartitionHandle| {
+        table.partitions[partition].index.changed_keys().iter().map(move |&key| (partition, key))
+    };
+    let in_indexes = table.partitions.indexed().flat_map(of_index);
+    let mut changed = Vec::from_iter(keys.changed_keys().chain(in_indexes));
+    changed.sort_unstable();
+    changed.dedup();
+
+    let (mut superseded, mut candidates) = (Vec::new(), Vec::new());
+    for key in changed {
+        candidates.extend(of_key(table, keys, key));
+        candidates.sort_unstable_by_key(|of| Reverse(of.offset));
+        // An urgent message does not give way to one that would run later than itself.
+        let mut most_urgent_later = None;
+        for of in candidates.drain(..).filter(|of| !of.is_given_up) {
+            match most_urgent_later.is_some_and(|later| later <= of.priority) {
+                true => superseded.extend((!of.is_in_run).then_some(of.found)),
+                false => most_urgent_later = Some(of.priority),
+            }
+        }
+    }
+    superseded
+}
+
+fn of_key<'a>(
+    table: &'a MessageTable,
+    keys: &'a KeyOrder,
+    (partition, key): (PartitionHandle, u64),
+) -> impl Iterator<Item = Candidate> + 'a {
+    let is_given_up = |disposition| matches!(disposition, Disposition::DeadLetter(_));
+    let staged = keys.messages_of((partition, key)).map(move |message| Candidate {
+        offset: table.entry(message).offset,
+        found: Found::Staged(message),
+        priority: table.get(message).priority,
+        is_given_up: is_given_up(table.disposition_and_due(message).0),
+        is_in_run: table.state(message).is_in_run(),
+    });
+    let index = &table.partitions[partition].index;
+    staged.chain(index.entries_of(key).map(move |entry| Candidate {
+        offset: entry.offset,
+        found: Found::SetAside(partition, entry.offset),
+        priority: entry.priority,
+        is_given_up: index.history(entry.offset).is_some_and(|of| is_given_up(of.disposition)),
+        is_in_run: false,
+    }))
+}
